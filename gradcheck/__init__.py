@@ -1,0 +1,91 @@
+"""Gradient checks for TensorFlow whose verdict needs no tolerance to tune.
+
+Names load on first use, so importing this package does not import TensorFlow.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradcheck.autodiff.devices import use_logical_cpus
+    from gradcheck.autodiff.tape import AbstractGradientTape
+    from gradcheck.checks.backends import check_backends
+    from gradcheck.checks.blame import blame
+    from gradcheck.checks.determinism import check_determinism
+    from gradcheck.checks.gradients import assert_gradients, check
+    from gradcheck.checks.jacobian import compute_gradient
+    from gradcheck.checks.precision import check_precision
+    from gradcheck.checks.replicas import check_replicas
+    from gradcheck.checks.reversible import check_reversible
+    from gradcheck.checks.values import check_values
+    from gradcheck.errors import GradientError, InconclusiveError, UsageError
+    from gradcheck.registry.declaration import KnownFault, Tolerance, register
+    from gradcheck.registry.search import search
+    from gradcheck.registry.specs import array, indices, mask
+    from gradcheck.result import Culprit, Finding, Result, Verdict
+    from gradcheck.testcase import TestCase
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "autodiff.devices": ["use_logical_cpus"],
+    "autodiff.tape": ["AbstractGradientTape"],
+    "checks.backends": ["check_backends"],
+    "checks.blame": ["blame"],
+    "checks.determinism": ["check_determinism"],
+    "checks.gradients": ["assert_gradients", "check"],
+    "checks.jacobian": ["compute_gradient"],
+    "checks.precision": ["check_precision"],
+    "checks.replicas": ["check_replicas"],
+    "checks.reversible": ["check_reversible"],
+    "checks.values": ["check_values"],
+    "errors": ["GradientError", "InconclusiveError", "UsageError"],
+    "registry.declaration": ["KnownFault", "Tolerance", "register"],
+    "registry.search": ["search"],
+    "registry.specs": ["array", "indices", "mask"],
+    "result": ["Culprit", "Finding", "Result", "Verdict"],
+    "testcase": ["TestCase"],
+}
+
+__all__ = [
+    "AbstractGradientTape",
+    "Culprit",
+    "Finding",
+    "GradientError",
+    "InconclusiveError",
+    "KnownFault",
+    "Result",
+    "TestCase",
+    "Tolerance",
+    "UsageError",
+    "Verdict",
+    "array",
+    "assert_gradients",
+    "blame",
+    "check",
+    "check_backends",
+    "check_determinism",
+    "check_precision",
+    "check_replicas",
+    "check_reversible",
+    "check_values",
+    "compute_gradient",
+    "indices",
+    "mask",
+    "register",
+    "search",
+    "use_logical_cpus",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"gradcheck.{module}"), name)
+    raise AttributeError(f"module 'gradcheck' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The door to TensorFlow: tapes and backends, nests, variables, state and devices."""

@@ -1,0 +1,195 @@
+"""Runs a program and its derivative eagerly, in a graph, or under XLA."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradcheck.autodiff.call import Call, Leaf, Program
+from gradcheck.autodiff.tape import AbstractGradientTape
+from gradcheck.numerics.directions import signed_weights
+from gradcheck.numerics.problem import Array
+
+BACKENDS = ("eager", "function", "graph", "xla")
+MODES = ("reverse", "forward")
+
+_NO_KERNEL = re.compile(
+    r"no OpKernel|not find device|kernel.* (for|registered)|list of allowed values|only supports"
+    r"|not (currently |yet )?(supported|implemented)|unsupported|unimplemented",
+    re.IGNORECASE,
+)
+
+
+def lacks_kernel(error: BaseException) -> bool:
+    """Whether TensorFlow could not run something, as opposed to running it wrongly."""
+    if isinstance(error, tf.errors.UnimplementedError | tf.errors.NotFoundError):
+        return True
+    if isinstance(error, NotImplementedError):
+        return True
+    return isinstance(error, tf.errors.OpError) and bool(_NO_KERNEL.search(error.message))
+
+
+def lacks_rule(error: BaseException) -> bool:
+    return type(error) is LookupError and "gradient" in str(error).lower()
+
+
+def dense(gradient: Any) -> Any:
+    return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def vjp(
+    program: Program,
+    sources: Sequence[Any],
+    upstream: Sequence[Any],
+    use_tape: bool = True,
+    wanted: Sequence[int] | None = None,
+) -> tuple[list[Any], list[Any]]:
+    """Outputs, and the gradient to each source: None where there is none, or it is not wanted."""
+    wanted = range(len(sources)) if wanted is None else wanted
+    with AbstractGradientTape(use_tape) as tape:
+        tape.watch(list(sources))
+        # A target that is also a source, or is listed twice, needs a tensor of its own.
+        outputs = [tf.identity(output) for output in program(sources)]
+    found = tape.gradient(outputs, [sources[k] for k in wanted], upstream) if wanted else []
+    gradients = dict(zip(wanted, found, strict=True))
+    return outputs, [dense(gradients.get(k)) for k in range(len(sources))]
+
+
+def jvp(
+    program: Program, sources: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    with tf.autodiff.ForwardAccumulator(list(sources), list(tangents)) as accumulator:
+        outputs = program(sources)
+    return outputs, [dense(accumulator.jvp(output)) for output in outputs]
+
+
+def sources_of(leaves: Sequence[Leaf], tensors: Sequence[Any]) -> list[Any]:
+    """Variables in their places, and `tensors` in those of the other leaves."""
+    rest = iter(tensors)
+    return [next(rest) if leaf.variable is None else leaf.variable for leaf in leaves]
+
+
+def random_like(arrays: Sequence[Array], rng: np.random.Generator) -> list[Array]:
+    """Values of both signs, exact in every float type."""
+
+    def one(array: Array) -> Array:
+        real, imaginary = signed_weights(rng, 2 * array.size).reshape(2, *array.shape)
+        return np.asarray(real + 1j * imaginary if array.dtype.kind == "c" else real, array.dtype)
+
+    return [one(array) for array in arrays]
+
+
+class Engine:
+    """Evaluates a program from restored state. A compiled backend is traced once."""
+
+    def __init__(self, program: Program, backend: str = "eager", mode: str = "reverse") -> None:
+        self.program, self.backend, self.mode = program, backend, mode
+        self.wanted: list[int] | None = None
+        self._assigned = {id(leaf.variable) for leaf in program.leaves}
+        self._compiled: Callable[..., Any] | None = None
+        like = program.outputs if mode == "reverse" else self.point
+        self._idle_seeds = [] if backend == "eager" else [np.ones_like(a) for a in like]
+
+    @property
+    def point(self) -> list[Array]:
+        return [leaf.value for leaf in self.program.leaves]
+
+    def load(self, point: Sequence[Array]) -> list[Any]:
+        """Restores state, assigns the variables among the leaves, and returns the other leaves."""
+        call, tensors = self.program.root, []
+        call.evaluations += 1
+        call.state.restore(skip=self._assigned)
+        for leaf, value in zip(self.program.leaves, point, strict=True):
+            if leaf.variable is None:
+                tensors.append(tf.constant(value))
+            else:
+                leaf.variable.assign(tf.constant(value), read_value=False)
+        return tensors
+
+    def values(self, point: Sequence[Array]) -> list[Array]:
+        if self.backend != "eager":
+            return self.derivatives(point, self._idle_seeds)[0]
+        sources = sources_of(self.program.leaves, self.load(point))
+        return [np.asarray(output) for output in self.program(sources)]
+
+    def derivatives(
+        self, point: Sequence[Array], seeds: Sequence[Array]
+    ) -> tuple[list[Array], list[Array | None]]:
+        """Outputs, and gradients for upstream `seeds` (in forward mode: tangents for tangents).
+
+        The forward pass runs again each time: a backward pass may depend on what it left behind.
+        """
+        inputs = self.load(point), [tf.constant(seed) for seed in seeds]
+        if self.backend == "eager":
+            outputs, found = self._differentiate(*inputs)
+        else:
+            self._compiled = self._compiled or self._compile(*inputs)
+            outputs, found = self._compiled(*inputs)
+        return [np.asarray(y) for y in outputs], [g if g is None else np.asarray(g) for g in found]
+
+    def _differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
+        sources = sources_of(self.program.leaves, tensors)
+        if self.mode == "forward":
+            return jvp(self.program, sources, seeds)
+        return vjp(self.program, sources, seeds, self.backend != "graph", self.wanted)
+
+    def _compile(self, tensors: list[Any], seeds: list[Any]) -> Any:
+        return trace(self.program.root, self._differentiate, [tensors, seeds], self.backend == "xla")
+
+
+def trace(call: Call, body: Callable[..., Any], inputs: list[Any], jit: bool = False) -> Any:
+    """A concrete function. AutoGraph is slow, so it is used only if the user's code needs it."""
+
+    def attempt() -> Any:
+        function = tf.function(lambda *a: body(*a), autograph=False, jit_compile=jit or None)
+        return function.get_concrete_function(*inputs)
+
+    try:
+        return attempt()
+    except tf.errors.OperatorNotAllowedInGraphError:
+        original = call.fn
+        call.fn = _with_autograph(original)
+        try:
+            return attempt()
+        finally:
+            call.fn = original
+
+
+def _with_autograph(fn: Any) -> Callable[..., Any]:
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        return tf.function(lambda: fn(*args, **kwargs), autograph=True)()
+
+    return converted
+
+
+class Derivative:
+    """A program's first derivative as a program of its own, for second-order checks.
+
+    The upstream gradient (or tangent) is one more input, so terms in it are checked too.
+    """
+
+    def __init__(self, call: Call, mode: str, backend: str, rng: np.random.Generator) -> None:
+        self.root, self._mode, self._backend = call, mode, backend
+        point, names = [leaf.value for leaf in call.leaves], [leaf.name for leaf in call.leaves]
+        if mode == "reverse":
+            seeds = zip(call.output_names, random_like(call.outputs, rng), strict=True)
+            self.output_names = [f"gradient({name})" for name in names]
+        else:
+            seeds = zip(names, random_like(point, rng), strict=True)
+            self.output_names = [f"tangent({name})" for name in call.output_names]
+        role = "upstream" if mode == "reverse" else "tangent"
+        self.leaves = call.leaves + [Leaf(f"{role}({n})", v, None, role) for n, v in seeds]
+        self.outputs = [np.zeros_like(a) for a in (point if mode == "reverse" else call.outputs)]
+
+    def __call__(self, sources: Sequence[Any]) -> list[Any]:
+        own, seeds = sources[: len(self.root.leaves)], sources[len(self.root.leaves) :]
+        if self._mode == "forward":
+            found = jvp(self.root, own, seeds)[1]
+        else:
+            found = vjp(self.root, own, seeds, self._backend != "graph" or tf.executing_eagerly())[1]
+        pairs = zip(found, self.outputs, strict=True)
+        return [tf.zeros(like.shape, like.dtype) if g is None else g for g, like in pairs]

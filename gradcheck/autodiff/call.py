@@ -1,0 +1,326 @@
+"""Binds a user's function and arguments into a function of a flat list of tensors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gradcheck.autodiff import nests
+from gradcheck.autodiff.discovery import reachable_variables
+from gradcheck.autodiff.state import State
+from gradcheck.autodiff.tape import unwrap
+from gradcheck.errors import UsageError, require_callable
+from gradcheck.numerics.problem import Array
+
+_LIST_HINT = "A model that takes a list is called as check(model, ([a, b],))"
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A tensor to differentiate by: an argument's array, or a variable."""
+
+    name: str
+    value: Array
+    variable: Any = None
+    argument: str | None = None
+
+    @property
+    def kind(self) -> str:
+        return "weight" if self.argument is None else "input"
+
+
+class Program(Protocol):
+    """A function of its leaves. Variables among them are read, not passed."""
+
+    leaves: list[Leaf]
+    output_names: list[str]
+    outputs: list[Array]  # at the user's point
+
+    @property
+    def root(self) -> Call: ...
+
+    def __call__(self, sources: Sequence[Any]) -> list[Any]: ...
+
+
+def name_of(fn: Any) -> str:
+    if isinstance(fn, functools.partial):
+        return name_of(fn.func)
+    return str(getattr(fn, "__name__", None) or type(fn).__name__)
+
+
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    if isinstance(args, list | tuple):
+        return tuple(args)
+    if nests.is_array(args) or nests.is_variable(args):
+        return (args,)
+    raise UsageError(
+        f"args is a {type(args).__name__}: pass one array, or a tuple of positional arguments "
+        "such as (x,). Keyword arguments go in kwargs"
+    )
+
+
+def argument_names(fn: Any, count: int, keywords: Sequence[str] = ()) -> list[str]:
+    """Names for `count` positional arguments. Raises if they cannot fit the signature."""
+    layer = isinstance(fn, keras.Layer)
+    try:
+        signature = inspect.signature(fn.call if layer else fn)
+    except (TypeError, ValueError):
+        return [f"args[{k}]" for k in range(count)]
+    try:
+        signature.bind(*range(count), **({} if layer else dict.fromkeys(keywords)))
+    except TypeError as error:
+        # A decorator may take other arguments than the function it wraps.
+        wrapper = inspect.isfunction(fn) and hasattr(fn, "__wrapped__")
+        if not wrapper and not (layer and keywords and "missing" in str(error)):
+            hint = f". {_LIST_HINT}" if count > 1 and "too many" in str(error) else ""
+            raise UsageError(f"args do not fit {name_of(fn)}{signature}: {error}{hint}") from None
+    parameters = signature.parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
+    return (names + [f"{rest}[{k}]" for k in range(count)])[:count]
+
+
+class Call:
+    """`fn(*args, **kwargs)`, with the state that it touches. Use it through `bind`."""
+
+    def __init__(self, fn: Any, args: Any, kwargs: Mapping[str, Any] | None) -> None:
+        require_callable("fn", fn)
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise UsageError(f"kwargs is a {type(kwargs).__name__}: pass a dict of arguments")
+        if not tf.executing_eagerly():
+            raise UsageError(
+                "gradcheck must be called eagerly: call it outside tf.function, and choose a "
+                "compiled gradient with backend='function', 'graph' or 'xla'"
+            )
+        self.fn, self.name, self.args, self.kwargs = fn, name_of(fn), as_arguments(args), {}
+        self.kwargs.update(kwargs or {})
+        self.names = argument_names(fn, len(self.args), list(self.kwargs))
+        if isinstance(fn, keras.Layer) and "training" in self.names:
+            if nests.is_array(self.args[self.names.index("training")]):
+                raise UsageError(f"args puts an array in the place of `training`. {_LIST_HINT}")
+        self.state, self.evaluations = State(), 0
+        self.skipped: list[str] = []
+        self.leaves: list[Leaf] = []
+        self.weights: list[Leaf] = []
+        self.output_names: list[str] = []
+        self.outputs: list[Array] = []
+        self._integers: set[str] = set()
+        self._candidates: list[Leaf] = []
+        self._templates = {
+            name: nests.map_leaves(functools.partial(self._adopt, name), value, name)
+            for name, value in [*zip(self.names, self.args, strict=True), *self.kwargs.items()]
+        }
+
+    @property
+    def root(self) -> Call:
+        return self
+
+    def _adopt(self, argument: str, path: str, value: Any) -> Any:
+        if nests.is_variable(value):
+            variable = unwrap(value)
+            known = any(leaf.variable is variable for leaf in self._candidates)
+            if not nests.is_differentiable(variable.dtype):
+                self._integers |= {argument, path}
+            elif not known:
+                self._candidates.append(Leaf(path, np.array(variable), variable, argument))
+            return value
+        if not nests.is_array(value):
+            if isinstance(value, float | complex):
+                self.skipped.append(path)
+            return value
+        tensor = nests.values_of(value)
+        if not nests.is_differentiable(tensor.dtype):
+            self._integers |= {argument, path}
+            return nests.with_values(value, tensor)
+        self._candidates.append(Leaf(path, np.asarray(tensor), None, argument))
+        return _Slot(self._candidates[-1], value, tensor)
+
+    def discover(self, wrt: Any, variables: Any) -> None:
+        """Runs `fn` once, to build it and to see which variables it reads."""
+        __tracebackhide__ = True
+        named = _as_list(variables)
+        declared = [v for item in named for v in reachable_variables(item)]
+        if not all(map(reachable_variables, named)):
+            raise UsageError("variables holds something that is no variable: list tf.Variables")
+        roots = (self.fn, self.args, self.kwargs, declared, _as_list(wrt))
+        self.state.add(reachable_variables(*roots))
+        for _ in range(2):
+            with self.state.watching_creation() as created, tf.GradientTape() as tape:
+                outputs = nests.output_tensors(self.raw(()))
+            self.evaluations += 1
+            self.state.add(tape.watched_variables())
+            self.state.restore()
+            if not created:
+                break
+            self.state.add(reachable_variables(*roots))  # for the names of the new ones
+        self.output_names = [name for name, _ in outputs]
+        self.outputs = [np.asarray(tensor) for _, tensor in outputs]
+        read = {id(v) for v in (*tape.watched_variables(), *map(unwrap, declared))}
+        read -= {id(v) for v in (*created, *(leaf.variable for leaf in self._candidates))}
+        own = [unwrap(v) for v in getattr(self.fn, "trainable_variables", ())]
+        in_order = {id(v): v for v in (*own, *tape.watched_variables(), *map(unwrap, declared))}
+        for key, variable in in_order.items():
+            usable = key in read and key in self.state.variables
+            if usable and self.state.trainable(variable) and nests.is_differentiable(variable.dtype):
+                self.weights.append(self._weight(variable))
+        self.leaves = self._candidates + self.weights if wrt is None else self.select("wrt", wrt)
+
+    def _weight(self, variable: Any) -> Leaf:
+        name = base = self.state.name(variable)
+        taken = {leaf.name for leaf in self._candidates + self.weights}
+        for number in range(2, len(taken) + 3):
+            name = f"{base}#{number}" if name in taken else name
+        return Leaf(name, self.state.saved_value(variable), variable)
+
+    def select(self, option: str, wanted: Any) -> list[Leaf]:
+        """The leaves that `wanted` names by argument position, name or variable."""
+        chosen: list[Leaf] = []
+        for item in _as_list(wanted):
+            known = self._candidates + self.weights
+            if nests.is_variable(item):
+                variable = unwrap(item)
+                if not nests.is_differentiable(variable.dtype):
+                    raise UsageError(f"{option} holds an integer variable: list float ones only")
+                matches = [leaf for leaf in known + chosen if leaf.variable is variable]
+                chosen += matches or [self._weight(variable)]
+                continue
+            if isinstance(item, Integral) and -len(self.names) <= int(item) < len(self.names):
+                item = self.names[int(item)]
+            if not isinstance(item, str):
+                item = repr(item) if isinstance(item, Integral) else type(item).__name__
+            matches = [leaf for leaf in known if item in (leaf.name, leaf.argument)]
+            if not matches and item in self._integers:
+                raise UsageError(
+                    f"{option} names '{item}', an integer or boolean input, which has no "
+                    "gradient: list float inputs only"
+                )
+            if not matches:
+                raise UsageError(
+                    f"{option} names {item}, which is no float array or variable of this call: "
+                    f"use a position below {len(self.names)}, a variable, or one of "
+                    f"{[leaf.name for leaf in known]}"
+                )
+            chosen += matches
+        return list(dict.fromkeys(chosen))
+
+    def require_leaves(self) -> None:
+        if not self.leaves:
+            floats = f" ({', '.join(self.skipped)}: Python floats)" if self.skipped else ""
+            raise UsageError(
+                f"nothing to differentiate{floats}: args or wrt must hold a float or complex "
+                "NumPy array, tensor or variable, or fn must read a trainable variable"
+            )
+        if not self.outputs:
+            raise UsageError("nothing to differentiate: fn must return a float or complex tensor")
+
+    def arguments(self, given: Mapping[Leaf, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Positional and keyword arguments, with other tensors for the leaves in `given`."""
+
+        def fill(_: str, item: Any) -> Any:
+            if not isinstance(item, _Slot):
+                return item
+            return nests.with_values(item.like, given.get(item.leaf, item.tensor))
+
+        filled = {
+            name: fill("", t) if isinstance(t, _Slot) else nests.map_leaves(fill, t, "")
+            for name, t in self._templates.items()
+        }
+        return [filled[name] for name in self.names], {name: filled[name] for name in self.kwargs}
+
+    def raw(self, sources: Sequence[Any]) -> Any:
+        """What `fn` returns. `sources` has an item for each leaf, or none for the user's point."""
+        __tracebackhide__ = True
+        args, kwargs = self.arguments(dict(zip(self.leaves, sources, strict=False)))
+        return self.fn(*args, **kwargs)
+
+    def __call__(self, sources: Sequence[Any]) -> list[Any]:
+        return [tensor for _, tensor in nests.output_tensors(self.raw(sources))]
+
+    @contextmanager
+    def counterpart(self, fn: Any, cast: Callable[[Array], Array] | None = None) -> Iterator[Call]:
+        """Another function on the same arguments, with leaves and outputs in the same order.
+
+        Its weights are this call's own, or else stand in for them one by one.
+        """
+        __tracebackhide__ = True
+        self.state.restore()
+        arrays = [leaf for leaf in self._candidates if leaf.variable is None]
+        args, kwargs = self.arguments({a: tf.constant(cast(a.value)) for a in arrays if cast})
+        with bind(fn, args, kwargs) as other:
+            matched = dict(zip(self._candidates, other._candidates, strict=True))
+            shared = {id(leaf.variable): leaf for leaf in other.weights}
+            own = {id(leaf.variable) for leaf in self.weights}
+            spare = [leaf for leaf in other.weights if id(leaf.variable) not in own]
+            for leaf in dict.fromkeys(self.weights + self.leaves):
+                fits = (w for w in spare if w.value.shape == leaf.value.shape)
+                match = matched.get(leaf) or shared.get(id(leaf.variable)) or next(fits, None)
+                if match is None:  # the other function does not read it: its gradient is zero
+                    other.state.add([leaf.variable])
+                spare = [weight for weight in spare if weight is not match]
+                matched[leaf] = match or leaf
+            other.leaves = [matched[leaf] for leaf in self.leaves]
+            shapes = [[output.shape for output in call.outputs] for call in (other, self)]
+            if shapes[0] != shapes[1]:
+                raise UsageError(
+                    f"reference returns shapes {shapes[0]} and fn {shapes[1]}: they must match"
+                )
+            yield other
+
+    @property
+    def dtype(self) -> str:
+        """The narrowest type among the arguments, or else among the weights."""
+        leaves = [leaf for leaf in self.leaves if leaf.argument is not None] or self.leaves
+        return min((leaf.value.dtype for leaf in leaves), key=_bits, default=np.dtype("f4")).name
+
+    def facts(self) -> dict[str, Any]:
+        """The fields of a result that describe the call."""
+        return {
+            "name": self.name,
+            "args": nests.detached(self.args),
+            "kwargs": nests.detached(self.kwargs),
+            "dtype": self.dtype,
+            "skipped": self.skipped,
+            "evaluations": self.evaluations,
+        }
+
+
+class _Slot:
+    """Where a leaf goes in an argument. Not a dataclass, which would count as a nest."""
+
+    def __init__(self, leaf: Leaf, like: Any, tensor: Any) -> None:
+        self.leaf, self.like, self.tensor = leaf, like, tensor
+
+
+def _bits(dtype: np.dtype[Any]) -> int:
+    return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+@contextmanager
+def bind(
+    fn: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Any = None,
+    variables: Any = None,
+) -> Iterator[Call]:
+    """A call whose variables are put back on leaving, also after an exception."""
+    __tracebackhide__ = True
+    call = Call(fn, args, kwargs)
+    try:
+        call.discover(wrt, variables)
+        yield call
+    finally:
+        call.state.restore()

@@ -1,0 +1,1 @@
+"""The checks: one file for each, and the helpers that they share."""

@@ -1,0 +1,193 @@
+"""Turns what the numerics found into a result, by the rules of the verdict."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gradcheck.autodiff.flat import Defect, FlatProblem
+from gradcheck.numerics.extent import thumbnail
+from gradcheck.numerics.outcome import Outcome
+from gradcheck.result import Finding, Result, Verdict, amended
+from gradcheck.text import listing, short, subscript
+
+WORST_RESOLUTION = 1e-2
+NOT_FINITE_ON_KINK = "autodiff is not finite at a point where the function has no derivative"
+
+RANDOM_REMEDY = (
+    "fn gives different values for the same arguments. Global random streams are not replayed: "
+    "use a stateless op, a Keras layer or a tf.random.Generator of your own, or name hidden "
+    "state in `variables`"
+)
+_SURROGATE_HINT = (
+    "if a tf.stop_gradient or a surrogate gradient is deliberate, "
+    "pass `reference=`, or narrow the check with `wrt=`"
+)
+
+
+def inconclusive(code: str, reason: str, **fields: Any) -> Result:
+    fields.setdefault("resolution", math.inf)
+    return Result(verdict=Verdict.INCONCLUSIVE, reason_code=code, reason=reason, **fields)
+
+
+def severity(item: Result | Finding | Outcome) -> float:
+    """How close to failing, or how far beyond."""
+    if math.isnan(item.error) or (item.error and not item.tolerance):
+        return math.inf
+    return item.error / item.tolerance if item.tolerance else 0.0
+
+
+def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustive: bool) -> Result:
+    by_block = {id(outcome.block): outcome for outcome in outcomes}
+    findings, sound = [], []
+    for position, block in enumerate(problem.inputs.blocks):
+        outcome, defect = by_block.get(id(block), Outcome(block)), problem.defects.get(position)
+        kind = problem.program.leaves[position].kind
+        if defect is not None and defect.cause != "missing":
+            findings.append(_unusable(outcome, defect, kind, mode))
+        elif outcome.fault is not None:
+            if defect is not None:
+                outcome.fault.cause, outcome.fault.explanation = "missing", defect.explanation
+            findings.append(_finding(problem, outcome, kind, mode))
+        elif block.size:
+            sound.append(outcome)
+    findings.sort(key=lambda finding: (-finding.error, -severity(finding)))
+    zero = [o for o in sound if o.zero and o.compared and not o.non_finite]
+    counted = [o for o in sound if not o.suspect and not any(o is other for other in zero)]
+    right = [o for o in counted if o.measured_resolution <= WORST_RESOLUTION and not o.non_finite]
+    closest = max(outcomes, key=lambda o: (severity(o), o.tolerance), default=None)
+    worst = findings[0] if findings else closest
+    fields: dict[str, Any] = {
+        "error": worst.error if worst else 0.0,
+        "tolerance": worst.tolerance if worst else 0.0,
+        "scale": closest.scale if closest else 0.0,
+        "resolution": max((o.resolution for o in counted), default=0.0),
+        "left_out": sum(outcome.left_out for outcome in outcomes),
+        "exhaustive": exhaustive,
+        "right": [outcome.block.name for outcome in right],
+        "zero": [outcome.block.name for outcome in zero],
+        "notes": [_left_out_note(outcome) for outcome in outcomes if outcome.left_out],
+        "details": {"resolution_of_right": max((o.resolution for o in right), default=0.0)},
+    }
+    if findings:
+        if suspects := [outcome.block.name for outcome in sound if outcome.suspect]:
+            fields["notes"].append(f"these disagree too: {listing(suspects)}")
+        if any(f.cause in ("missing", "unknown", "scale") for f in findings):
+            fields["notes"].append(_SURROGATE_HINT)
+        fields["resolution"] = max(fields["resolution"], *(f.tolerance for f in findings))
+        return Result(verdict=Verdict.FAIL, findings=findings, **fields)
+    for outcome in counted:
+        if doubt := _doubt(outcome):
+            return inconclusive(*doubt, **fields)
+    return Result(verdict=Verdict.PASS, **fields)
+
+
+def _doubt(outcome: Outcome) -> tuple[str, str] | None:
+    name = outcome.block.name
+    if outcome.non_finite == "kink":
+        return "kink", f"{NOT_FINITE_ON_KINK}, in '{name}'. Guard that point, or check another"
+    if outcome.non_finite:
+        return "non_finite", f"the gradient to '{name}' overflows. Use float64 or milder inputs"
+    if outcome.measured_resolution <= WORST_RESOLUTION:
+        return None
+    if outcome.obstacle == "kink":
+        return "kink", (
+            f"'{name}' lies on kinks, jumps or domain edges, and too little is left to compare. "
+            "Check at a point away from them"
+        )
+    if outcome.obstacle == "non_finite":
+        return "non_finite", f"'{name}' has no finite entry to compare. Leave it out with `wrt`"
+    reach = f"only errors above {short(outcome.resolution)} would show"
+    return "noise", (
+        f"the slope in '{name}' is lost in rounding noise: "
+        f"{reach if outcome.resolution < 1 else 'no error would show'}. "
+        "Use float64, centre or rescale the inputs, or pass `reference=`"
+    )
+
+
+def _left_out_note(outcome: Outcome) -> str:
+    block = outcome.block
+    why = {"kink": "on a kink, jump or domain edge", "non_finite": "not finite"}
+    places = [block.name + subscript(block.index(entry)) for entry in outcome.left_out_entries]
+    which = listing(list(dict.fromkeys(places))) or f"{outcome.left_out} entries"
+    return f"left out, {why.get(outcome.obstacle, 'not measurable')}: {which}"
+
+
+def _unusable(outcome: Outcome, defect: Defect, kind: str, mode: str) -> Finding:
+    cause, explanation = defect.cause, defect.explanation
+    if defect.unsummed and outcome.fault is None and outcome.resolution <= WORST_RESOLUTION:
+        cause = "broadcast"
+        explanation += "; summed over the broadcast axes it is right"
+    block = outcome.block
+    return Finding(
+        input=block.name,
+        input_index=(0,) * len(block.shape),
+        analytic=math.nan,
+        numeric=math.nan,
+        cause=cause,
+        explanation=explanation,
+        kind=kind,
+        shape=block.shape,
+        error=math.inf,
+        tolerance=outcome.tolerance,
+        mode=mode,
+    )
+
+
+def _finding(problem: FlatProblem, outcome: Outcome, kind: str, mode: str) -> Finding:
+    block, fault = outcome.block, outcome.fault
+    assert fault is not None
+    output = problem.outputs.find(fault.output) if problem.outputs.size else None
+    return Finding(
+        input=block.name,
+        input_index=block.index(fault.entry),
+        input_part=block.part(fault.entry),
+        output=output.name if output else "",
+        output_index=output.index(fault.output) if output else (),
+        output_part=output.part(fault.output) if output else "",
+        analytic=fault.analytic,
+        numeric=fault.numeric,
+        uncertainty=fault.uncertainty,
+        cause=fault.cause,
+        explanation=fault.explanation,
+        kind=kind,
+        shape=block.shape,
+        wrong=fault.count,
+        pattern=fault.where,
+        error=outcome.error,
+        tolerance=outcome.tolerance,
+        mode=mode,
+        upstream=float(fault.cotangent[fault.output]) if output else 1.0,
+        remark=fault.remark,
+        picture=() if fault.region is None else thumbnail(fault.region),
+        steps=tuple(fault.curve),
+    )
+
+
+def merge(results: Sequence[Result]) -> Result:
+    """One result for several: a failure outweighs a doubt, and a doubt outweighs a pass."""
+    rank = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.FAIL: 2}
+    worst = max(results, key=lambda r: (rank[r.verdict], severity(r), r.tolerance))
+    others = [result for result in results if result is not worst]
+    findings = [finding for result in (worst, *others) for finding in result.findings]
+    wrong = {finding.input or finding.output for finding in findings}
+
+    def union(field: str) -> list[str]:
+        return list(dict.fromkeys(item for r in results for item in getattr(r, field)))
+
+    right = [name for name in union("right") if name not in wrong]
+    reach = [r.details.get("resolution_of_right", r.resolution) for r in results if r.right]
+    details = {key: value for result in (*others, worst) for key, value in result.details.items()}
+    unheard = [r.reason for r in others if r.reason and r.reason != worst.reason]
+    return amended(
+        worst,
+        findings=findings,
+        resolution=max(result.resolution for result in results),
+        left_out=max(result.left_out for result in results),
+        exhaustive=all(result.exhaustive for result in results),
+        right=right,
+        zero=[name for name in union("zero") if name not in wrong and name not in right],
+        notes=union("notes") + [f"also inconclusive: {why}" for why in dict.fromkeys(unheard)],
+        details={**details, "resolution_of_right": max(reach, default=0.0)},
+    )

@@ -1,0 +1,1 @@
+"""Finite differences and their error bounds, over flat real arrays. NumPy only."""

@@ -1,0 +1,161 @@
+"""The last word on one disagreement: nothing is called a fault until it survives this."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from gradcheck.numerics.directions import Direction, signed_weights
+from gradcheck.numerics.gauge import Gauge, projection
+from gradcheck.numerics.problem import Array, peak
+from gradcheck.numerics.slopes import Windows, extrapolation_weights
+
+_MOST_AUTODIFF_NOISE = 1e-3  # of the gradient's scale; more than this is a fault in itself
+
+
+@dataclass
+class Ruling:
+    kind: Literal["fault", "agrees", "kink", "overflow"]
+    analytic: float
+    numeric: float
+    bound: float  # of the numerical value
+    tolerance: float  # everything that was allowed, except the user's overrides
+    curve: list[tuple[float, float]] = field(default_factory=list)  # (step, discrepancy)
+
+
+def confirm(
+    gauge: Gauge, cotangent: Array, direction: Direction, slack: float = 0.0, scale: float = 0.0
+) -> Ruling:
+    """Measures one slope afresh at every step size, and looks for an innocent explanation.
+
+    `slack` is rounding known to be in autodiff's value, and `scale` that of its neighbours.
+    """
+    gauge.look_inside()
+    ladder, grain = gauge.series(cotangent, direction)
+    windows = Windows(ladder, gauge.eps, grain)
+    value, bound = windows.best()
+    analytic, numeric = gauge.analytic(cotangent, direction.vector), float(value[0])
+    tolerance = float(gauge.tolerance(value, bound)[0]) + slack
+    ruling = Ruling("agrees", analytic, numeric, float(bound[0]), tolerance)
+    if windows.kinks(value, bound)[0]:
+        ruling.kind = "kink"
+        return ruling
+    scale = max(scale, abs(numeric), float(ladder.level[0]) / direction.unit)
+    finite = math.isfinite(analytic)
+    gap = abs(analytic - numeric) if finite else max(abs(numeric), scale, 1e-30)
+    allowed = tolerance + _override(gauge, cotangent, direction, numeric)
+    if finite and gap <= allowed:
+        return ruling
+    if not finite and abs(numeric) > float(np.finfo(gauge.problem.inputs.dtype).max) / 16:
+        ruling.kind = "overflow"
+        return ruling
+
+    def finest_steps(precision: float) -> Array:
+        sharp = windows.bound[:, 0] <= max(precision, ruling.bound)
+        window = np.flatnonzero(sharp & (np.abs(windows.value[:, 0] - numeric) <= gap / 2))[-1]
+        return np.array(ladder.steps[window : window + 3])
+
+    step = float(finest_steps(gap / 64)[2])
+    threshold = max(gap / 8, 3 * ruling.bound)
+    if not slopes_add(gauge, cotangent, direction, numeric, step, threshold, not finite):
+        ruling.kind = "kink"
+        return ruling
+    if finite:
+        doubt = _autodiff_doubt(gauge, cotangent, direction, analytic, finest_steps(gap / 3), gap)
+        if doubt.narrow_feature or gap <= _MOST_AUTODIFF_NOISE * scale:
+            ruling.tolerance += 2 * doubt.size
+            if gap <= allowed + 2 * doubt.size:
+                return ruling
+    ruling.kind = "fault"
+    central = (ladder.up - ladder.down)[:, 0] / (2 * np.array(ladder.steps))
+    ruling.curve = [
+        (step, float(error))
+        for step, error in zip(ladder.steps, np.abs(central - analytic), strict=True)
+        if np.isfinite(error)
+    ]
+    return ruling
+
+
+def _override(gauge: Gauge, cotangent: Array, direction: Direction, numeric: float) -> float:
+    entries = float(np.abs(cotangent).sum() * np.abs(direction.vector).sum()) if gauge.atol else 0
+    return gauge.atol * entries + gauge.rtol * abs(numeric)
+
+
+def slopes_add(
+    gauge: Gauge,
+    cotangent: Array,
+    direction: Direction,
+    slope: float,
+    step: float,
+    threshold: float,
+    edges_count: bool,
+) -> bool:
+    """Whether the slope along `direction` stays the same while the other entries move too.
+
+    At a tie it need not: the median of (1, 1, 1) has slope 0 in every entry, from both sides.
+    """
+    project, vector = projection(cotangent, gauge.y), direction.vector
+    others = np.minimum(gauge.scales.even / direction.unit, 16 * peak(vector))
+    others *= gauge.scales.movable
+    if direction.entry is not None:
+        others[direction.entry] = 0
+
+    def deviation(aside: Array, t: float) -> float:
+        ends = [
+            project(gauge.problem.evaluate(gauge.at(aside + s * vector, t))) for s in (1, -1)
+        ]
+        return (ends[0] - ends[1]) / (2 * t) - slope
+
+    step = max(step, 64 * direction.quantum)
+    for attempt in range(3):
+        weights = signed_weights(gauge.rng, vector.size) / 2
+        aside = others * (weights if attempt else np.abs(weights))
+        for t in (step, -step):
+            first = deviation(aside, t)
+            if math.isnan(first) and edges_count:
+                return False
+            # Curvature grows with the step and noise shrinks with it; a kink does neither.
+            if abs(first) > threshold and all(
+                abs(deviation(aside, factor * t) - first) < 0.25 * abs(first) for factor in (2, 5)
+            ):
+                return False
+    return True
+
+
+@dataclass(frozen=True)
+class _Doubt:
+    size: float
+    narrow_feature: bool
+
+
+def _autodiff_doubt(
+    gauge: Gauge, cotangent: Array, direction: Direction, analytic: float, steps: Array, gap: float
+) -> _Doubt:
+    """How much autodiff's own value varies within the steps that contradict it.
+
+    It varies if it is noisy, or if the function has a feature too narrow and low to measure.
+    """
+
+    def near(t: float) -> float:
+        return gauge.analytic(cotangent, direction.vector, gauge.at(direction.vector, t))
+
+    up, down = (np.array([near(sign * step) for step in steps]) for sign in (1, -1))
+    mean, weights = (up + down) / 2, extrapolation_weights(steps)
+    lower_order = np.concatenate([[0], extrapolation_weights(steps[1:])])
+    size = max(
+        abs(weights @ mean - analytic),
+        2 * abs((weights - lower_order) @ mean),
+        2 * abs((weights - lower_order) @ ((up - down) / steps)) * steps[2],
+    )
+    if not math.isfinite(size):
+        return _Doubt(0.0, False)
+    closest = max(4 * direction.quantum, steps[2] * 2.0**-20)
+    narrow = (
+        size > gap / 8
+        and closest < steps[2] / 4
+        and all(abs(near(t) - analytic) < gap / 8 for t in (closest, -closest))
+    )
+    return _Doubt(float(size), bool(narrow))

@@ -1,0 +1,129 @@
+"""Says how the wrong entries of an input lie: all, one row, the last block, the border."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from gradcheck.numerics.outcome import Fault
+from gradcheck.numerics.problem import Array, Block
+from gradcheck.numerics.truth import Truth
+
+_SAMPLE = 6
+_MAP_SIDE = 48
+
+
+def survey(truth: Truth, block: Block, fault: Fault) -> None:
+    """Fills in the fault's count, pattern and a sample of wrong entries."""
+    if fault.wrong is not None:
+        wrong = fault.wrong.copy()
+        wrong[fault.entry - block.start] = True
+        others = truth.rng.permutation(block.start + np.flatnonzero(wrong))[: 4 * _SAMPLE]
+        fault.sample = list(dict.fromkeys([fault.entry, *others.tolist()]))
+        fault.region = block.entries(wrong)
+        fault.count, fault.where = int(fault.region.sum()), describe(fault.region)
+        return
+    fault.sample = [fault.entry]
+    fault.region = region = np.zeros(block.shape, bool)
+    region[block.index(fault.entry)] = True
+    if not fault.remark and not truth.disagrees(block, ~region):
+        fault.count, fault.where = 1, "one entry"
+        return
+    region[...] = True
+    tried, wrong_count = _sample(truth, block, fault, region)
+    if wrong_count == tried or fault.remark:
+        fault.where = f"all {tried} that were sampled" if wrong_count == tried else "all over"
+        return
+    for axis in range(region.ndim):
+        _trim(lambda among: truth.disagrees(block, among), region, axis, block.index(fault.entry))
+    for rim in _rims(block.shape) if region.sum() > region.size / 4 else ():
+        if not truth.disagrees(block, region & ~rim):
+            region &= rim
+            break
+    tried, wrong_count = _sample(truth, block, fault, region)
+    where = "all over" if region.all() else f"within {describe(region)}"
+    fault.where = f"{where} ({wrong_count} of {tried} sampled there)"
+
+
+def _sample(truth: Truth, block: Block, fault: Fault, region: Array) -> tuple[int, int]:
+    """Measures a few entries of the region; returns how many, and how many were wrong."""
+    places = block.start + np.flatnonzero(np.repeat(region.ravel(), block.width))
+    entries = truth.rng.choice(places, min(_SAMPLE, len(places)), replace=False).tolist()
+    cotangent = truth.cotangent(entries)
+    value, bound = truth.gradient(cotangent, entries)
+    wrong = ~(np.abs(truth.claimed(cotangent, entries) - value) <= bound)
+    fault.sample += [e for e in itertools.compress(entries, wrong) if e not in fault.sample]
+    return len(entries), int(wrong.sum())
+
+
+def _trim(
+    disagrees: Callable[[Array], bool], region: Array, axis: int, known: tuple[int, ...]
+) -> None:
+    """Cuts right slices off both ends of one axis, by binary search."""
+    positions = np.arange(region.shape[axis]).reshape([-1] + [1] * (region.ndim - axis - 1))
+    for distance in (positions, positions.size - 1 - positions):
+        right, doubtful = 0, int(distance.ravel()[known[axis]])
+        cut = doubtful  # most often everything up to the known entry is right
+        while right < doubtful:
+            if disagrees(region & (distance < cut)):
+                doubtful = cut - 1
+            else:
+                right = cut
+            cut = (right + doubtful + 1) // 2
+        region &= distance >= right
+
+
+def _rims(shape: tuple[int, ...]) -> list[Array]:
+    """The borders of each pair of neighbouring axes (or of the only axis)."""
+    grids = np.indices(shape, sparse=True)
+    edges = [(grid == 0) | (grid == size - 1) for grid, size in zip(grids, shape, strict=True)]
+    groups = [(a, a + 1) for a in range(len(shape) - 1)] or [(0, 0)] * len(shape)
+    return [
+        np.broadcast_to(edges[a] | edges[b], shape) for a, b in groups if min(shape[a], shape[b]) > 2
+    ]
+
+
+def describe(wrong: Array) -> str:
+    count = int(wrong.sum())
+    if count == wrong.size:
+        return "all"
+    if count == 1:
+        return "one entry"
+    axes = range(wrong.ndim)
+    hits = [np.flatnonzero(wrong.any(axis=tuple(b for b in axes if b != a))) for a in axes]
+    spans = [(int(hit[0]), int(hit[-1]) + 1) for hit in hits]
+    cut = [a for a in axes if spans[a] != (0, wrong.shape[a])]
+    box = "[" + ", ".join(_slice_text(*spans[a]) if a in cut else ":" for a in axes) + "]"
+    filled = count == np.prod([stop - start for start, stop in spans])
+    thin = [a for a in cut if spans[a][1] - spans[a][0] == 1]
+    long = [a for a in axes if spans[a][1] - spans[a][0] > 1]
+    if filled and cut == thin:
+        if len(long) == 1:
+            return f"one {'row' if long[0] == wrong.ndim - 1 else 'column'} {box}"
+        return f"one slice {box}"
+    if wrong.ravel()[-count:].all():
+        return f"the last block, of {count} entries" + (f" {box}" if filled else "")
+    if filled:
+        last = all(spans[a][1] == wrong.shape[a] for a in cut)
+        first = all(spans[a][0] == 0 for a in cut)
+        return f"{'the last' if last else 'the first' if first else 'one'} block {box}"
+    if any(not (wrong & ~rim).any() and count > rim.sum() / 3 for rim in _rims(wrong.shape)):
+        return "the border"
+    if wrong.ndim == 2 and count == min(wrong.shape) and wrong.diagonal().all():
+        return "the diagonal"
+    return f"scattered within {box}" if cut else "scattered"
+
+
+def _slice_text(start: int, stop: int) -> str:
+    return str(start) if stop == start + 1 else f"{start}:{stop}"
+
+
+def thumbnail(wrong: Array) -> tuple[str, ...]:
+    """A coarse picture, as rows of '#' and '.', with the last axis across."""
+    grid = wrong.reshape(-1, wrong.shape[-1] if wrong.ndim else 1)
+    for axis in (0, 1):
+        starts = np.unique(np.linspace(0, grid.shape[axis], _MAP_SIDE, endpoint=False).astype(int))
+        grid = np.logical_or.reduceat(grid, starts, axis=axis)
+    return tuple("".join(".#"[cell] for cell in row) for row in grid.tolist())

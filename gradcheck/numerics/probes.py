@@ -1,0 +1,272 @@
+"""Compares a large Jacobian along a few directions, in linear time and memory.
+
+All inputs move together at first. More is spent only on those that disagree, or whose share of
+the slope was too small to judge.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradcheck.numerics.confirm import confirm
+from gradcheck.numerics.directions import Direction, power_of_two, signed_weights
+from gradcheck.numerics.gauge import Effort, Gauge, sparse_dot, typical_bound
+from gradcheck.numerics.locate import fault_at, narrow_cotangent, narrow_direction
+from gradcheck.numerics.outcome import Outcome
+from gradcheck.numerics.problem import Array, Block, norm, peak, thinned
+from gradcheck.numerics.slopes import Slopes
+
+_MOST_LOCATED = 8  # inputs traced to an entry; further ones are only named
+_MOST_STORED = 1 << 27  # outputs times steps that a full ladder may hold in memory
+_WORST_RESOLUTION = 1e-2
+
+
+@dataclass
+class Comparison:
+    cotangent: Array
+    gradient: Array | None  # reverse mode only
+    shares: list[float]  # each input's part of autodiff's slope
+    gap: float
+    tolerance: float
+    override: float
+    scale: float
+
+    @property
+    def agrees(self) -> bool:
+        return self.gap <= self.tolerance + self.override
+
+
+class Probe:
+    """One direction, measured, and compared under any number of cotangents."""
+
+    def __init__(
+        self, gauge: Gauge, direction: Direction, effort: Effort, excluded: Array | bool = False
+    ) -> None:
+        self.gauge, self.direction, self.effort = gauge, direction, effort
+        self.slopes = slopes = gauge.slopes(direction, effort)
+        usable = np.isfinite(slopes.bound) & ~(slopes.kink | excluded)
+        typical = typical_bound(slopes.bound, usable & slopes.moved)
+        if typical:
+            usable &= slopes.bound <= np.maximum(1e-2 * np.abs(slopes.value), 1e3 * typical)
+        self.usable = usable
+        self.slopes = Slopes(
+            np.where(usable, slopes.value, 0), np.where(usable, slopes.bound, 0), slopes.kink,
+            slopes.moved,
+        )  # fmt: skip
+
+    def cotangent(self) -> Array:
+        return self.gauge.cotangent(self.slopes.bound, self.usable, self.slopes.moved)
+
+    def compare(self, cotangent: Array, blocks: list[Block], aligned: bool = False) -> Comparison:
+        """`aligned` says that the cotangent's signs are not independent of the direction's."""
+        gauge, vector, gradient = self.gauge, self.direction.vector, None
+        terms, errors = cotangent * self.slopes.value, cotangent * self.slopes.bound
+        numeric, scale = float(terms.sum(dtype=np.float64)), norm(terms)
+        if gauge.problem.forward_mode:
+            shares = [gauge.analytic(cotangent, _within(vector, block)) for block in blocks]
+        else:
+            gradient = gauge.problem.pull(cotangent, gauge.x)
+            shares = [sparse_dot(vector[block.span], gradient[block.span]) for block in blocks]
+        scale = max(scale, abs(numeric))
+        # Errors under independent random signs add in quadrature; under aligned ones they may not.
+        tolerance = 2 * norm(errors) + 128 * gauge.eps * scale
+        if aligned:
+            tolerance += float(np.abs(errors).sum(dtype=np.float64))
+        override = 0.0
+        if gauge.rtol or gauge.atol:
+            override = gauge.rtol * 3 * scale + gauge.atol * 3 * norm(cotangent) * peak(vector)
+        gap = abs(sum(shares) - numeric)
+        gap = math.inf if math.isnan(gap) else gap
+        return Comparison(cotangent, gradient, shares, gap, tolerance, override, scale)
+
+
+def _within(vector: Array, block: Block) -> Array:
+    out = np.zeros_like(vector)
+    out[block.span] = vector[block.span]
+    return out
+
+
+class Prober:
+    def __init__(self, gauge: Gauge, free: Array, excluded: Array) -> None:
+        """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
+        self.gauge, self.free, self.excluded = gauge, free, excluded
+        self.located = 0
+        affordable = gauge.y.size * 80 <= _MOST_STORED
+        self.most_effort = Effort.FULL if affordable else Effort.SPARSE
+
+    def examine(self, group: list[Outcome], effort: Effort = Effort.QUICK) -> None:
+        trials, lost = self._probe(group, effort)
+        failed = [trial for trial in trials if not trial[1].agrees]
+        if failed and len(group) > 1:
+            del trials, failed
+            self._split(group, effort)
+            return
+        if failed and self._convict(group[0], *failed[0]):
+            return
+        if failed and effort < self.most_effort:
+            self.examine(group, Effort(effort + 1))
+            return
+        self._note(group, trials, lost, doubted=bool(failed))
+        del trials, failed
+        self._follow_up(group, effort, lost)
+
+    def examine_columns(self, outcome: Outcome) -> None:
+        """Every entry on its own, where the outputs are too many for a table."""
+        block, kinks = outcome.block, np.zeros(outcome.block.size, bool)
+        for entry in (block.start + np.flatnonzero(self.free[block.span])).tolist():
+            for effort in sorted({Effort.QUICK, self.most_effort}):
+                probe = Probe(self.gauge, self.gauge.entry_direction(entry), effort, self.excluded)
+                cotangent = probe.cotangent()
+                live = cotangent * probe.slopes.moved * -128
+                trials = [(probe, probe.compare(u, [block])) for u in (cotangent, live)]
+                failed = [trial for trial in trials if not trial[1].agrees]
+                precise = trials[1][1].tolerance < self.gauge.goal * trials[1][1].scale
+                if precise and probe.usable.all() and not failed:
+                    break
+            if failed and self._convict(outcome, *failed[0]):
+                return
+            kinks[entry - block.start] = probe.slopes.kink.any()
+            self._note([outcome], trials, 0, doubted=bool(failed))
+        outcome.left_out = int(block.entries(kinks).sum())
+        outcome.left_out_entries = (block.start + np.flatnonzero(kinks)).tolist()
+        if kinks.any():
+            outcome.obstacle = "kink"
+            outcome.compared &= not kinks.all() or outcome.resolution < 1
+
+    def _split(self, group: list[Outcome], effort: Effort) -> None:
+        middle = len(group) // 2
+        self.examine(group[:middle], effort)
+        self.examine(group[middle:], effort)
+
+    def _probe(
+        self, group: list[Outcome], effort: Effort
+    ) -> tuple[list[tuple[Probe, Comparison]], int]:
+        """Two directions with two cotangents each, and how many outputs neither could use."""
+        gauge, blocks = self.gauge, [outcome.block for outcome in group]
+        moving = np.zeros(gauge.x.size, bool)
+        for block in blocks:
+            moving[block.span] = self.free[block.span]
+        # The effects of many tensors add up, so each takes a smaller step.
+        crowd = max(len(group) / 3, 1.0)
+        direction = gauge.random_direction(moving, 1 / power_of_two(math.sqrt(crowd)))
+        first = Probe(gauge, direction, effort, self.excluded)
+        trials = [(first, first.compare(first.cotangent(), blocks))]
+        if trials[0][1].agrees:
+            trials.append((first, first.compare(first.cotangent(), blocks)))
+        if not trials[-1][1].agrees:
+            return trials, 0
+
+        # Following the gradient's signs makes every entry's share add up, which resolves a
+        # common factor even in a small tensor. Steps relative to each entry stay in the domain.
+        guide, gradient = trials[0][1].cotangent, trials[0][1].gradient
+        if gradient is None:
+            gradient = gauge.problem.pull(guide, gauge.x)
+        weights = signed_weights(gauge.rng, moving.size)
+        weights = np.where(gradient != 0, np.copysign(weights, gradient), weights) * moving
+        direction = gauge.scales.along(weights, gauge.scales.relative, 1 / power_of_two(crowd))
+        second = Probe(gauge, direction, effort, self.excluded)
+        aligned = np.copysign(second.cotangent(), guide) * -128
+        trials.append((second, second.compare(aligned, blocks, aligned=True)))
+        trials.append((second, second.compare(second.cotangent() * 2.0**-12, blocks)))
+        return trials, int(np.count_nonzero(~(first.usable | second.usable)))
+
+    def _note(
+        self, group: list[Outcome], trials: list[tuple[Probe, Comparison]], lost: int, doubted: bool
+    ) -> None:
+        gauge = self.gauge
+        kinked = any(probe.slopes.kink.any() for probe, _ in trials) or self.excluded.any()
+        floor = 2 * gauge.allowance  # `confirm` would excuse anything smaller
+        unexplained = max(c.gap / (c.scale or 1.0) for _, c in trials) if doubted else 0.0
+        usable = [(probe, c) for probe, c in trials if probe.usable.any()]
+        limit = 1e-2 * max(peak(thinned(gauge.level)), peak(thinned(gauge.scales.even)))
+        silent = all(
+            c.scale <= c.tolerance * 4 and peak(probe.slopes.bound) <= limit for probe, c in usable
+        )
+        for position, outcome in enumerate(group):
+            outcome.left_out, outcome.zero = (0 if position else lost), silent and bool(usable)
+            outcome.obstacle = "kink" if kinked else "noise" if lost else ""
+            for _, c in usable:
+                share = abs(c.shares[position])
+                tolerance = 2 * c.tolerance + max(floor, unexplained) * share
+                outcome.resolve(share, c.gap, tolerance, c.override)
+                outcome.record(c.gap, max(c.tolerance + c.override, c.gap), c.scale)
+
+    def _follow_up(self, group: list[Outcome], effort: Effort, lost: int) -> None:
+        gauge = self.gauge
+        if effort == Effort.QUICK and lost > 0.005 * gauge.y.size:
+            self.examine(group, Effort.SPARSE)
+            return
+        if not gauge.single and any(o.measured_resolution > 4 * gauge.goal for o in group):
+            gauge.look_inside()
+        enough = 4 * gauge.goal if effort == Effort.QUICK or not gauge.single else _WORST_RESOLUTION
+        weak = [outcome for outcome in group if outcome.measured_resolution > enough]
+        if not weak:
+            return
+        if len(weak) < len(group):
+            self.examine(weak, effort)
+        elif effort < self.most_effort:
+            self.examine(weak, Effort(effort + 1))
+        elif len(weak) > 1 and not all(outcome.zero for outcome in weak):
+            self._split(weak, effort)
+        elif weak[0].obstacle == "kink" and self._hold_special_entries(weak[0].block):
+            held = int(np.count_nonzero(~self.free[weak[0].block.span]))
+            self.examine(weak)
+            weak[0].left_out, weak[0].obstacle = weak[0].left_out + held, "kink"
+
+    def _hold_special_entries(self, block: Block) -> bool:
+        """Holds zeros and ties still, where their kinks spoil every output. False if no use."""
+        x = self.gauge.x[block.span]
+        _, inverse, counts = np.unique(x, return_inverse=True, return_counts=True)
+        free = self.free[block.span] & (x != 0) & (counts[inverse] == 1)
+        if not free.any() or (free == self.free[block.span]).all():
+            return False
+        self.free[block.span] = free
+        return True
+
+    def _convict(self, outcome: Outcome, probe: Probe, comparison: Comparison) -> bool:
+        """Traces a disagreement to an entry. False if it does not survive a closer look."""
+        gauge, direction = self.gauge, probe.direction
+        if self.located >= _MOST_LOCATED:
+            outcome.suspect = outcome.compared = True
+            return True
+        narrowed = narrow_cotangent(gauge, comparison.cotangent, direction, probe.slopes)
+        output = int(np.abs(narrowed).argmax())
+        entry = narrow_direction(gauge, narrowed, direction, probe.effort)
+        single = gauge.entry_direction(entry)
+        one_hot = gauge.problem.outputs.one_hot(output)
+        slack = 16 * gauge.eps * abs(float(probe.slopes.value[output] / direction.vector[entry]))
+        at_entry = confirm(gauge, one_hot, single, slack)
+        if at_entry.kind == "kink":
+            self.excluded[output] = gauge.y.size > 1
+            self.free[entry] = direction.entry is not None
+            outcome.obstacle = "kink"
+            return False
+        ruling, cotangent, remark = at_entry, one_hot, ""
+        # A bent upstream gradient needs its own cotangent; a faint fault needs many entries.
+        for wider, along in (
+            (narrowed, single),
+            (narrowed, direction),
+            (comparison.cotangent, direction),
+        ):
+            if ruling.kind == "fault":
+                break
+            ruling = confirm(gauge, wider, along)
+            if along is single:
+                at_entry, cotangent = ruling, wider
+            else:
+                remark = "each entry alone is within noise, but together they are wrong"
+        if ruling.kind != "fault":
+            return False
+        fault = fault_at(at_entry, cotangent, entry, output)
+        fault.remark = remark
+        override = float(gauge.override(np.array(fault.numeric)))
+        outcome.convict(fault, at_entry.tolerance / abs(float(cotangent[output])) + override)
+        if remark:
+            scale = max(abs(ruling.numeric), abs(ruling.analytic))
+            outcome.error = abs(ruling.analytic - ruling.numeric) / scale
+            outcome.tolerance = ruling.tolerance / scale
+        self.located += 1
+        return True
