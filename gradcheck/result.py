@@ -36,7 +36,7 @@ class Finding:
     uncertainty: float = 0.0
     cause: str = "unknown"
     explanation: str = ""
-    kind: str = "input"  # or "weight", "output", "state"
+    kind: str = "input"  # or "weight", "output", "state", "reconstruction"
     shape: tuple[int, ...] = ()
     wrong: int | None = None  # how many entries, if all were examined
     pattern: str = ""

@@ -76,7 +76,7 @@ def _format_finding(finding: Finding) -> list[str]:
     mode = f", {finding.mode}" if finding.mode not in ("", "reverse") else ""
     lines = [f"  {finding.kind} '{name}' {finding.shape}{mode}: {extent}"]
     if finding.wrong is not None or finding.pattern:
-        lines.append(f"    worst  {_entry(finding)}: {_values(finding)}")
+        lines.append(f"    worst  {format_entry(finding)}: {_values(finding)}")
     explanation = f": {finding.explanation}" if finding.explanation else ""
     lines.append(f"    cause  {finding.cause}{explanation}")
     if finding.remark:
@@ -84,7 +84,7 @@ def _format_finding(finding: Finding) -> list[str]:
     return lines
 
 
-def _entry(finding: Finding) -> str:
+def format_entry(finding: Finding) -> str:
     def place(name: str, index: tuple[int, ...], part: str) -> str:
         return name + subscript(index) + (f".{part}" if part else "")
 
@@ -92,6 +92,8 @@ def _entry(finding: Finding) -> str:
     source = place(finding.input, finding.input_index, finding.input_part)
     if finding.input and finding.output:
         return f"d {output} / d {source}"
+    if finding.kind == "reconstruction":
+        return source
     return f"gradient to {source}" if finding.input else output
 
 

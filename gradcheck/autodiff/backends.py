@@ -42,7 +42,7 @@ def dense(gradient: Any) -> Any:
 
 
 def vjp(
-    program: Program,
+    program: Callable[[Sequence[Any]], list[Any]],
     sources: Sequence[Any],
     upstream: Sequence[Any],
     use_tape: bool = True,
@@ -125,20 +125,20 @@ class Engine:
         """
         inputs = self.load(point), [tf.constant(seed) for seed in seeds]
         if self.backend == "eager":
-            outputs, found = self._differentiate(*inputs)
+            outputs, found = self.differentiate(*inputs)
         else:
             self._compiled = self._compiled or self._compile(*inputs)
             outputs, found = self._compiled(*inputs)
         return [np.asarray(y) for y in outputs], [g if g is None else np.asarray(g) for g in found]
 
-    def _differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
+    def differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
         sources = sources_of(self.program.leaves, tensors)
         if self.mode == "forward":
             return jvp(self.program, sources, seeds)
         return vjp(self.program, sources, seeds, self.backend != "graph", self.wanted)
 
     def _compile(self, tensors: list[Any], seeds: list[Any]) -> Any:
-        return trace(self.program.root, self._differentiate, [tensors, seeds], self.backend == "xla")
+        return trace(self.program.root, self.differentiate, [tensors, seeds], self.backend == "xla")
 
 
 def trace(call: Call, body: Callable[..., Any], inputs: list[Any], jit: bool = False) -> Any:

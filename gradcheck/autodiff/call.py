@@ -107,11 +107,12 @@ class Call:
         if isinstance(fn, keras.Layer) and "training" in self.names:
             if nests.is_array(self.args[self.names.index("training")]):
                 raise UsageError(f"args puts an array in the place of `training`. {_LIST_HINT}")
-        self.state, self.evaluations = State(), 0
+        self.state, self.evaluations, self.narrowed = State(), 0, False
         self.skipped: list[str] = []
         self.leaves: list[Leaf] = []
         self.weights: list[Leaf] = []
         self.output_names: list[str] = []
+        self.output_accessors: dict[str, str] = {}
         self.outputs: list[Array] = []
         self._integers: set[str] = set()
         self._candidates: list[Leaf] = []
@@ -155,7 +156,7 @@ class Call:
         self.state.add(reachable_variables(*roots))
         for _ in range(2):
             with self.state.watching_creation() as created, tf.GradientTape() as tape:
-                outputs = nests.output_tensors(self.raw(()))
+                outputs = nests.output_tensors(returned := self.raw(()))
             self.evaluations += 1
             self.state.add(tape.watched_variables())
             self.state.restore()
@@ -163,6 +164,7 @@ class Call:
                 break
             self.state.add(reachable_variables(*roots))  # for the names of the new ones
         self.output_names = [name for name, _ in outputs]
+        self.output_accessors = {n: nests.accessor(y) for n, y in nests.leaves(returned, "output")}
         self.outputs = [np.asarray(tensor) for _, tensor in outputs]
         read = {id(v) for v in (*tape.watched_variables(), *map(unwrap, declared))}
         read -= {id(v) for v in (*created, *(leaf.variable for leaf in self._candidates))}
@@ -172,6 +174,7 @@ class Call:
             usable = key in read and key in self.state.variables
             if usable and self.state.trainable(variable) and nests.is_differentiable(variable.dtype):
                 self.weights.append(self._weight(variable))
+        self.narrowed = wrt is not None
         self.leaves = self._candidates + self.weights if wrt is None else self.select("wrt", wrt)
 
     def _weight(self, variable: Any) -> Leaf:
@@ -212,6 +215,11 @@ class Call:
             chosen += matches
         return list(dict.fromkeys(chosen))
 
+    def argument_for(self, item: Any) -> Any:
+        """The name of a variable that is an argument; anything else as it is."""
+        found = (leaf for leaf in self._candidates if leaf.variable is unwrap(item))
+        return next((leaf.name for leaf in found if item is not None), item)
+
     def require_leaves(self) -> None:
         if not self.leaves:
             floats = f" ({', '.join(self.skipped)}: Python floats)" if self.skipped else ""
@@ -224,17 +232,34 @@ class Call:
 
     def arguments(self, given: Mapping[Leaf, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments, with other tensors for the leaves in `given`."""
+        return self.filled(lambda leaf, like, own: nests.with_values(like, given.get(leaf, own)))
+
+    def filled(self, value: Callable[[Leaf, Any, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `value(leaf, as given, its tensor)` for each float array."""
 
         def fill(_: str, item: Any) -> Any:
-            if not isinstance(item, _Slot):
-                return item
-            return nests.with_values(item.like, given.get(item.leaf, item.tensor))
+            return value(item.leaf, item.like, item.tensor) if isinstance(item, _Slot) else item
 
         filled = {
             name: fill("", t) if isinstance(t, _Slot) else nests.map_leaves(fill, t, "")
             for name, t in self._templates.items()
         }
         return [filled[name] for name in self.names], {name: filled[name] for name in self.kwargs}
+
+    def cast_arguments(
+        self, cast: Callable[[Array], Array], among: Sequence[Leaf] | None = None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments with their float arrays cast. A variable is replaced, not changed."""
+        leaves = self._candidates if among is None else among
+        values = {leaf: cast(leaf.value) for leaf in leaves}
+        variables = {
+            id(leaf.variable): tf.Variable(value)
+            for leaf, value in values.items()
+            if leaf.variable is not None and value.dtype != leaf.value.dtype
+        }
+        arguments = self.arguments({leaf: tf.constant(value) for leaf, value in values.items()})
+        args, kwargs = nests.map_leaves(lambda _, a: variables.get(id(unwrap(a)), a), arguments, "")
+        return args, kwargs
 
     def raw(self, sources: Sequence[Any]) -> Any:
         """What `fn` returns. `sources` has an item for each leaf, or none for the user's point."""
@@ -253,8 +278,7 @@ class Call:
         """
         __tracebackhide__ = True
         self.state.restore()
-        arrays = [leaf for leaf in self._candidates if leaf.variable is None]
-        args, kwargs = self.arguments({a: tf.constant(cast(a.value)) for a in arrays if cast})
+        args, kwargs = self.cast_arguments(cast) if cast else self.arguments({})
         with bind(fn, args, kwargs) as other:
             matched = dict(zip(self._candidates, other._candidates, strict=True))
             shared = {id(leaf.variable): leaf for leaf in other.weights}

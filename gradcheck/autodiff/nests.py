@@ -68,6 +68,13 @@ def values_of(value: Any) -> Any:
     return value.values if isinstance(value, tf.SparseTensor) else tf.convert_to_tensor(value)
 
 
+def accessor(value: Any) -> str:
+    """`values_of`, as the attribute to write in source code."""
+    if isinstance(value, tf.RaggedTensor):
+        return ".flat_values"
+    return ".values" if isinstance(value, tf.SparseTensor) else ""
+
+
 def with_values(like: Any, values: Any) -> Any:
     if isinstance(like, tf.RaggedTensor):
         return like.with_flat_values(values)

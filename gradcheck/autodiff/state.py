@@ -30,7 +30,7 @@ class State:
     def add(self, variables: Iterable[Any]) -> None:
         for given in variables:
             if isinstance(given, keras.Variable):
-                self._wrappers[id(given.value)] = given
+                self._wrappers |= {id(v): given for v in (given.value, *copies_of(given.value))}
             variable = unwrap(given)
             if not isinstance(variable, tf.Variable) or id(variable) in self.variables:
                 continue

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,12 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradcheck.autodiff.backends import Engine
 from gradcheck.autodiff.call import Call
-from gradcheck.autodiff.private import copy_layer, record
-from gradcheck.errors import UsageError, first_line
+from gradcheck.autodiff.private import NARROW, copy_layer, sublayers
+from gradcheck.autodiff.steps import narrow_types, recording
+from gradcheck.errors import first_line
 from gradcheck.numerics.problem import Array
 
-NARROW = ("float16", "bfloat16")
 _REMEDY = "pass a float32 version of the function as `reference`"
 
 
@@ -29,11 +30,53 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     return np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
 
 
+def layer_of(fn: Any) -> Any:
+    """The layer that `fn` is, or is a method or partial application of; else None."""
+    if isinstance(fn, functools.partial):
+        return layer_of(fn.func)
+    owner = getattr(fn, "__self__", fn)
+    return owner if isinstance(owner, keras.Layer) else None
+
+
+def with_layer(fn: Any, layer: Any) -> Any:
+    """`fn`, with another layer in the place of `layer_of(fn)`."""
+    if isinstance(fn, functools.partial):
+        return functools.partial(with_layer(fn.func, layer), *fn.args, **fn.keywords)
+    return types.MethodType(fn.__func__, layer) if isinstance(fn, types.MethodType) else layer
+
+
 def narrow_dtype(call: Call) -> str | None:
-    """The 16-bit type among the call's leaves and outputs, if there is one."""
-    arrays = [*(leaf.value for leaf in call.leaves), *call.outputs]
-    return next((array.dtype.name for array in arrays if array.dtype.name in NARROW), None)
+    """The 16-bit type among the call's leaves, outputs and layers, if there is one."""
+    names = [array.dtype.name for array in (*(leaf.value for leaf in call.leaves), *call.outputs)]
+    if (layer := layer_of(call.fn)) is not None:
+        names += [part.compute_dtype for part in sublayers(layer)]
+    return next((name for name in names if name in NARROW), None)
 
 
 def to_float32(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.name in NARROW else array
+
+
+@contextmanager
+def widened(call: Call, reference: Any = None) -> Iterator[Call]:
+    """The float32 twin of a call, on the same (already rounded) values."""
+    __tracebackhide__ = True
+    if reference is not None:
+        with call.counterpart(reference, to_float32) as twin:
+            yield twin
+        return
+    with ExitStack() as stack:
+        try:
+            call.state.restore()
+            layer = layer_of(call.fn)
+            fn = call.fn if layer is None else with_layer(call.fn, copy_layer(layer, widen=True))
+            twin = stack.enter_context(call.counterpart(fn, to_float32))
+            engine = Engine(twin)
+            with recording() as steps:
+                engine.values(engine.point)
+        except Exception as error:
+            why = first_line(error, 160)
+            raise NoTwinError(f"fn cannot run in float32 ({why}): {_REMEDY}") from error
+        if narrow_types(steps):
+            raise NoTwinError(f"fn still computes in 16 bits on float32 arguments: {_REMEDY}")
+        yield twin

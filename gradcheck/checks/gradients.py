@@ -108,14 +108,13 @@ def _check_narrow(call: Call, reference: Any, options: Options) -> Result:
     """Differences are useless in 16 bits, so they judge a float32 twin, and the twin judges."""
     try:
         with widened(call) as twin:
-            results = [_check_wide(twin, reference, replace(options, backend="eager"))]
-            for mode in options.modes:
-                results.append(
-                    compare_with_twin(
-                        call, twin, options.order, options.backend, mode,
-                        options.rtol, options.atol, options.seed,
-                    )
-                )  # fmt: skip
+            slack = options.rtol, options.atol
+            results = [
+                _check_wide(twin, reference, replace(options, backend="eager")),
+                compare_with_twin(
+                    call, twin, options.order, options.backend, options.modes, slack, options.seed
+                ),
+            ]
             call.evaluations += twin.evaluations
     except NoTwinError as error:
         return inconclusive("unsupported", f"{error}, in check_precision")

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradcheck.autodiff.flat import Defect, FlatProblem
+from gradcheck.errors import first_line
+from gradcheck.numerics.agreement import Agreement
 from gradcheck.numerics.extent import thumbnail
 from gradcheck.numerics.outcome import Outcome
 from gradcheck.result import Finding, Result, Verdict, amended
@@ -31,7 +33,11 @@ def inconclusive(code: str, reason: str, **fields: Any) -> Result:
     return Result(verdict=Verdict.INCONCLUSIVE, reason_code=code, reason=reason, **fields)
 
 
-def severity(item: Result | Finding | Outcome) -> float:
+def cannot_run(where: str, error: BaseException) -> Result:
+    return inconclusive("unsupported", f"TensorFlow cannot run this {where}: {first_line(error)}")
+
+
+def severity(item: Result | Finding | Outcome | Agreement) -> float:
     """How close to failing, or how far beyond."""
     if math.isnan(item.error) or (item.error and not item.tolerance):
         return math.inf

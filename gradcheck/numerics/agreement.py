@@ -61,14 +61,14 @@ def jitter(values: Array, amount: float, rng: np.random.Generator) -> Array:
     return np.asarray(wide * factor).astype(values.dtype)
 
 
-def spread(base: Array, variants: list[Array]) -> Array:
+def spread(base: Array, variants: list[Array], floor: bool = True) -> Array:
     """How far each entry moves under rounding-sized changes, and at least the typical amount.
 
     One entry's own samples are few, and its neighbours went through the same arithmetic.
     """
-    if not base.size:
+    if not base.size or not variants:
         return np.zeros(base.shape)
     with np.errstate(all="ignore"):
         moves = np.nan_to_num([np.abs(widen(v) - widen(base)) for v in variants], posinf=0.0)
     own = moves.max(axis=0)
-    return np.asarray(np.maximum(own, np.quantile(own, 0.75)))
+    return np.asarray(np.maximum(own, np.quantile(own, 0.75)) if floor else own)

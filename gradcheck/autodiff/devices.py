@@ -1,0 +1,34 @@
+"""Finds devices for replicas."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from gradcheck.errors import require_count
+
+
+def use_logical_cpus(count: int = 2) -> bool:
+    """Splits the CPU into `count` devices, unless TensorFlow has already started.
+
+    Returns whether at least that many exist. Call it before any op runs, as in a conftest.py.
+    """
+    require_count("count", count, 1)
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if len(tf.config.get_logical_device_configuration(cpu) or [cpu]) >= count:
+        return True
+    try:
+        parts = [tf.config.LogicalDeviceConfiguration() for _ in range(count)]
+        tf.config.set_logical_device_configuration(cpu, parts)
+    except RuntimeError:
+        return False
+    return True
+
+
+def replica_devices(count: int) -> list[str] | None:
+    """GPUs if there are enough, else logical CPUs; None if there are too few of both."""
+    if len(tf.config.list_physical_devices("GPU")) < count:
+        use_logical_cpus(count)
+    for kind in ("GPU", "CPU"):
+        if len(devices := tf.config.list_logical_devices(kind)) >= count:
+            return [device.name for device in devices[:count]]
+    return None

@@ -1,0 +1,166 @@
+"""The only uses of private TensorFlow and Keras API. tests/test_private.py guards each one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_callbacks, op_def_registry, ops
+from tensorflow.python.ops import custom_gradient
+
+OpListener = Callable[[str, list[Any], dict[str, Any], list[Any]], None]
+NARROW = ("float16", "bfloat16")
+
+
+@contextmanager
+def listening_to_ops(listener: OpListener) -> Iterator[None]:
+    """Reports the type, inputs, attributes and outputs of each op that runs eagerly."""
+
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, **where: Any) -> None:
+        if where.get("graph") is None:
+            name = op_type.decode() if isinstance(op_type, bytes) else op_type
+            flat = attrs or ()
+            named = dict(zip(flat[::2], flat[1::2], strict=True))
+            listener(name, list(inputs), named, list(outputs or ()))
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def is_stateful(op_type: str) -> bool:
+    """Functions and unknown ops count as stateful."""
+    definition = op_def_registry.get(op_type)
+    return definition is None or bool(definition.is_stateful)
+
+
+def widened_attributes(op_type: str, attrs: dict[str, Any]) -> dict[str, Any]:
+    """The op's attributes with float32 in place of each 16-bit type."""
+
+    def widen(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [widen(item) for item in value]
+        return tf.float32.as_datatype_enum if tf.as_dtype(value).name in NARROW else value
+
+    typed = {a.name for a in op_def_registry.get(op_type).attr if "type" in a.type}
+    return {k: widen(v) if k in typed and v is not None else v for k, v in attrs.items()}
+
+
+def run_op(op_type: str, inputs: Sequence[Any], attrs: dict[str, Any], outputs: int) -> list[Any]:
+    """Runs a recorded op again, eagerly and visibly to tapes."""
+    flat = tuple(item for pair in attrs.items() if pair[1] is not None for item in pair)
+    name, tensors = op_type.encode(), list(inputs)
+    results = execute.quick_execute(name, outputs, tensors, flat, context.context())
+    execute.record_gradient(op_type, tensors, flat, results)
+    return list(results)
+
+
+@contextmanager
+def around_custom_gradients(around: Callable[..., Any]) -> Iterator[None]:
+    """Routes each eager `tf.custom_gradient` call through `around(run, f, args, kwargs)`."""
+    original = custom_gradient._eager_mode_decorator
+    custom_gradient._eager_mode_decorator = lambda *call: around(original, *call)
+    try:
+        yield
+    finally:
+        custom_gradient._eager_mode_decorator = original
+
+
+def custom_gradient_body(fn: Any) -> Any:
+    """The function that `tf.custom_gradient` was applied to, or None if `fn` is something else."""
+    return fn._f if isinstance(fn, custom_gradient.Bind) else None
+
+
+def is_jit_compiled(function: Any) -> bool:
+    return bool(function._jit_compile)
+
+
+def registered_gradients() -> dict[str, Any]:
+    """Each op type that has a gradient function, with that function."""
+    registry = ops.gradient_registry
+    entries = {name: registry._registry[name]["type"] for name in registry.list()}
+    return {name: function for name, function in entries.items() if function is not None}
+
+
+@contextmanager
+def listening_to_gradients(listener: Callable[[str], None]) -> Iterator[None]:
+    """Reports the op type each time a registered gradient function has run."""
+    registry = ops.gradient_registry
+    original, shadowed = registry.lookup, "lookup" in vars(registry)
+
+    def lookup(name: Any) -> Any:
+        function = original(name)
+
+        def reporting(*args: Any) -> Any:
+            gradients = function(*args)
+            listener(name.decode() if isinstance(name, bytes) else name)
+            return gradients
+
+        return function and reporting
+
+    registry.lookup = lookup
+    try:
+        yield
+    finally:
+        if shadowed:
+            registry.lookup = original
+        else:
+            del registry.lookup
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """The layer itself and every layer inside it."""
+    return list(layer._flatten_layers())
+
+
+def copy_layer(layer: Any, widen: bool = False) -> Any:
+    """The same layer with variables of its own; with `widen`, computing in float32.
+
+    Keras's own cloning goes through `get_config`, which many custom layers cannot answer.
+    """
+    layers = sublayers(layer)
+    parts = {id(p): p for a in layers for p in (a, *getattr(a, "_operations", ()))}
+    memo: dict[int, Any] = {key: object.__new__(type(part)) for key, part in parts.items()}
+    for variable in (v for part in layers for v in part.variables):
+        if id(variable) not in memo:
+            memo[id(variable)] = _copy_variable(variable, widen)
+    for part in parts.values():
+        for name, value in vars(part).items():
+            shared = True
+            # Compiled steps, optimizers and resources are shared, not copied.
+            if name not in ("optimizer", "history") and not name.endswith("_function"):
+                with suppress(Exception):
+                    vars(memo[id(part)])[name], shared = copy.deepcopy(value, memo), False
+            if shared:
+                vars(memo[id(part)])[name] = value
+    for item in list(memo.values()) if widen else ():
+        if isinstance(item, keras.Layer) and item.compute_dtype in NARROW:
+            vars(item)["_dtype_policy"] = keras.DTypePolicy("float32")
+        elif isinstance(item, keras.KerasTensor) and item.dtype in NARROW:
+            item._dtype = "float32"
+    return memo[id(layer)]
+
+
+def _copy_variable(variable: Any, widen: bool) -> Any:
+    value = np.array(variable.value.read_value())
+    dtype = "float32" if widen and variable.dtype in NARROW else variable.dtype
+    twin = keras.Variable(
+        lambda shape, dtype: tf.constant(value.astype(tf.as_dtype(dtype).as_numpy_dtype)),
+        value.shape,
+        dtype,
+        trainable=variable.trainable,
+        autocast=variable._autocast,
+        aggregation=variable.aggregation,
+        synchronization=variable.synchronization,
+        name=variable.name,
+    )
+    twin._path, twin.regularizer = variable.path, variable.regularizer
+    return twin

@@ -1,0 +1,81 @@
+"""`check_backends`: compiled values and gradients against eager ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradcheck.autodiff.anatomy import inspect_program
+from gradcheck.autodiff.backends import BACKENDS, random_like
+from gradcheck.autodiff.call import Call, bind
+from gradcheck.autodiff.runs import Runner
+from gradcheck.checks.comparison import Baseline, tally
+from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive, merge
+from gradcheck.errors import UsageError, require_choices, require_count, require_tolerance
+from gradcheck.recording import recorded
+from gradcheck.result import Result, amended
+
+
+@recorded
+def check_backends(
+    fn: Any,
+    args: Any,
+    *,
+    backends: Sequence[str] = BACKENDS,
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Any = None,
+    variables: Any = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+) -> Result:
+    """Checks that values, gradients and updated state agree between backends, within rounding.
+
+    The first of `backends` is the standard for the others.
+    """
+    __tracebackhide__ = True
+    backends = require_choices("backends", backends, BACKENDS)
+    if len(backends) < 2:
+        raise UsageError(f"backends={backends!r} leaves nothing to compare: list at least two")
+    require_count("seed", seed, 0)
+    slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
+    with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
+        call.require_leaves()
+        result = _compare(call, backends, slack, np.random.default_rng(seed))
+    settings = {"check": "backends", "backend": "+".join(backends), "rtol": rtol, "atol": atol}
+    return amended(result, **call.facts(), **settings, seed=seed)
+
+
+def _compare(
+    call: Call, backends: tuple[str, ...], slack: tuple[float, float], rng: np.random.Generator
+) -> Result:
+    standard, upstream = Runner(call, backends[0]), random_like(call.outputs, rng)
+    try:
+        baseline = Baseline(standard, standard.point, upstream, rng)
+    except Exception as error:
+        return cannot_run(f"with backend '{backends[0]}'", error)
+    if not baseline.repeats():
+        return inconclusive("random", RANDOM_REMEDY)
+    results = []
+    for backend in backends[1:]:
+        runner = Runner(call, backend)
+        try:
+            actual = runner(runner.point, upstream)
+        except Exception as error:
+            results.append(cannot_run(f"with backend '{backend}'", error))
+            continue
+        slots = standard.slots(backend)
+        if len(actual) != len(slots):
+            raise UsageError(f"fn returns other outputs with backend '{backend}': make them match")
+        pairs = baseline.pairs(slots, actual, lambda: inspect_program(call).eps)
+        worst_resolution = 0.1 if baseline.eps > 1e-4 else 1e-2
+        result = tally(pairs, (backend, backends[0]), *slack, worst_resolution)
+        values_differ = any(finding.kind == "output" for finding in result.findings)
+        if values_differ and backend == "xla" and inspect_program(call).draws_random:
+            result = inconclusive(
+                "random", "XLA draws other random numbers from the same seed. Pass the noise in"
+            )
+        results.append(result)
+    return merge(results)

@@ -1,0 +1,109 @@
+"""`check_determinism`: repeated runs, bit for bit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradcheck.autodiff.backends import BACKENDS, random_like
+from gradcheck.autodiff.call import Call, bind
+from gradcheck.autodiff.runs import Runner, Slot
+from gradcheck.checks.comparison import Pair, is_inexact, tally
+from gradcheck.checks.fresh_process import run_with_op_determinism
+from gradcheck.checks.verdicts import cannot_run
+from gradcheck.errors import require_choice, require_count
+from gradcheck.numerics.agreement import widen
+from gradcheck.numerics.problem import Array, epsilon
+from gradcheck.recording import recorded
+from gradcheck.result import Finding, Result, Verdict, amended
+from gradcheck.text import short
+
+
+@recorded
+def check_determinism(
+    fn: Any,
+    args: Any,
+    *,
+    runs: int = 5,
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Any = None,
+    variables: Any = None,
+    backend: str = "eager",
+    fresh_process: bool = False,
+    seed: int = 0,
+) -> Result:
+    """Checks that values, gradients and updated state are bitwise equal on every run.
+
+    Variables are restored before each run; global random streams are not. `fresh_process` runs
+    the check in a new process with op determinism on, which cannot be undone in this one.
+    """
+    __tracebackhide__ = True
+    require_count("runs", runs, 2)
+    require_count("seed", seed, 0)
+    require_choice("backend", backend, BACKENDS)
+    with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
+        call.require_leaves()
+        if fresh_process:
+            result = run_with_op_determinism(call, runs=runs, backend=backend, seed=seed)
+            call.evaluations += result.evaluations
+        else:
+            result = _repeat(call, runs, backend, np.random.default_rng(seed))
+    return amended(result, **call.facts(), check="determinism", backend=backend, seed=seed)
+
+
+def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Result:
+    runner = Runner(call, backend)
+    # Sums of round numbers are exact in any order, so the upstream gradient uses every bit.
+    upstream = [
+        np.asarray(widen(u) * rng.uniform(1, 1.5, u.shape)).astype(u.dtype)
+        for u in random_like(call.outputs, rng)
+    ]
+    findings: dict[int, Finding] = {}
+    try:
+        first = runner(runner.point, upstream)
+    except Exception as error:
+        return cannot_run(f"with backend '{backend}'", error)
+    for number in range(2, runs + 1):
+        again = runner(runner.point, upstream)
+        for k, (slot, a, b) in enumerate(zip(runner.slots(), again, first, strict=True)):
+            if k not in findings and (a.shape != b.shape or a.tobytes() != b.tobytes()):
+                findings[k] = _difference(slot, a, b, number)
+    if not findings:
+        return Result(verdict=Verdict.PASS, exhaustive=True, details={"runs": runs})
+    worst_first = sorted(findings.values(), key=lambda finding: -finding.error)
+    hint = "for random ops use a Keras layer, a generator or a stateless op; for racing kernels "
+    return Result(
+        verdict=Verdict.FAIL,
+        findings=worst_first,
+        error=worst_first[0].error,
+        exhaustive=True,
+        details={"runs": runs},
+        notes=[hint + "try fresh_process=True, which turns op determinism on"],
+    )
+
+
+def _difference(slot: Slot, again: Array, first: Array, number: int) -> Finding:
+    labels = (f"run {number}", "run 1")
+    found = tally([Pair(slot, again, first, 0.0)], labels).findings
+    if found and again.shape != first.shape:
+        return found[0]
+    if not found:  # equal as float64 numbers
+        bits = [np.frombuffer(a.tobytes(), np.uint8).reshape(a.size, -1) for a in (again, first)]
+        differs = (bits[0] != bits[1]).any(axis=1).reshape(first.shape)
+        finding = tally([Pair(slot, differs * 1.0, differs * 0.0, 0.0)], labels).findings[0]
+        index = finding.input_index or finding.output_index
+        return replace(
+            finding,
+            analytic=again[index].item(),
+            numeric=first[index].item(),
+            error=0.0,
+            cause="nondeterministic",
+            explanation="the bits differ, though not the values",
+        )
+    gap = abs(found[0].analytic - found[0].numeric)
+    places = f", {short(found[0].error / epsilon(first.dtype))} last places" if is_inexact(first) else ""
+    explanation = f"runs differ by up to {short(gap)}{places}"
+    return replace(found[0], cause="nondeterministic", explanation=explanation)

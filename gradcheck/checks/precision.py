@@ -1,0 +1,290 @@
+"""`check_precision`: 16-bit values and gradients against float32, on the same rounded inputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradcheck.autodiff.backends import BACKENDS, MODES, Derivative, Engine, random_like
+from gradcheck.autodiff.call import Call, Program, bind
+from gradcheck.autodiff.private import NARROW
+from gradcheck.autodiff.rounding import NarrowRun
+from gradcheck.autodiff.runs import Slot, gradient_slots, or_zeros
+from gradcheck.autodiff.steps import narrow_types, recording
+from gradcheck.autodiff.twins import NoTwinError, narrow_dtype, numpy_dtype, widened
+from gradcheck.checks.comparison import Pair, last_places, tally
+from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive, merge
+from gradcheck.errors import (
+    UsageError,
+    require_callable,
+    require_choice,
+    require_choices,
+    require_count,
+    require_tolerance,
+)
+from gradcheck.numerics.agreement import agree, spread, widen
+from gradcheck.numerics.problem import Array, epsilon, peak
+from gradcheck.recording import recorded
+from gradcheck.result import Result, Verdict, amended
+
+# bfloat16 has a last place of 0.8%, so it cannot resolve 1%.
+_WORST_RESOLUTION = {"float16": 1e-2, "bfloat16": 1e-1}
+_SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-126}
+_EXPLANATIONS = {
+    "overflow": "a value on the way exceeds the range of {}",
+    "underflow": "a value on the way is too small for {}, and loses its digits or becomes zero",
+    "stalled_sum": "a sum kept in {} stops growing once its terms fall below its last place",
+}
+
+
+@recorded
+def check_precision(
+    fn: Any,
+    args: Any,
+    *,
+    dtype: Any = "float16",
+    narrow: Any = None,
+    reference: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Any = None,
+    variables: Any = None,
+    order: int = 1,
+    modes: Sequence[str] = ("reverse",),
+    backend: str = "eager",
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+) -> Result:
+    """Checks values and gradients in float16 or bfloat16 against a float32 twin.
+
+    The arguments in `narrow` (positions or names; by default all float ones) are cast to `dtype`.
+    The twin is `fn` itself on float32 arguments, a float32 clone of a layer, or `reference`.
+    """
+    __tracebackhide__ = True
+    dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
+    require_choice("dtype", dtype, NARROW)
+    require_choice("order", order, (1, 2))
+    require_choice("backend", backend, BACKENDS)
+    require_count("seed", seed, 0)
+    modes = require_choices("modes", modes, MODES)
+    slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
+    if reference is not None:
+        require_callable("reference", reference)
+    given = Call(fn, args, kwargs)
+    chosen = None if narrow is None else given.select("narrow", narrow)
+    if any(leaf.value.dtype.kind == "c" for leaf in chosen or ()):
+        raise UsageError("narrow names a complex input, which has no 16-bit type: list real ones")
+    if isinstance(wrt, list | tuple):  # a variable that is cast is replaced
+        wrt = [given.argument_for(item) for item in wrt]
+    with np.errstate(all="ignore"):
+        cast_args, cast_kwargs = given.cast_arguments(
+            lambda a: a if a.dtype.kind == "c" else a.astype(numpy_dtype(dtype)), chosen
+        )
+        with bind(fn, cast_args, cast_kwargs, wrt, variables) as call:
+            call.require_leaves()
+            try:
+                with widened(call, reference) as twin:
+                    result = compare_with_twin(call, twin, order, backend, modes, slack, seed)
+                    call.evaluations += twin.evaluations
+            except NoTwinError as error:
+                result = inconclusive("unsupported", str(error))
+    facts = {**call.facts(), "dtype": narrow_dtype(call) or dtype, "rtol": rtol, "atol": atol}
+    name = "precision" if order == 1 else "second_order_precision"
+    return amended(result, **facts, check=name, modes=modes, backend=backend, seed=seed)
+
+
+def compare_with_twin(
+    call: Call,
+    twin: Call,
+    order: int,
+    backend: str,
+    modes: Sequence[str],
+    slack: tuple[float, float],
+    seed: int,
+) -> Result:
+    results = [_Trial(call, twin, backend, mode, mode, slack, seed).judge() for mode in modes]
+    if order == 2 and all(results):
+        for inner, outer in itertools.product(modes, repeat=2):
+            own, other = (
+                Derivative(c, inner, b, np.random.default_rng([seed, 2]))
+                for c, b in ((call, backend), (twin, "eager"))
+            )
+            label = f"{outer} over {inner}"
+            results.append(_Trial(own, other, backend, outer, label, slack, seed).judge())
+    result = merge(results)
+    if eps := result.details.get("last_place"):
+        error, allowed = result.error / eps, result.tolerance / eps
+        note = f"error {error:.3g} last places of the tensor's scale; rounding explains {allowed:.3g}"
+        details = {**result.details, "ulps": error, "allowed_ulps": allowed}
+        return amended(result, details=details, notes=[note, *result.notes])
+    return result
+
+
+class _Trial:
+    """One derivative of one program, in 16 bits and in float32."""
+
+    def __init__(
+        self,
+        program: Program,
+        twin: Program,
+        backend: str,
+        mode: str,
+        label: str,
+        slack: tuple[float, float],
+        seed: int,
+    ) -> None:
+        self.program, self.label, self.slack = program, label, slack
+        self.engine, self.twin = Engine(program, backend, mode), Engine(twin, "eager", mode)
+        self.rng, self.reverse = np.random.default_rng(seed), mode == "reverse"
+        self.slots = [Slot(name, "output", label) for name in program.output_names]
+        if self.reverse:
+            self.slots += gradient_slots(program.leaves, label)
+        else:
+            self.slots += [Slot(f"tangent({n})", "input", label) for n in program.output_names]
+        self.dtype = "float16"
+
+    def _run(self, engine: Engine, seeds: Sequence[Array]) -> list[Array]:
+        given, wanted = engine.program.outputs, engine.point
+        given, wanted = (given, wanted) if self.reverse else (wanted, given)
+        cast = [np.asarray(seed).astype(like.dtype) for seed, like in zip(seeds, given, strict=True)]
+        outputs, found = engine.derivatives(engine.point, cast)
+        return [*outputs, *or_zeros(found, wanted)]
+
+    def _record(self, seeds: Sequence[Array]) -> tuple[NarrowRun, set[str]]:
+        eager = Engine(self.program, "eager", self.engine.mode)
+        tensors, upstream = eager.load(eager.point), [tf.constant(seed) for seed in seeds]
+        with recording() as steps:
+            try:
+                outputs, found = eager.differentiate(tensors, upstream)
+            except Exception:  # only the compiled backend can run it: allow the least
+                outputs, found = [], [None] * len(self.slots)
+        types = {a.dtype.name for a in self.program.outputs} & set(NARROW)
+        return NarrowRun(steps, [*outputs, *found]), narrow_types(steps) | types
+
+    def judge(self) -> Result:
+        signed = random_like(self.program.outputs if self.reverse else self.engine.point, self.rng)
+        # Signs expose mistakes that cancel; a sum stalls only on terms of one sign.
+        positive = [np.abs(widen(seed)).astype(seed.dtype) for seed in signed]
+        pairs: list[list[Pair]] = []
+        for seeds in (signed, positive):
+            try:
+                expected, actual = self._run(self.twin, seeds), self._run(self.engine, seeds)
+            except Exception as error:
+                return cannot_run(f"in {self.label} mode, backend '{self.engine.backend}'", error)
+            run, types = self._record(seeds)
+            if not types:
+                return inconclusive(
+                    "unsupported",
+                    "nothing ran in 16 bits: fn casts its input up at once. Give a Keras layer a "
+                    "dtype such as 'mixed_float16'",
+                )
+            self.dtype = max(types, key=lambda name: epsilon(numpy_dtype(name)))
+            if doubt := self._doubt(expected, seeds):
+                return doubt
+            pairs.append(self._pairs(run, actual, expected))
+        labels, limit = (self.dtype, "float32"), _WORST_RESOLUTION[self.dtype]
+        result = tally(pairs[0] + pairs[1], labels, *self.slack, limit)
+        values_differ = any(f.kind == "output" and f.cause == "unknown" for f in result.findings)
+        if values_differ and run.draws_random:
+            return inconclusive(
+                "random", "the two types draw different random numbers. Pass the noise in"
+            )
+        result = amended(result, details={"last_place": epsilon(numpy_dtype(self.dtype))})
+        if self.reverse and self.program is self.program.root:
+            return self._with_loss_scales(result, [signed, positive], pairs)
+        return result
+
+    def _doubt(self, expected: list[Array], seeds: Sequence[Array]) -> Result | None:
+        again = self._run(self.twin, seeds)
+        for slot, first, second in zip(self.slots, expected, again, strict=True):
+            if not np.isfinite(first).all():
+                what = "the gradient to " * slot.is_gradient + f"'{slot.name}'"
+                return inconclusive(
+                    "non_finite",
+                    f"{what} is not finite in float32 either. Choose inputs inside the domain, "
+                    f"and inside the range of {self.dtype}",
+                )
+            if first.shape != second.shape or not agree(second, first, 1e-4 * peak(first)).holds:
+                return inconclusive("random", RANDOM_REMEDY)
+        return None
+
+    def _pairs(self, run: NarrowRun, actual: list[Array], expected: list[Array]) -> list[Pair]:
+        exact = run.replay()
+        variants = [run.rounded(), *(run.rounded(self.rng) for _ in range(3))]
+        floor, pairs = last_places(epsilon(numpy_dtype(self.dtype))), []
+        for k, (slot, got, want) in enumerate(zip(self.slots, actual, expected, strict=True)):
+            pairs.append(pair := Pair(slot, got, want, floor * peak(want)))
+            base = exact[k]
+            if got.shape != want.shape or base is None or base.shape != want.shape:
+                continue
+            noise = spread(base, [v for variant in variants if (v := variant[k]) is not None])
+            pair.allowed = np.maximum(pair.allowed, 3 * noise) + _SMALLEST[self.dtype] * (got != 0)
+            tight = agree(got, want, np.minimum(pair.allowed, peak(want) / 4))
+            if not tight.holds:
+                cause = self._cause(run, k, tight.entry, base, pair)
+                pair.cause = (cause, _EXPLANATIONS[cause].format(self.dtype)) if cause else None
+                # Rounding explains a stalled chain of additions, but does not excuse it.
+                if cause == "stalled_sum" and agree(base, want, 1e-3 * peak(want)).holds:
+                    stalled = (np.abs(widen(got)) < 0.75 * np.abs(want)) & (widen(got) * want > 0)
+                    if run.absorbed_terms() >= 32:
+                        pair.allowed = np.where(stalled, floor * peak(want), pair.allowed)
+        return pairs
+
+    def _cause(self, run: NarrowRun, k: int, entry: int, exact: Array, pair: Pair) -> str | None:
+        """The one kind of error that, put back into a float32 replay, gives the wrong value."""
+        got, want = (complex(widen(a).flat[entry]) for a in (pair.actual, pair.expected))
+
+        def reproduces(values: Array | None) -> bool:
+            value = math.nan if values is None else complex(values.flat[entry])
+            if not np.isfinite(got):
+                return values is not None and not np.isfinite(value)
+            return abs(value - got) <= abs(want - got) / 4
+
+        if reproduces(exact):
+            return None
+        return next((cause for cause in _EXPLANATIONS if reproduces(run.with_only(cause)[k])), None)
+
+    def _with_loss_scales(
+        self, result: Result, seeds: list[list[Array]], pairs: list[list[Pair]]
+    ) -> Result:
+        out_of_range = any(f.cause in ("overflow", "underflow") for f in result.findings)
+        if not out_of_range and (self.dtype != "float16" or result.verdict == Verdict.FAIL):
+            return result
+
+        def works(exponent: int) -> bool:
+            for upstream, compared in zip(seeds, pairs, strict=True):
+                scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in upstream])
+                for got, pair in zip(scaled, compared, strict=True):
+                    allowed = pair.allowed - _SMALLEST[self.dtype] * (pair.actual != 0)
+                    found = widen(got) / 2.0**exponent
+                    if pair.slot.is_gradient and not agree(found, pair.expected, allowed).holds:
+                        return False
+            return True
+
+        exponents = _working_range(works)
+        scales = exponents and (2.0 ** exponents[0], 2.0 ** exponents[1])
+        note = "no loss scale makes these gradients right"
+        if exponents:
+            note = f"loss scales from 2^{exponents[0]} to 2^{exponents[1]} work"
+        details = {**result.details, "loss_scales": scales}
+        return amended(result, details=details, notes=[*result.notes, note])
+
+
+def _working_range(works: Callable[[int], bool], reach: int = 40) -> tuple[int, int] | None:
+    """The lowest and highest exponent that work, if those that do lie together."""
+    start = next((k for k in sorted(range(-reach, reach + 1, 2), key=abs) if works(k)), None)
+    if start is None:
+        return None
+
+    def edge(good: int, bad: int) -> int:
+        while abs(bad - good) > 1:
+            middle = (good + bad) // 2
+            good, bad = (middle, bad) if works(middle) else (good, middle)
+        return good
+
+    return edge(start, -reach - 1), edge(start, reach + 1)

@@ -1,0 +1,225 @@
+"""`check_reversible`: an inverse, and a backward pass that works from the outputs alone."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gradcheck.autodiff import nests
+from gradcheck.autodiff.anatomy import inspect_program
+from gradcheck.autodiff.backends import Engine, random_like, sources_of
+from gradcheck.autodiff.call import Call, Leaf, bind
+from gradcheck.autodiff.discovery import reachable_variables
+from gradcheck.autodiff.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
+from gradcheck.autodiff.state import State
+from gradcheck.autodiff.tape import unwrap
+from gradcheck.autodiff.twins import layer_of
+from gradcheck.checks.comparison import Baseline, Pair, Run, is_inexact, last_places, tally
+from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive
+from gradcheck.errors import UsageError, require_callable, require_count, require_tolerance
+from gradcheck.numerics.agreement import agree, widen
+from gradcheck.numerics.problem import Array, epsilon, peak
+from gradcheck.recording import recorded
+from gradcheck.result import Result, amended
+from gradcheck.text import listing
+
+_TWICE = "the backward pass updates it again; save and restore it around the recomputation"
+
+
+@recorded
+def check_reversible(
+    forward: Any,
+    inverse: Any,
+    args: Any,
+    *,
+    backward: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    variables: Any = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+) -> Result:
+    """Checks that `inverse(y)` recovers the input, and that `backward(y, dy)` equals the tape.
+
+    `backward` returns `dx`, `(dx, dw)` or `(x, dx, dw)`. `dw` follows the trainable variables,
+    or the variables that are returned with it. Both functions get the `kwargs` that they take.
+    """
+    __tracebackhide__ = True
+    require_callable("forward", forward)
+    require_callable("inverse", inverse)
+    if backward is not None:
+        require_callable("backward", backward)
+    require_count("seed", seed, 0)
+    slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
+    with bind(forward, args, kwargs, None, variables) as call, np.errstate(all="ignore"):
+        call.require_leaves()
+        call.state.add(reachable_variables(inverse, backward))
+        result = _Reversal(call, np.random.default_rng(seed)).judge(inverse, backward, slack)
+    return amended(result, **call.facts(), check="reversible", rtol=rtol, atol=atol, seed=seed)
+
+
+class _Reversal:
+    def __init__(self, call: Call, rng: np.random.Generator) -> None:
+        self.call, self.rng = call, rng
+        self.inputs = [leaf for leaf in call.leaves if leaf.argument in call.names]
+        engine = Engine(call)
+        self.raw = call.raw(sources_of(call.leaves, engine.load(engine.point)))
+        self.y = [np.asarray(tensor) for _, tensor in nests.output_tensors(self.raw)]
+        self.after_forward = State()
+        self.after_forward.add(call.state.variables.values())
+        self.notes: list[str] = []
+
+    def judge(self, inverse: Any, backward: Any, slack: tuple[float, float]) -> Result:
+        __tracebackhide__ = True
+        call = self.call
+        if not all(np.isfinite(widen(y)).all() for y in self.y):
+            return inconclusive("non_finite", "the output is not finite. Choose other inputs")
+        for first, second in zip(call.outputs, self.y, strict=True):
+            if not agree(first, second, 1e-4 * peak(widen(first))).holds:
+                return inconclusive("random", RANDOM_REMEDY)
+
+        def invert(y: Sequence[Array], _: Sequence[Array]) -> list[Array]:
+            found = nests.output_tensors(self._apply("inverse", inverse, [y]))
+            if not 0 < len(found) <= len(self.inputs):
+                raise UsageError(
+                    f"inverse returns {len(found)} float tensors: return the "
+                    f"{len(self.inputs)} that forward takes"
+                )
+            return [np.asarray(tensor) for _, tensor in found]
+
+        recovered = self.inputs[: len(invert(self.y, []))]
+        if changed := [pair.slot.name for pair in self._state_changes()]:
+            self.notes.append(f"note: the inverse updates {listing(changed)} a second time")
+        slots = [Slot(leaf.name, "reconstruction") for leaf in recovered]
+        pairs = self._pairs(invert, [], slots, [leaf.value for leaf in recovered])
+        details = {"reconstruction_error": max(_largest_gap(pair) for pair in pairs)}
+        upstream, runner = random_like(self.y, self.rng), Runner(call)
+        try:
+            taped = runner(runner.point, upstream)
+        except Exception as error:
+            if backward is not None:
+                return cannot_run("under a tape", error)
+        else:
+            pairs += self._state_changes()
+            if backward is not None:
+                gradients = [t for s, t in zip(runner.slots(), taped, strict=True) if s.is_gradient]
+                pairs += self._backward(backward, upstream, gradients)
+        limit = 0.1 if any(epsilon(y.dtype) > 1e-4 for y in self.y) else 1e-2
+        result = tally(pairs, ("from the output", "expected"), *slack, limit)
+        return amended(result, notes=result.notes + self.notes, details=details)
+
+    def _pairs(
+        self, run: Run, upstream: list[Array], slots: list[Slot], expected: list[Array]
+    ) -> list[Pair]:
+        """The bound is how far rounding the output moves what is computed from it."""
+        baseline = Baseline(run, self.y, upstream, self.rng)
+        pairs = baseline.pairs(slots, expected, lambda: inspect_program(self.call).eps)
+        return [replace(pair, actual=pair.expected, expected=pair.actual) for pair in pairs]
+
+    def _backward(self, backward: Any, upstream: list[Array], taped: list[Array]) -> list[Pair]:
+        def gradients(y: Sequence[Array], dy: Sequence[Array]) -> dict[Leaf, Any]:
+            return self._match(self._apply("backward", backward, [y, dy]))
+
+        leaves = list(gradients(self.y, upstream))
+        twice = self._state_changes()
+        if missing := [leaf.name for leaf in self.call.leaves if leaf not in leaves]:
+            self.notes.append(f"not compared, as backward does not return them: {listing(missing)}")
+
+        def run(y: Sequence[Array], dy: Sequence[Array]) -> list[Array]:
+            found = [g if g is None else nests.values_of(g) for g in gradients(y, dy).values()]
+            return or_zeros(found, [leaf.value for leaf in leaves])
+
+        expected = [taped[self.call.leaves.index(leaf)] for leaf in leaves]
+        return self._pairs(run, upstream, gradient_slots(leaves), expected) + twice
+
+    def _state_changes(self) -> list[Pair]:
+        """The float variables that differ from what the forward pass left."""
+        pairs = []
+        for variable in state_variables(self.call).values():
+            now, once = np.array(variable), self.after_forward.saved_value(variable)
+            allowed = last_places(epsilon(now.dtype)) * peak(widen(once)) if is_inexact(now) else None
+            if allowed is not None and not agree(now, once, allowed).holds:
+                slot = Slot(self.call.state.name(variable), "state")
+                pairs.append(Pair(slot, now, once, allowed, cause=("updated_twice", _TWICE)))
+        return pairs
+
+    def _apply(self, role: str, fn: Any, groups: list[Sequence[Array]]) -> Any:
+        """Calls `fn` on the outputs (and upstream gradients), whole or one argument each."""
+        __tracebackhide__ = True
+        self.after_forward.restore()
+        whole = [self._like_output(arrays) for arrays in groups]
+        args, kwargs = self.call.arguments({})
+        forms = [whole]
+        if isinstance(self.raw, list | tuple):
+            forms.insert(len(args) == 1, [item for group in whole for item in group])
+        forms += [form + args[k:] for k in reversed(range(1, len(args))) for form in forms]
+        try:
+            signature = inspect.signature(fn.call if isinstance(fn, keras.Layer) else fn)
+        except (TypeError, ValueError):
+            return fn(*forms[0])
+        kinds = {parameter.kind for parameter in signature.parameters.values()}
+        if inspect.Parameter.VAR_KEYWORD not in kinds:
+            kwargs = {name: value for name, value in kwargs.items() if name in signature.parameters}
+        optional = [p.default is not p.empty for p in signature.parameters.values()]
+        forms.sort(key=lambda form: any(optional[: len(form)]))
+        for form in forms:
+            try:
+                signature.bind(*form, **kwargs)
+            except TypeError:
+                continue
+            return fn(*form, **kwargs)
+        wanted = "the output" if role == "inverse" else "the output and the upstream gradient"
+        raise UsageError(f"{role} has the signature {signature}: it must take {wanted}")
+
+    def _like_output(self, arrays: Sequence[Array]) -> Any:
+        given = dict(zip(self.call.output_names, arrays, strict=True))
+        return nests.map_leaves(
+            lambda path, y: nests.with_values(y, tf.constant(given[path])) if path in given else y,
+            self.raw,
+            "output",
+        )
+
+    def _match(self, returned: Any) -> dict[Leaf, Any]:
+        """Assigns what `backward` returned to the inputs and weights."""
+        weights, inputs = self.call.weights, self.inputs
+        by_key: dict[Any, Any] = {leaf.name: leaf.variable for leaf in weights}
+        last = returned[-1] if isinstance(returned, list | tuple) and returned else None
+        if isinstance(last, Mapping) and all(k in by_key or hasattr(k, "deref") for k in last):
+            keys = [by_key[key] if key in by_key else key.deref() for key in last]
+            returned = [*returned[:-1], list(last.values()), keys]
+        items = [leaf for _, leaf in nests.leaves(returned, "")]
+        tensors = [item for item in items if not nests.is_variable(item)]
+        orders = [[item for item in items if nests.is_variable(item)]]
+        if not orders[0]:
+            layer = layer_of(self.call.fn)
+            own = [layer.trainable_variables, layer.weights] if layer else []
+            orders = [*own, [leaf.variable for leaf in weights], []]
+        layouts = [(order, n) for order in orders for n in (1, 2)]
+        layouts = [(o, n) for o, n in layouts if len(tensors) == n * len(inputs) + len(o)]
+        if not layouts:
+            raise UsageError(
+                f"backward returns {len(tensors)} tensors for {len(inputs)} inputs and "
+                f"{len(weights)} weights: return dx, (dx, dw) or (x, dx, dw)"
+            )
+
+        def misfits(layout: tuple[list[Any], int]) -> int:
+            pairs = zip(tensors[::-1], layout[0][::-1], strict=False)
+            return sum(g is not None and tuple(g.shape) != tuple(v.shape) for g, v in pairs)
+
+        order, copies = min(layouts, key=misfits)
+        start = (copies - 1) * len(inputs)
+        found = dict(zip(inputs, tensors[start:], strict=False))
+        by_id = dict(zip(map(id, map(unwrap, order)), tensors[copies * len(inputs) :], strict=True))
+        return found | {leaf: by_id.get(id(leaf.variable)) for leaf in weights if order}
+
+
+def _largest_gap(pair: Pair) -> float:
+    if pair.actual.shape != pair.expected.shape:
+        return float("inf")
+    return float(np.abs(widen(pair.actual) - widen(pair.expected)).max(initial=0.0))
