@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff.call import Call, Leaf, Program
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.tape import AbstractGradientTape
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.problem import Array
@@ -114,7 +115,7 @@ class Engine:
         if self.backend != "eager":
             return self.derivatives(point, self._idle_seeds)[0]
         sources = sources_of(self.program.leaves, self.load(point))
-        return [np.asarray(output) for output in self.program(sources)]
+        return [to_numpy(output) for output in self.program(sources)]
 
     def derivatives(
         self, point: Sequence[Array], seeds: Sequence[Array]
@@ -129,7 +130,7 @@ class Engine:
         else:
             self._compiled = self._compiled or self._compile(*inputs)
             outputs, found = self._compiled(*inputs)
-        return [np.asarray(y) for y in outputs], [g if g is None else np.asarray(g) for g in found]
+        return [to_numpy(y) for y in outputs], [g if g is None else to_numpy(g) for g in found]
 
     def differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
         sources = sources_of(self.program.leaves, tensors)

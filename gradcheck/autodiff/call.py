@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from gradcheck.autodiff import nests
 from gradcheck.autodiff.discovery import reachable_variables
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
 from gradcheck.errors import UsageError, require_callable
@@ -132,7 +133,7 @@ class Call:
             if not nests.is_differentiable(variable.dtype):
                 self._integers |= {argument, path}
             elif not known:
-                self._candidates.append(Leaf(path, np.array(variable), variable, argument))
+                self._candidates.append(Leaf(path, to_numpy(variable), variable, argument))
             return value
         if not nests.is_array(value):
             if isinstance(value, float | complex):
@@ -142,7 +143,7 @@ class Call:
         if not nests.is_differentiable(tensor.dtype):
             self._integers |= {argument, path}
             return nests.with_values(value, tensor)
-        self._candidates.append(Leaf(path, np.asarray(tensor), None, argument))
+        self._candidates.append(Leaf(path, to_numpy(tensor), None, argument))
         return _Slot(self._candidates[-1], value, tensor)
 
     def discover(self, wrt: Any, variables: Any) -> None:
@@ -165,7 +166,7 @@ class Call:
             self.state.add(reachable_variables(*roots))  # for the names of the new ones
         self.output_names = [name for name, _ in outputs]
         self.output_accessors = {n: nests.accessor(y) for n, y in nests.leaves(returned, "output")}
-        self.outputs = [np.asarray(tensor) for _, tensor in outputs]
+        self.outputs = [to_numpy(tensor) for _, tensor in outputs]
         read = {id(v) for v in (*tape.watched_variables(), *map(unwrap, declared))}
         read -= {id(v) for v in (*created, *(leaf.variable for leaf in self._candidates))}
         own = [unwrap(v) for v in getattr(self.fn, "trainable_variables", ())]

@@ -22,6 +22,7 @@ import tensorflow as tf
 
 from gradcheck.autodiff import private, source
 from gradcheck.autodiff.discovery import is_library
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
 
@@ -121,7 +122,7 @@ class Emitter:
         if isinstance(value, tf.RaggedTensor):
             return "tf.RaggedTensor.from_row_splits" + self.expression((value.values, value.row_splits))
         if isinstance(value, tf.Tensor) and not isinstance(value, tf.Variable):
-            return f"tf.constant({self._array(np.asarray(value))})"
+            return f"tf.constant({self._array(to_numpy(value))})"
         if isinstance(value, Verbatim):
             return value.text
         return None
@@ -172,7 +173,7 @@ class Emitter:
     def _saved(self, variable: Any) -> str:
         variable = unwrap(variable)
         known = id(variable) in self._state.variables
-        return self._array(self._state.saved_value(variable) if known else np.array(variable))
+        return self._array(self._state.saved_value(variable) if known else to_numpy(variable))
 
     def _object(self, value: Any, hint: str) -> str:
         if isinstance(value, tf.Variable | keras.Variable):

@@ -15,6 +15,7 @@ from gradcheck.autodiff import nests
 from gradcheck.autodiff.backends import Engine, dense
 from gradcheck.autodiff.call import Call
 from gradcheck.autodiff.devices import replica_devices
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.private import copy_layer
 from gradcheck.autodiff.runs import or_zeros, state_variables
 from gradcheck.autodiff.state import State, copies_of
@@ -111,8 +112,8 @@ class Batch:
         """One shard on one device, from restored state."""
         tensors, seeds = Engine(self.call).load(point), [tf.constant(u) for u in upstream]
         outputs, gradients = self.step(self.call.fn, {}, tensors, seeds, span)
-        state = [np.array(copies_of(v)[0]) for v in self.state_variables]
-        return Share([*map(np.asarray, outputs)], [*map(np.asarray, gradients)], state)
+        state = [to_numpy(copies_of(v)[0]) for v in self.state_variables]
+        return Share([*map(to_numpy, outputs)], [*map(to_numpy, gradients)], state)
 
     @functools.cached_property
     def state_variables(self) -> list[Any]:
@@ -190,9 +191,9 @@ class Mirror:
         state = [copies_of(self.stand_ins.get(id(v), v)) for v in self.batch.state_variables]
         shares = [
             Share(
-                [*map(np.asarray, outputs)],
-                [*map(np.asarray, gradients)],
-                [np.array(copies[replica % len(copies)]) for copies in state],
+                [*map(to_numpy, outputs)],
+                [*map(to_numpy, gradients)],
+                [to_numpy(copies[replica % len(copies)]) for copies in state],
             )
             for replica, (outputs, gradients) in enumerate(local)
         ]

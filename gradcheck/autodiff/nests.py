@@ -57,6 +57,14 @@ def is_differentiable(dtype: Any) -> bool:
     return bool(dtype.is_floating or dtype.is_complex)
 
 
+def to_numpy(value: Any) -> np.ndarray[Any, Any]:
+    """A tensor's or variable's numbers, perhaps without a copy: treat them as read-only."""
+    if is_variable(value):
+        return np.asarray(value.numpy())
+    # NumPy cannot take a bfloat16 scalar from a tensor directly.
+    return np.asarray(value.numpy() if isinstance(value, tf.Tensor) and not value.shape.rank else value)
+
+
 def values_of(value: Any) -> Any:
     """The dense tensor that holds a sparse or ragged tensor's numbers."""
     if isinstance(value, tf.Tensor):
@@ -98,6 +106,6 @@ def detached(nest: Any) -> Any:
 
     def detach(_: str, leaf: Any) -> Any:
         dense = isinstance(leaf, np.ndarray | tf.Tensor) or is_variable(leaf)
-        return np.array(leaf) if dense and leaf.dtype not in ("string", "variant") else leaf
+        return np.array(to_numpy(leaf)) if dense and leaf.dtype not in ("string", "variant") else leaf
 
     return map_leaves(detach, nest, "")

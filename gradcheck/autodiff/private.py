@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import custom_gradient
+
+from gradcheck.autodiff.nests import to_numpy
 
 OpListener = Callable[[str, list[Any], dict[str, Any], list[Any]], None]
 NARROW = ("float16", "bfloat16")
@@ -22,8 +23,10 @@ NARROW = ("float16", "bfloat16")
 def listening_to_ops(listener: OpListener) -> Iterator[None]:
     """Reports the type, inputs, attributes and outputs of each op that runs eagerly."""
 
-    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, **where: Any) -> None:
-        if where.get("graph") is None:
+    def callback(
+        op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
+        if graph is None:
             name = op_type.decode() if isinstance(op_type, bytes) else op_type
             flat = attrs or ()
             named = dict(zip(flat[::2], flat[1::2], strict=True))
@@ -150,7 +153,7 @@ def copy_layer(layer: Any, widen: bool = False) -> Any:
 
 
 def _copy_variable(variable: Any, widen: bool) -> Any:
-    value = np.array(variable.value.read_value())
+    value = to_numpy(variable.value)
     dtype = "float32" if widen and variable.dtype in NARROW else variable.dtype
     twin = keras.Variable(
         lambda shape, dtype: tf.constant(value.astype(tf.as_dtype(dtype).as_numpy_dtype)),

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gradcheck.autodiff import private
 from gradcheck.autodiff.anatomy import is_random_op
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.steps import Step
 from gradcheck.numerics.problem import Array, epsilon, peak
 
@@ -34,7 +35,7 @@ def _wide(tensor: Any) -> Any:
 
 
 def _recorded(step: Step, position: int) -> Array:
-    return np.asarray(step.outputs[position]).astype(np.float32)
+    return to_numpy(step.outputs[position]).astype(np.float32)
 
 
 def _run_wide(step: Step, inputs: Sequence[Any]) -> list[Any]:
@@ -78,9 +79,18 @@ class NarrowRun:
                 count += np.mean(((total == a) | (total == b)) & (a * b != 0)) > 0.5
         return int(count)
 
-    def replay(self, spoil: Spoiler | None = None) -> list[Array | None]:
+    def with_finite_constants(self) -> list[Array | None]:
+        """With a large number for each constant that became infinite on its way into 16 bits."""
+        made = {id(tensor) for step in self._steps for tensor in step.outputs}
+        constants = [t for s in self._steps for t in s.inputs if _is_narrow(t) and id(t) not in made]
+        infinite = [t for t in constants if np.isinf(_wide(t)).any()]
+        return self.replay(None, {id(t): tf.clip_by_value(_wide(t), -65536, 65536) for t in infinite})
+
+    def replay(
+        self, spoil: Spoiler | None = None, given: dict[int, Any] | None = None
+    ) -> list[Array | None]:
         """The results in float32. None where there is none, or its shape changed."""
-        values: dict[int, Any] = {}
+        values = dict(given or {})
         for step in self._steps:
             touched = any(id(t) in values or _is_narrow(t) for t in (*step.inputs, *step.outputs))
             if not touched or not step.repeatable:

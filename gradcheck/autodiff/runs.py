@@ -11,6 +11,7 @@ import numpy as np
 from gradcheck.autodiff import nests
 from gradcheck.autodiff.backends import Engine, sources_of, vjp
 from gradcheck.autodiff.call import Call, Leaf
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.numerics.problem import Array
 
 
@@ -37,7 +38,7 @@ def gradient_slots(leaves: Sequence[Leaf], where: str = "") -> list[Slot]:
 
 def or_zeros(found: Sequence[Any], like: Sequence[Array]) -> list[Array]:
     pairs = zip(found, like, strict=True)
-    return [np.zeros_like(array) if value is None else np.asarray(value) for value, array in pairs]
+    return [np.zeros_like(array) if value is None else to_numpy(value) for value, array in pairs]
 
 
 def state_variables(call: Call) -> dict[int, Any]:
@@ -72,7 +73,7 @@ class Runner(Engine):
 
     def __call__(self, point: Sequence[Array], seeds: Sequence[Array]) -> list[Array]:
         outputs, gradients = self.derivatives(point, seeds)
-        state = [np.array(variable.read_value()) for variable in state_variables(self.call).values()]
+        state = [to_numpy(variable.read_value()) for variable in state_variables(self.call).values()]
         return [*outputs, *or_zeros(gradients, point), *state]
 
     def slots(self, where: str = "") -> list[Slot]:

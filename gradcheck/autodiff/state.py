@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.tape import unwrap
 
 
@@ -59,10 +60,10 @@ class State:
                     copy.assign(value, read_value=False)
 
     def saved_value(self, variable: Any) -> np.ndarray[Any, Any]:
-        return np.array(self._saved[id(variable)][0][1])
+        return to_numpy(self._saved[id(variable)][0][1])
 
     def current(self) -> dict[int, np.ndarray[Any, Any]]:
-        return {key: np.array(copies[0][0].read_value()) for key, copies in self._saved.items()}
+        return {key: to_numpy(copies[0][0].read_value()) for key, copies in self._saved.items()}
 
     def name(self, variable: Any) -> str:
         wrapper = self._wrappers.get(id(variable))

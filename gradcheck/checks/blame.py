@@ -14,6 +14,7 @@ from gradcheck.autodiff import nests, private
 from gradcheck.autodiff.backends import Engine, dense, random_like, sources_of
 from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.discovery import is_library
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.steps import Step, flatten, recording, replay, source_of
 from gradcheck.checks.gradients import check
 from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK
@@ -62,7 +63,7 @@ def _floats(tensors: Sequence[Any]) -> list[Any]:
 
 
 def _finite(tensors: Sequence[Any]) -> bool:
-    return all(t is None or np.isfinite(widen(np.asarray(dense(t)))).all() for t in tensors)
+    return all(t is None or np.isfinite(widen(to_numpy(dense(t)))).all() for t in tensors)
 
 
 class _Inquiry:
@@ -189,7 +190,7 @@ class _Inquiry:
         def nearby() -> dict[int, Any]:
             changed = {}
             for key, tensor in self.origins.items():
-                value = np.asarray(tensor)
+                value = to_numpy(tensor)
                 shift = random_like([value], self.rng)[0] * ((peak(widen(value)) or 1.0) / 64)
                 changed[key] = tf.constant(np.asarray(value + shift).astype(value.dtype))
             return replay(earlier, changed)

@@ -246,7 +246,7 @@ class _Trial:
             return abs(value - got) <= abs(want - got) / 4
 
         if reproduces(exact):
-            return None
+            return None if reproduces(run.with_finite_constants()[k]) else "overflow"
         return next((cause for cause in _EXPLANATIONS if reproduces(run.with_only(cause)[k])), None)
 
     def _with_loss_scales(

@@ -16,6 +16,7 @@ from gradcheck.autodiff.anatomy import inspect_program
 from gradcheck.autodiff.backends import Engine, random_like, sources_of
 from gradcheck.autodiff.call import Call, Leaf, bind
 from gradcheck.autodiff.discovery import reachable_variables
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
@@ -70,7 +71,7 @@ class _Reversal:
         self.inputs = [leaf for leaf in call.leaves if leaf.argument in call.names]
         engine = Engine(call)
         self.raw = call.raw(sources_of(call.leaves, engine.load(engine.point)))
-        self.y = [np.asarray(tensor) for _, tensor in nests.output_tensors(self.raw)]
+        self.y = [to_numpy(tensor) for _, tensor in nests.output_tensors(self.raw)]
         self.after_forward = State()
         self.after_forward.add(call.state.variables.values())
         self.notes: list[str] = []
@@ -91,7 +92,7 @@ class _Reversal:
                     f"inverse returns {len(found)} float tensors: return the "
                     f"{len(self.inputs)} that forward takes"
                 )
-            return [np.asarray(tensor) for _, tensor in found]
+            return [to_numpy(tensor) for _, tensor in found]
 
         recovered = self.inputs[: len(invert(self.y, []))]
         if changed := [pair.slot.name for pair in self._state_changes()]:
@@ -142,7 +143,7 @@ class _Reversal:
         """The float variables that differ from what the forward pass left."""
         pairs = []
         for variable in state_variables(self.call).values():
-            now, once = np.array(variable), self.after_forward.saved_value(variable)
+            now, once = to_numpy(variable), self.after_forward.saved_value(variable)
             allowed = last_places(epsilon(now.dtype)) * peak(widen(once)) if is_inexact(now) else None
             if allowed is not None and not agree(now, once, allowed).holds:
                 slot = Slot(self.call.state.name(variable), "state")

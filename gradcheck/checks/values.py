@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck.autodiff import nests
+from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.runs import Slot
 from gradcheck.checks.comparison import Pair, is_inexact, last_places, tally
 from gradcheck.errors import UsageError, require_tolerance
@@ -55,7 +56,7 @@ def check_values(
 
 def _as_array(argument: str, path: str, value: Any) -> Array:
     tensor = nests.is_array(value) or nests.is_variable(value)
-    array = np.asarray(nests.values_of(value) if tensor else value)
+    array = to_numpy(nests.values_of(value) if tensor else value)
     if not nests.is_array(array):
         raise UsageError(f"{argument} holds a {type(value).__name__} at {path}: pass numbers")
     return array

@@ -58,8 +58,8 @@ def confirm(
         window = np.flatnonzero(sharp & (np.abs(windows.value[:, 0] - numeric) <= gap / 2))[-1]
         return np.array(ladder.steps[window : window + 3])
 
-    step = float(finest_steps(gap / 64)[2])
-    threshold = max(gap / 8, 3 * ruling.bound)
+    step = float(finest_steps(gap / 1024)[2])
+    threshold = max(gap / 64, 3 * ruling.bound)
     if not slopes_add(gauge, cotangent, direction, numeric, step, threshold, not finite):
         ruling.kind = "kink"
         return ruling
@@ -109,10 +109,13 @@ def slopes_add(
         ]
         return (ends[0] - ends[1]) / (2 * t) - slope
 
-    step = max(step, 64 * direction.quantum)
-    for attempt in range(3):
-        weights = signed_weights(gauge.rng, vector.size) / 2
-        aside = others * (weights if attempt else np.abs(weights))
+    step = max(step, 256 * direction.quantum)
+    threshold = max(threshold, 8 * abs(slope) * direction.quantum / step)
+    patterns = [signed_weights(gauge.rng, vector.size) / 2 for _ in range(3)]
+    patterns[0] = np.abs(patterns[0])
+    if direction.entry is not None:  # breaks ties by position, as sorting and selection ops do
+        patterns.append(np.where(np.arange(vector.size) < direction.entry, -2, 2).astype(vector.dtype))
+    for aside in (others * pattern for pattern in patterns):
         for t in (step, -step):
             first = deviation(aside, t)
             if math.isnan(first) and edges_count:
@@ -153,6 +156,9 @@ def _autodiff_doubt(
     if not math.isfinite(size):
         return _Doubt(0.0, False)
     closest = max(4 * direction.quantum, steps[2] * 2.0**-20)
+    if direction.entry is not None and gauge.x[direction.entry] == 0:
+        # Any closer to zero, and the function may not tell the point from the user's own.
+        closest = max(closest, 4 * gauge.eps * direction.unit)
     narrow = (
         size > gap / 8
         and closest < steps[2] / 4

@@ -85,7 +85,7 @@ class Gauge:
             return read(_climb(direction.quick_steps(self.eps), change, self.level), self.eps)
         sparse = effort == Effort.SPARSE
         steps = direction.sparse_steps(self.eps) if sparse else direction.full_steps()
-        ladder = _climb(steps, change, self.level)
+        ladder = _climb(steps, change, self.level, direction.quantum)
         return read(ladder, self.eps, self._grain(ladder, direction, change, 1.0))
 
     def series(self, cotangent: Array, direction: Direction) -> tuple[Ladder, Array]:
@@ -96,7 +96,7 @@ class Gauge:
             return np.array([project(self.problem.evaluate(self.at(direction.vector, step)))])
 
         level = np.array([norm(cotangent * self.y)])
-        ladder = _climb(direction.full_steps(), change, level)
+        ladder = _climb(direction.full_steps(), change, level, direction.quantum)
         return ladder, self._grain(ladder, direction, change, peak(cotangent))
 
     def _grain(
@@ -164,8 +164,10 @@ def projection(cotangent: Array, base: Array) -> Callable[[Array], float]:
     return lambda y: dot(weights, y[support] - start)
 
 
-def _climb(steps: tuple[float, ...], change: Callable[[float], Array], level: Array) -> Ladder:
+def _climb(
+    steps: tuple[float, ...], change: Callable[[float], Array], level: Array, quantum: float = 0.0
+) -> Ladder:
     up, down = np.empty((2, len(steps), level.size), level.dtype)
     for row, step in enumerate(steps):
         up[row], down[row] = change(step), change(-step)
-    return Ladder(steps, up, down, level)
+    return Ladder(steps, up, down, level, quantum)

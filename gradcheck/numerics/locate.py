@@ -83,7 +83,8 @@ def narrow_direction(gauge: Gauge, cotangent: Array, direction: Direction, effor
     quick = effort == Effort.QUICK
     steps = direction.quick_steps(gauge.eps) if quick else direction.full_steps()
     up, down = (changes(direction.vector, steps, sign)[:, None] for sign in (1, -1))
-    windows = Windows(Ladder(steps, up, down, np.array([norm(cotangent * gauge.y)])), gauge.eps)
+    level = np.array([norm(cotangent * gauge.y)])
+    windows = Windows(Ladder(steps, up, down, level, direction.quantum), gauge.eps)
     value, bound = windows.best()
     window = int(np.abs(windows.bound[:, 0] - bound[0]).argmin()) if np.isfinite(bound[0]) else 0
 

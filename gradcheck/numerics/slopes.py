@@ -27,9 +27,11 @@ class Ladder:
     up: Array
     down: Array
     level: Array  # magnitude of the outputs themselves
+    quantum: float = 0.0  # the step that moves the input by its last place
 
     def columns(self, which: slice | Array) -> Ladder:
-        return Ladder(self.steps, self.up[:, which], self.down[:, which], self.level[which])
+        up, down = self.up[:, which], self.down[:, which]
+        return Ladder(self.steps, up, down, self.level[which], self.quantum)
 
 
 @dataclass
@@ -122,7 +124,9 @@ class Windows:
 
     def best(self) -> tuple[Array, Array]:
         """The tightest estimate that no finer window contradicts."""
-        reach = _VETO * self.bound
+        # Within a few last places of the input, rounding can look like a steady, other slope.
+        grainy = 4 * self.ladder.quantum / np.array(self.ladder.steps[2:], self.value.dtype)
+        reach = _VETO * self.bound + grainy[:, None] * np.abs(self.value)
         low = _suffix(np.maximum, self.value - reach)
         high = _suffix(np.minimum, self.value + reach)
         trusted = (self.value + self.bound >= low) & (self.value - self.bound <= high)

@@ -100,7 +100,7 @@ class _Table:
             if moved.any():
                 precise |= ~moved & (self.size[:, column] == 0)
             excess = self._excess(column)
-            if not precise.all() or ((excess > 0.5) & (excess < 20)).any():
+            if not precise.all() or ((excess > 0.5) & (excess < 4)).any():
                 self._read(column, Effort.FULL)
 
     def settle(self) -> None:

@@ -1,0 +1,69 @@
+"""Wraps a right function so that its backward pass makes one chosen mistake."""
+
+import numpy as np
+import tensorflow as tf
+
+
+def with_backward(fn, spoil):
+    """`fn` of one tensor, whose gradient is `spoil(pull, dy, x)`; `pull(dy)` is the right one."""
+
+    @tf.custom_gradient
+    def planted(x):
+        def backward(dy):
+            def pull(upstream):
+                with tf.GradientTape() as tape:
+                    tape.watch(x)
+                    y = fn(x)
+                gradient = tape.gradient(y, x, upstream, unconnected_gradients="zero")
+                return tf.convert_to_tensor(gradient)
+
+            return spoil(pull, tf.convert_to_tensor(dy), x)
+
+        return fn(x), backward
+
+    return planted
+
+
+def scaled(fn, factor):
+    return with_backward(fn, lambda pull, dy, x: pull(dy) * factor)
+
+
+def masked(fn, keep):
+    return with_backward(fn, lambda pull, dy, x: pull(dy) * tf.cast(keep, x.dtype))
+
+
+def dropped(fn, shape, index):
+    keep = np.ones(shape, np.float32)
+    keep[index] = 0
+    return masked(fn, keep)
+
+
+def one_wrong_entry(fn, row, column, amount):
+    """Adds `amount` to one entry of the flattened Jacobian."""
+
+    def spoil(pull, dy, x):
+        extra = tf.one_hot(column, tf.size(x), dtype=x.dtype) * amount
+        return pull(dy) + tf.reshape(extra, x.shape) * tf.cast(tf.reshape(dy, [-1])[row], x.dtype)
+
+    return with_backward(fn, spoil)
+
+
+def ignoring_upstream(fn):
+    return with_backward(fn, lambda pull, dy, x: pull(tf.ones_like(dy)))
+
+
+def unsigned_upstream(fn):
+    return with_backward(fn, lambda pull, dy, x: pull(tf.abs(dy)))
+
+
+def normal(*shape, dtype="float64", seed=0):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=shape)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * rng.normal(size=shape)
+    return np.asarray(values).astype(dtype)
+
+
+def layer_norm(x):
+    mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+    return (x - mean) * tf.math.rsqrt(variance + 1e-5)
