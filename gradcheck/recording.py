@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec
 
 from gradcheck.result import Result, amended
@@ -15,18 +16,25 @@ _local = threading.local()
 _P = ParamSpec("_P")
 
 
+@contextmanager
+def unrecorded() -> Iterator[bool]:
+    """Keeps the checks made inside from being announced. Yields whether they were already."""
+    nested, _local.inside = getattr(_local, "inside", False), True
+    try:
+        yield nested
+    finally:
+        _local.inside = nested
+
+
 def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
     """Times a public check and announces its result, unless another check called it."""
 
     @functools.wraps(check)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> Result:
         __tracebackhide__ = True
-        nested, start = getattr(_local, "inside", False), time.perf_counter()
-        _local.inside = True
-        try:
+        start = time.perf_counter()
+        with unrecorded() as nested:
             result = check(*args, **kwargs)
-        finally:
-            _local.inside = nested
         result = amended(result, seconds=time.perf_counter() - start)
         for listener in () if nested else listeners:
             listener(result)

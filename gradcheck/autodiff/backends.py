@@ -15,9 +15,6 @@ from gradcheck.autodiff.tape import AbstractGradientTape
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.problem import Array
 
-BACKENDS = ("eager", "function", "graph", "xla")
-MODES = ("reverse", "forward")
-
 _NO_KERNEL = re.compile(
     r"no OpKernel|not find device|kernel.* (for|registered)|list of allowed values|only supports"
     r"|not (currently |yet )?(supported|implemented)|unsupported|unimplemented",

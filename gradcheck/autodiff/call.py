@@ -185,8 +185,8 @@ class Call:
             name = f"{base}#{number}" if name in taken else name
         return Leaf(name, self.state.saved_value(variable), variable)
 
-    def select(self, option: str, wanted: Any) -> list[Leaf]:
-        """The leaves that `wanted` names by argument position, name or variable."""
+    def select(self, option: str, wanted: Any, integers: bool = False) -> list[Leaf]:
+        """The leaves that `wanted` names. With `integers`, naming an integer input is allowed."""
         chosen: list[Leaf] = []
         for item in _as_list(wanted):
             known = self._candidates + self.weights
@@ -203,6 +203,8 @@ class Call:
                 item = repr(item) if isinstance(item, Integral) else type(item).__name__
             matches = [leaf for leaf in known if item in (leaf.name, leaf.argument)]
             if not matches and item in self._integers:
+                if integers:
+                    continue
                 raise UsageError(
                     f"{option} names '{item}', an integer or boolean input, which has no "
                     "gradient: list float inputs only"

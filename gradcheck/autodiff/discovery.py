@@ -18,6 +18,7 @@ import tensorflow as tf
 
 _FRAMEWORKS = frozenset({"tensorflow", "keras", "numpy", "gradcheck", *sys.stdlib_module_names})
 _HOLD_NO_MODELS = frozenset({"_pytest", "pluggy", "hypothesis", "logging", "threading", "unittest"})
+_WRITTEN_AS_A_USER = frozenset({"suites", "fixtures", "audit", "symmetry"})
 _ATOMS = (
     str, bytes, int, float, complex, type(None), np.ndarray, np.generic, tf.Tensor, tf.Operation,
     tf.TensorShape, tf.DType, types.ModuleType, types.FrameType, types.CodeType,
@@ -28,7 +29,7 @@ _MOST_OBJECTS = 300_000
 def is_library(module: str | None) -> bool:
     """Whether a module belongs to Python, TensorFlow, Keras or NumPy rather than to the user."""
     parts = str(module).split(".")
-    shipped = parts[0] == "gradcheck" and parts[1:2] in (["suites"], ["fixtures"], ["audit"])
+    shipped = parts[0] == "gradcheck" and not _WRITTEN_AS_A_USER.isdisjoint(parts)
     return parts[0] in _FRAMEWORKS and not shipped
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_callbacks, op_def_registry, ops
+from tensorflow.python.framework import config, op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import custom_gradient
+from tensorflow.python.util import _pywrap_util_port
 
 from gradcheck.autodiff.nests import to_numpy
 
@@ -84,6 +85,14 @@ def custom_gradient_body(fn: Any) -> Any:
 
 def is_jit_compiled(function: Any) -> bool:
     return bool(function._jit_compile)
+
+
+def onednn_is_on() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def op_determinism_is_on() -> bool:
+    return bool(config.is_op_determinism_enabled())
 
 
 def registered_gradients() -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gradcheck.autodiff.anatomy import inspect_program
-from gradcheck.autodiff.backends import BACKENDS, random_like
+from gradcheck.autodiff.backends import random_like
+from gradcheck.settings import BACKENDS
 from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.runs import Runner
 from gradcheck.checks.comparison import Baseline, tally

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.backends import BACKENDS, random_like
+from gradcheck.autodiff.backends import random_like
+from gradcheck.settings import BACKENDS
 from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.runs import Runner, Slot
 from gradcheck.checks.comparison import Pair, is_inexact, tally

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.backends import BACKENDS, MODES, Derivative
+from gradcheck.autodiff.backends import Derivative
+from gradcheck.settings import BACKENDS, MODES
 from gradcheck.autodiff.call import Call, Program, bind
 from gradcheck.autodiff.flat import FlatProblem, UnsupportedError
 from gradcheck.autodiff.twins import NoTwinError, narrow_dtype, widened

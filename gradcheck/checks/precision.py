@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradcheck.autodiff.backends import BACKENDS, MODES, Derivative, Engine, random_like
+from gradcheck.autodiff.backends import Derivative, Engine, random_like
+from gradcheck.settings import BACKENDS, MODES
 from gradcheck.autodiff.call import Call, Program, bind
 from gradcheck.autodiff.private import NARROW
 from gradcheck.autodiff.rounding import NarrowRun

@@ -20,6 +20,7 @@ from gradcheck.numerics.agreement import widen
 from gradcheck.numerics.problem import Array
 from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
+from gradcheck.settings import BACKENDS
 from gradcheck.text import listing
 
 _TOO_FEW_DEVICES = (
@@ -56,7 +57,7 @@ def check_replicas(
     require_count("replicas", replicas, 1)
     require_count("seed", seed, 0)
     require_choice("expect", expect, ("per_shard", "full_batch"))
-    require_choice("backend", backend, ("eager", "function", "graph", "xla"))
+    require_choice("backend", backend, BACKENDS)
     slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
     use_logical_cpus(replicas)  # before binding runs the first op
     with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):

@@ -39,7 +39,7 @@ def survey(truth: Truth, block: Block, fault: Fault) -> None:
     for axis in range(region.ndim):
         _trim(lambda among: truth.disagrees(block, among), region, axis, block.index(fault.entry))
     for rim in _rims(block.shape) if region.sum() > region.size / 4 else ():
-        if not truth.disagrees(block, region & ~rim):
+        if rim[block.index(fault.entry)] and not truth.disagrees(block, region & ~rim):
             region &= rim
             break
     tried, wrong_count = _sample(truth, block, fault, region)

@@ -1,0 +1,1 @@
+"""Results as JSON, terminal text, Markdown and HTML. Nothing here imports TensorFlow."""

@@ -1,0 +1,40 @@
+"""Checks that inputs which are declared to have no gradient get None or zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradcheck.autodiff.backends import Engine, lacks_rule, random_like
+from gradcheck.autodiff.call import bind
+from gradcheck.autodiff.runs import gradient_slots, or_zeros
+from gradcheck.checks.comparison import Pair, tally
+from gradcheck.checks.verdicts import cannot_run
+from gradcheck.result import Result, Verdict, amended
+
+_STALE = "it is listed in no_gradient, yet it has one: fix the op, or take it off the list"
+
+
+def check_no_gradient(
+    fn: Any, args: Any, inputs: Sequence[int | str], backend: str, seed: int
+) -> Result:
+    __tracebackhide__ = True
+    result = Result(verdict=Verdict.PASS)
+    with bind(fn, args) as call:
+        call.leaves = call.select("no_gradient", inputs, integers=True)
+        engine = Engine(call, backend)
+        try:
+            if call.leaves and call.outputs:
+                upstream = random_like(call.outputs, np.random.default_rng(seed))
+                found = or_zeros(engine.derivatives(engine.point, upstream)[1], engine.point)
+                slots = zip(gradient_slots(call.leaves), found, strict=True)
+                pairs = [Pair(slot, g, np.zeros_like(g), 0.0) for slot, g in slots]
+                result = tally(pairs, ("autodiff", "declared"))
+        except Exception as error:
+            if not lacks_rule(error):
+                result = cannot_run(f"with backend '{backend}'", error)
+    findings = [replace(f, cause="unexpected", explanation=_STALE) for f in result.findings]
+    return amended(result, **call.facts(), findings=findings, check="no_gradient", seed=seed)

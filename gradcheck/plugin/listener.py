@@ -1,0 +1,95 @@
+"""Hears the checks that each test makes, and puts them on the test's report.
+
+Reports are all that travels from a pytest-xdist worker, so everything rides on them as JSON.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from gradcheck import recording
+from gradcheck.errors import GradientError
+from gradcheck.report.entries import Entry, entry_of
+from gradcheck.result import Result
+
+
+class Listener:
+    def __init__(self, config: pytest.Config) -> None:
+        self._measure_coverage = config.getoption("gradcheck_coverage")
+        self._entries: list[Entry] = []
+        self._ran: set[str] = set()
+        self._count = 0
+        self._described = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        def hear(result: Result) -> None:
+            self._count += 1
+            anonymous = result.name in ("<lambda>", "values")
+            op = getattr(item, "originalname", item.name) if anonymous else result.name
+            suffix = f" #{self._count}" if self._count > 1 else ""
+            self._entries.append(entry_of(result, item.nodeid + suffix, op))
+
+        self._count = 0
+        with contextlib.ExitStack() as stack:
+            recording.listeners.append(hear)
+            stack.callback(recording.listeners.remove, hear)
+            if self._measure_coverage:
+                from gradcheck.autodiff.private import listening_to_gradients
+
+                stack.enter_context(listening_to_gradients(self._ran.add))
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
+        report = yield
+        entries, self._entries = self._entries, []
+        marker = item.get_closest_marker("gradcheck_known_fault") if call.when == "call" else None
+        if marker is not None:
+            _apply_known_fault(marker, call, report, entries)
+        for entry in entries:
+            entry["test_outcome"] = "xfailed" if hasattr(report, "wasxfail") else report.outcome
+        if entries:
+            report.gradcheck = json.dumps({"results": entries, **self._extras(entries)})
+        return report
+
+    def _extras(self, entries: list[Entry]) -> dict[str, Any]:
+        from gradcheck.autodiff.discovery import is_library
+        from gradcheck.autodiff.environment import describe_environment
+        from gradcheck.autodiff.private import registered_gradients
+
+        extras: dict[str, Any] = {}
+        if not self._described:
+            extras["environment"], self._described = describe_environment(), True
+            if self._measure_coverage:
+                rules = registered_gradients().items()
+                extras["registered"] = {
+                    name: "tensorflow" if is_library(getattr(rule, "__module__", None)) else "user"
+                    for name, rule in rules
+                }
+        if any(entry["verdict"] != "inconclusive" for entry in entries):
+            extras["ran"] = sorted(self._ran)
+        self._ran.clear()
+        return extras
+
+
+def _apply_known_fault(marker: pytest.Mark, call: Any, report: Any, entries: list[Entry]) -> None:
+    reason = marker.args[0] if marker.args else marker.kwargs.get("reason")
+    if not isinstance(reason, str) or not reason.strip():
+        report.outcome, report.longrepr = "failed", "gradcheck_known_fault needs a reason"
+        return
+    if versions := marker.kwargs.get("versions"):
+        reason += f" (seen in {versions})"
+    reproduced = call.excinfo is not None and call.excinfo.errisinstance(GradientError)
+    if reproduced:
+        report.outcome, report.wasxfail = "skipped", f"known fault: {reason}"
+    for entry in entries:
+        if reproduced and entry["verdict"] == "fail":
+            entry["known_fault"] = reason
+        elif report.passed:
+            entry["unseen_fault"] = reason

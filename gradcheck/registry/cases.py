@@ -1,0 +1,164 @@
+"""Expands a declaration into its test matrix, and runs one case of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from gradcheck.autodiff.backends import lacks_kernel
+from gradcheck.autodiff.call import bind
+from gradcheck.autodiff.private import NARROW
+from gradcheck.checks.determinism import check_determinism
+from gradcheck.checks.gradients import check
+from gradcheck.checks.no_gradient import check_no_gradient
+from gradcheck.checks.precision import check_precision
+from gradcheck.checks.verdicts import cannot_run
+from gradcheck.errors import UsageError
+from gradcheck.recording import recorded
+from gradcheck.registry import drawing
+from gradcheck.registry.declaration import KnownFault, Op
+from gradcheck.registry.search import Arguments, complexity, explore, from_strategy, run_search
+from gradcheck.registry.subject import subject
+from gradcheck.result import Result, Verdict, amended
+from gradcheck.settings import Settings
+
+_ATTEMPTS = 3  # generic points tried, in case one lands on a kink or in noise
+
+
+@dataclass(frozen=True)
+class Case:
+    op: Op = field(repr=False)
+    check: str
+    dtype: str
+    backend: str
+    settings: Settings = field(repr=False)
+    example: int | None = None  # which known fault gives the input
+
+    @property
+    def id(self) -> str:
+        where = "" if self.example is None else f"-known{self.example + 1}"
+        return f"{self.op.name}[{self.check}-{self.dtype}-{self.backend}{where}]"
+
+    @property
+    def known_fault(self) -> KnownFault | None:
+        if self.example is not None:
+            return self.op.known_faults[self.example]
+        faults = self.op.known_faults
+        return next((f for f in faults if f.covers(self.check, self.dtype, self.backend)), None)
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return self.op.modes or self.settings.modes
+
+
+def cases_of(op: Op, settings: Settings) -> list[Case]:
+    dtypes = list(dict.fromkeys([*(op.dtypes or settings.dtypes), *settings.more_dtypes]))
+    backends = list(dict.fromkeys([*(op.backends or settings.backends), *settings.more_backends]))
+    derivatives = ["gradient" if m == "reverse" else m for m in op.modes or settings.modes]
+    derivatives += ["second_order"] * (max(op.order, settings.order) == 2)
+    wide = sorted((d for d in dtypes if d not in NARROW), key=lambda name: np.dtype(name).itemsize)
+    matrix = [
+        *itertools.product(derivatives, wide, backends),
+        *itertools.product(["precision"], [d for d in dtypes if d in NARROW], backends),
+        *itertools.product(["no_gradient"] * bool(op.no_gradient), dtypes, backends),
+        ("determinism", (wide or dtypes)[0], backends[0]),
+    ]
+    varies = isinstance(op.inputs, st.SearchStrategy) or any(drawing.specs_in(op.inputs))
+    if varies and (settings.examples if op.examples is None else op.examples):
+        searches = [f"search_{name}".removesuffix("_gradient") for name in derivatives]
+        widest = {name.startswith("complex"): name for name in wide}.values()
+        compiled = [backend for backend in backends[1:] if backend == "xla"]
+        matrix += itertools.product(searches, widest, backends[:1])
+        matrix += itertools.product(searches[:1], widest, compiled)
+    cases = [Case(op, *cell, settings) for cell in matrix]
+    for number, fault in enumerate(op.known_faults):
+        cells = [cell for cell in matrix if fault.covers(*cell) and fault.args is not None]
+        for name, dtype, backend in sorted(cells, key=lambda cell: cell[1] != "float64")[:1]:
+            name = "gradient" if name == "search" else name.removeprefix("search_")
+            cases.append(Case(op, name, dtype, backend, settings, number))
+    return cases
+
+
+@recorded
+def run_case(case: Case) -> Result:
+    """A declared tolerance is used only if the case fails without it."""
+    __tracebackhide__ = True
+    result = _run(case, {})
+    if tolerance := next((t for t in case.op.tolerances if t.covers(case.dtype)), None):
+        overrides = {"rtol": tolerance.rtol, "atol": tolerance.atol}
+        needed = result.verdict == Verdict.FAIL and case.check not in ("determinism", "no_gradient")
+        result = _run(case, overrides) if needed else result
+        details = {**result.details, "tolerance_reason": tolerance.reason, "tolerance_needed": needed}
+        result = amended(result, details=details, **overrides)
+    setting = {"name": case.op.name, "check": case.check, "dtype": case.dtype}
+    return amended(result, **setting, backend=case.backend)
+
+
+def _run(case: Case, overrides: dict[str, Any]) -> Result:
+    __tracebackhide__ = True
+    op, seed = case.op, case.settings.seed
+    try:
+        if case.check.startswith("search"):
+            count = case.settings.examples if op.examples is None else op.examples
+            return run_search(lambda a: _check(case, a, overrides), op.inputs, case.dtype, count, seed)
+        results = []
+        for args in _examples(case):
+            results.append(_check(case, args, overrides))
+            if results[-1].reason_code not in ("kink", "noise", "non_finite"):
+                break
+    except Exception as error:
+        if not lacks_kernel(error):
+            raise
+        return cannot_run(f"in {case.dtype}", error)
+    if not results:
+        raise UsageError(f"{op.place}: inputs allows no example")
+    return results[-1]
+
+
+def _examples(case: Case) -> Iterator[Arguments]:
+    op, seed = case.op, case.settings.seed
+    if case.example is not None:
+        yield drawing.cast(tuple(op.known_faults[case.example].args or ()), case.dtype)
+    elif isinstance(op.inputs, st.SearchStrategy):
+        drawn: list[Arguments] = []
+        explore(from_strategy(op.inputs, case.dtype), lambda a: bool(drawn.append(a)), 30, seed)  # type: ignore[func-returns-value]
+        drawn.sort(key=lambda args: (complexity(args)[2] > 1e3, -complexity(args)[1]))
+        yield from drawn[: 3 * _ATTEMPTS]
+    else:
+        for attempt in range(_ATTEMPTS if any(drawing.specs_in(op.inputs)) else 1):
+            pick = drawing.seeded([seed, attempt])
+            if (args := drawing.build(op.inputs, case.dtype, drawing.GENERIC, pick)) is not None:
+                yield args
+
+
+def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
+    __tracebackhide__ = True
+    op, seed = case.op, case.settings.seed
+    fn = subject(op.fn, op.inputs, case.dtype, args, seed)
+    options: dict[str, Any] = {"backend": case.backend, "seed": seed}
+    if case.check == "no_gradient":
+        return check_no_gradient(fn, args, op.no_gradient, **options)
+    if op.no_gradient:
+        with bind(fn, args) as call:
+            excluded = call.select("no_gradient", op.no_gradient, integers=True)
+            options["wrt"] = [leaf.name for leaf in call.leaves if leaf not in excluded]
+        if not options["wrt"] or not call.outputs:
+            return check_no_gradient(fn, args, op.no_gradient, case.backend, seed)
+    if case.check == "determinism":
+        return check_determinism(fn, args, **options)
+    options |= overrides
+    if case.check == "precision":
+        order = max(op.order, case.settings.order)
+        return check_precision(
+            fn, args, dtype=case.dtype, narrow=[], order=order, modes=case.modes, **options
+        )
+    if op.reference is not None:
+        options["reference"] = subject(op.reference, op.inputs, case.dtype, args, seed)
+    if case.check.endswith("second_order"):
+        return check(fn, args, order=2, modes=case.modes, **options)
+    return check(fn, args, modes="forward" if "forward" in case.check else "reverse", **options)

@@ -1,0 +1,238 @@
+"""Draws arguments for input specs: at generic points, and on purpose at special ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from gradcheck.autodiff import nests
+from gradcheck.autodiff.twins import numpy_dtype
+from gradcheck.errors import UsageError
+from gradcheck.numerics.problem import Array
+from gradcheck.registry.specs import ArraySpec, IndexSpec, Spec
+
+# Takes one of the options. The first is the simplest, which is where Hypothesis shrinks to.
+Pick = Callable[[Sequence[Any]], Any]
+
+_SMALL = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1.5, -1.5, 4.0)
+_GENERIC_SIZES = (3, 4, 2, 5)
+_MOST_PICKED = 16  # entries of one array that are drawn, and shrunk, one by one
+
+
+@dataclass(frozen=True)
+class Theme:
+    """A kind of point. All float inputs follow it, or else `only` one and the rest are generic."""
+
+    kind: str
+    value: float = 0.0
+    only: int | None = None
+    sizes: tuple[int, ...] = ()  # what named sizes may be; by default small and distinct
+
+
+GENERIC = Theme("generic")
+
+
+def themes(inputs: Sequence[Any]) -> list[Theme]:
+    """The special points that are worth a visit each, most telling first."""
+    specs = list(specs_in(inputs))
+    arrays = [spec for spec in specs if isinstance(spec, ArraySpec)]
+    found = [GENERIC, Theme("constant"), Theme("one_zero"), Theme("constant", 1), Theme("ties")]
+    if any(len(spec.axes) > 1 for spec in arrays):
+        found.append(Theme("identity", 2))
+    found += [Theme("constant", 2), Theme("zeros"), Theme("small"), Theme("constant", -1)]
+    if any(spec.names for spec in specs):
+        found += [Theme("generic", sizes=(1,)), Theme("generic", sizes=(0, 2))]
+    if len(arrays) > 1:
+        found += [Theme("shared"), *(Theme("constant", 0, k) for k in range(min(len(arrays), 3)))]
+    found += [Theme("scaled", 1e-6), Theme("scaled", 30), Theme("positive")]
+    found += [Theme("constant", value) for value in (0.5, -2, -0.5, 3)]
+    return [*found, Theme("scaled", 1e3), Theme("scaled", 1e-3), Theme("scaled", 1e6)]
+
+
+def specs_in(inputs: Sequence[Any]) -> Iterator[Spec]:
+    for item in inputs:
+        if isinstance(item, Spec):
+            yield item
+        elif isinstance(item, list | tuple | dict):
+            yield from specs_in(list(item.values()) if isinstance(item, dict) else item)
+
+
+def as_inputs(inputs: Any) -> Any:
+    """A strategy as it is, and anything else as a tuple with an item for each argument."""
+    if isinstance(inputs, st.SearchStrategy):
+        return inputs
+    if isinstance(inputs, Spec) or nests.is_array(inputs):
+        return (inputs,)
+    if not isinstance(inputs, list | tuple):
+        raise UsageError(
+            f"inputs is a {type(inputs).__name__}: pass a list of specs and example values, "
+            "or a Hypothesis strategy of argument tuples"
+        )
+    if any(isinstance(item, st.SearchStrategy) for item in inputs):
+        raise UsageError("inputs holds a strategy: pass one strategy of whole argument tuples")
+    names = {name for spec in specs_in(inputs) for name in spec.names}
+    for spec in specs_in(inputs):
+        if isinstance(spec, IndexSpec) and isinstance(spec.below, str) and spec.below not in names:
+            raise UsageError(f"below={spec.below!r} names no size: use it in an input's shape")
+    return tuple(inputs)
+
+
+def strategy(inputs: Sequence[Any], dtype: str, among: Sequence[Theme]) -> st.SearchStrategy[Any]:
+    """Examples whose inputs follow one of the themes, at any small size."""
+
+    @st.composite
+    def examples(draw: st.DrawFn) -> tuple[Any, ...] | None:
+        def pick(options: Sequence[Any]) -> Any:
+            return options[draw(st.integers(0, len(options) - 1))] if options[1:] else options[0]
+
+        theme = pick(among)
+        sizes = theme.sizes or (1, 2, 3, 4)
+        if len(among) > 1:
+            value = pick(_SMALL) if theme.kind in ("constant", "identity") else theme.value
+            theme = Theme(theme.kind, value, pick([None, None, 0, 1, 2]))
+        return build(inputs, dtype, Theme(theme.kind, theme.value, theme.only, sizes), pick)
+
+    return examples().filter(lambda example: example is not None)
+
+
+def seeded(seed: int | Sequence[int]) -> Pick:
+    rng = np.random.default_rng(seed)
+    return lambda options: options[rng.integers(len(options))]
+
+
+def cast(value: Any, dtype: str) -> Any:
+    """Example values with their float arrays in `dtype`, or in its complex counterpart."""
+
+    def one(_: str, leaf: Any) -> Any:
+        if not nests.is_array(leaf) or not nests.is_differentiable(leaf.dtype):
+            return leaf
+        values = nests.to_numpy(nests.values_of(leaf))
+        values = values.astype(_complex(dtype) if values.dtype.kind == "c" else numpy_dtype(dtype))
+        return nests.with_values(leaf, values)
+
+    return nests.map_leaves(one, value, "")
+
+
+def _complex(dtype: str) -> str:
+    return "complex128" if dtype in ("float64", "complex128") else "complex64"
+
+
+def build(inputs: Sequence[Any], dtype: str, theme: Theme, pick: Pick) -> tuple[Any, ...] | None:
+    """One tuple of arguments. None if the drawn sizes leave no valid indices."""
+    drawer = _Drawer(list(specs_in(inputs)), dtype, theme, pick)
+    try:
+        return tuple(drawer.draw(item) for item in inputs)
+    except _NoIndicesError:
+        return None
+
+
+class _NoIndicesError(Exception):
+    pass
+
+
+class _Drawer:
+    def __init__(self, specs: list[Spec], dtype: str, theme: Theme, pick: Pick) -> None:
+        self.dtype, self.theme, self.pick, self.arrays = dtype, theme, pick, 0
+        names = dict.fromkeys(name for spec in specs for name in spec.names)
+        usual = _GENERIC_SIZES if theme == GENERIC else _GENERIC_SIZES[::2]
+        self.sizes = {
+            name: pick(theme.sizes) if theme.sizes else usual[k % len(usual)]
+            for k, name in enumerate(names)
+        }
+        if theme.sizes[:1] == (0,) and names and all(self.sizes.values()):
+            self.sizes[next(iter(names))] = 0
+        for spec in specs:  # distinct indices need enough to choose from
+            if isinstance(spec, IndexSpec) and not spec.repeats and isinstance(spec.below, str):
+                count = math.prod(self._size(axis[0]) for axis in spec.axes)
+                self.sizes[spec.below] = max(self.sizes[spec.below], count)
+        self.seed = [pick(range(64)), pick(range(64))]
+        self.rng = np.random.default_rng(self.seed)
+
+    def _size(self, size: int | str) -> int:
+        return self.sizes[size] if isinstance(size, str) else size
+
+    def draw(self, item: Any) -> Any:
+        if not any(specs_in([item])):
+            return cast(item, self.dtype)
+        if isinstance(item, dict):
+            return {key: self.draw(value) for key, value in item.items()}
+        if not isinstance(item, Spec):
+            return type(item)(map(self.draw, item))
+        shape = tuple(self._size(self.pick(axis)) for axis in item.axes)
+        if isinstance(item, ArraySpec):
+            return self._array(item, shape)
+        if isinstance(item, IndexSpec):
+            return self._indices(item, shape)
+        if self.theme.kind == "constant":
+            return np.full(shape, self.theme.value > 0)
+        return self.rng.permutation(math.prod(shape)).reshape(shape) % 2 == 0
+
+    def _indices(self, spec: IndexSpec, shape: tuple[int, ...]) -> Array:
+        below, count = self._size(spec.below), math.prod(shape)
+        if count > below and (not spec.repeats or not below):
+            raise _NoIndicesError
+        values = self.rng.choice(max(below, 1), count, replace=spec.repeats)
+        if spec.repeats and count:
+            repeated = slice(None) if self.theme.kind == "constant" else -1
+            values[repeated] = values[0]
+        values = values.reshape(shape).astype(np.int32)
+        return np.sort(values) if spec.ordered and shape else values
+
+    def _array(self, spec: ArraySpec, shape: tuple[int, ...]) -> Array:
+        theme = self.theme if self.theme.only in (None, self.arrays) else GENERIC
+        self.arrays += 1
+        dtype = spec.dtype or self.dtype
+        dtype = _complex(dtype) if spec.complex else dtype
+        values = self._values(spec, shape, theme)
+        if dtype.startswith("complex"):
+            real = theme.kind in ("constant", "identity")
+            imaginary = np.zeros(shape) if real else self._values(spec, shape, theme, part=1)
+            values = values + 1j * imaginary * (values != 0 if "zero" in theme.kind else 1)
+        if spec.structure:
+            adjoint = np.conj(np.swapaxes(values, -1, -2))
+            if spec.structure == "positive_definite":
+                size = np.abs(values).max(initial=0.0) or 1.0
+                values = values @ adjoint / size + size * np.eye(shape[-1])
+                adjoint = np.conj(np.swapaxes(values, -1, -2))
+            values = (values + adjoint) / 2
+        return np.asarray(values).astype(numpy_dtype(dtype))
+
+    def _values(self, spec: ArraySpec, shape: tuple[int, ...], theme: Theme, part: int = 0) -> Array:
+        """Values of the theme where the domain allows them, and generic ones elsewhere."""
+        count = math.prod(shape)
+        rng = np.random.default_rng([*self.seed, part]) if theme.kind == "shared" else self.rng
+        generic = _generic(spec, count, rng)
+        values = generic.copy()
+        pool = [v for v in (*_SMALL, spec.low, spec.high) if spec.low <= v <= spec.high]
+        pool = [v for v in pool if math.isfinite(v)]
+        if theme.kind == "constant":
+            values[:] = theme.value if theme.value in pool else pool[int(theme.value * 2) % len(pool)]
+        elif theme.kind == "identity" and len(shape) > 1:
+            values = np.broadcast_to(theme.value * np.eye(*shape[-2:]), shape).ravel()
+        elif theme.kind in ("small", "identity"):
+            one_by_one = count <= _MOST_PICKED
+            values[:] = [self.pick(pool) for _ in values] if one_by_one else rng.choice(pool, count)
+        elif theme.kind in ("one_zero", "zeros"):
+            values[rng.permutation(count)[: 1 if theme.kind == "one_zero" else max(2, count // 2)]] = 0
+        elif theme.kind == "ties":
+            values = values[rng.permutation(count) // 2]
+        elif theme.kind == "scaled":
+            values *= theme.value
+        elif theme.kind == "positive":
+            values = np.abs(values)
+        inside = (spec.low <= values) & (values <= spec.high)
+        return np.where(inside, values, generic).reshape(shape)
+
+
+def _generic(spec: ArraySpec, count: int, rng: np.random.Generator) -> Array:
+    if math.isfinite(spec.low) and math.isfinite(spec.high):
+        return spec.low + (spec.high - spec.low) * rng.uniform(0.02, 0.98, count)
+    values = rng.normal(size=count)
+    if math.isfinite(spec.low):
+        return np.asarray(spec.low + 0.1 + np.abs(values))
+    return spec.high - 0.1 - np.abs(values) if math.isfinite(spec.high) else values

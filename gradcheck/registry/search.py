@@ -1,0 +1,190 @@
+"""`search`: looks for inputs at which a gradient is wrong, and shrinks them."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies as st
+
+from gradcheck.autodiff import nests
+from gradcheck.autodiff.call import as_arguments
+from gradcheck.checks.gradients import check
+from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK, severity
+from gradcheck.errors import UsageError, require_callable, require_count
+from gradcheck.numerics.agreement import widen
+from gradcheck.recording import recorded
+from gradcheck.registry import drawing
+from gradcheck.registry.specs import dtype_name
+from gradcheck.registry.subject import subject
+from gradcheck.result import Result, Verdict, amended
+
+Arguments = tuple[Any, ...]
+_SHRINK_BUDGET = 30  # checks spent on making a failure smaller
+_LEAST_CONCLUSIVE = 0.1
+
+
+@recorded
+def search(
+    fn: Any, inputs: Any, *, dtype: Any = "float64", examples: int = 50, **check_options: Any
+) -> Result:
+    """Runs `check` on up to `examples` inputs, most of them special: zeros, ties, empty axes.
+
+    Kinks, poles and points outside the domain are not failures. On a failure, the result's
+    `args` is the shrunk example. The same `seed` gives the same search.
+    """
+    __tracebackhide__ = True
+    require_callable("fn", fn)
+    require_count("examples", examples, 1)
+    seed = check_options.get("seed", 0)
+    require_count("seed", seed, 0)
+    dtype, inputs = dtype_name("dtype", dtype), drawing.as_inputs(inputs)
+
+    def check_one(args: Arguments) -> Result:
+        return check(subject(fn, inputs, dtype, args, seed), args, **check_options)
+
+    return run_search(check_one, inputs, dtype, examples, seed)
+
+
+def run_search(
+    check_one: Callable[[Arguments], Result], inputs: Any, dtype: str, examples: int, seed: int
+) -> Result:
+    __tracebackhide__ = True
+    log = _Log(check_one)
+    if isinstance(inputs, st.SearchStrategy):
+        explore(from_strategy(inputs, dtype), log.fails, examples, seed)
+        return log.conclusion()
+    # Chance alone would miss a special point now and then, so each kind gets one visit first.
+    themes = drawing.themes(inputs)
+    for number, theme in enumerate(themes[:examples]):
+        args = drawing.build(inputs, dtype, theme, drawing.seeded([seed, number]))
+        if args is not None and log.fails(args):
+            simpler = [theme, drawing.Theme("small")] if theme == drawing.GENERIC else [theme]
+            explore(drawing.strategy(inputs, dtype, simpler[::-1]), log.fails, _SHRINK_BUDGET, seed)
+            return log.conclusion()
+    if examples > len(themes) and any(drawing.specs_in(inputs)):
+        mixed = [drawing.Theme("small")] * 4 + themes
+        explore(drawing.strategy(inputs, dtype, mixed), log.fails, examples - len(themes), seed)
+    return log.conclusion()
+
+
+def from_strategy(inputs: st.SearchStrategy[Any], dtype: str) -> st.SearchStrategy[Any]:
+    return inputs.map(lambda args: drawing.cast(as_arguments(args), dtype))
+
+
+def explore(
+    examples: st.SearchStrategy[Any], wanted: Callable[[Arguments], bool], count: int, seed: int
+) -> None:
+    """Shows `wanted` up to `count` examples, and smaller ones once it has said yes."""
+    settings = hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        max_examples=count,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    errors = hypothesis.errors
+    with contextlib.suppress(errors.NoSuchExample, errors.Unsatisfiable):
+        hypothesis.find(examples, wanted, settings=settings, random=random.Random(seed))
+
+
+def _arrays(args: Arguments) -> list[Any]:
+    found = (leaf for _, leaf in nests.leaves(args, "") if nests.is_array(leaf))
+    return [nests.to_numpy(nests.values_of(leaf)) for leaf in found]
+
+
+def complexity(args: Arguments) -> tuple[int, int, float]:
+    """Fewer entries are simpler, then rounder numbers, then smaller ones."""
+    values = np.concatenate([np.zeros(0), *(widen(array).ravel() for array in _arrays(args))])
+    values = np.nan_to_num(values, posinf=0.0, neginf=0.0)
+    with np.errstate(all="ignore"):
+        return values.size, int((np.round(2 * values) != 2 * values).sum()), np.abs(values).sum()
+
+
+class _Log:
+    """Checks each distinct example once."""
+
+    def __init__(self, check_one: Callable[[Arguments], Result]) -> None:
+        self._check_one = check_one
+        self._seen: dict[bytes, bool] = {}
+        self._results: list[Result] = []
+        self._errors: list[Exception] = []
+        self._failures: list[Result] = []
+        self._budget = _SHRINK_BUDGET
+
+    def fails(self, args: Arguments) -> bool:
+        others = [repr(leaf) for _, leaf in nests.leaves(args, "") if not nests.is_array(leaf)]
+        key = pickle.dumps([others, [(a.shape, a.tobytes()) for a in _arrays(args)]])
+        if key not in self._seen:
+            self._budget -= bool(self._failures)
+            self._seen[key] = self._budget >= 0 and self._check(args)
+        return self._seen[key]
+
+    def _check(self, args: Arguments) -> bool:
+        try:
+            self._results.append(result := self._check_one(args))
+        except Exception as error:  # the example is outside the domain, unless all of them are
+            self._errors.append(error)
+            return False
+        if result.verdict == Verdict.FAIL:
+            self._failures.append(result)
+        return result.verdict == Verdict.FAIL
+
+    def conclusion(self) -> Result:
+        __tracebackhide__ = True
+        results = self._results
+        if not results:
+            raise self._errors[0] if self._errors else UsageError("inputs allows no example")
+        tally = Counter(result.reason_code or str(result.verdict) for result in results)
+        tally.update({"raised": len(self._errors)} if self._errors else {})
+        count = tally.total()
+        notes = [f"{count} examples: " + ", ".join(f"{n} {what}" for what, n in tally.most_common())]
+        unguarded = [r for r in results if NOT_FINITE_ON_KINK in (r.reason or "")]
+        if unguarded:
+            where = _show(min((result.args for result in unguarded), key=complexity))
+            notes.append(f"notice: {NOT_FINITE_ON_KINK}, such as {where}")
+        passed = [result for result in results if result and result.right]
+        passed = passed or [r for r in results if r and all(a.size for a in _arrays(r.args))]
+        changes: dict[str, Any] = {}
+        if self._failures:
+            chosen = min(self._failures, key=lambda result: complexity(result.args))
+            notes = [f"at {_show(chosen.args)}", *chosen.notes, *notes]
+        elif len(passed) >= _LEAST_CONCLUSIVE * count or all(results) and not self._errors:
+            chosen = max(passed or results, key=severity)
+            changes["resolution"] = max(result.resolution for result in passed or results)
+        else:
+            doubts = [result for result in results if not result]
+            code = Counter(result.reason_code for result in doubts).most_common(1)
+            chosen = next((r for r in doubts if r.reason_code == code[0][0]), results[0])
+            why = chosen.reason or f"fn raises {self._errors[0]!r:.200}. Narrow the specs"
+            changes = {
+                "verdict": Verdict.INCONCLUSIVE,
+                "reason_code": chosen.reason_code or "unsupported",
+                "reason": f"only {len(passed)} of {count} examples could be judged: {why}",
+            }
+        return amended(
+            chosen,
+            check="search",
+            notes=notes,
+            evaluations=sum(result.evaluations for result in results),
+            details={**chosen.details, **({"resolution_of_right": 0} if changes else {}), "examples": dict(tally)},
+            **changes,
+        )
+
+
+def _show(args: Arguments) -> str:
+    def one(value: Any) -> str:
+        if not isinstance(value, np.ndarray):
+            return " ".join(repr(value).split())[:120]
+        return str(value.tolist()) if 0 < value.size <= 16 else f"an array of shape {value.shape}"
+
+    return f"args=({', '.join(map(one, args))}{',' * (len(args) == 1)})"

@@ -1,0 +1,119 @@
+"""What a report's results add up to: counts, recommended tolerances and notices."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+from gradcheck.report.entries import STATUSES, Entry, Report, headroom, status
+from gradcheck.text import listing, short
+
+_Key = TypeVar("_Key", bound=Hashable)
+_LAST_PLACE = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
+_MARGIN = 4  # of a recommended tolerance over the worst error seen
+_FAR_LOOSER = 100
+_CLOSE = 2  # headroom below which a pass is close to failing
+
+
+def last_place(dtype: str) -> float:
+    return _LAST_PLACE.get(dtype, 2.0**-52)
+
+
+def grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return groups
+
+
+def by_status(report: Report) -> dict[str, list[Entry]]:
+    groups = grouped(report["results"], status)
+    return {name: groups[name] for name in STATUSES}
+
+
+def totals(report: Report) -> str:
+    counts = Counter(map(status, report["results"]))
+    parts = [f"{counts[name]} {name}" for name in STATUSES if counts[name]]
+    return f"{counts.total()} results" + (f": {', '.join(parts)}" if parts else "")
+
+
+def close_to_failing(report: Report) -> list[Entry]:
+    close = [e for e in report["results"] if e["verdict"] == "pass" and headroom(e) < _CLOSE]
+    return sorted(close, key=headroom)
+
+
+def _round_up(value: float) -> float:
+    """To 1, 2 or 5 times a power of ten."""
+    exponent = math.floor(math.log10(value := min(max(value, 1e-300), 1e300)))
+    return next(v for k in (1, 2, 5, 10) if (v := float(f"{k}e{exponent}")) >= value)
+
+
+def recommendations(report: Report) -> list[dict[str, Any]]:
+    """For each op and dtype, bounds that hold every passing error with a margin."""
+    exact = ("determinism", "no_gradient")
+    passed = [e for e in report["results"] if e["verdict"] == "pass" and e["check"] not in exact]
+    rows = []
+    for (op, dtype), entries in sorted(grouped(passed, lambda e: (e["op"], e["dtype"])).items()):
+        errors = [max(entry["error"] or 0.0, last_place(dtype)) for entry in entries]
+        scales = [entry.get("scale") or 1.0 for entry in entries]
+        rtol = _round_up(_MARGIN * max(errors))
+        atol = _round_up(_MARGIN * max(e * s for e, s in zip(errors, scales, strict=True)))
+        used = {key: max(entry.get(key) or 0.0 for entry in entries) for key in ("rtol", "atol")}
+        rows.append(
+            {
+                "op": op,
+                "dtype": dtype,
+                "rtol": rtol,
+                "atol": atol,
+                "override_rtol": used["rtol"] or None,
+                "override_atol": used["atol"] or None,
+                "too_loose": used["rtol"] > _FAR_LOOSER * rtol or used["atol"] > _FAR_LOOSER * atol,
+            }
+        )
+    return rows
+
+
+def notices(report: Report) -> list[str]:
+    """What deserves a look though nothing failed."""
+    results, found = report["results"], []
+    if not report.get("complete", True):
+        found.append("the report is incomplete: a run was interrupted, or a process or shard is lost")
+    seen = {(e["op"], e["known_fault"]) for e in results if e.get("known_fault")}
+    unseen = {(e["op"], e["unseen_fault"]) for e in results if e.get("unseen_fault")}
+    for op, reason in sorted(unseen - seen):
+        found.append(f"{op}: a known fault did not reproduce, and may be no longer needed: {reason}")
+    declared = [e for e in results if (e.get("details") or {}).get("tolerance_reason")]
+    reasons = grouped(declared, lambda e: (e["op"], str(e["details"]["tolerance_reason"])))
+    for (op, reason), entries in sorted(reasons.items()):
+        if not any(entry["details"].get("tolerance_needed") for entry in entries):
+            found.append(f"{op}: its tolerance is no longer needed: {reason}")
+    for row in recommendations(report):
+        if row["too_loose"]:
+            found.append(
+                f"{row['op']}: the override in {row['dtype']} is far looser than needed; "
+                f"rtol={short(row['rtol'], 1)}, atol={short(row['atol'], 1)} would do"
+            )
+    unguarded = [
+        e["op"] for e in results if any(str(n).startswith("notice:") for n in e.get("notes") or ())
+    ]
+    if unguarded:
+        names = listing(list(dict.fromkeys(unguarded)))
+        found.append(f"autodiff is not finite at a point with no derivative: {names}")
+    return found
+
+
+def coverage_line(report: Report) -> str | None:
+    if not (coverage := report.get("coverage")):
+        return None
+    checked, excluded, unchecked = (coverage.get(k, ()) for k in ("checked", "excluded", "unchecked"))
+    total = len(checked) + len(excluded) + len(unchecked)
+    line = f"coverage: {len(checked)} of {total} registered gradients ran"
+    line += f"; {len(excluded)} excluded, with reasons in the report" if excluded else ""
+    return line + (f"; never ran: {listing(list(unchecked), 20)}" if unchecked else "")
+
+
+def figure(value: Any) -> str:
+    """A number for a table."""
+    return short(float(value)) if isinstance(value, int | float) else "-"

@@ -1,0 +1,91 @@
+"""A result as an entry of report.json. docs/reports.md describes the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from gradcheck.result import Result
+
+FORMAT = 1
+Entry = dict[str, Any]
+Report = dict[str, Any]
+
+# Worst first, which is the order that they are shown in.
+STATUSES = ("fail", "known fault", "inconclusive", "expected", "skipped", "pass")
+
+
+def plain(value: Any) -> Any:
+    """`value` in strict JSON: numbers that it cannot hold become text."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    return float(value) if isinstance(value, Real) and math.isfinite(value) else str(value)
+
+
+def finite(value: Any) -> float | None:
+    return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+
+
+def entry_of(result: Result, id: str, op: str) -> Entry:
+    fields = {k: v for k, v in result.__getstate__().items() if k not in ("name", "args", "kwargs")}
+    fields |= {key: finite(fields[key]) for key in ("error", "tolerance", "resolution", "scale")}
+    headroom = finite(result.tolerance / result.error) if result.error else None
+    message = "" if result else str(result)
+    entry: Entry = plain({"id": id, "op": op, **fields, "headroom": headroom, "message": message})
+    return entry
+
+
+def entry_of_error(id: str, reason: str, message: str, made_checks: bool) -> Entry:
+    """For a test that failed without a failed check: by an exception, or by killing its process."""
+    return {
+        "id": f"{id} #error" if made_checks else id,
+        "op": id.rpartition("::")[2].partition("[")[0],
+        "check": "test",
+        "dtype": "",
+        "backend": "",
+        "verdict": "fail",
+        "error": None,
+        "tolerance": None,
+        "reason": reason.strip().partition("\n")[0][:300],
+        "message": message[-4000:],
+        "test_outcome": "failed",
+    }
+
+
+def status(entry: Entry) -> str:
+    """The verdict, in the light of what the test made of it."""
+    verdict, outcome = str(entry["verdict"]), entry.get("test_outcome")
+    if verdict == "fail" and entry.get("known_fault"):
+        return "known fault"
+    if verdict == "inconclusive" and outcome == "skipped":
+        return "skipped"
+    return "expected" if verdict != "pass" and outcome in ("passed", "xfailed") else verdict
+
+
+def headroom(entry: Entry) -> float:
+    """How many times the error fits into the tolerance."""
+    error, tolerance = entry["error"], entry["tolerance"]
+    if error is None or tolerance is None:
+        return 0.0 if entry["verdict"] == "fail" else math.inf
+    return float(tolerance / error) if error else math.inf
+
+
+def headline(entry: Entry) -> str:
+    """Why an entry is not a pass, on one line."""
+    if entry.get("known_fault") or entry.get("reason"):
+        return str(entry.get("known_fault") or entry["reason"])
+    for finding in entry.get("findings") or ():
+        explanation = f": {finding['explanation']}" if finding.get("explanation") else ""
+        name = finding.get("input") or finding.get("output")
+        return f"'{name}', {finding.get('cause', 'unknown')}{explanation}"
+    return ""

@@ -1,0 +1,56 @@
+"""A report that fits in a pull-request comment."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from gradcheck.report import analysis
+from gradcheck.report.analysis import figure
+from gradcheck.report.entries import Report, headline
+from gradcheck.text import printable
+
+_MOST_ROWS, _LONGEST_CELL = 15, 200
+
+
+def escaped(text: object) -> str:
+    """Text that Markdown shows as it is: no markup, links, mentions or table breaks."""
+    whole = printable(str(text))
+    cut = whole if len(whole) <= _LONGEST_CELL else whole[:_LONGEST_CELL] + "..."
+    cut = cut.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    cut = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cut)
+    return re.sub(r"@|:(?=//)|(?<=www)\.", lambda m: f"&#{ord(m[0])};&#8203;", cut)
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    if not rows:
+        return []
+    lines = ["", f"### {title}", "", f"| {' | '.join(header)} |", "|" + "---|" * len(header)]
+    lines += [f"| {' | '.join(map(escaped, row))} |" for row in rows[:_MOST_ROWS]]
+    if len(rows) > _MOST_ROWS:
+        lines += ["", f"And {len(rows) - _MOST_ROWS} more, in report.html."]
+    return lines
+
+
+def render_markdown(report: Report) -> str:
+    groups = analysis.by_status(report)
+    setting = ", ".join(f"{key} {value}" for key, value in report["environment"].items())
+    lines = [f"## gradcheck: {analysis.totals(report)}", "", escaped(setting)]
+    if coverage := analysis.coverage_line(report):
+        lines += ["", escaped(coverage)]
+    rows = [[e["id"], figure(e["error"]), figure(e["tolerance"]), headline(e)] for e in groups["fail"]]
+    lines += _table("Failures", ["Case", "Error", "Tolerance", "Why"], rows)
+    known = analysis.grouped(groups["known fault"], lambda e: (e["op"], headline(e)))
+    lines += _table("Known faults", ["Op", "Reason"], list(known))
+    rows = [[entry["id"], headline(entry)] for entry in groups["inconclusive"]]
+    lines += _table("Inconclusive", ["Case", "Why"], rows)
+    close = analysis.close_to_failing(report)
+    rows = [[e["id"], figure(e["error"]), figure(e["tolerance"])] for e in close]
+    lines += _table("Close to failing", ["Case", "Error", "Tolerance"], rows)
+    lines += _table("Notices", ["Notice"], [[notice] for notice in analysis.notices(report)])
+    rows = [
+        [row["op"], row["dtype"], figure(row["rtol"]), figure(row["atol"])]
+        for row in analysis.recommendations(report)
+    ]
+    lines += _table("Recommended tolerances", ["Op", "Dtype", "rtol", "atol"], rows)
+    return "\n".join(lines) + "\n"

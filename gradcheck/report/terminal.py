@@ -1,0 +1,35 @@
+"""A run as lines for a terminal or a CI log."""
+
+from __future__ import annotations
+
+from gradcheck.report.analysis import by_status, coverage_line, figure, grouped, notices, totals
+from gradcheck.report.entries import Entry, Report, headline, status
+from gradcheck.text import listing, printable
+
+HEADER = f"{'verdict':12} {'error':>8} {'tolerance':>9}  case"
+_COLOURS = {"fail": "31", "inconclusive": "33", "known fault": "33", "pass": "32"}
+
+
+def row(entry: Entry, colour: bool = False) -> str:
+    word = f"{status(entry):12}"
+    if colour and status(entry) in _COLOURS:
+        word = f"\x1b[{_COLOURS[status(entry)]}m{word}\x1b[0m"
+    numbers = f"{figure(entry['error']):>8} {figure(entry['tolerance']):>9}"
+    why = f"  ({headline(entry)[:160]})" if status(entry) == "skipped" else ""
+    return f"{word} {numbers}  {printable(entry['id'] + why)}"
+
+
+def failure_lines(report: Report) -> list[str]:
+    groups, lines = by_status(report), []
+    for entry in groups["fail"] + groups["inconclusive"]:
+        lines += ["", entry["id"], *(entry.get("message") or headline(entry)).split("\n")]
+    return [printable(line) for line in lines]
+
+
+def closing_lines(report: Report) -> list[str]:
+    lines = []
+    for reason, entries in grouped(by_status(report)["known fault"], headline).items():
+        ops = listing(list(dict.fromkeys(entry["op"] for entry in entries)), 3)
+        lines.append(f"known fault in {ops}: {reason}")
+    lines += [f"notice: {notice}" for notice in notices(report)]
+    return [printable(line) for line in (*lines, coverage_line(report), totals(report)) if line]

@@ -1,0 +1,57 @@
+"""A run's defaults, from `[tool.gradcheck]` in pyproject.toml."""
+
+from __future__ import annotations
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradcheck.errors import UsageError, require_choice, require_choices, require_count
+
+BACKENDS = ("eager", "function", "graph", "xla")
+MODES = ("reverse", "forward")
+DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+
+
+@dataclass(frozen=True)
+class Settings:
+    dtypes: tuple[str, ...] = ("float32", "float64")
+    backends: tuple[str, ...] = ("eager", "function")
+    modes: tuple[str, ...] = ("reverse",)
+    order: int = 1
+    examples: int = 24
+    seed: int = 0
+    report: str | None = None
+    # From the command line: added to every op, whatever it declares.
+    more_dtypes: tuple[str, ...] = ()
+    more_backends: tuple[str, ...] = ()
+
+
+def read_settings(folder: Path) -> Settings:
+    """From the nearest pyproject.toml at or above `folder`."""
+    path = next((p for f in (folder, *folder.parents) if (p := f / "pyproject.toml").is_file()), None)
+    if path is None or b"gradcheck" not in (content := path.read_bytes()):
+        return Settings()
+    try:
+        table = tomllib.loads(content.decode("utf-8-sig")).get("tool", {}).get("gradcheck", {})
+        if not isinstance(table, dict):
+            raise UsageError("it must be a table")
+        return Settings(**{key: _checked(key, value, path) for key, value in table.items()})
+    except ValueError as error:
+        raise UsageError(f"{path}: [tool.gradcheck]: {error}") from None
+
+
+def _checked(key: str, value: Any, path: Path) -> Any:
+    lists = {"dtypes": DTYPES, "backends": BACKENDS, "modes": MODES}
+    require_choice("key", key, (*lists, "order", "examples", "seed", "report"))
+    if key in lists:
+        return require_choices(key, value, lists[key])
+    if key == "report":
+        if not isinstance(value, str):
+            raise UsageError(f"report={value!r} will not do: give a folder's path")
+        return str(path.parent / value)
+    if key == "order":
+        require_choice(key, value, (1, 2))
+    require_count(key, value, 0)
+    return value
