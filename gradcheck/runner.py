@@ -51,7 +51,7 @@ def run_pytest(options: argparse.Namespace) -> int:
 def _complaint(lines: list[str]) -> str:
     """The line of pytest's own output that says why it did not start."""
     conftest = next((line for line in lines if "while loading conftest" in line), "")
-    told = [line for line in lines if line.startswith(("ERROR: ", "E   ")) or "UsageError" in line]
+    told = [line for line in lines if line.startswith(("ERROR: ", "E   ", "INTERNALERROR"))]
     last = (told or lines or ["pytest could not start"])[-1]
     reason = last.rpartition("UsageError: ")[2].removeprefix("ERROR: ").removeprefix("E   ")
     return f"{conftest} {reason}".strip()

@@ -1,0 +1,1 @@
+"""The shipped suites. They use the public interface only, as a user's tests would."""

@@ -1,0 +1,1 @@
+"""TensorFlow's own differentiable ops, declared for `gradcheck audit`: a file for each family."""

@@ -105,27 +105,24 @@ def registered_gradients() -> dict[str, Any]:
 @contextmanager
 def listening_to_gradients(listener: Callable[[str], None]) -> Iterator[None]:
     """Reports the op type each time a registered gradient function has run."""
-    registry = ops.gradient_registry
-    original, shadowed = registry.lookup, "lookup" in vars(registry)
+    kind: Any = type(ops.gradient_registry)
+    original = kind.lookup
 
-    def lookup(name: Any) -> Any:
-        function = original(name)
+    def lookup(registry: Any, name: Any) -> Any:
+        function = original(registry, name)
 
         def reporting(*args: Any) -> Any:
             gradients = function(*args)
             listener(name.decode() if isinstance(name, bytes) else name)
             return gradients
 
-        return function and reporting
+        return reporting if function and registry is ops.gradient_registry else function
 
-    registry.lookup = lookup
+    kind.lookup = lookup
     try:
         yield
     finally:
-        if shadowed:
-            registry.lookup = original
-        else:
-            del registry.lookup
+        kind.lookup = original
 
 
 def sublayers(layer: Any) -> list[Any]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from gradcheck.autodiff.anatomy import inspect_program
 from gradcheck.autodiff.backends import random_like
-from gradcheck.settings import BACKENDS
 from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.runs import Runner
 from gradcheck.checks.comparison import Baseline, tally
@@ -17,6 +16,7 @@ from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive, m
 from gradcheck.errors import UsageError, require_choices, require_count, require_tolerance
 from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
+from gradcheck.settings import BACKENDS
 
 
 @recorded

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from gradcheck.autodiff.backends import random_like
-from gradcheck.settings import BACKENDS
 from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.runs import Runner, Slot
 from gradcheck.checks.comparison import Pair, is_inexact, tally
@@ -20,6 +19,7 @@ from gradcheck.numerics.agreement import widen
 from gradcheck.numerics.problem import Array, epsilon
 from gradcheck.recording import recorded
 from gradcheck.result import Finding, Result, Verdict, amended
+from gradcheck.settings import BACKENDS
 from gradcheck.text import short
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from gradcheck.autodiff.backends import Derivative
-from gradcheck.settings import BACKENDS, MODES
 from gradcheck.autodiff.call import Call, Program, bind
 from gradcheck.autodiff.flat import FlatProblem, UnsupportedError
 from gradcheck.autodiff.twins import NoTwinError, narrow_dtype, widened
@@ -34,6 +33,7 @@ from gradcheck.numerics.problem import Array, peak
 from gradcheck.numerics.reference import judge_against
 from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended, with_script
+from gradcheck.settings import BACKENDS, MODES
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff.backends import Derivative, Engine, random_like
-from gradcheck.settings import BACKENDS, MODES
 from gradcheck.autodiff.call import Call, Program, bind
 from gradcheck.autodiff.private import NARROW
 from gradcheck.autodiff.rounding import NarrowRun
@@ -32,6 +31,7 @@ from gradcheck.numerics.agreement import agree, spread, widen
 from gradcheck.numerics.problem import Array, epsilon, peak
 from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
+from gradcheck.settings import BACKENDS, MODES
 
 # bfloat16 has a last place of 0.8%, so it cannot resolve 1%.
 _WORST_RESOLUTION = {"float16": 1e-2, "bfloat16": 1e-1}

@@ -8,7 +8,6 @@ from dataclasses import KW_ONLY, dataclass
 from types import FrameType
 from typing import Any, TypeVar, overload
 
-from gradcheck.settings import BACKENDS, DTYPES, MODES
 from gradcheck.autodiff.call import argument_names, name_of
 from gradcheck.errors import (
     UsageError,
@@ -21,6 +20,7 @@ from gradcheck.errors import (
 from gradcheck.registry.drawing import as_inputs
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import is_factory
+from gradcheck.settings import BACKENDS, DTYPES, MODES
 
 CHECKS = (
     "gradient", "forward", "second_order", "precision", "no_gradient", "determinism", "search",
