@@ -12,10 +12,11 @@ from gradcheck.autodiff.call import Program
 from gradcheck.autodiff.nests import is_differentiable
 from gradcheck.numerics.problem import Anatomy, epsilon
 
+_ROUNDING = ("Floor", "Ceil", "Round", "Rint", "Mod", "Truncate", "FakeQuant", "Quantize", "Bucketize")
 _STEPPING = (
-    "Floor", "Ceil", "Round", "Rint", "Sign", "Mod", "Truncate", "FakeQuant", "Quantize", "Less",
-    "Greater", "Equal", "NotEqual", "Arg", "Bucketize", "PyFunc", "EagerPyFunc", "CropAndResize",
-    "ImageProjective", "Angle", "Atan2",
+    *_ROUNDING, "Sign", "Less", "Greater", "Equal", "NotEqual", "Arg", "PyFunc", "EagerPyFunc",
+    "CropAndResize", "ImageProjective", "Angle", "Atan2", "ReluGrad", "Relu6Grad", "LeakyReluGrad",
+    "SeluGrad", "MaxPoolGrad", "MaxPool3DGrad", "Dilation2DBackprop",
 )  # fmt: skip
 _READS_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape")
 
@@ -48,7 +49,7 @@ def inspect_program(program: Program) -> Anatomy:
     handles = [leaf.variable.handle for leaf in program.leaves if leaf.variable is not None]
     varying = {tensor.name for tensor in graph.inputs[: len(arrays)]}
     varying |= {inner.name for outer, inner in graph.captures if any(outer is h for h in handles)}
-    eps, has_steps, in_forward = 0.0, False, set(forward)
+    eps, has_steps, rounds, in_forward = 0.0, False, False, set(forward)
     for op in graph.get_operations():
         if op.type in _READS_NO_VALUES or not any(t.name in varying for t in op.inputs):
             continue
@@ -57,16 +58,18 @@ def inspect_program(program: Program) -> Anatomy:
         eps = max([eps, *(epsilon(t.dtype.as_numpy_dtype) for t in floats)])
         if op in in_forward:
             has_steps |= _may_step(op.type) or (bool(op.outputs) and not floats)
+            rounds |= op.type.startswith(_ROUNDING) or (op.type == "Cast" and not floats)
     nested = [node for f in graph.as_graph_def().library.function for node in f.node_def]
     for node in nested:
         has_steps |= node.op.startswith(_STEPPING)
+        rounds |= node.op.startswith(_ROUNDING)
         if node.op == "Cast":
             source, target = (tf.as_dtype(node.attr[key].type) for key in ("SrcT", "DstT"))
             if source.is_floating and target.is_floating and target.size < source.size:
                 eps = max(eps, epsilon(target.as_numpy_dtype))
             has_steps |= source.is_floating and target.is_integer
     types = {op.type for op in forward} | {node.op for node in nested}
-    return Anatomy(eps, has_steps, any(map(is_random_op, types)))
+    return Anatomy(eps, has_steps, any(map(is_random_op, types)), rounds)
 
 
 def _may_step(op_type: str) -> bool:

@@ -17,7 +17,7 @@ from gradcheck.numerics.problem import Array
 
 _NO_KERNEL = re.compile(
     r"no OpKernel|not find device|kernel.* (for|registered)|list of allowed values|only supports"
-    r"|not (currently |yet )?(supported|implemented)|unsupported|unimplemented",
+    r"|not (currently |yet )?(support|implement)|unsupported|unimplemented",
     re.IGNORECASE,
 )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +11,12 @@ import numpy as np
 from gradcheck.autodiff.anatomy import inspect_program
 from gradcheck.autodiff.backends import Engine, lacks_kernel, lacks_rule
 from gradcheck.autodiff.call import Program
+from gradcheck.autodiff.discovery import is_library
 from gradcheck.errors import first_line
 from gradcheck.numerics.problem import Anatomy, Array, Block, Layout
 
 _ABOUT_SHAPE = re.compile(r"shape|dimension|broadcast|size.incompatible|\brank\b", re.IGNORECASE)
-_ABOUT_DTYPE = re.compile(r"dtype|expected to be a \w+ tensor|has type \w+", re.IGNORECASE)
+_ABOUT_DTYPE = re.compile(r"dtype(?!=variant)|expected to be a \w+ tensor|has type \w+", re.IGNORECASE)
 
 
 class UnsupportedError(Exception):
@@ -28,6 +30,7 @@ class Defect:
     cause: str  # "shape", "dtype", "error", or "missing" for an op with no registered gradient
     explanation: str
     unsummed: bool = False  # it has the shape of the input after broadcasting
+    raised_by_library: bool = False
 
 
 class FlatProblem:
@@ -67,6 +70,7 @@ class FlatProblem:
         try:
             return self._derivative(engine, seed, x)
         except Exception:
+            fill = 0.0 if engine.wanted == [] else fill
             layout = self.inputs if engine.mode == "reverse" else self.outputs
             return np.full(layout.size, fill, layout.dtype)
 
@@ -91,6 +95,8 @@ class FlatProblem:
                 raise UnsupportedError(first_line(error)) from error
             compiled, self.engine = self.engine.backend != "eager", Engine(self.program)
             self.engine.wanted = [k for k in range(len(self.inputs.blocks)) if self._works(k, seed)]
+            if self.defects and not self.engine.wanted:  # even the taped forward pass may raise
+                return np.zeros(self.inputs.size, self.inputs.dtype)
             gradient = self._derivative(self.engine, seed, self.x, first=True)
             if compiled and "between op input and calculated input gradient" in str(error):
                 self.defects = self.defects or {0: Defect("shape", first_line(error))}
@@ -112,9 +118,16 @@ class FlatProblem:
                 raise UnsupportedError(text) from error
             cause = "shape" if _ABOUT_SHAPE.search(text) else "error"
             cause = "dtype" if _ABOUT_DTYPE.search(text) else cause
-            self.defects[position] = Defect(cause, f"the backward pass raises {text}")
+            self.defects[position] = Defect(
+                cause, f"the backward pass raises {text}", raised_by_library=not _passed_user_code(error)
+            )
             return False
         return True
+
+
+def _passed_user_code(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return not all(is_library(frame.f_globals.get("__name__")) for frame, _ in frames)
 
 
 def _conform(gradient: Array | None, block: Block) -> tuple[Array, Defect | None]:

@@ -95,8 +95,9 @@ class Batch:
         with tf.GradientTape() as tape:
             tape.watch(sources)
             outputs = [tf.identity(y) for _, y in nests.output_tensors(fn(*args, **kwargs))]
+        # A strategy takes one tensor object on all replicas for a value that needs no reducing.
         seeds = [
-            u if u.shape == y.shape or not u.shape.rank else u[span]
+            tf.identity(u) if u.shape == y.shape or not u.shape.rank else u[span]
             for u, y in zip(upstream, outputs, strict=True)
         ]
         for name, y, u in zip(call.output_names, outputs, seeds, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -136,26 +136,38 @@ def copy_layer(layer: Any, widen: bool = False) -> Any:
     Keras's own cloning goes through `get_config`, which many custom layers cannot answer.
     """
     layers = sublayers(layer)
-    parts = {id(p): p for a in layers for p in (a, *getattr(a, "_operations", ()))}
+    parts, pending = {}, list(layers)
+    while pending:
+        part = pending.pop()
+        if isinstance(part, keras.Operation | keras.random.SeedGenerator) and id(part) not in parts:
+            parts[id(part)] = part
+            pending += vars(part).values()
+            pending += [p for v in vars(part).values() if isinstance(v, list | tuple) for p in v]
     memo: dict[int, Any] = {key: object.__new__(type(part)) for key, part in parts.items()}
     for variable in (v for part in layers for v in part.variables):
         if id(variable) not in memo:
             memo[id(variable)] = _copy_variable(variable, widen)
     for part in parts.values():
         for name, value in vars(part).items():
-            shared = True
-            # Compiled steps, optimizers and resources are shared, not copied.
-            if name not in ("optimizer", "history") and not name.endswith("_function"):
-                with suppress(Exception):
-                    vars(memo[id(part)])[name], shared = copy.deepcopy(value, memo), False
-            if shared:
-                vars(memo[id(part)])[name] = value
+            for_training = name in ("optimizer", "history") or name.endswith("_function")
+            vars(memo[id(part)])[name] = value if for_training else _copied(value, memo)
     for item in list(memo.values()) if widen else ():
         if isinstance(item, keras.Layer) and item.compute_dtype in NARROW:
             vars(item)["_dtype_policy"] = keras.DTypePolicy("float32")
         elif isinstance(item, keras.KerasTensor) and item.dtype in NARROW:
             item._dtype = "float32"
     return memo[id(layer)]
+
+
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    """What cannot be copied, such as a module or a resource, is shared."""
+    known = len(memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception:
+        while len(memo) > known:
+            memo.popitem()
+        return value
 
 
 def _copy_variable(variable: Any, widen: bool) -> Any:

@@ -42,16 +42,6 @@ def flatten(steps: Sequence[Step]) -> list[Step]:
     return [leaf for s in steps for leaf in (flatten(s.children) if s.kind == "layer" else [s])]
 
 
-def narrow_types(steps: Sequence[Step]) -> set[str]:
-    """The 16-bit types that were computed in. Casting an argument up is no such work."""
-    return {
-        tensor.dtype.name
-        for step in steps
-        for tensor in (*step.outputs, *(() if step.name == "Cast" else step.inputs))
-        if tensor.dtype.name in private.NARROW
-    }
-
-
 def source_of(fn: Any) -> str | None:
     """Where a function, or a layer's `call`, is defined."""
     target = type(fn).call if isinstance(fn, keras.Layer) else fn

@@ -12,10 +12,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradcheck.autodiff.backends import Engine
+from gradcheck.autodiff.backends import Engine, sources_of
 from gradcheck.autodiff.call import Call
 from gradcheck.autodiff.private import NARROW, copy_layer, sublayers
-from gradcheck.autodiff.steps import narrow_types, recording
+from gradcheck.autodiff.steps import recording
 from gradcheck.errors import first_line
 from gradcheck.numerics.problem import Array
 
@@ -53,6 +53,17 @@ def narrow_dtype(call: Call) -> str | None:
     return next((name for name in names if name in NARROW), None)
 
 
+def computes_in(call: Call) -> set[str]:
+    """The 16-bit types of the forward pass. Casting an argument up is no such work."""
+    engine = Engine(call)
+    sources = sources_of(call.leaves, engine.load(engine.point))
+    with recording() as steps:
+        tensors = call(sources)
+    for step in steps:
+        tensors += [*step.outputs, *(() if step.name == "Cast" else step.inputs)]
+    return {tensor.dtype.name for tensor in tensors} & set(NARROW)
+
+
 def to_float32(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.name in NARROW else array
 
@@ -71,12 +82,10 @@ def widened(call: Call, reference: Any = None) -> Iterator[Call]:
             layer = layer_of(call.fn)
             fn = call.fn if layer is None else with_layer(call.fn, copy_layer(layer, widen=True))
             twin = stack.enter_context(call.counterpart(fn, to_float32))
-            engine = Engine(twin)
-            with recording() as steps:
-                engine.values(engine.point)
+            still_narrow = computes_in(twin)
         except Exception as error:
             why = first_line(error, 160)
             raise NoTwinError(f"fn cannot run in float32 ({why}): {_REMEDY}") from error
-        if narrow_types(steps):
+        if still_narrow:
             raise NoTwinError(f"fn still computes in 16 bits on float32 arguments: {_REMEDY}")
         yield twin

@@ -15,8 +15,8 @@ from gradcheck.autodiff.call import Call, Program, bind
 from gradcheck.autodiff.private import NARROW
 from gradcheck.autodiff.rounding import NarrowRun
 from gradcheck.autodiff.runs import Slot, gradient_slots, or_zeros
-from gradcheck.autodiff.steps import narrow_types, recording
-from gradcheck.autodiff.twins import NoTwinError, narrow_dtype, numpy_dtype, widened
+from gradcheck.autodiff.steps import recording
+from gradcheck.autodiff.twins import NoTwinError, computes_in, narrow_dtype, numpy_dtype, widened
 from gradcheck.checks.comparison import Pair, last_places, tally
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive, merge
 from gradcheck.errors import (
@@ -108,7 +108,14 @@ def compare_with_twin(
     slack: tuple[float, float],
     seed: int,
 ) -> Result:
-    results = [_Trial(call, twin, backend, mode, mode, slack, seed).judge() for mode in modes]
+    if not (types := computes_in(call)):
+        return inconclusive(
+            "unsupported",
+            "nothing ran in 16 bits: fn casts its input up at once. Give a Keras layer a dtype "
+            "such as 'mixed_float16'",
+        )
+    dtype = max(types, key=lambda name: epsilon(numpy_dtype(name)))
+    results = [_Trial(call, twin, backend, mode, mode, slack, seed).judge(dtype) for mode in modes]
     if order == 2 and all(results):
         for inner, outer in itertools.product(modes, repeat=2):
             own, other = (
@@ -116,7 +123,7 @@ def compare_with_twin(
                 for c, b in ((call, backend), (twin, "eager"))
             )
             label = f"{outer} over {inner}"
-            results.append(_Trial(own, other, backend, outer, label, slack, seed).judge())
+            results.append(_Trial(own, other, backend, outer, label, slack, seed).judge(dtype))
     result = merge(results)
     if eps := result.details.get("last_place"):
         error, allowed = result.error / eps, result.tolerance / eps
@@ -156,7 +163,7 @@ class _Trial:
         outputs, found = engine.derivatives(engine.point, cast)
         return [*outputs, *or_zeros(found, wanted)]
 
-    def _record(self, seeds: Sequence[Array]) -> tuple[NarrowRun, set[str]]:
+    def _record(self, seeds: Sequence[Array]) -> NarrowRun:
         eager = Engine(self.program, "eager", self.engine.mode)
         tensors, upstream = eager.load(eager.point), [tf.constant(seed) for seed in seeds]
         with recording() as steps:
@@ -164,10 +171,10 @@ class _Trial:
                 outputs, found = eager.differentiate(tensors, upstream)
             except Exception:  # only the compiled backend can run it: allow the least
                 outputs, found = [], [None] * len(self.slots)
-        types = {a.dtype.name for a in self.program.outputs} & set(NARROW)
-        return NarrowRun(steps, [*outputs, *found]), narrow_types(steps) | types
+        return NarrowRun(steps, [*outputs, *found])
 
-    def judge(self) -> Result:
+    def judge(self, dtype: str) -> Result:
+        self.dtype = dtype
         signed = random_like(self.program.outputs if self.reverse else self.engine.point, self.rng)
         # Signs expose mistakes that cancel; a sum stalls only on terms of one sign.
         positive = [np.abs(widen(seed)).astype(seed.dtype) for seed in signed]
@@ -177,14 +184,7 @@ class _Trial:
                 expected, actual = self._run(self.twin, seeds), self._run(self.engine, seeds)
             except Exception as error:
                 return cannot_run(f"in {self.label} mode, backend '{self.engine.backend}'", error)
-            run, types = self._record(seeds)
-            if not types:
-                return inconclusive(
-                    "unsupported",
-                    "nothing ran in 16 bits: fn casts its input up at once. Give a Keras layer a "
-                    "dtype such as 'mixed_float16'",
-                )
-            self.dtype = max(types, key=lambda name: epsilon(numpy_dtype(name)))
+            run = self._record(seeds)
             if doubt := self._doubt(expected, seeds):
                 return doubt
             pairs.append(self._pairs(run, actual, expected))

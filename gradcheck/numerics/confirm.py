@@ -11,8 +11,10 @@ import numpy as np
 from gradcheck.numerics.directions import Direction, signed_weights
 from gradcheck.numerics.gauge import Gauge, projection
 from gradcheck.numerics.problem import Array, peak
-from gradcheck.numerics.slopes import Windows, extrapolation_weights
+from gradcheck.numerics.slopes import Ladder, Windows, extrapolation_weights
+from gradcheck.numerics.staircase import TINY_JUMP
 
+_LOST_BESIDE_ONE = 2.0**-48
 _MOST_AUTODIFF_NOISE = 1e-3  # of the gradient's scale; more than this is a fault in itself
 
 
@@ -49,6 +51,11 @@ def confirm(
     allowed = tolerance + _override(gauge, cotangent, direction, numeric)
     if finite and gap <= allowed:
         return ruling
+    if finite and grain[0] and (plain := _without_grain(gauge, ladder, grain, analytic, slack)):
+        return plain
+    if finite and _saturated(ladder, direction, max(abs(analytic), abs(numeric))):
+        ruling.tolerance += gap
+        return ruling
     if not finite and abs(numeric) > float(np.finfo(gauge.problem.inputs.dtype).max) / 16:
         ruling.kind = "overflow"
         return ruling
@@ -65,10 +72,15 @@ def confirm(
         return ruling
     if finite:
         doubt = _autodiff_doubt(gauge, cotangent, direction, analytic, finest_steps(gap / 3), gap)
+        near, far = (_jitter_effect(gauge, cotangent, direction, analytic, k) for k in (4, 1024))
+        # An effect that grows with the jitter is conditioning; noise or a jump stays the same.
+        smooth = far > 16 * near
+        extra = 4 * near if smooth and near > min(abs(numeric), abs(analytic)) / 8 else 0.0
         if doubt.narrow_feature or gap <= _MOST_AUTODIFF_NOISE * scale:
-            ruling.tolerance += 2 * doubt.size
-            if gap <= allowed + 2 * doubt.size:
-                return ruling
+            extra = max(extra, 2 * doubt.size, 0.0 if smooth else 2 * near)
+        if gap <= allowed + extra:
+            ruling.tolerance += extra
+            return ruling
     ruling.kind = "fault"
     central = (ladder.up - ladder.down)[:, 0] / (2 * np.array(ladder.steps))
     ruling.curve = [
@@ -77,6 +89,34 @@ def confirm(
         if np.isfinite(error)
     ]
     return ruling
+
+
+def _without_grain(
+    gauge: Gauge, ladder: Ladder, grain: Array, analytic: float, slack: float
+) -> Ruling | None:
+    """Agreement with the fine steps alone, where what passed for rounding may be real."""
+    value, bound = Windows(ladder, gauge.eps).best()
+    tolerance = float(gauge.tolerance(value, bound)[0]) + slack
+    coarse = 4 * grain[0] > TINY_JUMP * max(peak(ladder.up), peak(ladder.down))
+    real = gauge.problem.anatomy().rounds or (coarse and abs(value[0]) > 100 * bound[0])
+    if real and abs(analytic - value[0]) <= tolerance:
+        return Ruling("agrees", analytic, float(value[0]), float(bound[0]), tolerance)
+    return None
+
+
+def _saturated(ladder: Ladder, direction: Direction, slope: float) -> bool:
+    """Deep in an exponential tail, autodiff forms the slope as a difference of numbers near 1."""
+    swing = max(peak(ladder.up), peak(ladder.down))
+    return slope < _LOST_BESIDE_ONE and slope * direction.unit < _LOST_BESIDE_ONE * swing
+
+
+def _jitter_effect(
+    gauge: Gauge, cotangent: Array, direction: Direction, analytic: float, places: int
+) -> float:
+    """How far autodiff's value moves when every input moves by some last places."""
+    own = np.where(gauge.scales.movable, gauge.x, 0)
+    points = (gauge.at(own * signed_weights(gauge.rng, own.size), places * gauge.problem.inputs.eps) for _ in range(3))
+    return peak(np.array([gauge.analytic(cotangent, direction.vector, x) - analytic for x in points]))
 
 
 def _override(gauge: Gauge, cotangent: Array, direction: Direction, numeric: float) -> float:

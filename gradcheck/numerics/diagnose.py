@@ -29,9 +29,9 @@ def diagnose(truth: Truth, block: Block, fault: Fault) -> None:
         case.conjugate,
         case.sign,
         case.scale,
-        case.transposed,
         case.broadcast,
         case.repeated_indices,
+        lambda: case.transposed() and _Case(truth, block, fault, with_others=True).transposed(),
         case.dropped_output,
     )
     for test in tests:
@@ -45,10 +45,14 @@ def _map_blocks(layout: Layout, flat: Array, change: Callable[[Array], Array]) -
 
 
 class _Case:
-    def __init__(self, truth: Truth, block: Block, fault: Fault) -> None:
+    def __init__(self, truth: Truth, block: Block, fault: Fault, with_others: bool = False) -> None:
+        """`with_others` samples right entries too, for a hypothesis about the whole tensor."""
         self.truth, self.block, self.fault = truth, block, fault
         self.outputs = truth.problem.outputs
         self.entries = fault.sample or [fault.entry]
+        if with_others:
+            others = block.start + truth.rng.choice(block.size, min(block.size, 6), replace=False)
+            self.entries = list(dict.fromkeys([*self.entries, *others.tolist()]))
         self.cotangents = [truth.cotangent(self.entries) for _ in range(2)]
         self.claims = np.array([truth.claimed(u, self.entries) for u in self.cotangents])
         self.right, self.bounds = np.stack(

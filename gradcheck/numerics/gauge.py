@@ -102,10 +102,7 @@ class Gauge:
     def _grain(
         self, ladder: Ladder, direction: Direction, change: Callable[[float], Array], weight: float
     ) -> Array:
-        def has_steps() -> bool:
-            return self.problem.anatomy().has_steps
-
-        grain = rounding_grain(ladder, self.eps, direction.quantum, change, has_steps)
+        grain = rounding_grain(ladder, self.eps, direction.quantum, change, self.problem.anatomy)
         if grain.any() and not self.single:
             self.look_inside()
         # An output that never moves may have saturated at the scale of its neighbours.

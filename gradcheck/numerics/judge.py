@@ -61,7 +61,7 @@ def judge(
 
     for outcome in outcomes:
         block = outcome.block
-        if not outcome.left_out_entries and not outcome.left_out:
+        if not outcome.left_out_entries and not outcome.left_out and outcome.fault is None:
             held = ~free[block.span]
             outcome.left_out = int(block.entries(held).sum()) if held.any() else 0
             if outcome.left_out:

@@ -19,7 +19,8 @@ from gradcheck.numerics.outcome import Outcome
 from gradcheck.numerics.problem import Array, Block, norm, peak, thinned
 from gradcheck.numerics.slopes import Slopes
 
-_MOST_LOCATED = 8  # inputs traced to an entry; further ones are only named
+# Inputs that are traced to an entry. In a model, one fault spoils every tensor upstream of it.
+_MOST_LOCATED, _MOST_LOCATED_IN_A_MODEL = 8, 3
 _MOST_STORED = 1 << 27  # outputs times steps that a full ladder may hold in memory
 _WORST_RESOLUTION = 1e-2
 
@@ -93,13 +94,18 @@ class Prober:
     def __init__(self, gauge: Gauge, free: Array, excluded: Array) -> None:
         """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
         self.gauge, self.free, self.excluded = gauge, free, excluded
-        self.located = 0
+        few = len(gauge.problem.inputs.blocks) <= _MOST_LOCATED
+        self.to_locate = _MOST_LOCATED if few else _MOST_LOCATED_IN_A_MODEL
         affordable = gauge.y.size * 80 <= _MOST_STORED
         self.most_effort = Effort.FULL if affordable else Effort.SPARSE
 
     def examine(self, group: list[Outcome], effort: Effort = Effort.QUICK) -> None:
         trials, lost = self._probe(group, effort)
         failed = [trial for trial in trials if not trial[1].agrees]
+        if failed and not self.to_locate:
+            for outcome in group:
+                outcome.suspect = outcome.compared = True
+            return
         if failed and len(group) > 1:
             del trials, failed
             self._split(group, effort)
@@ -229,9 +235,6 @@ class Prober:
     def _convict(self, outcome: Outcome, probe: Probe, comparison: Comparison) -> bool:
         """Traces a disagreement to an entry. False if it does not survive a closer look."""
         gauge, direction = self.gauge, probe.direction
-        if self.located >= _MOST_LOCATED:
-            outcome.suspect = outcome.compared = True
-            return True
         narrowed = narrow_cotangent(gauge, comparison.cotangent, direction, probe.slopes)
         output = int(np.abs(narrowed).argmax())
         entry = narrow_direction(gauge, narrowed, direction, probe.effort)
@@ -268,5 +271,5 @@ class Prober:
             scale = max(abs(ruling.numeric), abs(ruling.analytic))
             outcome.error = abs(ruling.analytic - ruling.numeric) / scale
             outcome.tolerance = ruling.tolerance / scale
-        self.located += 1
+        self.to_locate = max(self.to_locate - 1, 0)
         return True

@@ -103,6 +103,7 @@ class Anatomy:
     eps: float = 0.0  # of the narrowest float type that the inputs pass through
     has_steps: bool = True  # it may be discontinuous on purpose
     draws_random: bool = False
+    rounds: bool = False  # it has an op, such as floor, that makes a whole staircase
 
 
 class Problem(Protocol):

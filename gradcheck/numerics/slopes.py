@@ -40,6 +40,7 @@ class Slopes:
     bound: Array  # infinite where nothing could be measured
     kink: Array  # on a kink, jump, pole or domain edge
     moved: Array  # the output changed at some step
+    jumps: bool = False  # some output has a jump, cusp or pole
 
 
 @dataclass(frozen=True)
@@ -139,9 +140,7 @@ class Windows:
 
     def kinks(self, value: Array, bound: Array) -> Array:
         """Outputs that have no derivative at the point itself."""
-        return np.asarray(np.isinf(bound) | self._one_sided_slopes_differ()) | self._singular(
-            unresolved=bound > np.abs(value) / 8
-        )
+        return np.asarray(np.isinf(bound) | self._one_sided_slopes_differ() | self.singular(value, bound))
 
     def _one_sided_slopes_differ(self) -> Array:
         gap, size = self._gap, np.abs(self._gap)
@@ -151,9 +150,10 @@ class Windows:
         steady = np.abs(np.diff(gap, axis=0)) < 0.15 * size[:-1]
         return np.asarray((steady[1:] & steady[:-1] & (lasts & (size > 2 * slack))[:-2]).any(axis=0))
 
-    def _singular(self, unresolved: Array) -> Array:
+    def singular(self, value: Array, bound: Array) -> Array:
         """At the finest steps the change follows a power below 1: a jump, cusp or pole."""
-        ladder, found = self.ladder, np.zeros(len(unresolved), bool)
+        ladder, found = self.ladder, np.zeros(len(value), bool)
+        unresolved = bound > np.abs(value) / 8
         log_steps = np.diff(np.log(ladder.steps[-5:]))[:, None]
         for side in (ladder.up, ladder.down):
             power = np.log(side[-4:] / side[-5:-1]) / log_steps
@@ -167,7 +167,8 @@ class Windows:
 def read(ladder: Ladder, eps: float, grain: Array | None = None) -> Slopes:
     """The best slope of every output. `grain` is noise known to be there, for each output."""
     size, dtype = ladder.level.size, ladder.up.dtype
-    slopes = Slopes(*np.empty((2, size), dtype), *np.zeros((2, size), bool))
+    (values, bounds), (kink, moved) = np.empty((2, size), dtype), np.zeros((2, size), bool)
+    slopes = Slopes(values, bounds, kink, moved)
     for start in range(0, size, _CHUNK):
         span = slice(start, start + _CHUNK)
         part = ladder.columns(span)
@@ -177,4 +178,5 @@ def read(ladder: Ladder, eps: float, grain: Array | None = None) -> Slopes:
         slopes.moved[span] = part.up.any(axis=0) | part.down.any(axis=0)
         if len(ladder.steps) >= 8:
             slopes.kink[span] = windows.kinks(value, bound)
+            slopes.jumps |= bool(kink[span].any() and windows.singular(value, bound).any())
     return slopes

@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradcheck.numerics.problem import Array
+from gradcheck.numerics.problem import Anatomy, Array
 from gradcheck.numerics.slopes import Ladder, Windows
 
-_TINY_JUMP = 2.0**-11  # of the output's whole swing
+TINY_JUMP = 2.0**-11  # of the output's whole swing
 _MOST_OUTPUTS = 1 << 15
 
 
@@ -23,7 +23,7 @@ def rounding_grain(
     eps: float,
     quantum: float,
     change: Callable[[float], Array],
-    has_steps: Callable[[], bool],
+    anatomy: Callable[[], Anatomy],
 ) -> Array:
     """The noise that the finest steps hide, for each output. `change(t)` evaluates a step."""
     grain = np.zeros_like(ladder.level)
@@ -37,12 +37,12 @@ def rounding_grain(
         steps = np.array([*part.steps, *(-step for step in part.steps)])[:, None]
         changes = np.concatenate([part.up, part.down])
         departure = np.nan_to_num(np.abs(changes - steps * value), nan=0.0, posinf=0.0)
-        left_line = departure > np.abs(steps) * (conflict / 8 + 2 * bound) + eps * part.level
+        left_line = departure > np.abs(steps) * (conflict / 8 + 2 * bound) + 8 * eps * part.level
         flat = (part.up[-1] == 0) & (part.down[-1] == 0) & (np.abs(value) <= bound)
         left_line |= flat & (departure > 0) & (changes != 0)
         onset = np.where(left_line, np.abs(steps), np.inf).argmin(axis=0)
         size = departure[onset, np.arange(len(onset))]
-        tiny = size < _TINY_JUMP * np.fmax.reduce(np.abs(changes), axis=0)
+        swing = np.fmax.reduce(np.abs(changes), axis=0)
         both_ways = part.up.any(axis=0) & part.down.any(axis=0)
         # One output alone is worth a closer look even if it moves only one way.
         doubtful = left_line.any(axis=0) & ((conflict > 0) | flat & (both_ways | (grain.size == 1)))
@@ -55,8 +55,10 @@ def rounding_grain(
                 change, start + j, float(value[j]), float(steps[onset[j], 0]), quantum
             )
         if verdict:
-            if (doubtful & ~tiny).any() and has_steps():
-                doubtful &= tiny
+            if anatomy().rounds:
+                doubtful &= size < 8 * max(eps, anatomy().eps) * swing
+            elif anatomy().has_steps:
+                doubtful &= size < TINY_JUMP * swing
             grain[start : start + len(size)] = np.where(doubtful, size / 4, 0)
     return grain
 

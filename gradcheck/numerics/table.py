@@ -61,6 +61,13 @@ class _Table:
         reach = np.where(gauge.x[self.block.span] != 0, gauge.scales.relative[self.block.span], 0)
         response = (self.size * np.where(reach > 0, reach, self.units)).max(axis=1, keepdims=True)
         self.row_scale = response / self.units
+        # Autodiff rounds at the scale of the row, or of the column within one output tensor.
+        self.neighbours = self.row_scale.copy()
+        for output in gauge.problem.outputs.blocks:
+            near = self.neighbours[output.span]
+            if output.width == 2:
+                near[...] = np.maximum(near[::2], near[1::2]).repeat(2, axis=0)
+            np.maximum(near, self.size[output.span].max(axis=0, initial=0.0) / 4, out=near)
 
     @property
     def left_out(self) -> Array:
@@ -74,7 +81,7 @@ class _Table:
         return np.where(self.kink[at] | self.skipped[at], 0, np.nan_to_num(excess, nan=np.inf))
 
     def _slack(self, column: int) -> Array:
-        return np.asarray(16 * self.gauge.eps * self.row_scale[:, column])
+        return np.asarray(16 * self.gauge.eps * self.neighbours[:, column])
 
     def _read(self, column: int, effort: Effort) -> Array:
         entry = self.block.start + column
@@ -116,7 +123,9 @@ class _Table:
             slack, scale = self._slack(column)[row], self.row_scale[row, column]
             direction = self.gauge.entry_direction(entry)
             ruling = confirm(self.gauge, cotangent, direction, float(slack), float(scale))
-            if ruling.kind == "fault":
+            if ruling.kind == "fault" and self._jumps(column):
+                self.kink[:, column] = True  # autodiff may have taken the other side's branch
+            elif ruling.kind == "fault":
                 fault = fault_at(ruling, cotangent, entry, row)
                 fault.wrong = (self._excess() > 1).any(axis=0)
                 override = float(self.gauge.override(np.array(ruling.numeric)))
@@ -135,6 +144,9 @@ class _Table:
                     self.outcome.non_finite = "kink"
             pending &= self._excess() > 1
 
+    def _jumps(self, column: int) -> bool:
+        return bool(self.gauge.columns[self.block.start + column].jumps)
+
     def summarize(self) -> None:
         outcome, left_out = self.outcome, self.left_out
         columns = left_out.any(axis=0)
@@ -149,8 +161,9 @@ class _Table:
             return
         gap = np.where(left_out, 0, np.abs(self.analytic - self.value))
         override = self.gauge.override(self.value)
-        best = np.where(signal > 0, (self.tolerance + gap) / signal, np.inf).argmin()
-        outcome.resolve(*(float(a.flat[best]) for a in (signal, gap, self.tolerance, override)))
+        needed = self.tolerance + 2 * self.bound  # a second look may find more noise
+        best = np.where(signal > 0, (needed + gap) / signal, np.inf).argmin()
+        outcome.resolve(*(float(a.flat[best]) for a in (signal, gap, needed, override)))
         excess = self._excess()
         worst = excess.argmax() if excess.any() else best
         allowed = float(self.tolerance.flat[worst] + override.flat[worst])

@@ -119,6 +119,7 @@ class _Log:
         self._results: list[Result] = []
         self._errors: list[Exception] = []
         self._failures: list[Result] = []
+        self._refused: list[Result] = []
         self._budget = _SHRINK_BUDGET
 
     def fails(self, args: Arguments) -> bool:
@@ -135,6 +136,10 @@ class _Log:
         except Exception as error:  # the example is outside the domain, unless all of them are
             self._errors.append(error)
             return False
+        if result.details.get("raised_by_library") and not all(a.size for a in _arrays(args)):
+            # Loud, and not the user's doing: empty input is outside what TensorFlow supports here.
+            self._refused.append(self._results.pop())
+            return False
         if result.verdict == Verdict.FAIL:
             self._failures.append(result)
         return result.verdict == Verdict.FAIL
@@ -142,6 +147,8 @@ class _Log:
     def conclusion(self) -> Result:
         __tracebackhide__ = True
         results = self._results
+        if not results and self._refused:
+            return amended(self._refused[0], check="search")
         if not results:
             raise self._errors[0] if self._errors else UsageError("inputs allows no example")
         tally = Counter(result.reason_code or str(result.verdict) for result in results)
@@ -152,6 +159,9 @@ class _Log:
         if unguarded:
             where = _show(min((result.args for result in unguarded), key=complexity))
             notes.append(f"notice: {NOT_FINITE_ON_KINK}, such as {where}")
+        if self._refused:
+            why = self._refused[0].findings[0].explanation
+            notes.append(f"on empty input, TensorFlow has no working gradient: {why}")
         passed = [result for result in results if result and result.right]
         passed = passed or [r for r in results if r and all(a.size for a in _arrays(r.args))]
         changes: dict[str, Any] = {}

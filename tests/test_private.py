@@ -1,0 +1,60 @@
+"""Fails first when an upgrade moves a private name that gradcheck relies on."""
+
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import gradcheck
+from gradcheck.autodiff import private
+
+
+def test_no_other_module_imports_private_api():
+    sources = Path(gradcheck.__file__).parent.rglob("*.py")
+    users = [path.name for path in sources if re.search(r"tensorflow\.python|keras\.src", path.read_text())]
+    assert users == ["private.py"]
+
+
+def test_ops_are_heard_and_can_run_again_in_float32():
+    heard, x = [], tf.constant([[1.0, 2.0]], tf.float16)
+    with private.listening_to_ops(lambda *op: heard.append(op)):
+        y = tf.matmul(x, x, transpose_b=True)
+    ((name, inputs, attrs, outputs),) = heard
+    assert name == "MatMul" and inputs[0] is x and outputs[0] is y and not private.is_stateful(name)
+    wide = [tf.cast(x, tf.float32)] * 2
+    assert private.run_op(name, wide, private.widened_attributes(name, attrs), 1)[0] == 5.0
+
+
+def test_custom_gradients_are_seen():
+    def body(x):
+        return x, lambda dy: dy
+
+    seen, decorated = [], tf.custom_gradient(body)
+    with private.around_custom_gradients(lambda run, f, *rest: seen.append(f) or run(f, *rest)):
+        decorated(tf.ones(1))
+    decorated(tf.ones(1))
+    assert seen == [body] and private.custom_gradient_body(decorated) is body
+
+
+def test_gradient_functions_are_listed_and_heard():
+    ran = []
+    with private.listening_to_gradients(ran.append):
+        gradcheck.check(tf.sin, np.ones(1))
+    assert "Sin" in ran and "Cos" not in ran and "Cos" in private.registered_gradients()
+
+
+def test_a_copied_layer_shares_nothing():
+    layer = keras.Sequential([keras.layers.Dense(2, dtype="float16"), keras.layers.Dropout(0.5)])
+    x = np.ones((1, 2), np.float32)
+    y, twin = layer(x), private.copy_layer(layer, widen=True)
+    np.testing.assert_allclose(twin(x), y, atol=2e-3)
+    assert [v.path for v in twin.variables] == [v.path for v in layer.variables]
+    twin.layers[0].bias.assign([1, 1])
+    assert twin.layers[0].compute_dtype == "float32" and not layer.layers[0].bias.numpy().any()
+
+
+def test_settings_can_be_read():
+    assert private.is_jit_compiled(tf.function(tf.sin, jit_compile=True))
+    assert {private.onednn_is_on(), private.op_determinism_is_on()} <= {True, False}
