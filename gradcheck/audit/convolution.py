@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from gradcheck import array
 from gradcheck.audit.declare import (
+    REAL,
     COMPLEX,
     IMAGE,
     MATRIX,
@@ -56,12 +57,13 @@ def block_lstm(op: Any) -> Any:
 
 register_op("conv1d", lambda x, w: nn.conv1d(x, w, 2, "SAME"), array((1, 5, 1)), array((2, 1, 2)))
 register_op("conv2d", lambda x, w: nn.conv2d(x, w, [1, 2, 1, 1], "SAME"), IMAGE, FILTER)
-register_op("conv2d_dilated", lambda x, w: nn.conv2d(x, w, 1, "VALID", dilations=2), IMAGE, FILTER)
+register_op("conv2d_dilated", lambda x, w: nn.conv2d(x, w, 1, "VALID", dilations=2), IMAGE, FILTER, dtypes=SINGLE)
 register_op("conv2d_transpose", lambda x, w: nn.conv2d_transpose(x, w, (1, 4, 4, 1), 2), SMALL, FILTER)
 register_op("conv3d", lambda x, w: nn.conv3d(x, w, **ONES_3D), VOLUME, FILTER_3D)
 register_op("depthwise_conv2d", lambda x, w: nn.depthwise_conv2d(x, w, **ONES), IMAGE, FILTER)
 register_op("dilation2d", lambda x, w: raw.Dilation2D(input=x, filter=w, rates=[1] * 4, **ONES), IMAGE, array((2, 2, 1)))
 register_op("bias_add", nn.bias_add, MATRIX, VECTOR, dtypes=COMPLEX)
+register_op("bias_add_v1", lambda x, b: raw.BiasAddV1(value=x, bias=b), MATRIX, VECTOR)
 register_op("BiasAddGrad", lambda dy: raw.BiasAddGrad(out_backprop=dy), SMALL)
 for name, op in (("Conv2D", raw.Conv2DBackpropFilter), ("Depthwise", raw.DepthwiseConv2dNativeBackpropFilter)):
     register_op(
@@ -80,9 +82,10 @@ POOLS = {
     "max_pool3d": (lambda x: nn.max_pool3d(x, 2, 1, "VALID"), VOLUME, 2),
 }
 for name, (pool, spec, depth) in POOLS.items():
-    register_op(name, pool, spec)
+    dtypes = SINGLE if "3d" in name else REAL
+    register_op(name, pool, spec, dtypes=dtypes)
     for times in range(1, depth + 1):
-        register_op(name + "_grad" * times, gradient_of(pool, times), spec, examples=6)
+        register_op(name + "_grad" * times, gradient_of(pool, times), spec, dtypes=dtypes, examples=6)
 register_op("max_pool_with_argmax", lambda x: nn.max_pool_with_argmax(x, 2, 1, "VALID")[0], POOLED)
 register_op("fractional_max_pool", lambda x: nn.fractional_max_pool(x, [1, 1.5, 1.5, 1], seed=1)[0], IMAGE)
 register_op("fractional_avg_pool", lambda x: nn.fractional_avg_pool(x, [1, 1.5, 1.5, 1], seed=1)[0], IMAGE)

@@ -22,9 +22,9 @@ PAIR = (array("m n"), array("m|1 n"))
 tnp = tf.experimental.numpy
 
 register_ops(tf.math, "negative square exp expm1 sin cos tan sinh cosh tanh", VECTOR, dtypes=COMPLEX)
-register_ops(tf.math, "asin acos atan asinh atanh log log1p", UNIT, dtypes=COMPLEX)
+register_ops(tf.math, "asin acos atan asinh atanh log1p", UNIT, dtypes=COMPLEX)
 register_ops(tf.math, "sigmoid reciprocal abs sign conj real imag angle", VECTOR, dtypes=COMPLEX)
-register_ops(tf.math, "sqrt rsqrt", POSITIVE, dtypes=COMPLEX)
+register_ops(tf.math, "sqrt rsqrt log", POSITIVE, dtypes=COMPLEX)
 register_op("acosh", tf.acosh, array("n", low=1), dtypes=COMPLEX)
 register_ops(tf.math, "erf erfc lgamma digamma log_sigmoid floor ceil round rint", VECTOR)
 register_ops(tf.math, "erfinv ndtri erfcinv", PROBABILITY)

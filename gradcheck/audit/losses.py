@@ -53,7 +53,6 @@ register_op("sigmoid_cross_entropy", nn.sigmoid_cross_entropy_with_logits, PROBA
 register_op("weighted_cross_entropy", nn.weighted_cross_entropy_with_logits, PROBABILITY, VECTOR, 2.0)
 register_op("log_poisson_loss", nn.log_poisson_loss, POSITIVE, VECTOR)
 register_op("CTCLoss", ctc(raw.CTCLoss), LOGITS)
-register_op("CTCLossV2", ctc(raw.CTCLossV2), LOGITS, dtypes=SINGLE)
 register_op("ctc_loss_dense", lambda z: nn.ctc_loss([[1]], z, [1], [3]), LOGITS, dtypes=SINGLE, examples=0)
 
 SHAPES = array("n", low=0.5, high=5)

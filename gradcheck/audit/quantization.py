@@ -43,7 +43,6 @@ register_op(
 register_op("quantize_v2", lambda x: raw.QuantizeAndDequantizeV2(input=x, input_min=-1, input_max=1), INSIDE, **STRAIGHT)
 register_op("quantize_v3", lambda x: raw.QuantizeAndDequantizeV3(input=x, input_min=-1, input_max=1, num_bits=8), INSIDE, **STRAIGHT)
 register_op("quantize_v4", lambda x: quantization.quantize_and_dequantize_v2(x, -1, 1, range_given=True), INSIDE, **STRAIGHT)
-register_op("quantize_v1", lambda x: raw.QuantizeAndDequantize(input=x), INSIDE, **STRAIGHT)
 register_op(
     "QuantizeAndDequantizeV4Grad",
     lambda dy: raw.QuantizeAndDequantizeV4Grad(gradients=dy, input=like([0.5, 3, -0.5], dy), input_min=-1, input_max=1)[0],

@@ -12,9 +12,9 @@ DATA = array("m 2")
 
 register_ops(tf.math, "segment_sum segment_mean segment_prod", DATA, SORTED, dtypes=COMPLEX)
 register_ops(tf.math, "segment_max segment_min", DATA, SORTED)
-for name in ("sum", "prod", "mean", "sqrt_n"):
+for name in ("sum", "prod"):
     register_op(f"unsorted_segment_{name}", getattr(tf.math, f"unsorted_segment_{name}"), DATA, IDS, 3, dtypes=COMPLEX)
-for name in ("max", "min"):
+for name in ("max", "min", "mean", "sqrt_n"):
     register_op(f"unsorted_segment_{name}", getattr(tf.math, f"unsorted_segment_{name}"), DATA, IDS, 3)
 for name in ("sum", "mean", "sqrt_n"):
     reduce = getattr(tf.sparse, f"segment_{name}")

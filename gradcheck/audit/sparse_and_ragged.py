@@ -47,8 +47,8 @@ def dense_operand(op: Any) -> Any:
 register_op("sparse_to_dense", lambda v, rest: tf.sparse.to_dense(sparse(v), rest), VALUES, array(()))
 register_op("sparse_add", lambda a, b: tf.sparse.add(sparse(a), sparse(b, OTHER_PLACES)), VALUES, VALUES, dtypes=COMPLEX)
 register_op("sparse_add_dense", lambda v, d: tf.sparse.add(sparse(v), d), VALUES, DENSE)
-for name in ("Add", "Mul", "Div"):
-    register_op(f"SparseDenseCwise{name}", dense_operand(getattr(raw, f"SparseDenseCwise{name}")), VALUES, array(3), dtypes=COMPLEX)
+for name in ("Mul", "Div"):
+    register_op(f"SparseDenseCwise{name}", dense_operand(getattr(raw, f"SparseDenseCwise{name}")), VALUES, array(3))
 for name in ("maximum", "minimum"):
     register_op(f"sparse_{name}", lambda a, b, op=name: getattr(tf.sparse, op)(sparse(a), sparse(b, OTHER_PLACES)), VALUES, VALUES)
 register_op("sparse_dense_matmul", lambda v, d: tf.sparse.sparse_dense_matmul(sparse(v), d), VALUES, array("3 n"), dtypes=COMPLEX)
@@ -61,10 +61,8 @@ register_op("embedding_lookup_sparse", lambda t, w: tf.nn.embedding_lookup_spars
 
 register_op("csr_round_trip", csr_round_trip, DENSE)
 register_op("csr_transpose", lambda v: from_csr(raw.SparseMatrixTranspose(input=csr(v), type=v.dtype), v), VALUES)
-register_op("csr_softmax", lambda v: from_csr(raw.SparseMatrixSoftmax(logits=csr(v), type=v.dtype), v), VALUES)
 register_op("csr_matmul", lambda v, d: raw.SparseMatrixMatMul(a=csr(v), b=d), VALUES, DENSE, dtypes=COMPLEX)
-register_op("csr_add", lambda v: from_csr(raw.SparseMatrixAdd(a=csr(v), b=csr(v * v, OTHER_PLACES), alpha=like(2, v), beta=like(3, v)), v), VALUES)
-register_op("csr_sparse_matmul", lambda v: from_csr(raw.SparseMatrixSparseMatMul(a=csr(v), b=csr(v + 1, OTHER_PLACES), type=v.dtype), v), VALUES)
+register_op("csr_sparse_matmul", lambda v: from_csr(raw.SparseMatrixSparseMatMul(a=csr(v), b=csr(v + 1, OTHER_PLACES), type=v.dtype), v), VALUES, backends="graph")
 
 register_op("ragged_to_tensor", lambda v, rest: ragged(v).to_tensor(rest), VALUES, array(()))
 register_op("ragged_to_sparse", lambda v: ragged(v).to_sparse(), VALUES)

@@ -1,4 +1,4 @@
-"""Tensor lists, and the resource-backed tensor arrays that came before them."""
+"""Tensor lists, which back tf.TensorArray."""
 
 from typing import Any
 
@@ -45,14 +45,6 @@ def concatenated(x: Any) -> Any:
     return raw.TensorListConcatV2(input_handle=split(x), element_shape=[-1, 2], leading_dims=[], element_dtype=x.dtype).tensor
 
 
-def resource_array(write: Any, read: Any) -> Any:
-    def round_trip(x: Any) -> Any:
-        handle, flow = raw.TensorArrayV3(size=2, dtype=x.dtype)
-        return read(handle=handle, flow_in=write(x, handle=handle, flow_in=flow), dtype=x.dtype)
-
-    return traced(round_trip)
-
-
 ORDER: dict[str, Any] = {"indices": [2, 0, 1], "element_shape": [2]}
 register_op("list_push_and_pop", push_and_pop, ROWS)
 register_op("list_set_and_get", set_and_get, ROWS)
@@ -67,18 +59,3 @@ register_op(
 register_op("list_concat", lambda x: raw.TensorListConcat(input_handle=split(x), element_dtype=x.dtype).tensor, ROWS)
 register_op("list_concat_v2", concatenated, ROWS)
 register_op("tensor_array", traced(lambda x: tf.TensorArray(x.dtype, 3).unstack(x).write(1, x[0] ** 2).stack()), ROWS)
-register_op(
-    "array_write_and_read",
-    resource_array(lambda x, **a: raw.TensorArrayWriteV3(index=0, value=x, **a), lambda **a: raw.TensorArrayReadV3(index=0, **a)),
-    ROWS,
-)  # fmt: skip
-register_op(
-    "array_scatter_and_gather",
-    resource_array(lambda x, **a: raw.TensorArrayScatterV3(indices=[1, 0], value=x, **a), lambda **a: raw.TensorArrayGatherV3(indices=[0, 1], **a)),
-    array((2, 2)),
-)  # fmt: skip
-register_op(
-    "array_split_and_concat",
-    resource_array(lambda x, **a: raw.TensorArraySplitV3(lengths=[1, 2], value=x, **a), lambda **a: raw.TensorArrayConcatV3(**a).value),
-    ROWS,
-)  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -138,14 +139,23 @@ class Mirror:
         self.stand_ins = {id(c): v for v in variables for c in copies_of(v) if c is not v}
         self._own_state = State()
         if not self.stand_ins and (layer := layer_of(self.fn)) is not None:
-            batch.call.state.restore()
-            with strategy.scope():
-                clone = copy_layer(layer)
-            self.fn = with_layer(self.fn, clone)
-            pairs = zip(layer.variables, clone.variables, strict=True)
-            self.stand_ins = {id(unwrap(old)): unwrap(new) for old, new in pairs}
-            self._own_state.add(clone.variables)
+            self._mirror(layer)
         self._run = tf.function(self._on_replicas, autograph=False) if compiled else self._on_replicas
+
+    def _mirror(self, layer: Any) -> None:
+        """Stands a mirrored copy in for the layer, unless a closure ties it to the original."""
+        call = self.batch.call
+        call.state.restore()
+        with self.strategy.scope():
+            clone = copy_layer(layer)
+        self._own_state.add(clone.variables)
+        pairs = zip(layer.variables, clone.variables, strict=True)
+        stand_ins = {id(unwrap(old)): unwrap(new) for old, new in pairs}
+        (args, kwargs), fn = call.arguments({}), with_layer(self.fn, clone)
+        with tf.GradientTape() as tape, contextlib.suppress(Exception):
+            fn(*args, **kwargs)
+        if not any(id(variable) in stand_ins for variable in tape.watched_variables()):
+            self.fn, self.stand_ins = fn, stand_ins
 
     @staticmethod
     def strategy_for(call: Call, replicas: int) -> Any:

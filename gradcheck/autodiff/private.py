@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -167,7 +167,13 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     except Exception:
         while len(memo) > known:
             memo.popitem()
-        return value
+    # Keras's tracking containers do not survive copying, though their contents do.
+    if isinstance(value, Mapping):
+        return {key: _copied(item, memo) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        items = [_copied(item, memo) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
 
 
 def _copy_variable(variable: Any, widen: bool) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +13,14 @@ import tensorflow as tf
 
 from gradcheck.autodiff.backends import Derivative, Engine, random_like
 from gradcheck.autodiff.call import Call, Program, bind
+from gradcheck.autodiff.flat import FlatProblem, UnsupportedError
 from gradcheck.autodiff.private import NARROW
 from gradcheck.autodiff.rounding import NarrowRun
 from gradcheck.autodiff.runs import Slot, gradient_slots, or_zeros
 from gradcheck.autodiff.steps import recording
 from gradcheck.autodiff.twins import NoTwinError, computes_in, narrow_dtype, numpy_dtype, widened
 from gradcheck.checks.comparison import Pair, last_places, tally
-from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive, merge
+from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, conclude, inconclusive, merge
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -115,6 +117,8 @@ def compare_with_twin(
             "such as 'mixed_float16'",
         )
     dtype = max(types, key=lambda name: epsilon(numpy_dtype(name)))
+    if "reverse" in modes and (broken := _unusable_gradients(call, backend)) is not None:
+        return broken
     results = [_Trial(call, twin, backend, mode, mode, slack, seed).judge(dtype) for mode in modes]
     if order == 2 and all(results):
         for inner, outer in itertools.product(modes, repeat=2):
@@ -131,6 +135,16 @@ def compare_with_twin(
         details = {**result.details, "ulps": error, "allowed_ulps": allowed}
         return amended(result, details=details, notes=[note, *result.notes])
     return result
+
+
+def _unusable_gradients(call: Call, backend: str) -> Result | None:
+    """A failure, if the 16-bit backward pass has the wrong shape or type, or raises."""
+    problem = FlatProblem(call, backend, "reverse")
+    with contextlib.suppress(UnsupportedError):  # the comparison reports that
+        problem.first_derivative(np.ones(problem.outputs.size, problem.outputs.dtype))
+        if any(defect.cause != "missing" for defect in problem.defects.values()):
+            return conclude(problem, [], "reverse", exhaustive=False)
+    return None
 
 
 class _Trial:
@@ -185,7 +199,7 @@ class _Trial:
             except Exception as error:
                 return cannot_run(f"in {self.label} mode, backend '{self.engine.backend}'", error)
             run = self._record(seeds)
-            if doubt := self._doubt(expected, seeds):
+            if (doubt := self._doubt(expected, seeds)) is not None:
                 return doubt
             pairs.append(self._pairs(run, actual, expected))
         labels, limit = (self.dtype, "float32"), _WORST_RESOLUTION[self.dtype]
