@@ -171,7 +171,7 @@ def test_a_ragged_last_batch_leaves_every_copy_finite(kind, name):
     """Z5, where each shard has statistics of its own."""
     copies, expected = train_on_ragged_batches(kind, name, 100)
     expect_values(np.isfinite(copies), np.ones_like(copies, bool), backend="function")
-    np.testing.assert_allclose([copy[:3] for copy in copies], [expected[:3]] * len(copies), atol=0.05)
+    np.testing.assert_allclose([copy[:3] for copy in copies], [expected[:3]] * len(copies), 0.01, 1e-3)
     assert (np.abs(np.array(copies) - START) > 1e-2).all()
 
 

@@ -34,8 +34,8 @@ def extractor(sizes, strides, rates, padding="SAME"):
     return image_patches if len(sizes) == 4 else volume_patches
 
 
-def small(window, dtype="float64", batch=1):
-    return uniform(batch, *(3, 2, 2)[: len(WINDOWS[window][0])], 1, dtype=dtype)
+def small(window, dtype="float64"):
+    return uniform(1, *(3, 2, 2)[: len(WINDOWS[window][0])], 1, dtype=dtype)
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
@@ -71,7 +71,8 @@ def test_second_order_and_forward_mode(window):
 @known_fault("the gradient of patch extraction raises on an empty batch")
 @each_kind
 def test_empty_batch(window):
-    expect_pass(gradcheck.check(extractor(*WINDOWS[window]), small(window, batch=0)))
+    empty = uniform(0, *small(window).shape[1:-1], 3)
+    expect_pass(gradcheck.check(extractor(*WINDOWS[window]), empty))
 
 
 @pytest.mark.parametrize("backend", ["eager", "graph"])

@@ -42,7 +42,6 @@ for kind, op in OPS.items():
         name=f"scatter_{kind}".replace("scatter_scatter", "scatter"),
         inputs=[array("m n"), indices("k 1", below="m", repeats=kind != "update"), array("k n")],
         order=2,
-        modes=["reverse", "forward"],
         dtypes=["float16", "bfloat16", "float64"],
         backends=["eager"],
         examples=6,
@@ -84,6 +83,11 @@ def test_repeated_indices(kind):
     tensor, places, updates = example(2, 1, 2, repeated=True)
     updates[-1] = [0.01, 0.99]  # so that the repeat wins once in both min and max
     expect_right(kind, (tensor, places, updates))
+
+
+@each_op
+def test_forward_mode(kind):
+    expect_right(kind, example(2, 1, 2), modes=["forward"])
 
 
 @each_op

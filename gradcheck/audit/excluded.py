@@ -26,6 +26,7 @@ _REASONS = {
         TensorArrayConcatV3 TensorArrayGatherV3 TensorArrayReadV3 TensorArrayScatterV3
         TensorArraySplitV3 TensorArrayWriteV3
     """,
+    "a hook of the version 1 debugger, which must be attached": "DebugGradientIdentity",
     "its output is an integer, so no gradient ever reaches it": "ArgMax ArgMin",
     "its gradient function raises on purpose": "PreventGradient SparseDenseCwiseAdd",
     "its gradient function cannot be called: see the known faults": """

@@ -93,7 +93,10 @@ REPEATED = "at repeated eigenvalues or singular values, terms between them are d
 special("eigh", REPEATED, 2 * np.eye(2))
 special("svd", REPEATED, 2 * np.eye(3, 2))
 special("pinv", REPEATED, np.zeros((3, 2)))
-special("fresnel_cos fresnel_sin", "the value is constant beyond 36974, but the gradient still oscillates", [40000.5])
+special(
+    "max_pool3d", "every entry within 1e-5 of the maximum gets the gradient",
+    np.arange(12.0).reshape(1, 2, 3, 2, 1) / 2**20,
+)  # fmt: skip
 
 # NaN where the function is smooth
 special("tnp_vander", "NaN at zero, from the power 0 ** 0", [0.0])

@@ -92,7 +92,6 @@ register_op("check_numerics_v2", lambda x: raw.CheckNumericsV2(tensor=x, message
 register_op("placeholder_with_default", traced(lambda x: raw.PlaceholderWithDefault(input=x, shape=[3])), array(3))
 register_op("print", lambda x: raw.Print(input=x, data=[x], first_n=0), VECTOR)
 register_op("debug_identity", lambda x: raw.DebugIdentityV2(input=x), VECTOR)
-register_op("debug_gradient_identity", lambda x: raw.DebugGradientIdentity(input=x, name="gradient_debug_x"), VECTOR, backends="graph", examples=0)
 
 
 def embedding(dtype: Any) -> Any:

@@ -139,7 +139,8 @@ def tally(
     sound = [s for s in sound if (s[0].slot.name, s[0].slot.kind) not in findings]
     reach, measured, zero = _resolutions(sound)
     worst_first = sorted(findings.values(), key=lambda f: (-f.error, -severity(f)))
-    closest = max((a for _, a, _ in sound), key=lambda a: (severity(a), a.tolerance), default=None)
+    scaled = [a for pair, a, _ in sound if not (pair.slot.is_gradient and pair.slot.name in zero)]
+    closest = max(scaled, key=lambda a: (severity(a), a.tolerance), default=None)
     worst = worst_first[0] if findings else closest
     left_out = sum(pair.left_out for pair in pairs)
     fields: dict[str, Any] = {

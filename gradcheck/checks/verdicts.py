@@ -62,7 +62,8 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
     zero = [o for o in sound if o.zero and o.compared and not o.non_finite]
     counted = [o for o in sound if not o.suspect and not any(o is other for other in zero)]
     right = [o for o in counted if o.measured_resolution <= WORST_RESOLUTION and not o.non_finite]
-    closest = max(outcomes, key=lambda o: (severity(o), o.tolerance), default=None)
+    # A gradient that is zero has no scale to give an error against.
+    closest = max(right or outcomes, key=lambda o: (severity(o), o.tolerance), default=None)
     worst = findings[0] if findings else closest
     fields: dict[str, Any] = {
         "error": worst.error if worst else 0.0,
@@ -74,7 +75,10 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
         "right": [outcome.block.name for outcome in right],
         "zero": [outcome.block.name for outcome in zero],
         "notes": [_left_out_note(outcome) for outcome in outcomes if outcome.left_out],
-        "details": {"resolution_of_right": max((o.resolution for o in right), default=0.0)},
+        "details": {
+            "resolution_of_right": max((o.resolution for o in right), default=0.0),
+            "largest_error": max((o.largest_error for o in right), default=0.0),
+        },
     }
     if findings:
         if sum(defect.raised_by_library for defect in problem.defects.values()) == len(findings):
@@ -187,6 +191,7 @@ def merge(results: Sequence[Result]) -> Result:
     right = [name for name in union("right") if name not in wrong]
     reach = [r.details.get("resolution_of_right", r.resolution) for r in results if r.right]
     details = {key: value for result in (*others, worst) for key, value in result.details.items()}
+    details["largest_error"] = max(r.details.get("largest_error", r.error) for r in results)
     unheard = [r.reason for r in others if r.reason and r.reason != worst.reason]
     return amended(
         worst,

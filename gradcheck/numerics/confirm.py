@@ -8,13 +8,19 @@ from typing import Literal
 
 import numpy as np
 
-from gradcheck.numerics.directions import Direction, signed_weights
-from gradcheck.numerics.gauge import Gauge, projection
+from gradcheck.numerics.directions import Direction
+from gradcheck.numerics.excuses import (
+    autodiff_doubt,
+    cancelled,
+    jitter_effect,
+    slopes_add,
+    too_rough,
+)
+from gradcheck.numerics.gauge import Gauge
 from gradcheck.numerics.problem import Array, peak
-from gradcheck.numerics.slopes import Ladder, Windows, extrapolation_weights
+from gradcheck.numerics.slopes import Ladder, Windows
 from gradcheck.numerics.staircase import TINY_JUMP
 
-_LOST_BESIDE_ONE = 2.0**-48
 _MOST_AUTODIFF_NOISE = 1e-3  # of the gradient's scale; more than this is a fault in itself
 
 
@@ -53,7 +59,10 @@ def confirm(
         return ruling
     if finite and grain[0] and (plain := _without_grain(gauge, ladder, grain, analytic, slack)):
         return plain
-    if finite and _saturated(ladder, direction, max(abs(analytic), abs(numeric))):
+    if finite and (
+        cancelled(gauge, ladder, direction.unit, analytic, numeric)
+        or too_rough(windows, direction, analytic)
+    ):
         ruling.tolerance += gap
         return ruling
     if not finite and abs(numeric) > float(np.finfo(gauge.problem.inputs.dtype).max) / 16:
@@ -71,8 +80,8 @@ def confirm(
         ruling.kind = "kink"
         return ruling
     if finite:
-        doubt = _autodiff_doubt(gauge, cotangent, direction, analytic, finest_steps(gap / 3), gap)
-        near, far = (_jitter_effect(gauge, cotangent, direction, analytic, k) for k in (4, 1024))
+        doubt = autodiff_doubt(gauge, cotangent, direction, analytic, finest_steps(gap / 3), gap)
+        near, far = (jitter_effect(gauge, cotangent, direction, analytic, k) for k in (4, 1024))
         # An effect that grows with the jitter is conditioning; noise or a jump stays the same.
         smooth = far > 16 * near
         extra = 4 * near if smooth and near > min(abs(numeric), abs(analytic)) / 8 else 0.0
@@ -104,104 +113,6 @@ def _without_grain(
     return None
 
 
-def _saturated(ladder: Ladder, direction: Direction, slope: float) -> bool:
-    """Deep in an exponential tail, autodiff forms the slope as a difference of numbers near 1."""
-    swing = max(peak(ladder.up), peak(ladder.down))
-    return slope < _LOST_BESIDE_ONE and slope * direction.unit < _LOST_BESIDE_ONE * swing
-
-
-def _jitter_effect(
-    gauge: Gauge, cotangent: Array, direction: Direction, analytic: float, places: int
-) -> float:
-    """How far autodiff's value moves when every input moves by some last places."""
-    own = np.where(gauge.scales.movable, gauge.x, 0)
-    points = (gauge.at(own * signed_weights(gauge.rng, own.size), places * gauge.problem.inputs.eps) for _ in range(3))
-    return peak(np.array([gauge.analytic(cotangent, direction.vector, x) - analytic for x in points]))
-
-
 def _override(gauge: Gauge, cotangent: Array, direction: Direction, numeric: float) -> float:
     entries = float(np.abs(cotangent).sum() * np.abs(direction.vector).sum()) if gauge.atol else 0
     return gauge.atol * entries + gauge.rtol * abs(numeric)
-
-
-def slopes_add(
-    gauge: Gauge,
-    cotangent: Array,
-    direction: Direction,
-    slope: float,
-    step: float,
-    threshold: float,
-    edges_count: bool,
-) -> bool:
-    """Whether the slope along `direction` stays the same while the other entries move too.
-
-    At a tie it need not: the median of (1, 1, 1) has slope 0 in every entry, from both sides.
-    """
-    project, vector = projection(cotangent, gauge.y), direction.vector
-    others = np.minimum(gauge.scales.even / direction.unit, 16 * peak(vector))
-    others *= gauge.scales.movable
-    if direction.entry is not None:
-        others[direction.entry] = 0
-
-    def deviation(aside: Array, t: float) -> float:
-        ends = [
-            project(gauge.problem.evaluate(gauge.at(aside + s * vector, t))) for s in (1, -1)
-        ]
-        return (ends[0] - ends[1]) / (2 * t) - slope
-
-    step = max(step, 256 * direction.quantum)
-    threshold = max(threshold, 8 * abs(slope) * direction.quantum / step)
-    patterns = [signed_weights(gauge.rng, vector.size) / 2 for _ in range(3)]
-    patterns[0] = np.abs(patterns[0])
-    if direction.entry is not None:  # breaks ties by position, as sorting and selection ops do
-        patterns.append(np.where(np.arange(vector.size) < direction.entry, -2, 2).astype(vector.dtype))
-    for aside in (others * pattern for pattern in patterns):
-        for t in (step, -step):
-            first = deviation(aside, t)
-            if math.isnan(first) and edges_count:
-                return False
-            # Curvature grows with the step and noise shrinks with it; a kink does neither.
-            if abs(first) > threshold and all(
-                abs(deviation(aside, factor * t) - first) < 0.25 * abs(first) for factor in (2, 5)
-            ):
-                return False
-    return True
-
-
-@dataclass(frozen=True)
-class _Doubt:
-    size: float
-    narrow_feature: bool
-
-
-def _autodiff_doubt(
-    gauge: Gauge, cotangent: Array, direction: Direction, analytic: float, steps: Array, gap: float
-) -> _Doubt:
-    """How much autodiff's own value varies within the steps that contradict it.
-
-    It varies if it is noisy, or if the function has a feature too narrow and low to measure.
-    """
-
-    def near(t: float) -> float:
-        return gauge.analytic(cotangent, direction.vector, gauge.at(direction.vector, t))
-
-    up, down = (np.array([near(sign * step) for step in steps]) for sign in (1, -1))
-    mean, weights = (up + down) / 2, extrapolation_weights(steps)
-    lower_order = np.concatenate([[0], extrapolation_weights(steps[1:])])
-    size = max(
-        abs(weights @ mean - analytic),
-        2 * abs((weights - lower_order) @ mean),
-        2 * abs((weights - lower_order) @ ((up - down) / steps)) * steps[2],
-    )
-    if not math.isfinite(size):
-        return _Doubt(0.0, False)
-    closest = max(4 * direction.quantum, steps[2] * 2.0**-20)
-    if direction.entry is not None and gauge.x[direction.entry] == 0:
-        # Any closer to zero, and the function may not tell the point from the user's own.
-        closest = max(closest, 4 * gauge.eps * direction.unit)
-    narrow = (
-        size > gap / 8
-        and closest < steps[2] / 4
-        and all(abs(near(t) - analytic) < gap / 8 for t in (closest, -closest))
-    )
-    return _Doubt(float(size), bool(narrow))

@@ -28,10 +28,13 @@ def _powers_of_two(values: Array) -> Array:
 
 def signed_weights(rng: np.random.Generator, size: int) -> Array:
     """Random values of either sign, with four mantissa bits and magnitudes in [0.5, 1)."""
-    noise = rng.bit_generator.random_raw(-(-size // 2)).view(np.uint32)[:size]
-    noise &= np.uint32(0x80700000)
-    noise |= np.uint32(0x3F000000)
-    return np.asarray(noise.view(np.float32))
+    # Widening a signed byte copies its sign into the top bit; the shift leaves a mantissa.
+    noise = rng.bit_generator.random_raw(-(-size // 8)).view(np.int8)[:size].astype(np.int32)
+    noise <<= 20
+    bits = noise.view(np.uint32)
+    bits &= np.uint32(0x80700000)
+    bits |= np.uint32(0x3F000000)
+    return np.asarray(bits.view(np.float32))
 
 
 @dataclass(frozen=True)

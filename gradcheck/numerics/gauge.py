@@ -78,8 +78,9 @@ class Gauge:
     def slopes(self, direction: Direction, effort: Effort) -> Slopes:
         """The slope of every output along `direction`."""
 
-        def change(step: float) -> Array:
-            return np.asarray(self.problem.evaluate(self.at(direction.vector, step)) - self.y)
+        def change(step: float, out: Array | None = None) -> Array:
+            moved = self.problem.evaluate(self.at(direction.vector, step))
+            return np.asarray(np.subtract(moved, self.y, out=out))
 
         if effort == Effort.QUICK:
             return read(_climb(direction.quick_steps(self.eps), change, self.level), self.eps)
@@ -92,8 +93,9 @@ class Gauge:
         """The full ladder of one weighted sum of outputs, and the noise that it hides."""
         project = projection(cotangent, self.y)
 
-        def change(step: float) -> Array:
-            return np.array([project(self.problem.evaluate(self.at(direction.vector, step)))])
+        def change(step: float, out: Array | None = None) -> Array:
+            total = project(self.problem.evaluate(self.at(direction.vector, step)))
+            return np.asarray(np.positive([total], out=out))
 
         level = np.array([norm(cotangent * self.y)])
         ladder = _climb(direction.full_steps(), change, level, direction.quantum)
@@ -124,7 +126,10 @@ class Gauge:
         one seems to have none, and either would otherwise take all the weight.
         """
         typical = typical_bound(bound, usable & moved) or typical_bound(bound, usable) or 1.0
-        weights = np.where(usable, typical / np.maximum(bound, typical), 0)
+        weights = np.fmax(bound, typical)
+        np.divide(typical, weights, out=weights)
+        if not usable.all():
+            weights[~usable] = 0
         weights *= signed_weights(self.rng, weights.size)
         return weights.astype(self.problem.outputs.dtype, copy=False)
 
@@ -162,9 +167,10 @@ def projection(cotangent: Array, base: Array) -> Callable[[Array], float]:
 
 
 def _climb(
-    steps: tuple[float, ...], change: Callable[[float], Array], level: Array, quantum: float = 0.0
+    steps: tuple[float, ...], change: Callable[..., Array], level: Array, quantum: float = 0.0
 ) -> Ladder:
     up, down = np.empty((2, len(steps), level.size), level.dtype)
     for row, step in enumerate(steps):
-        up[row], down[row] = change(step), change(-step)
+        change(step, up[row])
+        change(-step, down[row])
     return Ladder(steps, up, down, level, quantum)

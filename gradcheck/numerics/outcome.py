@@ -37,6 +37,7 @@ class Outcome:
     error: float = 0.0
     tolerance: float = 0.0
     scale: float = 0.0
+    largest_error: float = 0.0  # which may be far from failing
     compared: bool = False
     zero: bool = False
     suspect: bool = False  # disagrees like other inputs that were confirmed wrong
@@ -50,6 +51,7 @@ class Outcome:
         """Keeps the comparison that came closest to failing."""
         if not (scale > 0 and 0 < tolerance < math.inf):
             return
+        self.largest_error = max(self.largest_error, error / scale)
         if not self.tolerance or not error / tolerance <= self.error / self.tolerance:
             self.error, self.tolerance, self.scale = error / scale, tolerance / scale, scale
 

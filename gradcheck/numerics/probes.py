@@ -17,7 +17,6 @@ from gradcheck.numerics.gauge import Effort, Gauge, sparse_dot, typical_bound
 from gradcheck.numerics.locate import fault_at, narrow_cotangent, narrow_direction
 from gradcheck.numerics.outcome import Outcome
 from gradcheck.numerics.problem import Array, Block, norm, peak, thinned
-from gradcheck.numerics.slopes import Slopes
 
 # Inputs that are traced to an entry. In a model, one fault spoils every tensor upstream of it.
 _MOST_LOCATED, _MOST_LOCATED_IN_A_MODEL = 8, 3
@@ -53,10 +52,8 @@ class Probe:
         if typical:
             usable &= slopes.bound <= np.maximum(1e-2 * np.abs(slopes.value), 1e3 * typical)
         self.usable = usable
-        self.slopes = Slopes(
-            np.where(usable, slopes.value, 0), np.where(usable, slopes.bound, 0), slopes.kink,
-            slopes.moved,
-        )  # fmt: skip
+        if not usable.all():
+            slopes.value[~usable] = slopes.bound[~usable] = 0
 
     def cotangent(self) -> Array:
         return self.gauge.cotangent(self.slopes.bound, self.usable, self.slopes.moved)
@@ -171,7 +168,8 @@ class Prober:
         if gradient is None:
             gradient = gauge.problem.pull(guide, gauge.x)
         weights = signed_weights(gauge.rng, moving.size)
-        weights = np.where(gradient != 0, np.copysign(weights, gradient), weights) * moving
+        np.copysign(weights, gradient, out=weights, where=gradient != 0, casting="same_kind")
+        weights *= moving
         direction = gauge.scales.along(weights, gauge.scales.relative, 1 / power_of_two(crowd))
         second = Probe(gauge, direction, effort, self.excluded)
         aligned = np.copysign(second.cotangent(), guide) * -128

@@ -86,7 +86,8 @@ def _suffix(ufunc: np.ufunc, rows: Array) -> Array:
 
 def _finer_noise(residual: Array) -> Array:
     """For each window, the largest residual of the finer ones; the last few share theirs."""
-    count = len(residual)
+    if (count := len(residual)) == 2:
+        return residual[1:]
     last = count - 1 if count < 6 else count - 3
     return np.asarray(_suffix(np.maximum, residual)[np.minimum(np.arange(count) + 1, last)])
 
@@ -108,23 +109,35 @@ class Windows:
         )
         odd, even = ladder.up - ladder.down, ladder.up + ladder.down
         outside = None
-        if not np.isfinite(odd.sum() + even.sum()):
+        if not np.isfinite(odd).all():
             outside = _suffix(np.logical_or, ~(np.isfinite(odd) & np.isfinite(even)))
             odd, even = np.where(outside, 0, odd), np.where(outside, 0, even)
         value, self._gap = slope @ odd, gap @ even
         truncated, gapped = np.abs(truncation @ odd), np.abs(self._gap)
-        rounding = (np.abs(odd[2:]) + np.abs(even[2:]) + ladder.level) * (eps / 4)
-        self._floor = np.maximum(rounding, grain + np.finfo(dtype).tiny * 16)
+        self._floor = floor = np.abs(odd[2:])
+        floor += np.abs(even[2:])
+        floor += ladder.level
+        floor *= eps / 4
+        np.maximum(floor, grain + np.finfo(dtype).tiny * 16, out=floor)
         self._odd_residual = truncated / truncation_gain
         noise = _finer_noise(np.maximum(self._odd_residual, gapped / self._gap_gain))
-        bound = np.maximum(noise, self._floor) * (_SAFETY * slope_gain)
-        bound += 2 * truncated + 1.5 * gapped + (4 * eps) * np.abs(value)
+        bound = np.maximum(noise, floor)
+        bound *= _SAFETY * slope_gain
+        for term, weight in ((truncated, 2), (gapped, 1.5), (np.abs(value), 4 * eps)):
+            term *= weight
+            bound += term
         if outside is not None:
             bound[outside[:-2]] = np.inf
-        self.value, self.bound = value / first, bound / first
+        value /= first
+        bound /= first
+        self.value, self.bound = value, bound
 
     def best(self) -> tuple[Array, Array]:
         """The tightest estimate that no finer window contradicts."""
+        if len(self.value) == 2 and not self.ladder.quantum:  # the same, in fewer passes
+            (value, fine), (bound, fine_bound) = self.value, self.bound
+            coarse = (bound <= fine_bound) & (np.abs(value - fine) <= bound + _VETO * fine_bound)
+            return np.where(coarse, value, fine), np.where(coarse, bound, fine_bound)
         # Within a few last places of the input, rounding can look like a steady, other slope.
         grainy = 4 * self.ladder.quantum / np.array(self.ladder.steps[2:], self.value.dtype)
         reach = _VETO * self.bound + grainy[:, None] * np.abs(self.value)
@@ -132,9 +145,6 @@ class Windows:
         high = _suffix(np.minimum, self.value + reach)
         trusted = (self.value + self.bound >= low) & (self.value - self.bound <= high)
         bounds = np.where(trusted, self.bound, np.inf)
-        if len(bounds) == 2:
-            coarse = bounds[0] <= bounds[1]
-            return np.where(coarse, self.value[0], self.value[1]), np.minimum(*bounds)
         chosen = (bounds.argmin(axis=0), np.arange(bounds.shape[1]))
         return self.value[chosen], bounds[chosen]
 
@@ -175,7 +185,7 @@ def read(ladder: Ladder, eps: float, grain: Array | None = None) -> Slopes:
         windows = Windows(part, eps, 0.0 if grain is None else grain[span])
         value, bound = windows.best()
         slopes.value[span], slopes.bound[span] = value, bound
-        slopes.moved[span] = part.up.any(axis=0) | part.down.any(axis=0)
+        slopes.moved[span] = ((part.up != 0) | (part.down != 0)).any(axis=0)
         if len(ladder.steps) >= 8:
             slopes.kink[span] = windows.kinks(value, bound)
             slopes.jumps |= bool(kink[span].any() and windows.singular(value, bound).any())

@@ -168,6 +168,7 @@ class _Table:
         worst = excess.argmax() if excess.any() else best
         allowed = float(self.tolerance.flat[worst] + override.flat[worst])
         outcome.record(float(gap.flat[worst]), allowed, peak(signal))
+        outcome.largest_error = peak(gap) / (peak(signal) or np.inf)
         silent = ((np.abs(self.value) <= self.tolerance) | left_out).all()
         quiet = peak(np.where(left_out, 0, self.bound) * self.units) <= 1e-2 * max(
             peak(self.gauge.level), peak(self.units)

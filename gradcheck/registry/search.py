@@ -181,12 +181,15 @@ class _Log:
                 "reason_code": chosen.reason_code or "unsupported",
                 "reason": f"only {len(passed)} of {count} examples could be judged: {why}",
             }
+        details = {**chosen.details, "examples": dict(tally)}
+        if "resolution" in changes:
+            details["resolution_of_right"] = changes["resolution"]
         return amended(
             chosen,
             check="search",
             notes=notes,
             evaluations=sum(result.evaluations for result in results),
-            details={**chosen.details, **({"resolution_of_right": 0} if changes else {}), "examples": dict(tally)},
+            details=details,
             **changes,
         )
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
-from gradcheck.report.entries import STATUSES, Entry, Report, headroom, status
+from gradcheck.report.entries import STATUSES, Entry, Report, finite, headroom, status
 from gradcheck.text import listing, short
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -50,13 +50,17 @@ def _round_up(value: float) -> float:
     return next(v for k in (1, 2, 5, 10) if (v := float(f"{k}e{exponent}")) >= value)
 
 
+def _largest_error(entry: Entry) -> float:
+    return max(entry["error"] or 0.0, finite((entry.get("details") or {}).get("largest_error")) or 0.0)
+
+
 def recommendations(report: Report) -> list[dict[str, Any]]:
     """For each op and dtype, bounds that hold every passing error with a margin."""
     exact = ("determinism", "no_gradient")
     passed = [e for e in report["results"] if e["verdict"] == "pass" and e["check"] not in exact]
     rows = []
     for (op, dtype), entries in sorted(grouped(passed, lambda e: (e["op"], e["dtype"])).items()):
-        errors = [max(entry["error"] or 0.0, last_place(dtype)) for entry in entries]
+        errors = [max(_largest_error(entry), last_place(dtype)) for entry in entries]
         scales = [entry.get("scale") or 1.0 for entry in entries]
         rtol = _round_up(_MARGIN * max(errors))
         atol = _round_up(_MARGIN * max(e * s for e, s in zip(errors, scales, strict=True)))

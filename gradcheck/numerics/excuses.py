@@ -1,0 +1,136 @@
+"""Innocent explanations for autodiff and finite differences disagreeing on one slope."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradcheck.numerics.directions import Direction, signed_weights
+from gradcheck.numerics.gauge import Gauge, projection
+from gradcheck.numerics.problem import Array, peak
+from gradcheck.numerics.slopes import Ladder, Windows, extrapolation_weights
+
+_LOST_BESIDE_ONE = 2.0**-48
+_TOO_ROUGH = 2.0**-10  # more than this share of an output is structure, not rounding
+
+
+def too_rough(windows: Windows, direction: Direction, analytic: float) -> bool:
+    """The function changes wildly between steps, and no step before that contradicts autodiff.
+
+    Coarse steps then give a slope near zero whatever the true one is.
+    """
+    ladder, value, bound = windows.ladder, windows.value[:, 0], windows.bound[:, 0]
+    scale = max(float(ladder.level[0]), min(abs(analytic), 1) * direction.unit)
+    smooth = bound * np.array(ladder.steps[2:]) <= _TOO_ROUGH * scale
+    best, best_bound = (float(a[0]) for a in windows.best())
+    if best_bound < abs(best) / 2 or (bound[smooth] <= best_bound).any():
+        return False
+    return not (np.abs(value - analytic) > 8 * bound)[smooth].any()
+
+
+def cancelled(gauge: Gauge, ladder: Ladder, unit: float, analytic: float, numeric: float) -> bool:
+    """Autodiff formed a tiny slope as the difference of two numbers near 1."""
+    if analytic:
+        numerator, denominator = abs(analytic).as_integer_ratio()
+        lowest_bit = (numerator & -numerator) / denominator
+        if abs(analytic - numeric) <= 2 * lowest_bit <= 8 * gauge.eps:
+            return True
+    # Deep in an exponential tail nothing is left of it. A complex output's size is its modulus.
+    paired = any(block.width == 2 for block in gauge.problem.outputs.blocks)
+    swing = max(peak(ladder.up), peak(ladder.down), peak(gauge.level) * paired)
+    slope = max(abs(analytic), abs(numeric))
+    return slope < _LOST_BESIDE_ONE and slope * unit < _LOST_BESIDE_ONE * swing
+
+
+def jitter_effect(
+    gauge: Gauge, cotangent: Array, direction: Direction, analytic: float, places: int
+) -> float:
+    """How far autodiff's value moves when every input moves by some last places."""
+    own = np.where(gauge.scales.movable, gauge.x, 0)
+    points = (gauge.at(own * signed_weights(gauge.rng, own.size), places * gauge.problem.inputs.eps) for _ in range(3))
+    return peak(np.array([gauge.analytic(cotangent, direction.vector, x) - analytic for x in points]))
+
+
+def slopes_add(
+    gauge: Gauge,
+    cotangent: Array,
+    direction: Direction,
+    slope: float,
+    step: float,
+    threshold: float,
+    edges_count: bool,
+) -> bool:
+    """Whether the slope along `direction` stays the same while the other entries move too.
+
+    At a tie it need not: the median of (1, 1, 1) has slope 0 in every entry, from both sides.
+    """
+    project, vector = projection(cotangent, gauge.y), direction.vector
+    others = np.minimum(gauge.scales.even / direction.unit, 16 * peak(vector))
+    others *= gauge.scales.movable
+    if direction.entry is not None:
+        others[direction.entry] = 0
+
+    def deviation(aside: Array, t: float) -> float:
+        ends = [
+            project(gauge.problem.evaluate(gauge.at(aside + s * vector, t))) for s in (1, -1)
+        ]
+        return (ends[0] - ends[1]) / (2 * t) - slope
+
+    step = max(step, 256 * direction.quantum)
+    threshold = max(threshold, 8 * abs(slope) * direction.quantum / step)
+    patterns = [signed_weights(gauge.rng, vector.size) / 2 for _ in range(3)]
+    patterns[0] = np.abs(patterns[0])
+    if direction.entry is not None:  # breaks ties by position, as sorting and selection ops do
+        patterns.append(np.where(np.arange(vector.size) < direction.entry, -2, 2).astype(vector.dtype))
+    for aside in (others * pattern for pattern in patterns):
+        for t in (step, -step):
+            first = deviation(aside, t)
+            if math.isnan(first) and edges_count:
+                return False
+            # Curvature grows with the step and noise shrinks with it; a kink does neither.
+            if abs(first) > threshold and all(
+                abs(deviation(aside, factor * t) - first) < 0.25 * abs(first) for factor in (2, 5)
+            ):
+                return False
+    return True
+
+
+@dataclass(frozen=True)
+class Doubt:
+    size: float
+    narrow_feature: bool
+
+
+def autodiff_doubt(
+    gauge: Gauge, cotangent: Array, direction: Direction, analytic: float, steps: Array, gap: float
+) -> Doubt:
+    """How much autodiff's own value varies within the steps that contradict it.
+
+    It varies if it is noisy, or if the function has a feature too narrow and low to measure.
+    """
+
+    def near(t: float) -> float:
+        return gauge.analytic(cotangent, direction.vector, gauge.at(direction.vector, t))
+
+    up, down = (np.array([near(sign * step) for step in steps]) for sign in (1, -1))
+    mean, weights = (up + down) / 2, extrapolation_weights(steps)
+    lower_order = np.concatenate([[0], extrapolation_weights(steps[1:])])
+    size = max(
+        abs(weights @ mean - analytic),
+        2 * abs((weights - lower_order) @ mean),
+        2 * abs((weights - lower_order) @ ((up - down) / steps)) * steps[2],
+    )
+    if not math.isfinite(size):
+        return Doubt(0.0, False)
+    closest = max(4 * direction.quantum, steps[2] * 2.0**-20)
+    if direction.entry is not None and gauge.x[direction.entry] == 0:
+        # Any closer to zero, and the function may not tell the point from the user's own.
+        closest = max(closest, 4 * gauge.eps * direction.unit)
+    narrow = (
+        size > gap / 8
+        and closest < steps[2] / 4
+        and all(abs(near(t) - analytic) < gap / 8 for t in (closest, -closest))
+    )
+    return Doubt(float(size), bool(narrow))

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+import tensorflow as tf
+
+from commands import ROOT, gradcheck_command
+from gradcheck.audit.excluded import EXCLUDED
+from gradcheck.audit.faults import FAULTS
+from gradcheck.autodiff.private import registered_gradients
+from gradcheck.registry.cases import run_case
+from second_method import fault_cases, worst_entry
+
+CASES = fault_cases()
+pytestmark = pytest.mark.skipif(
+    not tf.__version__.startswith("2.22."), reason="the audit's faults were settled on TensorFlow 2.22"
+)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+def test_each_known_fault_shows_by_two_methods(case):
+    assert run_case(case).verdict == "fail"
+    *_, right, wrong = worst_entry(case)
+    assert isinstance(wrong, Exception) or not abs(wrong - right) < 0.01
+
+
+def test_each_known_fault_has_an_op_and_is_in_the_docs():
+    page = (ROOT / "docs/tensorflow-faults.md").read_text()
+    assert {case.op.name for case in CASES} == set(FAULTS)
+    assert all(f"`{case.op.name}` ({case.dtype}) | {case.known_fault.reason}" in page for case in CASES)
+
+
+def test_exclusions_name_real_gradients():
+    assert set(EXCLUDED) <= set(registered_gradients())
+
+
+def test_a_seeded_sample(tmp_path):
+    ran = gradcheck_command("audit", "--shard", "7/29", "-n", 1, "--report", "out", cwd=tmp_path)
+    assert ran.returncode == 0, ran.stdout
+    coverage = json.loads((tmp_path / "out/report.json").read_text())["coverage"]
+    assert len(coverage["checked"]) > 50 and coverage["excluded"]["AllToAll"] == "TPU only"
+    assert sum(map(len, coverage.values())) == 416

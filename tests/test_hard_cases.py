@@ -1,0 +1,65 @@
+"""Right gradients that fool finite differences, or that round badly, each in its own way."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from gradcheck import check
+from planted import normal, scaled
+
+
+def ctc_loss(logits):
+    """Its float64 kernel adds probabilities in float32."""
+    labels = {"labels_indices": [[0, 0]], "labels_values": [1], "sequence_length": [3]}
+    return tf.raw_ops.CTCLoss(inputs=logits, **labels).loss
+
+
+def soft_entropy(a, z):
+    return tf.nn.softmax_cross_entropy_with_logits(tf.nn.softmax(a), z)
+
+
+def triangle(a):
+    return tf.linalg.qr(a + 5 * np.eye(2)).r
+
+
+HARD = {
+    "a_real_staircase": (tf.floor, [[-280.25]]),
+    "a_sawtooth": (lambda y: tf.math.floormod(np.float64(7.7e-4), y), [[2.17e-5, 1e-3, 1e-3]]),
+    "poles_between_steps": (tf.math.digamma, [[-347131.49]]),
+    "chaos_at_the_last_place": (lambda x: tf.sin(tf.sin(tf.sin(x) * x) * x) * x, [[640422.65]]),
+    "float32_inside_a_kernel": (ctc_loss, [normal(3, 1, 3)]),
+    "a_staircase_on_a_curve": (tf.math.log1p, [[2.63e-7 - 4.42e-7j]]),
+    "negligible_beside_its_column": (tf.nn.log_softmax, [[15.87, -29.94]]),
+    "a_saturated_tail": (soft_entropy, [[[125.7, -132.1]], [[640.4, 104.9]]]),
+    "a_saturated_complex_tail": (tf.tanh, [[61.2 - 76.7j]]),
+    "cancellation_in_autodiff": (tf.math.special.dawsn, [[125730.22]]),
+    "a_singular_matrix": (tf.linalg.det, [np.full((3, 3), 2.0)]),
+    "a_jump_in_another_output": (triangle, [np.zeros((2, 2))]),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_no_false_alarm(name):
+    fn, args = HARD[name]
+    assert check(fn, [np.asarray(arg) for arg in args]).verdict != "fail"
+
+
+@pytest.mark.parametrize("name", ["a_sawtooth", "float32_inside_a_kernel", "negligible_beside_its_column"])
+def test_a_fault_there_still_shows(name):
+    fn, (arg,) = HARD[name]
+    assert check(scaled(fn, 1.01), np.asarray(arg)).verdict == "fail"
+
+
+@pytest.mark.parametrize("size", [1e-19, 1e19])
+@pytest.mark.parametrize("factor", [0, 1.00001])
+def test_faults_show_at_any_scale(size, factor):
+    assert check(scaled(lambda x: size * tf.sin(x), factor), normal(3)).verdict == "fail"
+
+
+def test_a_straight_through_gradient_fails_far_from_zero():
+    assert check(lambda x: x + tf.stop_gradient(tf.floor(x) - x), np.array([-280.25])).verdict == "fail"
+
+
+def test_no_registered_gradient_inside_a_tf_function():
+    area = tf.function(lambda x: tf.image.resize(x, (2, 2), "area"), autograph=False)
+    assert check(area, normal(1, 3, 3, 1)).findings[0].cause == "missing"

@@ -1,0 +1,118 @@
+"""Declarations and their cases, in this process."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import gradcheck
+from gradcheck import KnownFault, Tolerance, UsageError, array
+from gradcheck.registry.cases import cases_of, run_case
+from gradcheck.settings import Settings, read_settings
+from planted import scaled
+
+VECTOR = [array("n")]
+
+
+def declare(fn, **options):
+    module = {"gradcheck": gradcheck, "fn": fn, "options": options}
+    exec("assert gradcheck.register(fn, **options) is fn", module)
+    (op,) = module["__gradcheck_ops__"].values()
+    return cases_of(op, Settings(examples=6))
+
+
+def verdicts(fn, **options):
+    cases = declare(fn, **{"dtypes": ["float64"], "backends": ["eager"], **options})
+    return {case.check: run_case(case).verdict for case in cases}
+
+
+def test_the_default_matrix():
+    assert [case.id for case in declare(tf.sin, inputs=VECTOR)] == [
+        "sin[gradient-float32-eager]",
+        "sin[gradient-float32-function]",
+        "sin[gradient-float64-eager]",
+        "sin[gradient-float64-function]",
+        "sin[determinism-float32-eager]",
+        "sin[search-float64-eager]",
+    ]
+
+
+def test_each_extra_is_one_option():
+    options = {"order": 2, "modes": ["reverse", "forward"], "dtypes": ["bfloat16", tf.float64]}
+    found = verdicts(tf.sin, inputs=VECTOR, backends=["xla"], examples=0, **options)
+    assert found == dict.fromkeys(["gradient", "forward", "second_order", "precision", "determinism"], "pass")
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [VECTOR, [np.array([0.5, 2.0])], st.tuples(arrays(np.float64, 2, elements=st.floats(-3, 3)))],
+    ids=["spec", "example", "strategy"],
+)
+def test_each_kind_of_input_is_cast_and_judged(inputs):
+    (case, *_) = declare(tf.sin, inputs=inputs)
+    assert run_case(case).args[0].dtype == np.float32
+    assert set(verdicts(tf.sin, inputs=inputs).values()) == {"pass"}
+    assert verdicts(scaled(tf.sin, 1.001), inputs=inputs)["gradient"] == "fail"
+
+
+def test_a_layer_factory_gets_the_dtype_and_repeatable_weights():
+    cases = declare(lambda dtype: keras.layers.Dense(2, "tanh", dtype=dtype), inputs=[array("b n")])
+    first, second = run_case(cases[2]), run_case(cases[2])
+    assert first.resolution < 1e-6 and len(first.right) == 3 and first.error == second.error
+
+
+def test_no_gradient():
+    def frozen_target(x, target):
+        return x * tf.stop_gradient(target)
+
+    assert verdicts(frozen_target, inputs=VECTOR * 2)["gradient"] == "fail"
+    assert set(verdicts(frozen_target, inputs=VECTOR * 2, no_gradient={"target": "a label"}).values()) == {"pass"}
+    assert verdicts(tf.multiply, inputs=VECTOR * 2, no_gradient=["y"])["no_gradient"] == "fail"
+
+
+def test_a_reference():
+    def straight_through(x):
+        return x + tf.stop_gradient(tf.round(x) - x)
+
+    assert set(verdicts(straight_through, inputs=VECTOR, reference=tf.identity).values()) == {"pass"}
+
+
+@pytest.mark.parametrize("factor", [1, 1.001])
+def test_a_tolerance_knows_whether_it_is_needed(factor):
+    (case, *_) = declare(scaled(tf.sin, factor), inputs=VECTOR, tolerance=Tolerance("fast sine", rtol=2e-3))
+    result = run_case(case)
+    assert result and result.details["tolerance_needed"] == (factor != 1)
+
+
+def test_a_known_fault_covers_only_its_cases():
+    fault = KnownFault("at zero", check="search", args=[np.zeros(1)])
+    covered = [case.id for case in declare(tf.sin, inputs=VECTOR, known_faults=[fault]) if case.known_fault]
+    assert covered == ["sin[search-float64-eager]", "sin[gradient-float64-eager-known1]"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inputs": VECTOR * 2}, "inputs do not fit"),
+        ({"dtypes": ["int32"]}, "dtypes='int32'"),
+        ({"tolerance": 1e-3}, "needs a reason"),
+        ({"tolerance": {"rtol": 1e-3}}, "needs a reason"),
+        ({"known_faults": [""]}, "needs a reason"),
+        ({"no_gradient": ["y"]}, "no_gradient names 'y'"),
+    ],
+)
+def test_bad_declarations_say_where_they_are(options, message):
+    with pytest.raises(UsageError, match=f"^<string>:1: .*{message}"):
+        declare(lambda x: x, **{"inputs": VECTOR, **options})
+
+
+def test_settings_come_from_the_nearest_pyproject(tmp_path):
+    file = tmp_path / "pyproject.toml"
+    file.write_text('[tool.gradcheck]\ndtypes = ["float64"]\nseed = 3\n', encoding="utf-8-sig")
+    assert read_settings(tmp_path / "deeper") == Settings(dtypes=("float64",), seed=3)
+    for text in ("sede = 3", "seed = -1", "order = 3", "backends = ['tpu']", "seed ="):
+        file.write_text(f"[tool.gradcheck]\n{text}\n")
+        with pytest.raises(UsageError, match="pyproject.toml"):
+            read_settings(tmp_path)
