@@ -77,7 +77,11 @@ def report_seconds(count=20_000):
 def run():
     small, large = (normal(*shape, dtype="float32") for shape in (SMALL, LARGE))
     print(f"\n| Float32 layer norm | {SMALL} | {LARGE} |\n|---|---|---|")
-    times = {"one forward and backward pass": [seconds(lambda t=tf.constant(x): one_pass(t), 31) for x in (small, large)]}
+    times = {
+        "one forward and backward pass": [
+            seconds(lambda t=t: one_pass(t), 31) for t in map(tf.constant, (small, large))
+        ]
+    }
     verdicts = {}
     for name, checker in CHECKERS.items():
         # The others build a whole Jacobian, at once or as soon as they see a mismatch.
@@ -98,17 +102,31 @@ def run():
     faulty = dropped(layer_norm, LARGE, (5, 77, 301))
     locating = seconds(lambda: gradcheck.check(faulty, large).findings[0], 3)
     rows = [
-        (f"Speed-up over tf.test.compute_gradient at {SMALL}", times["tf.test.compute_gradient"][0] / ours[0], "at least 400"),
+        (
+            f"Speed-up over tf.test.compute_gradient at {SMALL}",
+            times["tf.test.compute_gradient"][0] / ours[0],
+            "at least 400",
+        ),
         (f"Check over one pass at {LARGE}", ours[1] / base[1], "at most 25"),
         ("Time at ten times that size, over that check", huge / ours[1], "at most 15"),
         ("Extra memory at that size, GB", memory * 2**30 / 1e9, "at most 1.5"),
-        ("Evaluations of a large smooth input", gradcheck.check(layer_norm, large).evaluations, "at most 24"),
+        (
+            "Evaluations of a large smooth input",
+            gradcheck.check(layer_norm, large).evaluations,
+            "at most 24",
+        ),
         ("Finding one wrong element, over the passing check", locating / ours[1], "at most 10"),
     ]
     for dtype in ("float32", "float64"):
         few, many = residual_model(1, dtype), residual_model(50, dtype)
         assert few and many and residual_model(50, dtype, wrong=30).verdict == "fail"
-        rows.append((f"Evaluations with 100 weights over 2, {dtype}", many.evaluations / few.evaluations, "at most 4"))
+        rows.append(
+            (
+                f"Evaluations with 100 weights over 2, {dtype}",
+                many.evaluations / few.evaluations,
+                "at most 4",
+            )
+        )
     rows.append(("Seconds to write a report of 20,000 results", report_seconds(), "under 10"))
     print("\n| Measure | Measured | Target |\n|---|---|---|")
     for what, measured, target in rows:

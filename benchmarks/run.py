@@ -15,7 +15,10 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
-    print(f"{os.cpu_count()} cores;", {name: installed.get(name) for name in ("tensorflow", "torch", "jax")})
+    print(
+        f"{os.cpu_count()} cores;",
+        {name: installed.get(name) for name in ("tensorflow", "torch", "jax")},
+    )
 
     import cost
     import verdicts

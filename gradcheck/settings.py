@@ -30,7 +30,9 @@ class Settings:
 
 def read_settings(folder: Path) -> Settings:
     """From the nearest pyproject.toml at or above `folder`."""
-    path = next((p for f in (folder, *folder.parents) if (p := f / "pyproject.toml").is_file()), None)
+    path = next(
+        (p for f in (folder, *folder.parents) if (p := f / "pyproject.toml").is_file()), None
+    )
     if path is None or b"gradcheck" not in (content := path.read_bytes()):
         return Settings()
     try:

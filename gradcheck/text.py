@@ -99,7 +99,9 @@ def format_entry(finding: Finding) -> str:
 
 def _values(finding: Finding) -> str:
     digits = 4
-    while digits < 17 and f"{finding.analytic:.{digits - 1}g}" == f"{finding.numeric:.{digits - 1}g}":
+    while (
+        digits < 17 and f"{finding.analytic:.{digits - 1}g}" == f"{finding.numeric:.{digits - 1}g}"
+    ):
         digits += 1
     (got, expected), bound = finding.labels, finding.uncertainty
     text = f"{got} {finding.analytic + 0:.{digits}g}, {expected} {finding.numeric + 0:.{digits}g}"

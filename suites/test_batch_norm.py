@@ -13,7 +13,12 @@ import gradcheck
 
 from .support import BACKENDS, expect_pass, expect_values, gradients, known_fault, run, uniform
 
-SHAPES = {"NHWC": (2, 3, 2, 2), "NCHW": (2, 2, 3, 2), "NDHWC": (2, 1, 3, 2, 2), "NCDHW": (2, 2, 1, 3, 2)}
+SHAPES = {
+    "NHWC": (2, 3, 2, 2),
+    "NCHW": (2, 2, 3, 2),
+    "NDHWC": (2, 1, 3, 2, 2),
+    "NCDHW": (2, 2, 1, 3, 2),
+}
 SCALE, OFFSET, MEAN, VARIANCE = uniform(4, 2, low=0.25)
 
 each_format = pytest.mark.parametrize("layout", SHAPES)
@@ -31,7 +36,9 @@ def fused(phase, layout="NHWC", factor=1.0, outputs=0):
 
     def fused_batch_norm(x, scale, offset):
         training = phase == "training"
-        return layers.fused_all(x, scale, offset, is_training=training, data_format=layout, **options)[outputs]
+        return layers.fused_all(
+            x, scale, offset, is_training=training, data_format=layout, **options
+        )[outputs]
 
     return fused_batch_norm
 
@@ -158,7 +165,9 @@ BLEND, INFERENCE = {"exponential_avg_factor": 0.5}, {"is_training": False}
 def test_fused_rejects_wrong_sizes(change, message):
     """B12"""
     arguments = {"scale": SCALE, "offset": OFFSET, "mean": MEAN, "variance": VARIANCE, **change}
-    with pytest.raises(tf.errors.InvalidArgumentError, match=f"{message} must have the same number"):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=f"{message} must have the same number"
+    ):
         layers.fused_all(uniform(2, 2, 2, 2), **arguments)
 
 
@@ -168,7 +177,11 @@ def test_fused_rejects_wrong_sizes(change, message):
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_fused_is_deterministic(layout, batch, phase, dtype):
     """B13 with all three outputs, and B14."""
-    args = uniform(*((batch, 9, 9, 2) if layout == "NHWC" else (batch, 2, 9, 9)), dtype=dtype), SCALE, OFFSET
+    args = (
+        uniform(*((batch, 9, 9, 2) if layout == "NHWC" else (batch, 2, 9, 9)), dtype=dtype),
+        SCALE,
+        OFFSET,
+    )
     expect_pass(gradcheck.check_determinism(fused(phase, layout, 1.01, slice(3)), args))
     expect_pass(gradcheck.check_determinism(fused(phase, layout, 0.99), args))
 
@@ -215,7 +228,9 @@ def test_five_dimensional_inference_with_relu():
     x, (scale, offset, mean, variance) = uniform(2, 3, 2, 2, 3), uniform(4, 3)
 
     def batch_norm_relu(x):
-        return tf.nn.relu(layers.fused_inference(x, scale, -offset, mean, variance, data_format="NCDHW"))
+        return tf.nn.relu(
+            layers.fused_inference(x, scale, -offset, mean, variance, data_format="NCDHW")
+        )
 
     expected = reference.normalize(x, scale, -offset, mean, variance, axis=1).clip(0)
     expect_values(run("function", batch_norm_relu, x), expected, backend="function")
@@ -297,7 +312,10 @@ def test_keras_values_and_moving_averages(layout):
 @pytest.mark.parametrize("kind", ["keras", "fused_by_hand", "manual_by_hand"])
 def test_layers_to_second_order_on_every_backend(kind, phase):
     layer = keras_layer() if kind == "keras" else layers.HandWrittenBatchNorm()
-    x, kwargs = uniform(*(6, 2) if kind == "manual_by_hand" else SHAPES["NHWC"]), {"training": phase == "training"}
+    x, kwargs = (
+        uniform(*(6, 2) if kind == "manual_by_hand" else SHAPES["NHWC"]),
+        {"training": phase == "training"},
+    )
     expect_pass(gradcheck.check(layer, x, kwargs=kwargs, order=2, exhaustive=False))
     expect_pass(gradcheck.check_backends(layer, x, kwargs=kwargs))
     expect_pass(gradcheck.check_determinism(layer, x, kwargs=kwargs))
@@ -307,7 +325,9 @@ def test_layers_to_second_order_on_every_backend(kind, phase):
 @pytest.mark.parametrize("shape", [(6, 2), SHAPES["NHWC"]], ids=["manual", "fused"])
 def test_hand_written_layer_in_16_bits(shape, dtype):
     layer = layers.HandWrittenBatchNorm(dtype=policy(dtype))
-    expect_pass(gradcheck.check_precision(layer, uniform(*shape), dtype=dtype, kwargs={"training": True}))
+    expect_pass(
+        gradcheck.check_precision(layer, uniform(*shape), dtype=dtype, kwargs={"training": True})
+    )
 
 
 @pytest.mark.parametrize("blend", [True, False], ids=["blend", "subtract"])

@@ -33,7 +33,9 @@ def make_strategy(name):
     if name == "one_device":
         strategy = tf.distribute.OneDeviceStrategy("/cpu:0")
     elif gradcheck.use_logical_cpus(2):
-        strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"], tf.distribute.ReductionToOneDevice())
+        strategy = tf.distribute.MirroredStrategy(
+            ["/cpu:0", "/cpu:1"], tf.distribute.ReductionToOneDevice()
+        )
     else:
         pytest.skip("TensorFlow started with one CPU device")
     strategy.extended.experimental_enable_get_next_as_optional = True
@@ -92,7 +94,9 @@ def test_empty_batches_change_nothing(kind, name):
     """Z2 in a tf.function, and Z3."""
     trainer = Trainer(kind, make_strategy(name))
     step = trainer.step.get_concrete_function(*[tf.TensorSpec((None, 4, 4, 3))] * 2)
-    assert [float(step(tf.constant(EMPTY), tf.constant(EMPTY))) for _ in range(STEPS)] == [0] * STEPS
+    assert [float(step(tf.constant(EMPTY), tf.constant(EMPTY))) for _ in range(STEPS)] == [
+        0
+    ] * STEPS
     copies = trainer.copies()
     expect_values(copies, [START] * len(copies), backend="function")
     np.testing.assert_array_equal(copies, [START] * len(copies))
@@ -171,7 +175,9 @@ def test_a_ragged_last_batch_leaves_every_copy_finite(kind, name):
     """Z5, where each shard has statistics of its own."""
     copies, expected = train_on_ragged_batches(kind, name, 100)
     expect_values(np.isfinite(copies), np.ones_like(copies, bool), backend="function")
-    np.testing.assert_allclose([copy[:3] for copy in copies], [expected[:3]] * len(copies), 0.01, 1e-3)
+    np.testing.assert_allclose(
+        [copy[:3] for copy in copies], [expected[:3]] * len(copies), 0.01, 1e-3
+    )
     assert (np.abs(np.array(copies) - START) > 1e-2).all()
 
 

@@ -50,7 +50,9 @@ def test_windows(window, padding):
 @pytest.mark.parametrize("dtype", FLOATS)
 @each_kind
 def test_dtypes(window, dtype):
-    expect_pass(gradcheck.check(extractor(*WINDOWS[window]), small(window, dtype), exhaustive=False))
+    expect_pass(
+        gradcheck.check(extractor(*WINDOWS[window]), small(window, dtype), exhaustive=False)
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

@@ -49,13 +49,17 @@ def test_inference_meets_both_expectations(expect):
 @known_fault("synchronized batch norm loses its variance to cancellation when the mean is large")
 def test_synchronized_batch_norm_on_an_offset():
     x = IMAGES + 100
-    plain, synchronized = (keras.layers.BatchNormalization(synchronized=flag) for flag in (False, True))
+    plain, synchronized = (
+        keras.layers.BatchNormalization(synchronized=flag) for flag in (False, True)
+    )
     strategy = tf.distribute.OneDeviceStrategy("/cpu:0")
     found = strategy.run(lambda: synchronized(x, training=True))
     expect_values(found, plain(x, training=True), atol=1e-4)
 
 
-@pytest.mark.parametrize("flags", [(True, False), (False, False), (False,)], ids=["train_validate", "two", "one"])
+@pytest.mark.parametrize(
+    "flags", [(True, False), (False, False), (False,)], ids=["train_validate", "two", "one"]
+)
 def test_builders_share_variables(flags):
     """M4"""
     models = resnet.shared_models(*flags)

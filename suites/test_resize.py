@@ -11,13 +11,24 @@ import gradcheck
 
 from .support import FLOATS, expect_pass, expect_values, gradients, known_fault, run, uniform
 
-METHODS = ("bilinear", "nearest", "bicubic", "area", "lanczos3", "lanczos5", "gaussian", "mitchellcubic")
+METHODS = (
+    "bilinear",
+    "nearest",
+    "bicubic",
+    "area",
+    "lanczos3",
+    "lanczos5",
+    "gaussian",
+    "mitchellcubic",
+)
 SIZES = {"up": ((2, 3), (4, 6)), "down": ((4, 6), (2, 3)), "uneven": ((3, 5), (4, 2))}
 CORNERS = {"legacy": (False, False), "align_corners": (True, False), "half_pixel": (False, True)}
 
 NO_AREA = known_fault("area resizing has no registered gradient")
 NO_BICUBIC = known_fault("bicubic resizing gives None for 16-bit images")
-ONLY_FLOAT32 = known_fault("the gradient of kernel and antialiased resizing raises unless the image is float32")
+ONLY_FLOAT32 = known_fault(
+    "the gradient of kernel and antialiased resizing raises unless the image is float32"
+)
 XLA_GARBAGE = known_fault("under XLA the bilinear gradient is garbage unless the image is float32")
 
 each_direction = pytest.mark.parametrize("direction", SIZES)
@@ -53,7 +64,9 @@ def test_methods(method, antialias, dtype, direction):
     expect_pass(gradcheck.check(resizer(new, method, antialias), uniform(1, *old, 2, dtype=dtype)))
 
 
-@pytest.mark.parametrize(("method", "antialias", "dtype"), cases(["float16", "bfloat16", "float64"]))
+@pytest.mark.parametrize(
+    ("method", "antialias", "dtype"), cases(["float16", "bfloat16", "float64"])
+)
 def test_dtypes(method, antialias, dtype):
     images = uniform(1, 3, 2, 1, dtype=dtype)
     expect_pass(gradcheck.check(resizer((2, 4), method, antialias), images))
@@ -67,13 +80,17 @@ def test_corner_flags(method, corners, direction):
     op, images = getattr(tf.compat.v1.image, f"resize_{method}"), uniform(1, *old, 2)
     kwargs = {"size": new, "align_corners": align, "half_pixel_centers": half_pixel}
     if method == "bilinear":
-        expect_values(op(images, **kwargs), references.resize_bilinear(images, new, align, half_pixel))
+        expect_values(
+            op(images, **kwargs), references.resize_bilinear(images, new, align, half_pixel)
+        )
     expect_pass(gradcheck.check(op, images, kwargs=kwargs))
 
 
 def test_both_corner_flags_are_refused():
     with pytest.raises(tf.errors.InvalidArgumentError, match="align_corners"):
-        tf.compat.v1.image.resize_bilinear(uniform(1, 2, 2, 1), (4, 4), True, half_pixel_centers=True)
+        tf.compat.v1.image.resize_bilinear(
+            uniform(1, 2, 2, 1), (4, 4), True, half_pixel_centers=True
+        )
 
 
 @pytest.mark.parametrize("backend", ["eager", "graph"])
@@ -92,7 +109,9 @@ def test_shapes(direction, batch, channels, backend):
         assert (resized.shape, gradient.shape) == (upstream.shape, images.shape)  # static
         return resized, gradient
 
-    rows, columns = (references.linear_weights(a, b, False, True) for a, b in zip(old, new, strict=True))
+    rows, columns = (
+        references.linear_weights(a, b, False, True) for a, b in zip(old, new, strict=True)
+    )
     pulled = np.einsum("yh,xw,byxc->bhwc", rows, columns, upstream)
     expected = references.resize_bilinear(images, new), pulled
     expect_values(run(backend, both, images), expected, backend=backend)
@@ -119,7 +138,9 @@ def test_bilinear_compiled(backend, dtype):
 
 
 @known_fault("the gradient of bilinear resizing is taken for a constant, so higher terms vanish")
-@pytest.mark.parametrize("options", [{"order": 2}, {"modes": ["forward"]}], ids=["second", "forward"])
+@pytest.mark.parametrize(
+    "options", [{"order": 2}, {"modes": ["forward"]}], ids=["second", "forward"]
+)
 def test_bilinear_beyond_first_order(options):
     def energy(images):
         return tf.reduce_sum(resizer((4, 4))(images) ** 2) + tf.reduce_sum(images**2)

@@ -20,7 +20,9 @@ def images(layout, shape=(4, 6, 6, 4), dtype="float32", seed=1):
 
 def expect_reversible(block, x, training, backward):
     kwargs = {"training": training}
-    return expect_pass(gradcheck.check_reversible(block, block.inverse, x, backward=backward, kwargs=kwargs))
+    return expect_pass(
+        gradcheck.check_reversible(block, block.inverse, x, backward=backward, kwargs=kwargs)
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -43,7 +45,9 @@ def test_inverse_of_large_images(training):
 def test_backward_of_many_channels():
     """V2"""
     block = RevBlock(dtype="float64")
-    expect_reversible(block, images("channels_last", (16, 8, 8, 128), "float64"), True, block.backward)
+    expect_reversible(
+        block, images("channels_last", (16, 8, 8, 128), "float64"), True, block.backward
+    )
 
 
 @pytest.mark.gradcheck_slow
@@ -58,8 +62,13 @@ def test_other_interfaces(layout):
     """V3"""
     block, x = RevBlock(layout=layout, dtype="float64"), images(layout, dtype="float64")
     expect_reversible(block, x, True, block.backward_with_variables)
-    halves, options = np.split(x, 2, block.axis), {"backward": block.backward_halves, "kwargs": {"training": True}}
-    expect_pass(gradcheck.check_reversible(block.forward_halves, block.inverse_halves, halves, **options))
+    halves, options = (
+        np.split(x, 2, block.axis),
+        {"backward": block.backward_halves, "kwargs": {"training": True}},
+    )
+    expect_pass(
+        gradcheck.check_reversible(block.forward_halves, block.inverse_halves, halves, **options)
+    )
 
 
 @each_phase

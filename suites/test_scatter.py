@@ -64,7 +64,9 @@ def expect_right(kind, args, **options):
     expect_pass(gradcheck.check(OPS[kind], args, **options))
 
 
-@pytest.mark.parametrize(("rank", "depth"), [(1, 1), (2, 2), (3, 1), (4, 2), (5, 4), (6, 3), (7, 7)])
+@pytest.mark.parametrize(
+    ("rank", "depth"), [(1, 1), (2, 2), (3, 1), (4, 2), (5, 4), (6, 3), (7, 7)]
+)
 @each_op
 def test_ranks(kind, rank, depth):
     expect_right(kind, example(rank, depth, 2))
@@ -106,4 +108,7 @@ def test_rank_seven_slices(kind, dtype, backend):
     args = uniform(*shape, dtype=dtype), uniform(4, 2, dtype=dtype)
     found = gradients(backend, lambda t, u: OPS[kind](t, places, u), args, upstream.numpy())
     counted = [tf.cast(gradient, tf.float64).numpy().ravel() for gradient in found]
-    assert [values.tolist() for values in counted] == [[1, 2, 3, 4, 5, 6, 7, 8], [3, 4, 5, 6, 1, 2, 7, 8]]
+    assert [values.tolist() for values in counted] == [
+        [1, 2, 3, 4, 5, 6, 7, 8],
+        [3, 4, 5, 6, 1, 2, 7, 8],
+    ]

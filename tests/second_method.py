@@ -23,7 +23,12 @@ def audited_ops():
 
 
 def fault_cases():
-    return [case for op in audited_ops() for case in cases_of(op, Settings()) if case.example is not None]
+    return [
+        case
+        for op in audited_ops()
+        for case in cases_of(op, Settings())
+        if case.example is not None
+    ]
 
 
 def as_real(array):
@@ -59,13 +64,14 @@ def worst_entry(case):
         found = tape.gradient(y, tensors[k], tf.one_hot(output, len(y), dtype=y.dtype), "zero")
         return as_real(tf.convert_to_tensor(found))
 
-    candidates, step = [], 1e-2 if case.dtype == "float32" else 1e-5
+    candidates = []
     for k, arg in enumerate(args):
         if not isinstance(arg, np.ndarray) or arg.dtype.kind not in "fc":
             continue
-        step *= min(np.abs(arg).max() or 1, 1)
+        step = (1e-2 if case.dtype == "float32" else 1e-3) * min(np.abs(arg).max() or 1, 1)
         right, coarser = (
-            np.array([difference(k, entry, h) for entry in range(as_real(arg).size)]).T for h in (step, 2 * step)
+            np.array([difference(k, entry, h) for entry in range(as_real(arg).size)]).T
+            for h in (step, 2 * step)
         )
         np.testing.assert_allclose(right, coarser, atol=1e-3, rtol=1e-2)  # so the slope exists
         try:
@@ -75,7 +81,9 @@ def worst_entry(case):
             return k, entry, output, right[output, entry], error
         gap = np.nan_to_num(np.abs(claimed - right), nan=1e9) + 1e-3 * np.abs(right)
         output, entry = np.unravel_index(gap.argmax(), gap.shape)
-        candidates.append((gap.max(), k, entry, output, right[output, entry], claimed[output, entry]))
+        candidates.append(
+            (gap.max(), k, entry, output, right[output, entry], claimed[output, entry])
+        )
     return max(candidates)[1:]
 
 
@@ -84,6 +92,8 @@ def show(arg):
         return repr(arg)
     if arg.size > 3 and np.ptp(arg) == 0:
         return f"full({arg.shape}, {arg.flat[0]:g})"
+    if arg.size > 6:
+        return f"{' '.join(f'{v:.3g}' for v in arg.flat)} as {arg.shape}"
     return str(arg.tolist()).replace(".0,", ",").replace(".0]", "]")
 
 
@@ -91,7 +101,11 @@ if __name__ == "__main__":
     print("| Op | Fault | Arguments | Entry | Right | TensorFlow |\n|---|---|---|---|---|---|")
     for case in fault_cases():
         k, entry, output, right, wrong = worst_entry(case)
-        wrong = type(wrong).__name__ if isinstance(wrong, Exception) else f"{wrong + 0:.4g}"
+        wrong = type(wrong).__name__ if isinstance(wrong, Exception) else f"{wrong + 0:.3g}"
         given = ", ".join(map(show, case.known_fault.args))
         cells = [f"`{case.op.name}` ({case.dtype})", case.known_fault.reason, f"`{given}`"]
-        print("|", " | ".join([*cells, f"{output}, {k}, {entry}", f"{round(right, 6) + 0:.4g}", wrong]), "|")
+        print(
+            "|",
+            " | ".join([*cells, f"{output}, {k}, {entry}", f"{round(right, 6) + 0:.3g}", wrong]),
+            "|",
+        )

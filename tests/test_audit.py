@@ -12,7 +12,8 @@ from second_method import fault_cases, worst_entry
 
 CASES = fault_cases()
 pytestmark = pytest.mark.skipif(
-    not tf.__version__.startswith("2.22."), reason="the audit's faults were settled on TensorFlow 2.22"
+    not tf.__version__.startswith("2.22."),
+    reason="the audit's faults were settled on TensorFlow 2.22",
 )
 
 
@@ -26,7 +27,9 @@ def test_each_known_fault_shows_by_two_methods(case):
 def test_each_known_fault_has_an_op_and_is_in_the_docs():
     page = (ROOT / "docs/tensorflow-faults.md").read_text()
     assert {case.op.name for case in CASES} == set(FAULTS)
-    assert all(f"`{case.op.name}` ({case.dtype}) | {case.known_fault.reason}" in page for case in CASES)
+    assert all(
+        f"`{case.op.name}` ({case.dtype}) | {case.known_fault.reason}" in page for case in CASES
+    )
 
 
 def test_exclusions_name_real_gradients():

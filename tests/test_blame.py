@@ -40,7 +40,9 @@ def names(result):
 
 @pytest.mark.parametrize("bad", [[23], [5, 41]])
 def test_bad_layers_among_fifty(bad):
-    model = keras.Sequential([Bad(name=f"bad{k}", dtype="float64") if k in bad else dense(k) for k in range(50)])
+    model = keras.Sequential(
+        [Bad(name=f"bad{k}", dtype="float64") if k in bad else dense(k) for k in range(50)]
+    )
     result = blame(model, X)
     assert result.verdict == "fail" and names(result) == sorted(f"bad{k}" for k in bad)
     assert result.culprits[0].source.startswith(f"{__file__}:") and "bad_tanh" in str(result)
@@ -69,11 +71,15 @@ def test_a_custom_gradient_in_a_plain_function():
 
 def test_inside_a_tf_function_and_on_a_weight():
     weight = tf.Variable(normal(4))
-    assert names(blame(tf.function(lambda x: x * bad_tanh(weight + 1), autograph=False), X)) == ["bad_tanh"]
+    assert names(blame(tf.function(lambda x: x * bad_tanh(weight + 1), autograph=False), X)) == [
+        "bad_tanh"
+    ]
 
 
 def test_an_op():
-    result = blame(lambda u: tf.sin(tf.tensor_scatter_nd_update(np.zeros(2), [[0], [0]], u * u)), normal(2))
+    result = blame(
+        lambda u: tf.sin(tf.tensor_scatter_nd_update(np.zeros(2), [[0], [0]], u * u)), normal(2)
+    )
     assert names(result) == ["TensorScatterUpdate"]
 
 

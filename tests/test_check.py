@@ -104,7 +104,9 @@ def test_a_model_that_takes_a_list():
 
 def test_empty_inputs():
     assert check(keras.layers.Dense(2), np.zeros((0, 3), np.float32))
-    assert causes(check(lambda x, w: x + w * tf.reduce_mean(x), (np.zeros((0, 2)), np.ones(2)))) == {"w": "non_finite"}
+    assert causes(
+        check(lambda x, w: x + w * tf.reduce_mean(x), (np.zeros((0, 2)), np.ones(2)))
+    ) == {"w": "non_finite"}
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,9 @@ def test_unusable_gradients(spoil, cause):
 
 
 def test_no_registered_gradient_fails_only_where_there_is_a_slope():
-    assert causes(check(lambda x: tf.image.resize(x, (2, 2), "area"), normal(1, 3, 3, 1))) == {"x": "missing"}
+    assert causes(check(lambda x: tf.image.resize(x, (2, 2), "area"), normal(1, 3, 3, 1))) == {
+        "x": "missing"
+    }
     assert check(lambda x: tf.cast(tf.cast(x, tf.int32), x.dtype), X).zero == ["x"]
 
 
@@ -148,7 +152,12 @@ def test_entries_on_a_kink_are_left_out_and_the_rest_is_judged():
 @pytest.mark.parametrize("size", [2, 5, 9])
 @pytest.mark.parametrize(
     "fn",
-    [tf.reduce_max, tf.sort, lambda x: tf.sort(x)[1], lambda x: tf.reduce_sum(tf.math.top_k(x, 2)[0])],
+    [
+        tf.reduce_max,
+        tf.sort,
+        lambda x: tf.sort(x)[1],
+        lambda x: tf.reduce_sum(tf.math.top_k(x, 2)[0]),
+    ],
     ids=["max", "sort", "second", "top_two"],
 )
 def test_ties_never_fail(fn, size, dtype):
@@ -268,7 +277,11 @@ def test_a_non_callable_is_refused():
 
 
 def test_the_two_errors_are_distinct_assertions():
-    assert gradcheck.GradientError.__bases__ == gradcheck.InconclusiveError.__bases__ == (AssertionError,)
+    assert (
+        gradcheck.GradientError.__bases__
+        == gradcheck.InconclusiveError.__bases__
+        == (AssertionError,)
+    )
     with pytest.raises(gradcheck.GradientError):
         gradcheck.assert_gradients(scaled(tf.sin, 2), X)
     with pytest.raises(gradcheck.InconclusiveError):
@@ -277,4 +290,8 @@ def test_the_two_errors_are_distinct_assertions():
 
 def test_a_result_is_plain_repeatable_data():
     result = check(scaled(tf.sin, 2), X, seed=5)
-    assert pickle.loads(pickle.dumps(result)) == result == check(scaled(tf.sin, 2), result.args, seed=result.seed)
+    assert (
+        pickle.loads(pickle.dumps(result))
+        == result
+        == check(scaled(tf.sin, 2), result.args, seed=result.seed)
+    )

@@ -5,7 +5,16 @@ import pytest
 import tensorflow as tf
 
 from gradcheck import check
-from planted import dropped, ignoring_upstream, layer_norm, masked, normal, scaled, unsigned_upstream, with_backward
+from planted import (
+    dropped,
+    ignoring_upstream,
+    layer_norm,
+    masked,
+    normal,
+    scaled,
+    unsigned_upstream,
+    with_backward,
+)
 
 
 def finding(fn, x):
@@ -32,7 +41,12 @@ def test_the_message_gives_the_entry_both_values_and_the_right_inputs():
     (found,) = result.findings
     assert found.output_index[1:] == found.input_index and found.analytic == 0.25
     assert found.numeric == pytest.approx(1, abs=found.uncertainty) and found.uncertainty < 1e-9
-    for part in ("'bias' (6,): 6 of 6", "1/4 of the true value, and axis 0 has size 4", "right: x", "seed=0"):
+    for part in (
+        "'bias' (6,): 6 of 6",
+        "1/4 of the true value, and axis 0 has size 4",
+        "right: x",
+        "seed=0",
+    ):
         assert part in str(result)
 
 

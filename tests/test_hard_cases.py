@@ -18,6 +18,11 @@ def soft_entropy(a, z):
     return tf.nn.softmax_cross_entropy_with_logits(tf.nn.softmax(a), z)
 
 
+def squared_by_eig(a):
+    values, vectors = tf.linalg.eig(a)
+    return (vectors * values**2) @ tf.linalg.inv(vectors)
+
+
 def triangle(a):
     return tf.linalg.qr(a + 5 * np.eye(2)).r
 
@@ -33,6 +38,7 @@ HARD = {
     "a_saturated_tail": (soft_entropy, [[[125.7, -132.1]], [[640.4, 104.9]]]),
     "a_saturated_complex_tail": (tf.tanh, [[61.2 - 76.7j]]),
     "cancellation_in_autodiff": (tf.math.special.dawsn, [[125730.22]]),
+    "rounded_at_another_outputs_scale": (squared_by_eig, [[[0, 0], [-0.15, -0.13]]]),
     "a_singular_matrix": (tf.linalg.det, [np.full((3, 3), 2.0)]),
     "a_jump_in_another_output": (triangle, [np.zeros((2, 2))]),
 }
@@ -44,7 +50,9 @@ def test_no_false_alarm(name):
     assert check(fn, [np.asarray(arg) for arg in args]).verdict != "fail"
 
 
-@pytest.mark.parametrize("name", ["a_sawtooth", "float32_inside_a_kernel", "negligible_beside_its_column"])
+@pytest.mark.parametrize(
+    "name", ["a_sawtooth", "float32_inside_a_kernel", "negligible_beside_its_column"]
+)
 def test_a_fault_there_still_shows(name):
     fn, (arg,) = HARD[name]
     assert check(scaled(fn, 1.01), np.asarray(arg)).verdict == "fail"
@@ -57,7 +65,10 @@ def test_faults_show_at_any_scale(size, factor):
 
 
 def test_a_straight_through_gradient_fails_far_from_zero():
-    assert check(lambda x: x + tf.stop_gradient(tf.floor(x) - x), np.array([-280.25])).verdict == "fail"
+    assert (
+        check(lambda x: x + tf.stop_gradient(tf.floor(x) - x), np.array([-280.25])).verdict
+        == "fail"
+    )
 
 
 def test_no_registered_gradient_inside_a_tf_function():

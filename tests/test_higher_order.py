@@ -21,7 +21,9 @@ def test_each_mode_over_each_mode():
 @pytest.mark.parametrize("size", [6, 2000])
 def test_forward_mode(size):
     assert check(tf.tanh, normal(size), modes=["forward"])
-    result = check(lambda x: tf.tanh(x) + tf.stop_gradient(x) / 100, normal(size), modes=["forward"])
+    result = check(
+        lambda x: tf.tanh(x) + tf.stop_gradient(x) / 100, normal(size), modes=["forward"]
+    )
     assert result.verdict == "fail" and result.findings[0].mode == "forward"
 
 
@@ -59,5 +61,9 @@ def test_faults_of_bilinear_resize():
 
 @pytest.mark.parametrize("options", [{"order": 2}, {"modes": ["forward"]}, {"backend": "xla"}])
 def test_what_tensorflow_cannot_run_is_inconclusive(options):
-    result = check(lambda x: tf.image.resize(x, (3, 3), "bicubic"), normal(1, 2, 2, 1, dtype="float32"), **options)
+    result = check(
+        lambda x: tf.image.resize(x, (3, 3), "bicubic"),
+        normal(1, 2, 2, 1, dtype="float32"),
+        **options,
+    )
     assert result.reason_code == "unsupported" and "Bicubic" in result.reason

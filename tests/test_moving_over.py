@@ -25,13 +25,17 @@ from planted import normal, scaled
 def test_it_drops_in(f, x):
     ours, theirs = gradcheck.compute_gradient(f, x), tf.test.compute_gradient(f, x)
     for analytic, numeric, expected in zip(*ours, theirs[0], strict=True):
-        assert analytic.shape == numeric.shape == expected.shape and analytic.dtype == expected.dtype
+        assert (
+            analytic.shape == numeric.shape == expected.shape and analytic.dtype == expected.dtype
+        )
         np.testing.assert_array_equal(analytic, expected)
         np.testing.assert_allclose(numeric, expected, atol=1e-4 if expected.dtype == "f" else 1e-9)
 
 
 def test_better_numerics_and_a_given_step():
-    assert gradcheck.compute_gradient(lambda x: 3 * x, [np.float32([1e5])])[1][0] == pytest.approx(3)
+    assert gradcheck.compute_gradient(lambda x: 3 * x, [np.float32([1e5])])[1][0] == pytest.approx(
+        3
+    )
     assert gradcheck.compute_gradient(lambda x: x**3, [np.zeros(1)], delta=0.5)[1][0] == 0.25
 
 
@@ -42,7 +46,11 @@ def test_a_huge_jacobian_is_refused():
 
 class AssertionsTest(gradcheck.TestCase):
     @parameterized.parameters(
-        "assertGradients", "assertPrecision", "assertDeterministic", "assertBackendsAgree", "assertReplicasAgree"
+        "assertGradients",
+        "assertPrecision",
+        "assertDeterministic",
+        "assertBackendsAgree",
+        "assertReplicasAgree",
     )
     def test_accepts_and_rejects(self, name):
         getattr(self, name)(tf.sin, normal(4))

@@ -14,10 +14,11 @@ def image(x):
     return tf.reshape(x, (1, 8, 8, 2))
 
 
+MATH = "sin cos tanh sigmoid exp expm1 square erf atan abs"
+NN = "relu elu selu gelu silu softplus softsign leaky_relu softmax log_softmax l2_normalize"
 ORDINARY = {
-    **{name: getattr(tf.math, name) for name in "sin cos tanh sigmoid exp expm1 square erf atan abs".split()},
-    **{name: getattr(tf.nn, name) for name in "relu elu selu gelu silu softplus softsign".split()},
-    **{name: getattr(tf.nn, name) for name in "leaky_relu softmax log_softmax l2_normalize".split()},
+    **{name: getattr(tf.math, name) for name in MATH.split()},
+    **{name: getattr(tf.nn, name) for name in NN.split()},
     "log": lambda x: tf.math.log(x * x + 1),
     "rsqrt": lambda x: tf.math.rsqrt(x * x + 1),
     "divide": lambda x: x / (x * x + 1),
@@ -44,7 +45,9 @@ def test_ordinary_ops_pass_and_ten_percent_fails(name, dtype):
     fn = ORDINARY[name]
     result = check_precision(fn, X, dtype=dtype)
     assert result and result.details["ulps"] <= result.details["allowed_ulps"]
-    planted = check_precision(lambda x: (fn if x.dtype == tf.float32 else scaled(fn, 1.1))(x), X, dtype=dtype)
+    planted = check_precision(
+        lambda x: (fn if x.dtype == tf.float32 else scaled(fn, 1.1))(x), X, dtype=dtype
+    )
     assert planted.verdict == "fail" and [finding.input for finding in planted.findings] == ["x"]
 
 
@@ -66,17 +69,25 @@ def test_a_wrong_value_is_caught():
 
 @pytest.mark.parametrize(("factor", "cause"), [(2.0**-14, "underflow"), (2.0**9, "overflow")])
 def test_range_errors_come_with_loss_scales_that_work(factor, cause):
-    result = check_precision(lambda x: x * factor * factor, np.full(4, 2.0**14 if factor < 1 else 2.0**-10))
+    result = check_precision(
+        lambda x: x * factor * factor, np.full(4, 2.0**14 if factor < 1 else 2.0**-10)
+    )
     assert result.findings[0].cause == cause
     low, high = result.details["loss_scales"]
-    assert low <= high and (low > 1 if cause == "underflow" else high < 1) and "loss scales" in str(result)
+    assert (
+        low <= high
+        and (low > 1 if cause == "underflow" else high < 1)
+        and "loss scales" in str(result)
+    )
 
 
 def test_a_stalled_chain_of_additions():
     def total(x):
         return sum([x] * 600)
 
-    assert {finding.cause for finding in check_precision(total, np.ones(2), dtype="bfloat16").findings} == {"stalled_sum"}
+    assert {
+        finding.cause for finding in check_precision(total, np.ones(2), dtype="bfloat16").findings
+    } == {"stalled_sum"}
 
 
 @each_type
@@ -88,7 +99,9 @@ def test_mixed_signatures_and_layers(dtype):
     assert check_precision(batch_norm, args, dtype=dtype, narrow=["x"])
     policy = f"mixed_{dtype}"
     start = keras.Input((16,))
-    hidden = keras.layers.LayerNormalization(dtype=policy)(keras.layers.Dense(8, "relu", dtype=policy)(start))
+    hidden = keras.layers.LayerNormalization(dtype=policy)(
+        keras.layers.Dense(8, "relu", dtype=policy)(start)
+    )
     model = keras.Model(start, keras.layers.Dense(2)(hidden))
     result = check_precision(model, X, dtype=dtype)
     assert result and len(result.right) == 7 and model.layers[1].compute_dtype == dtype

@@ -13,7 +13,11 @@ from gradcheck.autodiff import private
 
 def test_no_other_module_imports_private_api():
     sources = Path(gradcheck.__file__).parent.rglob("*.py")
-    users = [path.name for path in sources if re.search(r"tensorflow\.python|keras\.src", path.read_text())]
+    users = [
+        path.name
+        for path in sources
+        if re.search(r"tensorflow\.python|keras\.src", path.read_text())
+    ]
     assert users == ["private.py"]
 
 

@@ -42,7 +42,9 @@ def test_the_default_matrix():
 def test_each_extra_is_one_option():
     options = {"order": 2, "modes": ["reverse", "forward"], "dtypes": ["bfloat16", tf.float64]}
     found = verdicts(tf.sin, inputs=VECTOR, backends=["xla"], examples=0, **options)
-    assert found == dict.fromkeys(["gradient", "forward", "second_order", "precision", "determinism"], "pass")
+    assert found == dict.fromkeys(
+        ["gradient", "forward", "second_order", "precision", "determinism"], "pass"
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,9 @@ def test_no_gradient():
         return x * tf.stop_gradient(target)
 
     assert verdicts(frozen_target, inputs=VECTOR * 2)["gradient"] == "fail"
-    assert set(verdicts(frozen_target, inputs=VECTOR * 2, no_gradient={"target": "a label"}).values()) == {"pass"}
+    assert set(
+        verdicts(frozen_target, inputs=VECTOR * 2, no_gradient={"target": "a label"}).values()
+    ) == {"pass"}
     assert verdicts(tf.multiply, inputs=VECTOR * 2, no_gradient=["y"])["no_gradient"] == "fail"
 
 
@@ -76,19 +80,25 @@ def test_a_reference():
     def straight_through(x):
         return x + tf.stop_gradient(tf.round(x) - x)
 
-    assert set(verdicts(straight_through, inputs=VECTOR, reference=tf.identity).values()) == {"pass"}
+    assert set(verdicts(straight_through, inputs=VECTOR, reference=tf.identity).values()) == {
+        "pass"
+    }
 
 
 @pytest.mark.parametrize("factor", [1, 1.001])
 def test_a_tolerance_knows_whether_it_is_needed(factor):
-    (case, *_) = declare(scaled(tf.sin, factor), inputs=VECTOR, tolerance=Tolerance("fast sine", rtol=2e-3))
+    (case, *_) = declare(
+        scaled(tf.sin, factor), inputs=VECTOR, tolerance=Tolerance("fast sine", rtol=2e-3)
+    )
     result = run_case(case)
     assert result and result.details["tolerance_needed"] == (factor != 1)
 
 
 def test_a_known_fault_covers_only_its_cases():
     fault = KnownFault("at zero", check="search", args=[np.zeros(1)])
-    covered = [case.id for case in declare(tf.sin, inputs=VECTOR, known_faults=[fault]) if case.known_fault]
+    covered = [
+        case.id for case in declare(tf.sin, inputs=VECTOR, known_faults=[fault]) if case.known_fault
+    ]
     assert covered == ["sin[search-float64-eager]", "sin[gradient-float64-eager-known1]"]
 
 

@@ -40,7 +40,10 @@ def test_a_closure_and_a_model_built_under_a_strategy():
 def test_a_loss_must_be_scaled_by_the_whole_batch():
     w = normal(3, dtype="float32")
     assert check_replicas(lambda x, w: tf.reduce_sum(x * w) / 10, (X, w), expect="full_batch")
-    assert check_replicas(lambda x, w: tf.reduce_mean(x * w), (X, w), expect="full_batch").verdict == "fail"
+    assert (
+        check_replicas(lambda x, w: tf.reduce_mean(x * w), (X, w), expect="full_batch").verdict
+        == "fail"
+    )
 
     def all_reduced(x, w):
         return tf.distribute.get_replica_context().all_reduce("SUM", tf.reduce_sum(x * w))
@@ -60,7 +63,9 @@ def test_a_gradient_that_is_wrong_on_one_replica():
 def test_nan_hidden_in_the_second_copy_of_the_state():
     layer = keras.layers.BatchNormalization()
     result = check_replicas(layer, X, kwargs=TRAINING, shards=(10, 0))
-    state = {(finding.mode, finding.cause) for finding in result.findings if finding.kind == "state"}
+    state = {
+        (finding.mode, finding.cause) for finding in result.findings if finding.kind == "state"
+    }
     assert state == {("replica 1", "non_finite")} and not layer.moving_mean.numpy().any()
 
 
@@ -74,5 +79,7 @@ def test_too_few_devices_says_how_to_set_them_up():
 
 
 def test_a_process_that_has_not_started_gets_its_devices():
-    program = "import gradcheck, numpy; assert gradcheck.check_replicas(lambda x: x * x, numpy.ones(4), replicas=3)"
+    program = (
+        "import gradcheck as g, numpy; assert g.check_replicas(abs, numpy.ones(4), replicas=3)"
+    )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

@@ -16,7 +16,14 @@ NASTY = "<img src=x onerror=alert(1)>|`*[a](http://b) @all \x1b[31m\n</script>\u
 
 def entry(id="a", verdict="pass", error=1e-9, tolerance=1e-7, **fields):
     setting = {"op": id, "check": "gradient", "dtype": "float64", "backend": "eager"}
-    return {"id": id, **setting, "verdict": verdict, "error": error, "tolerance": tolerance, **fields}
+    return {
+        "id": id,
+        **setting,
+        "verdict": verdict,
+        "error": error,
+        "tolerance": tolerance,
+        **fields,
+    }
 
 
 def report(*entries, **fields):
@@ -31,14 +38,20 @@ def saved(folder, name, content):
 def test_a_format_1_file_opens_whole(tmp_path):
     assert main(["report", str(FORMAT_1), "--out", str(tmp_path)]) == 0
     assert files.read_report(tmp_path) == json.loads(FORMAT_1.read_text())
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "report.json", "report.md"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "report.html",
+        "report.json",
+        "report.md",
+    ]
     json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_report_saved_again_reads_the_same(tmp_path, encoding):
     original = files.read_report(FORMAT_1)
-    (tmp_path / "again.json").write_text(json.dumps(original, indent=1, ensure_ascii=False), encoding, newline="\r\n")
+    (tmp_path / "again.json").write_text(
+        json.dumps(original, indent=1, ensure_ascii=False), encoding, newline="\r\n"
+    )
     assert files.read_report(tmp_path / "again.json") == original
 
 
@@ -85,7 +98,9 @@ def test_merging_keeps_everything_and_notices_a_lost_shard(tmp_path):
     second = saved(tmp_path, "2.json", report(entry("a"), entry("b", "fail"), shards=["2/3"]))
     main(["report", first, second, "--out", str(tmp_path)])
     merged = files.read_report(tmp_path)
-    assert [e["id"] for e in merged["results"]] == ["a", "b", "b (run 2)"] and not merged["complete"]
+    assert [e["id"] for e in merged["results"]] == ["a", "b", "b (run 2)"] and not merged[
+        "complete"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -103,21 +118,31 @@ def test_merging_keeps_everything_and_notices_a_lost_shard(tmp_path):
     ],
 )
 def test_diff(tmp_path, capsys, old, new, heading, status):
-    assert main(["diff", saved(tmp_path, "old", report(*old)), saved(tmp_path, "new", report(*new))]) == status
+    assert (
+        main(["diff", saved(tmp_path, "old", report(*old)), saved(tmp_path, "new", report(*new))])
+        == status
+    )
     assert capsys.readouterr().out.startswith(heading)
 
 
 def test_recommendations_and_loose_overrides():
     entries = entry("a", error=3e-9, scale=10, rtol=1e-3), entry("b", error=3e-9, rtol=1e-7)
     loose, fair = analysis.recommendations(report(*entries))
-    assert (loose["rtol"], loose["atol"], loose["too_loose"], fair["too_loose"]) == (2e-8, 2e-7, True, False)
+    assert (loose["rtol"], loose["atol"], loose["too_loose"], fair["too_loose"]) == (
+        2e-8,
+        2e-7,
+        True,
+        False,
+    )
 
 
 def test_an_unneeded_tolerance_is_flagged():
     def declared(id, needed):
         return entry(id, op="op", details={"tolerance_reason": "fast", "tolerance_needed": needed})
 
-    assert analysis.notices(report(declared("a", False))) == ["op: its tolerance is no longer needed: fast"]
+    assert analysis.notices(report(declared("a", False))) == [
+        "op: its tolerance is no longer needed: fast"
+    ]
     assert not analysis.notices(report(declared("a", False), declared("b", True)))
 
 
@@ -127,7 +152,10 @@ def test_names_stay_text_in_markdown_and_the_terminal(tmp_path):
     (row,) = [line for line in (tmp_path / "report.md").read_text().splitlines() if "img" in line]
     assert not any(markup in row for markup in ("<img", "@all", "[a]", "://", "\x1b"))
     assert row.replace("\\|", "").count("|") == 5
-    assert all(line.isprintable() for line in [terminal.row(nasty["results"][0]), *terminal.failure_lines(nasty)])
+    assert all(
+        line.isprintable()
+        for line in [terminal.row(nasty["results"][0]), *terminal.failure_lines(nasty)]
+    )
     assert files.read_report(tmp_path)["results"] == nasty["results"]
 
 

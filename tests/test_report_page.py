@@ -13,13 +13,18 @@ from gradcheck.report.files import read_report
 from gradcheck.report.html import render_html
 from test_report import FORMAT_1, NASTY, entry, report
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+CHROMIUM = next(
+    filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
+)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
 
 HELPERS = """
 const all = (selector) => [...document.querySelectorAll(selector)];
 const cases = () => all("#rows th").map((cell) => cell.firstChild.textContent);
-const set = (id, value, event) => { byId(id).value = value; byId(id).dispatchEvent(new Event(event)); };
+const set = (id, value, event) => {
+    byId(id).value = value;
+    byId(id).dispatchEvent(new Event(event));
+};
 """
 
 
@@ -27,17 +32,26 @@ def evaluate(tmp_path, content, script, *flags):
     """What `script` returns, run in the page."""
     probe = f"<script>{HELPERS} document.title = JSON.stringify((() => {{ {script} }})());</script>"
     page = tmp_path / "page.html"
-    page.write_text(render_html(content).replace("</body>", probe + "</body>"), "utf-8", "backslashreplace")
+    page.write_text(
+        render_html(content).replace("</body>", probe + "</body>"), "utf-8", "backslashreplace"
+    )
     quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
     command = [CHROMIUM, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
     command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path / 'profile'}"]
-    ran = subprocess.run([*command, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120)
+    ran = subprocess.run(
+        [*command, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
+    )
     return json.loads(html.unescape(re.search("<title>(.*?)</title>", ran.stdout)[1]))
 
 
 def test_failures_come_first_with_their_pictures(tmp_path):
-    script = """return [all("section").map((s) => s.id).slice(0, 3), all("#fail svg.where path").length > 0,
-        all("#fail svg.steps polyline").length > 0, all("[src], link").length, all("#matrix td.fail")[0].textContent[0]]"""
+    script = """return [
+        all("section").map((s) => s.id).slice(0, 3),
+        all("#fail svg.where path").length > 0,
+        all("#fail svg.steps polyline").length > 0,
+        all("[src], link").length,
+        all("#matrix td.fail")[0].textContent[0],
+    ]"""
     found = evaluate(tmp_path, read_report(FORMAT_1), script)
     assert found == [["fail", "known", "inconclusive"], True, True, 0, "✗"]
 
@@ -51,16 +65,32 @@ def test_filter_sort_and_paging(tmp_path):
         all("#heads button")[5].click(); seen.push(cases().slice(0, 2));
         all("#heads button")[5].click(); seen.push(cases().slice(0, 2));
         return seen;"""
-    assert evaluate(tmp_path, content, script) == [200, "bad", ["bad"], ["op99", "op990"], ["op999", "op998"]]
+    assert evaluate(tmp_path, content, script) == [
+        200,
+        "bad",
+        ["bad"],
+        ["op99", "op990"],
+        ["op999", "op998"],
+    ]
 
 
 def test_names_stay_text(tmp_path):
-    nasty = entry(NASTY, "fail", message=NASTY, dtype=NASTY, notes=[NASTY], findings=[{"picture": [NASTY]}])
-    script = 'return [all("img").length, cases()[0].slice(0, 10), all("#fail code")[0].textContent.slice(0, 10)]'
-    assert evaluate(tmp_path, report(nasty, environment={NASTY: NASTY}), script) == [0, NASTY[:10], NASTY[:10]]
+    nasty = entry(
+        NASTY, "fail", message=NASTY, dtype=NASTY, notes=[NASTY], findings=[{"picture": [NASTY]}]
+    )
+    script = """const start = (text) => text.slice(0, 10);
+        return [all("img").length, start(cases()[0]), start(all("#fail code")[0].textContent)]"""
+    assert evaluate(tmp_path, report(nasty, environment={NASTY: NASTY}), script) == [
+        0,
+        NASTY[:10],
+        NASTY[:10],
+    ]
 
 
 def test_light_and_dark(tmp_path):
     script = "return getComputedStyle(document.body).backgroundColor"
-    light, dark = (evaluate(tmp_path, report(), script, f"--blink-settings=preferredColorScheme={k}") for k in (1, 0))
+    light, dark = (
+        evaluate(tmp_path, report(), script, f"--blink-settings=preferredColorScheme={k}")
+        for k in (1, 0)
+    )
     assert light == "rgb(255, 255, 255)" != dark

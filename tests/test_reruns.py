@@ -16,7 +16,9 @@ TRAINING = {"training": True}
 
 
 def stateful_model():
-    return keras.Sequential([keras.layers.Dense(4), keras.layers.Dropout(0.5), keras.layers.BatchNormalization()])
+    return keras.Sequential(
+        [keras.layers.Dense(4), keras.layers.Dropout(0.5), keras.layers.BatchNormalization()]
+    )
 
 
 @pytest.mark.parametrize("backend", ["eager", "function", "xla"])
@@ -50,7 +52,10 @@ def test_state_and_integer_outputs_count():
         total.assign_add(tf.random.uniform(()))
         return x, tf.random.uniform((), 0, 1 << 30, tf.int32)
 
-    assert {finding.output for finding in check_determinism(fn, X).findings} == {"total", "output[1]"}
+    assert {finding.output for finding in check_determinism(fn, X).findings} == {
+        "total",
+        "output[1]",
+    }
     assert total == 0
 
 
@@ -62,7 +67,9 @@ def test_a_fresh_process_has_op_determinism_on_and_this_one_does_not():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("fn", [layer_norm, tf.nn.gelu, lambda x: tf.reduce_sum(tf.nn.softmax(x) * x)])
+@pytest.mark.parametrize(
+    "fn", [layer_norm, tf.nn.gelu, lambda x: tf.reduce_sum(tf.nn.softmax(x) * x)]
+)
 def test_backends_agree_within_rounding(fn, dtype):
     assert check_backends(fn, normal(32, 64, dtype=dtype))
 
@@ -73,7 +80,10 @@ def test_a_backend_with_another_gradient_or_value():
 
     (finding, *_) = check_backends(traced_differently(scaled(tf.sin, 1.001)), X).findings
     assert (finding.input, finding.cause) == ("x", "scale")
-    assert check_backends(traced_differently(lambda x: tf.sin(x) + 1e-3), X).findings[0].kind == "output"
+    assert (
+        check_backends(traced_differently(lambda x: tf.sin(x) + 1e-3), X).findings[0].kind
+        == "output"
+    )
 
 
 def test_xla_bilinear_in_float64():
@@ -82,14 +92,19 @@ def test_xla_bilinear_in_float64():
 
 
 def test_backends_that_cannot_be_compared():
-    assert check_backends(lambda x: tf.numpy_function(np.sin, [x], x.dtype) + x, X).reason_code == "unsupported"
+    assert (
+        check_backends(lambda x: tf.numpy_function(np.sin, [x], x.dtype) + x, X).reason_code
+        == "unsupported"
+    )
     assert check_backends(lambda x: tf.nn.dropout(x, 0.5), X).reason_code == "random"
     with pytest.raises(UsageError, match="at least two"):
         check_backends(tf.sin, X, backends=["xla"])
 
 
 def test_values():
-    assert check_values({"a": X, "k": np.arange(3)}, {"a": X.astype(float) + 1e-7, "k": np.arange(3)})
+    assert check_values(
+        {"a": X, "k": np.arange(3)}, {"a": X.astype(float) + 1e-7, "k": np.arange(3)}
+    )
     assert check_values(X, X + 1e-3).verdict == "fail" and check_values(X, X + 1e-3, atol=2e-3)
     assert check_values(X, X[0]).findings[0].cause == "shape"
     assert check_values(X * np.nan, X).findings[0].cause == "non_finite"

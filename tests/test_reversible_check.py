@@ -3,9 +3,9 @@ import contextlib
 import numpy as np
 import pytest
 import tensorflow as tf
+from gradcheck.fixtures.revnet import RevBlock
 
 from gradcheck import UsageError, check_reversible
-from gradcheck.fixtures.revnet import RevBlock
 from planted import normal
 
 X = normal(4, 4, 4, 4, dtype="float32")
@@ -23,7 +23,9 @@ def uncouple(a, b):
 def test_a_right_and_a_wrong_inverse():
     assert check_reversible(tf.exp, tf.math.log, X).details["reconstruction_error"] < 1e-6
     assert check_reversible(couple, uncouple, (X, X + 1))
-    (finding,) = check_reversible(couple, lambda a, b: (a - 1.001 * tf.sin(b), b), (X, X + 1)).findings
+    (finding,) = check_reversible(
+        couple, lambda a, b: (a - 1.001 * tf.sin(b), b), (X, X + 1)
+    ).findings
     assert (finding.input, finding.kind) == ("a", "reconstruction")
 
 
@@ -33,7 +35,10 @@ def test_an_inverse_lost_in_rounding_does_not_pass():
 
 def test_backward_for_inputs_alone():
     assert check_reversible(tf.exp, tf.math.log, X, backward=lambda y, dy: y * dy)
-    assert check_reversible(tf.exp, tf.math.log, X, backward=lambda y, dy: -y * dy).findings[0].cause == "sign"
+    assert (
+        check_reversible(tf.exp, tf.math.log, X, backward=lambda y, dy: -y * dy).findings[0].cause
+        == "sign"
+    )
 
 
 def test_one_wrong_weight_gradient():
@@ -43,7 +48,9 @@ def test_one_wrong_weight_gradient():
         _, dx, dw = block.backward(y, dy, training)
         return dx, [g * (1.01 if k == 2 else 1) for k, g in enumerate(dw)]
 
-    (finding,) = check_reversible(block, block.inverse, X, backward=backward, kwargs=TRAINING).findings
+    (finding,) = check_reversible(
+        block, block.inverse, X, backward=backward, kwargs=TRAINING
+    ).findings
     assert (finding.input, finding.cause) == (block.trainable_variables[2].path, "scale")
 
 

@@ -21,7 +21,7 @@ OPS = """
 
     gradcheck.register(halved, name="known", inputs=[np.ones(2)], known_faults=["it is halved"])
     gradcheck.register(tf.sin, inputs=[np.ones(2)], known_faults=["long fixed"])
-    gradcheck.register(tf.nn.local_response_normalization, name="lrn", inputs=[np.ones((1, 1, 1, 2))])
+    gradcheck.register(tf.nn.lrn, name="lrn", inputs=[np.ones((1, 1, 1, 2))])
 
     def test_direct():
         gradcheck.assert_gradients(tf.cos, np.ones(2))
@@ -29,12 +29,16 @@ OPS = """
 
 
 def results(folder):
-    return {entry["id"]: entry for entry in json.loads((folder / "report.json").read_text())["results"]}
+    return {
+        entry["id"]: entry for entry in json.loads((folder / "report.json").read_text())["results"]
+    }
 
 
 def test_pytest_workers_and_shards_give_the_same_results(tmp_path):
     write_module(tmp_path / "test_ops.py", OPS)
-    (tmp_path / "pyproject.toml").write_text('[tool.gradcheck]\nbackends = ["eager"]\nexamples = 4\n')
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.gradcheck]\nbackends = ["eager"]\nexamples = 4\n'
+    )
     alone = python("-m", "pytest", "--gradcheck-report=alone", cwd=tmp_path)
     assert alone.returncode == 0 and "11 passed, 1 skipped, 2 xfailed" in alone.stdout
     assert "known fault in known: it is halved" in alone.stdout
@@ -43,11 +47,18 @@ def test_pytest_workers_and_shards_give_the_same_results(tmp_path):
     assert (known["verdict"], known["known_fault"]) == ("fail", "it is halved")
 
     for shard in (1, 2):
-        ran = gradcheck_command("run", ".", "-n", shard, "--shard", f"{shard}/2", "--report", shard, cwd=tmp_path)
+        ran = gradcheck_command(
+            "run", ".", "-n", shard, "--shard", f"{shard}/2", "--report", shard, cwd=tmp_path
+        )
         assert ran.returncode == 0 and not ran.stderr and "\x1b" not in ran.stdout
         assert ran.stdout.splitlines()[-1].endswith("report.html") and "[7/7]" in ran.stdout
-    assert gradcheck_command("report", "1/report.json", "2", "--out", "all", cwd=tmp_path).returncode == 0
-    errors = [{k: e["error"] for k, e in results(tmp_path / name).items()} for name in ("alone", "all")]
+    assert (
+        gradcheck_command("report", "1/report.json", "2", "--out", "all", cwd=tmp_path).returncode
+        == 0
+    )
+    errors = [
+        {k: e["error"] for k, e in results(tmp_path / name).items()} for name in ("alone", "all")
+    ]
     assert errors[0] == errors[1] and "test_ops.py::test_direct" in errors[0]
     compared = gradcheck_command("diff", "alone/report.json", "all/report.json", cwd=tmp_path)
     assert (compared.returncode, compared.stdout) == (0, "no changes in 14 results\n")
@@ -65,11 +76,25 @@ def test_failures_an_abort_and_coverage(tmp_path):
     """
     write_module(tmp_path / "ops.py", source)
     selection = "gradient-float32-eager or opaque and gradient"
-    ran = gradcheck_command("run", "ops", "-k", selection, "--report=out", "--coverage", cwd=tmp_path)
-    assert ran.returncode == 1 and "1/2 of the true value" in ran.stdout and "never ran: NeverRun" in ran.stdout
+    ran = gradcheck_command(
+        "run", "ops", "-k", selection, "--report=out", "--coverage", cwd=tmp_path
+    )
+    assert (
+        ran.returncode == 1
+        and "1/2 of the true value" in ran.stdout
+        and "never ran: NeverRun" in ran.stdout
+    )
     verdicts = {entry["op"]: entry["verdict"] for entry in results(tmp_path / "out").values()}
-    assert verdicts == {"detached": "fail", "aborts": "fail", "opaque": "inconclusive", "sin": "pass"}
-    assert results(tmp_path / "out")["ops.py::opaque[gradient-float32-xla]"]["test_outcome"] == "failed"
+    assert verdicts == {
+        "detached": "fail",
+        "aborts": "fail",
+        "opaque": "inconclusive",
+        "sin": "pass",
+    }
+    assert (
+        results(tmp_path / "out")["ops.py::opaque[gradient-float32-xla]"]["test_outcome"]
+        == "failed"
+    )
     assert json.loads((tmp_path / "out/report.json").read_text())["complete"] is False
 
 
@@ -86,7 +111,9 @@ def test_an_interrupted_run_leaves_what_finished(tmp_path, how):
     write_module(tmp_path / "test_slow.py", source)
     command = [sys.executable, "-m", "pytest", "--gradcheck-report=out"]
     hear = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL, preexec_fn=hear) as process:
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.DEVNULL, preexec_fn=hear
+    ) as process:
         while not (tmp_path / "waiting").exists() and process.poll() is None:
             time.sleep(0.1)
         process.send_signal(how)
@@ -106,8 +133,12 @@ def test_the_traceback_ends_at_the_users_line(tmp_path):
 
 def test_list(tmp_path):
     write_module(tmp_path / "ops.py", OPS)
-    listed = gradcheck_command("list", "ops.py", "-k", "gained and function", cwd=tmp_path).stdout.split()
-    assert listed == [f"ops.py::gained[gradient-{dtype}-function]" for dtype in ("float32", "float64")]
+    listed = gradcheck_command(
+        "list", "ops.py", "-k", "gained and function", cwd=tmp_path
+    ).stdout.split()
+    assert listed == [
+        f"ops.py::gained[gradient-{dtype}-function]" for dtype in ("float32", "float64")
+    ]
 
 
 TWICE = "import gradcheck\n" + "gradcheck.register(abs, inputs=[gradcheck.array(1)])\n" * 2
@@ -135,13 +166,17 @@ def test_bad_input_gets_one_line_and_status_2(tmp_path, source, args, message):
 
 
 def test_an_unrelated_test_run_is_left_alone(tmp_path):
-    (tmp_path / "test_a.py").write_text("import sys\ndef test_a():\n assert 'tensorflow' not in sys.modules")
+    (tmp_path / "test_a.py").write_text(
+        "import sys\ndef test_a():\n assert 'tensorflow' not in sys.modules"
+    )
     ran = python("-m", "pytest", "-q", cwd=tmp_path)
     assert ran.returncode == 0 and "gradcheck" not in ran.stdout
 
 
 @pytest.mark.parametrize("command", ["--help", "diff {0} {0}", "report {0} --out out"])
 def test_light_commands_do_not_import_tensorflow(tmp_path, command, request):
-    args = [word.format(request.path.parent / "data/report-format-1.json") for word in command.split()]
+    args = [
+        word.format(request.path.parent / "data/report-format-1.json") for word in command.split()
+    ]
     ran = python("-X", "importtime", "-m", "gradcheck", *args, cwd=tmp_path)
     assert ran.returncode == 0 and "tensorflow" not in ran.stderr

@@ -43,7 +43,9 @@ def test_the_script_runs_alone(tmp_path):
     result = check(lambda x, rows: tf.gather(bad_square(x), rows), (normal(3, 2), np.array([2, 0])))
     path = result.write_script(tmp_path / "bug.py")
     assert "gradcheck" not in path.read_text() and "test_script" not in path.read_text()
-    output = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True, check=True)
+    output = subprocess.run(
+        [sys.executable, path], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
     assert_shows(output.stdout, result.findings[0])
     with pytest.raises(UsageError, match="exists"):
         result.write_script(path)
@@ -63,10 +65,14 @@ X = normal(2, 3)
 FAILURES = {
     "closure": lambda: check(dropped(tf.exp, (30, 30), (4, 5)), normal(30, 30)),
     "upstream": lambda: check(unsigned_upstream(tf.exp), X),
-    "nest": lambda: check(lambda d, *, k: {"y": [bad_square(d["a"]) * k]}, ({"a": X},), kwargs={"k": 2}),
+    "nest": lambda: check(
+        lambda d, *, k: {"y": [bad_square(d["a"]) * k]}, ({"a": X},), kwargs={"k": 2}
+    ),
     "variable": lambda: check(lambda v: bad_square(v + 1), tf.Variable(X)),
     "layer": lambda: check(BadScale(1.0, dtype="float64"), X),
-    "sequential": lambda: check(keras.Sequential([keras.layers.Dense(2), BadScale(1.0)]), X.astype("f")),
+    "sequential": lambda: check(
+        keras.Sequential([keras.layers.Dense(2), BadScale(1.0)]), X.astype("f")
+    ),
     "functional": lambda: check(functional(), X.astype("f")),
     "forward": lambda: check(lambda x: x * tf.stop_gradient(x), X, modes=["forward"]),
     "graph": lambda: check(scaled(tf.sin, 2), X, backend="graph"),

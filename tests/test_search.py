@@ -14,8 +14,14 @@ UNARY = """
 """
 RIGHT = {
     **{name: (getattr(tf.math, name), [array("n")]) for name in UNARY.split()},
-    **{name: (getattr(tf.nn, name), [array("n")]) for name in "relu relu6 elu leaky_relu gelu".split()},
-    **{name: (getattr(tf, name), [array("n")] * 2) for name in "maximum minimum divide atan2".split()},
+    **{
+        name: (getattr(tf.nn, name), [array("n")])
+        for name in ["relu", "relu6", "elu", "leaky_relu", "gelu"]
+    },
+    **{
+        name: (getattr(tf, name), [array("n")] * 2)
+        for name in ["maximum", "minimum", "divide", "atan2"]
+    },
     "sort": (tf.sort, [array("n")]),
     "median": (lambda x: tf.sort(x)[2], [array(5)]),
     "norm": (tf.norm, [array("n")]),

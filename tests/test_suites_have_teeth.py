@@ -5,8 +5,6 @@ import contextlib
 import keras
 import pytest
 import tensorflow as tf
-
-from gradcheck import GradientError
 from gradcheck.fixtures import layers, resnet, revnet
 from gradcheck.suites import test_batch_norm as batch_norm
 from gradcheck.suites import test_empty_batches as empty_batches
@@ -16,6 +14,8 @@ from gradcheck.suites import test_replicas as replicas
 from gradcheck.suites import test_resize as resize
 from gradcheck.suites import test_reversible as reversible
 from gradcheck.suites import test_scatter as scatter
+
+from gradcheck import GradientError
 from planted import scaled
 
 slightly_off = scaled(tf.identity, 1.005)
@@ -35,10 +35,30 @@ def mean_over_the_shard(call):
 
 # suite: (owner, attribute, what to put in its place, a test of the suite)
 PLANTS = {
-    "batch_norm": (layers, "fused_all", off_in_first_argument, lambda: batch_norm.test_fused_gradients("NCHW", "training", "eager")),
-    "scatter": (tf, "scatter_nd", lambda op: lambda *args: slightly_off(op(*args)), lambda: scatter.test_ranks("scatter_nd", 7, 7)),
-    "resize": (tf.image, "resize", off_in_first_argument, lambda: resize.test_methods("bicubic", True, "float32", "down")),
-    "patches": (tf.image, "extract_patches", off_in_first_argument, lambda: patches.test_windows("dilated", "SAME")),
+    "batch_norm": (
+        layers,
+        "fused_all",
+        off_in_first_argument,
+        lambda: batch_norm.test_fused_gradients("NCHW", "training", "eager"),
+    ),
+    "scatter": (
+        tf,
+        "scatter_nd",
+        lambda op: lambda *args: slightly_off(op(*args)),
+        lambda: scatter.test_ranks("scatter_nd", 7, 7),
+    ),
+    "resize": (
+        tf.image,
+        "resize",
+        off_in_first_argument,
+        lambda: resize.test_methods("bicubic", True, "float32", "down"),
+    ),
+    "patches": (
+        tf.image,
+        "extract_patches",
+        off_in_first_argument,
+        lambda: patches.test_windows("dilated", "SAME"),
+    ),
     "integers": (
         integers,
         "truncated",

@@ -28,4 +28,6 @@ def test_the_resolution_is_honest(function, dtype, exhaustive):
     x, _ = variants(function, dtype, seed=1)
     resolution = gradcheck.check(function.fn, x, exhaustive=exhaustive).resolution
     for factor in (1 + 1.2 * resolution, 1 - 1.2 * resolution):
-        assert gradcheck.check(scaled(function.fn, factor), x, exhaustive=exhaustive).verdict == "fail"
+        assert (
+            gradcheck.check(scaled(function.fn, factor), x, exhaustive=exhaustive).verdict == "fail"
+        )

@@ -128,7 +128,11 @@ HARD = [
     F("edge_atanh", tf.atanh, near(1, 1e-3, 6, sides=(-1,))),
     F("edge_log1p", tf.math.log1p, near(-1, 1e-3, 6, sides=(1,))),
     F("pole_tan", tf.tan, near(np.pi / 2, 1e-2, 6)),
-    F("kink_relu", tf.nn.relu, lambda rng: np.array([1, -1, 1, 1, -1]) * rng.uniform(1, 3, 5) * 1e-4),
+    F(
+        "kink_relu",
+        tf.nn.relu,
+        lambda rng: np.array([1, -1, 1, 1, -1]) * rng.uniform(1, 3, 5) * 1e-4,
+    ),
     F("kink_abs", tf.abs, near(0, 1e-5, 6)),
     F("kink_shifted_abs", lambda x: tf.abs(x - 1), near(1, 1e-3, 6)),
     F("kink_maximum", lambda x: tf.reduce_max(x, 1), normal(3, 4, scale=1e-2, offset=1)),

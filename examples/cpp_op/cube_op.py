@@ -1,6 +1,6 @@
 """Builds a C++ op against the installed TensorFlow, loads it and registers it for checking.
 
-    gradcheck run examples/cpp_op
+gradcheck run examples/cpp_op
 """
 
 import os
@@ -21,7 +21,9 @@ if not LIBRARY.exists() or LIBRARY.stat().st_mtime < SOURCE.stat().st_mtime:
         pytest.skip("needs g++ to build the op", allow_module_level=True)
     draft = LIBRARY.with_suffix(f".{os.getpid()}.so")  # several workers may build at once
     flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
-    subprocess.run(["g++", "-shared", "-fPIC", "-O1", "-w", SOURCE, "-o", draft, *flags], check=True)
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-O1", "-w", SOURCE, "-o", draft, *flags], check=True
+    )
     draft.replace(LIBRARY)
 
 library = tf.load_op_library(str(LIBRARY))

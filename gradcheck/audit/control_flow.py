@@ -5,11 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheck import array, indices
-from gradcheck.audit.declare import (
-    VECTOR,
-    register_op,
-    traced,
-)
+from gradcheck.audit.declare import VECTOR, register_op, traced
 
 
 def cond(x: Any) -> Any:
@@ -64,7 +60,12 @@ register_op("cond", traced(cond), THREE)
 register_op("switch_case", traced(switch), THREE, indices((), below=3))
 register_op("while_loop", traced(loop), THREE)
 register_op("cond_stateful", stateful(lambda body, x: tf.cond(x[0] < 9, body, lambda: x)), THREE, examples=8)
-register_op("switch_case_stateful", stateful(lambda body, x: tf.switch_case(tf.cast(x[0] > 9, tf.int32), [body, lambda: x])), THREE, examples=8)
+register_op(
+    "switch_case_stateful",
+    stateful(lambda body, x: tf.switch_case(tf.cast(x[0] > 9, tf.int32), [body, lambda: x])),
+    THREE,
+    examples=8,
+)
 register_op("while_loop_stateful", stateful(repeated), THREE, examples=8)
 register_op("map_fn", traced(lambda x: tf.map_fn(tf.sin, x)), THREE)
 register_op("scan", traced(lambda x: tf.scan(lambda a, b: tf.sin(a) * b, x)), THREE)

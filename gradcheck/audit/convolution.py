@@ -5,17 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheck import array
-from gradcheck.audit.declare import (
-    REAL,
-    COMPLEX,
-    IMAGE,
-    MATRIX,
-    POSITIVE,
-    SINGLE,
-    VECTOR,
-    VOLUME,
-    register_op,
-)
+from gradcheck.audit.declare import COMPLEX, IMAGE, MATRIX, POSITIVE, REAL, SINGLE, VECTOR, VOLUME, register_op
 
 raw = tf.raw_ops
 
@@ -67,12 +57,23 @@ register_op("bias_add_v1", lambda x, b: raw.BiasAddV1(value=x, bias=b), MATRIX, 
 register_op("BiasAddGrad", lambda dy: raw.BiasAddGrad(out_backprop=dy), SMALL)
 for name, op in (("Conv2D", raw.Conv2DBackpropFilter), ("Depthwise", raw.DepthwiseConv2dNativeBackpropFilter)):
     register_op(
-        f"{name}BackpropFilter", lambda x, dy, op=op: op(input=x, filter_sizes=(2, 2, 1, 2), out_backprop=dy, **ONES),
-        array((1, 3, 3, 1)), SMALL,
-    )  # fmt: skip
-register_op("DepthwiseBackpropInput", lambda w, dy: nn.depthwise_conv2d_backprop_input((1, 3, 3, 1), w, dy, **ONES), FILTER, SMALL)
-register_op("conv3d_transpose", lambda w, dy: nn.conv3d_transpose(dy, w, (1, 2, 3, 2, 1), **ONES_3D), FILTER_3D, array((1, 2, 2, 1, 1)))
-register_op("Conv3DBackpropFilter", lambda x, dy: v1.conv3d_backprop_filter(x, (1, 2, 2, 1, 1), dy, **ONES_3D), VOLUME, array((1, 2, 2, 1, 1)))
+        f"{name}BackpropFilter",
+        lambda x, dy, op=op: op(input=x, filter_sizes=(2, 2, 1, 2), out_backprop=dy, **ONES),
+        array((1, 3, 3, 1)),
+        SMALL,
+    )
+register_op(
+    "DepthwiseBackpropInput", lambda w, dy: nn.depthwise_conv2d_backprop_input((1, 3, 3, 1), w, dy, **ONES), FILTER, SMALL
+)
+register_op(
+    "conv3d_transpose", lambda w, dy: nn.conv3d_transpose(dy, w, (1, 2, 3, 2, 1), **ONES_3D), FILTER_3D, array((1, 2, 2, 1, 1))
+)
+register_op(
+    "Conv3DBackpropFilter",
+    lambda x, dy: v1.conv3d_backprop_filter(x, (1, 2, 2, 1, 1), dy, **ONES_3D),
+    VOLUME,
+    array((1, 2, 2, 1, 1)),
+)
 
 POOLS = {
     "avg_pool": (lambda x: nn.avg_pool2d(x, 2, 2, "SAME"), IMAGE, 1),
@@ -100,8 +101,10 @@ register_op("fused_batch_norm_batch_mean", lambda x: v1.fused_batch_norm(x, [1.0
 register_op(
     "fused_batch_norm_given_statistics",
     lambda mean, variance: v1.fused_batch_norm(tf.fill([1] * 4, 3.0), [1.0], [0.0], mean, variance, is_training=False)[0],
-    array(1), array(1, low=0), dtypes=SINGLE,
-)  # fmt: skip
+    array(1),
+    array(1, low=0),
+    dtypes=SINGLE,
+)
 register_op("batch_normalization", lambda x, m, v: nn.batch_normalization(x, m, v, m, v, 0.1), MATRIX, VECTOR, POSITIVE)
 for name in ("BlockLSTM", "BlockLSTMV2"):
     register_op(name, block_lstm(getattr(raw, name)), array((2, 1, 1)), array((1, 1)), array((2, 4)), array(4), dtypes=SINGLE)

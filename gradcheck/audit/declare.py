@@ -16,7 +16,7 @@ COMPLEX = (*REAL, "complex128")
 SINGLE = ("float32",)
 
 VECTOR, MATRIX, SQUARE = array("n"), array("m n"), array("n n")
-POSITIVE, UNIT, PROBABILITY = array("n", low=0), array("n", low=-1, high=1), array("n", low=0, high=1)
+POSITIVE, UNIT, PROBABILITY = (array("n", low=0), array("n", low=-1, high=1), array("n", low=0, high=1))
 IMAGE, VOLUME = array((1, 3, 4, 1)), array((1, 2, 3, 2, 1))
 
 

@@ -1,20 +1,9 @@
 """Functions of one entry at a time."""
 
-
 import tensorflow as tf
 
 from gradcheck import array, mask
-from gradcheck.audit.declare import (
-    COMPLEX,
-    POSITIVE,
-    PROBABILITY,
-    UNIT,
-    VECTOR,
-    like,
-    register_op,
-    register_ops,
-    traced,
-)
+from gradcheck.audit.declare import COMPLEX, POSITIVE, PROBABILITY, UNIT, VECTOR, like, register_op, register_ops, traced
 
 raw = tf.raw_ops
 
@@ -52,10 +41,7 @@ register_op("accumulate_n", traced(lambda x: raw.AccumulateNV2(inputs=[x, x], sh
 register_op("where", tf.where, mask("m n"), *PAIR, dtypes=COMPLEX)
 register_op("select", tf.compat.v1.where, mask("n"), VECTOR, VECTOR)
 register_op("clip_by_value", lambda x: tf.clip_by_value(x, -1, 1), VECTOR)
-register_op(
-    "clip_op", lambda x, low: raw.ClipByValue(t=x, clip_value_min=low, clip_value_max=low + 1),
-    VECTOR, VECTOR,
-)  # fmt: skip
+register_op("clip_op", lambda x, low: raw.ClipByValue(t=x, clip_value_min=low, clip_value_max=low + 1), VECTOR, VECTOR)
 
 register_ops(tf.math, "igamma igammac", POSITIVE, POSITIVE)
 register_op("zeta", tf.math.zeta, array("n", low=1), POSITIVE)

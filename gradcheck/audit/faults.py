@@ -44,7 +44,8 @@ in_complex("cumprod", NO_CONJUGATE, [1 + 2j, 3 - 1j])
 in_complex("xlogy xlog1py", NO_CONJUGATE, [2 + 0j], [1j])
 in_complex("xdivy multiply_no_nan", NO_CONJUGATE, [[2 + 0j]], [[1j]])
 in_complex("sqrtm", NO_CONJUGATE, [[2, 1j], [-1j, 3]])
-in_complex("segment_prod unsorted_segment_prod", NO_CONJUGATE, [[1j, 1], [2, 1]], [0, 0])
+in_complex("segment_prod", NO_CONJUGATE, [[1j, 1], [2, 1]], [0, 0])
+in_complex("unsorted_segment_prod", NO_CONJUGATE, [[1j, 1], [2, 1]], [0, 0], 3)
 in_complex("tridiagonal_solve", NO_CONJUGATE, 5j * np.outer([0, 1, 0], [1, 1, 1]), np.ones((3, 1)))
 in_complex("squared_difference", IMAGINARY, [[1 + 0j]], [[0j]])
 in_complex("reduce_euclidean_norm", IMAGINARY, [[1 + 0j]])
@@ -68,19 +69,31 @@ fault("sparse_maximum sparse_minimum", BAD_SIGNATURE, [1.0, 2.0, 3.0, 4.0], [4.0
 fault("QuantizeAndDequantizeV4Grad", BAD_SIGNATURE, [1.0, 2.0, 3.0])
 
 # Wrong formulas
-fault("tensor_scatter_nd_update", "an update that a repeated index overwrites still gets a gradient", [[0.0]], [[0], [0]], [[4.0], [5.0]])
-fault("list_gather", "a repeated index overwrites its gradient instead of adding to it", np.ones((3, 2)), np.int32([0, 0]))
+fault(
+    "tensor_scatter_nd_update",
+    "an update that a repeated index overwrites still gets a gradient",
+    [[0.0]],
+    [[0], [0]],
+    [[4.0], [5.0]],
+)
+fault("list_gather", "a repeated index overwrites its gradient instead of adding to it", np.ones((3, 2)), np.zeros(2, np.int32))
 fault("crop_boxes_nearest", "nearest sampling gets the box gradient of bilinear sampling", [0.1, 0.1, 0.9, 0.9])
 fault("projective_shear", "the gradient is the inverse warp, which is the transpose only for a shift", np.ones((1, 3, 4, 1)))
 fault("recompute_grad_dropout", "the backward pass draws a new mask", np.ones(6))
 fault(
-    "keras_categorical_crossentropy", "the gradient assumes labels that sum to 1, which the loss does not",
-    [[0.0, 0.0]], [[0.5, 0.5]],
-)  # fmt: skip
+    "keras_categorical_crossentropy",
+    "the gradient assumes labels that sum to 1, which the loss does not",
+    [[0.0, 0.0]],
+    [[0.5, 0.5]],
+)
 fault(
-    "BlockLSTMV2", "on a CPU the gradient is wrong; that of BlockLSTM is right",
-    np.ones((2, 1, 1)), [[0.0]], np.zeros((2, 4)), [0.0, 1.0, -1.0, 0.0],
-)  # fmt: skip
+    "BlockLSTMV2",
+    "on a CPU the gradient is wrong; that of BlockLSTM is right",
+    np.ones((2, 1, 1)),
+    [[0.0]],
+    np.zeros((2, 4)),
+    [0.0, 1.0, -1.0, 0.0],
+)
 
 # Smooth functions that are built from steps which are not
 TIE = "at a tie, maximum and minimum send the whole gradient to one argument"
@@ -93,10 +106,7 @@ REPEATED = "at repeated eigenvalues or singular values, terms between them are d
 special("eigh", REPEATED, 2 * np.eye(2))
 special("svd", REPEATED, 2 * np.eye(3, 2))
 special("pinv", REPEATED, np.zeros((3, 2)))
-special(
-    "max_pool3d", "every entry within 1e-5 of the maximum gets the gradient",
-    np.arange(12.0).reshape(1, 2, 3, 2, 1) / 2**20,
-)  # fmt: skip
+special("max_pool3d", "every entry within 1e-5 of the maximum gets the gradient", np.arange(12.0).reshape(1, 2, 3, 2, 1) / 2**20)
 
 # NaN where the function is smooth
 special("tnp_vander", "NaN at zero, from the power 0 ** 0", [0.0])

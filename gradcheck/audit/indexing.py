@@ -6,15 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck import array, indices, mask
-from gradcheck.audit.declare import (
-    COMPLEX,
-    MATRIX,
-    SQUARE,
-    VECTOR,
-    register_op,
-    register_ops,
-    traced,
-)
+from gradcheck.audit.declare import COMPLEX, MATRIX, SQUARE, VECTOR, register_op, register_ops, traced
 
 raw = tf.raw_ops
 
@@ -39,9 +31,11 @@ register_op("slice", lambda x: tf.slice(x, [1, 0], [-1, 1]), MATRIX)
 register_op("strided_slice", lambda x: x[::-2, None, 1:], MATRIX, dtypes=COMPLEX)
 register_op("StridedSliceGrad", lambda dy: raw.StridedSliceGrad(shape=[5], begin=[0], end=[5], strides=[2], dy=dy), array(3))
 register_op(
-    "strided_slice_update", lambda x, y: raw.TensorStridedSliceUpdate(input=x, begin=[0], end=[4], strides=[2], value=y),
-    array(4), array(2),
-)  # fmt: skip
+    "strided_slice_update",
+    lambda x, y: raw.TensorStridedSliceUpdate(input=x, begin=[0], end=[4], strides=[2], value=y),
+    array(4),
+    array(2),
+)
 register_op("reverse", lambda x: tf.reverse(x, [1]), MATRIX)
 register_op("reverse_v1", lambda x: raw.Reverse(tensor=x, dims=[True, False]), MATRIX)
 register_op("reverse_sequence", lambda x: tf.reverse_sequence(x, [2, 3], 1, 0), array((2, 3)))
@@ -61,10 +55,18 @@ register_op("gather_nd", tf.gather_nd, MATRIX, ROWS, dtypes=COMPLEX)
 register_op("scatter_nd", lambda k, u: tf.scatter_nd(k, u, [4]), indices("k 1", below=4), array("k"), dtypes=COMPLEX)
 for name in ("add", "sub", "update", "min", "max"):
     register_ops(tf, f"tensor_scatter_nd_{name}", MATRIX, ROWS, UPDATES)
-register_op("scatter_nd_non_aliasing_add", lambda x, k, u: raw.ScatterNdNonAliasingAdd(input=x, indices=k, updates=u), MATRIX, ROWS, UPDATES)
+register_op(
+    "scatter_nd_non_aliasing_add",
+    lambda x, k, u: raw.ScatterNdNonAliasingAdd(input=x, indices=k, updates=u),
+    MATRIX,
+    ROWS,
+    UPDATES,
+)
 register_op("dynamic_partition", lambda x, k: tf.dynamic_partition(x, k, 3), VECTOR, indices("n", below=3))
 register_op("dynamic_stitch", lambda x, y: tf.dynamic_stitch([[0, 1], [1, 2]], [x, y]), array(2), array(2))
-register_op("parallel_dynamic_stitch", lambda x, y: raw.ParallelDynamicStitch(indices=[[0, 3], [1, 2]], data=[x, y]), array(2), array(2))
+register_op(
+    "parallel_dynamic_stitch", lambda x, y: raw.ParallelDynamicStitch(indices=[[0, 3], [1, 2]], data=[x, y]), array(2), array(2)
+)
 
 register_op("tensor_diag", tf.linalg.tensor_diag, VECTOR)
 register_op("tensor_diag_part", tf.linalg.tensor_diag_part, SQUARE)

@@ -6,16 +6,7 @@ from typing import Any
 import keras
 
 from gradcheck import array, indices
-from gradcheck.audit.declare import (
-    IMAGE,
-    MATRIX,
-    POSITIVE,
-    PROBABILITY,
-    VECTOR,
-    like,
-    register_op,
-    register_ops,
-)
+from gradcheck.audit.declare import IMAGE, MATRIX, POSITIVE, PROBABILITY, VECTOR, like, register_op, register_ops
 
 layers, losses = keras.layers, keras.losses
 SEQUENCE, LABELS = array((1, 3, 2)), array("m n", low=0, high=1)
@@ -45,8 +36,18 @@ register_op("keras_glu", keras.activations.glu, array(4))
 register_ops(losses, REGRESSION, VECTOR, VECTOR, prefix="keras_")
 register_ops(losses, "mean_squared_logarithmic_error poisson", POSITIVE, POSITIVE, prefix="keras_")
 register_ops(losses, "binary_crossentropy binary_focal_crossentropy kl_divergence", PROBABILITY, PROBABILITY, prefix="keras_")
-register_op("keras_categorical_crossentropy", lambda y, z: losses.categorical_crossentropy(y, keras.activations.softmax(z)), LABELS, MATRIX)
-register_op("keras_sparse_crossentropy", lambda k, z: losses.sparse_categorical_crossentropy(k, z, from_logits=True), indices("m", below="n"), MATRIX)
+register_op(
+    "keras_categorical_crossentropy",
+    lambda y, z: losses.categorical_crossentropy(y, keras.activations.softmax(z)),
+    LABELS,
+    MATRIX,
+)
+register_op(
+    "keras_sparse_crossentropy",
+    lambda k, z: losses.sparse_categorical_crossentropy(k, z, from_logits=True),
+    indices("m", below="n"),
+    MATRIX,
+)
 for name in ("hinge", "squared_hinge", "categorical_hinge"):
     register_op(f"keras_{name}", lambda z, name=name: getattr(losses, name)(like([1, 0, 0], z), z), array(3))
 

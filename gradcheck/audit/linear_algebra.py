@@ -5,16 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheck import array
-from gradcheck.audit.declare import (
-    COMPLEX,
-    MATRIX,
-    SINGLE,
-    SQUARE,
-    VECTOR,
-    like,
-    register_op,
-    register_ops,
-)
+from gradcheck.audit.declare import COMPLEX, MATRIX, SINGLE, SQUARE, VECTOR, like, register_op, register_ops
 
 raw = tf.raw_ops
 
@@ -67,9 +58,13 @@ register_op("solve", lambda a, b: linalg.solve(dominant(a), b), SQUARE, array("n
 register_op("triangular_solve", lambda a, b: linalg.triangular_solve(dominant(a), b), SQUARE, array("n 2"), dtypes=COMPLEX)
 register_op("banded_solve", lambda a, b: linalg.banded_triangular_solve(a + 5, b), array((2, 3)), array((3, 1)), dtypes=COMPLEX)
 register_op("lstsq", lambda a, b: linalg.lstsq(dominant(a), b, 0.5), array((3, 2)), array((3, 1)))
-register_op("lstsq_op", lambda a, b: raw.MatrixSolveLs(matrix=dominant(a), rhs=b, l2_regularizer=0.5), array((3, 2)), array((3, 1)))
+register_op(
+    "lstsq_op", lambda a, b: raw.MatrixSolveLs(matrix=dominant(a), rhs=b, l2_regularizer=0.5), array((3, 2)), array((3, 1))
+)
 register_op("cholesky_solve", lambda a, b: linalg.cholesky_solve(linalg.cholesky(a), b), DEFINITE, array("n 1"))
-register_op("tridiagonal_solve", lambda d, b: linalg.tridiagonal_solve(tridiagonal(d), b), array((3, 3)), array((3, 1)), dtypes=COMPLEX)
+register_op(
+    "tridiagonal_solve", lambda d, b: linalg.tridiagonal_solve(tridiagonal(d), b), array((3, 3)), array((3, 1)), dtypes=COMPLEX
+)
 register_op("tridiagonal_matmul", linalg.tridiagonal_matmul, array((3, 3)), array((3, 1)), dtypes=COMPLEX)
 register_op("qr", lambda a: linalg.qr(dominant(a)), array((3, 2)), dtypes=COMPLEX)
 register_op("eigvalsh", linalg.eigvalsh, SYMMETRIC, dtypes=COMPLEX)

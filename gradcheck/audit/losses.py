@@ -5,15 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheck import array, indices
-from gradcheck.audit.declare import (
-    MATRIX,
-    POSITIVE,
-    PROBABILITY,
-    SINGLE,
-    VECTOR,
-    like,
-    register_op,
-)
+from gradcheck.audit.declare import MATRIX, POSITIVE, PROBABILITY, SINGLE, VECTOR, like, register_op
 
 raw = tf.raw_ops
 

@@ -5,12 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheck import array
-from gradcheck.audit.declare import (
-    SINGLE,
-    VECTOR,
-    like,
-    register_op,
-)
+from gradcheck.audit.declare import SINGLE, VECTOR, like, register_op
 
 raw = tf.raw_ops
 
@@ -38,13 +33,16 @@ register_op("fake_quant_vars", lambda x: quantization.fake_quant_with_min_max_va
 register_op(
     "fake_quant_per_channel",
     lambda x: quantization.fake_quant_with_min_max_vars_per_channel(x, bounds(x, -1.0), bounds(x, 2.0)),
-    VECTOR, **CLIPPED,
-)  # fmt: skip
+    VECTOR,
+    **CLIPPED,
+)
 register_op("quantize_v2", lambda x: raw.QuantizeAndDequantizeV2(input=x, input_min=-1, input_max=1), INSIDE, **STRAIGHT)
-register_op("quantize_v3", lambda x: raw.QuantizeAndDequantizeV3(input=x, input_min=-1, input_max=1, num_bits=8), INSIDE, **STRAIGHT)
+register_op(
+    "quantize_v3", lambda x: raw.QuantizeAndDequantizeV3(input=x, input_min=-1, input_max=1, num_bits=8), INSIDE, **STRAIGHT
+)
 register_op("quantize_v4", lambda x: quantization.quantize_and_dequantize_v2(x, -1, 1, range_given=True), INSIDE, **STRAIGHT)
 register_op(
     "QuantizeAndDequantizeV4Grad",
     lambda dy: raw.QuantizeAndDequantizeV4Grad(gradients=dy, input=like([0.5, 3, -0.5], dy), input_min=-1, input_max=1)[0],
     array(3),
-)  # fmt: skip
+)

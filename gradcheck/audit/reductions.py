@@ -1,18 +1,9 @@
 """Sums, products, extremes, scans, sorting and normalisation."""
 
-
 import tensorflow as tf
 
 from gradcheck import array
-from gradcheck.audit.declare import (
-    COMPLEX,
-    MATRIX,
-    POSITIVE,
-    SINGLE,
-    VECTOR,
-    register_op,
-    register_ops,
-)
+from gradcheck.audit.declare import COMPLEX, MATRIX, POSITIVE, SINGLE, VECTOR, register_op, register_ops
 
 raw = tf.raw_ops
 

@@ -1,6 +1,5 @@
 """Reductions over segments."""
 
-
 import tensorflow as tf
 
 from gradcheck import array, indices

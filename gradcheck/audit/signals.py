@@ -1,6 +1,5 @@
 """Fourier and cosine transforms, and framing."""
 
-
 import tensorflow as tf
 
 from gradcheck import array

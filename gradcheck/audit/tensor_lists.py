@@ -5,10 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheck import array, indices
-from gradcheck.audit.declare import (
-    register_op,
-    traced,
-)
+from gradcheck.audit.declare import register_op, traced
 
 raw = tf.raw_ops
 
@@ -53,9 +50,11 @@ register_op("list_resize", lambda x: stacked(raw.TensorListResize(input_handle=a
 register_op("list_scatter", lambda x: stacked(raw.TensorListScatter(tensor=x, **ORDER), x), ROWS)
 register_op("list_scatter_v2", lambda x: stacked(raw.TensorListScatterV2(tensor=x, num_elements=3, **ORDER), x), ROWS)
 register_op(
-    "list_scatter_into", lambda x, y: stacked(raw.TensorListScatterIntoExistingList(input_handle=as_list(x), tensor=y, indices=[1]), x),
-    ROWS, array((1, 2)),
-)  # fmt: skip
+    "list_scatter_into",
+    lambda x, y: stacked(raw.TensorListScatterIntoExistingList(input_handle=as_list(x), tensor=y, indices=[1]), x),
+    ROWS,
+    array((1, 2)),
+)
 register_op("list_concat", lambda x: raw.TensorListConcat(input_handle=split(x), element_dtype=x.dtype).tensor, ROWS)
 register_op("list_concat_v2", concatenated, ROWS)
 register_op("tensor_array", traced(lambda x: tf.TensorArray(x.dtype, 3).unstack(x).write(1, x[0] ** 2).stack()), ROWS)

@@ -12,7 +12,17 @@ from gradcheck.autodiff.call import Program
 from gradcheck.autodiff.nests import is_differentiable
 from gradcheck.numerics.problem import Anatomy, epsilon
 
-_ROUNDING = ("Floor", "Ceil", "Round", "Rint", "Mod", "Truncate", "FakeQuant", "Quantize", "Bucketize")
+_ROUNDING = (
+    "Floor",
+    "Ceil",
+    "Round",
+    "Rint",
+    "Mod",
+    "Truncate",
+    "FakeQuant",
+    "Quantize",
+    "Bucketize",
+)
 _STEPPING = (
     *_ROUNDING, "Sign", "Less", "Greater", "Equal", "NotEqual", "Arg", "PyFunc", "EagerPyFunc",
     "CropAndResize", "ImageProjective", "Angle", "Atan2", "ReluGrad", "Relu6Grad", "LeakyReluGrad",

@@ -188,6 +188,8 @@ class Derivative:
         if self._mode == "forward":
             found = jvp(self.root, own, seeds)[1]
         else:
-            found = vjp(self.root, own, seeds, self._backend != "graph" or tf.executing_eagerly())[1]
+            found = vjp(self.root, own, seeds, self._backend != "graph" or tf.executing_eagerly())[
+                1
+            ]
         pairs = zip(found, self.outputs, strict=True)
         return [tf.zeros(like.shape, like.dtype) if g is None else g for g, like in pairs]

@@ -83,7 +83,9 @@ def argument_names(fn: Any, count: int, keywords: Sequence[str] = ()) -> list[st
         wrapper = inspect.isfunction(fn) and hasattr(fn, "__wrapped__")
         if not wrapper and not (layer and keywords and "missing" in str(error)):
             hint = f". {_LIST_HINT}" if count > 1 and "too many" in str(error) else ""
-            raise UsageError(f"args do not fit {name_of(fn)}{signature}: {error}{hint}") from None
+            raise UsageError(
+                f"args do not fit {name_of(fn)}({', '.join(signature.parameters)}): {error}{hint}"
+            ) from None
     parameters = signature.parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
@@ -102,12 +104,12 @@ class Call:
                 "gradcheck must be called eagerly: call it outside tf.function, and choose a "
                 "compiled gradient with backend='function', 'graph' or 'xla'"
             )
-        self.fn, self.name, self.args, self.kwargs = fn, name_of(fn), as_arguments(args), {}
-        self.kwargs.update(kwargs or {})
+        self.fn, self.name, self.args = fn, name_of(fn), as_arguments(args)
+        self.kwargs = dict(kwargs or {})
         self.names = argument_names(fn, len(self.args), list(self.kwargs))
-        if isinstance(fn, keras.Layer) and "training" in self.names:
-            if nests.is_array(self.args[self.names.index("training")]):
-                raise UsageError(f"args puts an array in the place of `training`. {_LIST_HINT}")
+        flag = dict(zip(self.names, self.args, strict=True)).get("training")
+        if isinstance(fn, keras.Layer) and nests.is_array(flag):
+            raise UsageError(f"args puts an array in the place of `training`. {_LIST_HINT}")
         self.state, self.evaluations, self.narrowed = State(), 0, False
         self.skipped: list[str] = []
         self.leaves: list[Leaf] = []
@@ -173,7 +175,11 @@ class Call:
         in_order = {id(v): v for v in (*own, *tape.watched_variables(), *map(unwrap, declared))}
         for key, variable in in_order.items():
             usable = key in read and key in self.state.variables
-            if usable and self.state.trainable(variable) and nests.is_differentiable(variable.dtype):
+            if (
+                usable
+                and self.state.trainable(variable)
+                and nests.is_differentiable(variable.dtype)
+            ):
                 self.weights.append(self._weight(variable))
         self.narrowed = wrt is not None
         self.leaves = self._candidates + self.weights if wrt is None else self.select("wrt", wrt)

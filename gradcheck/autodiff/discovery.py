@@ -44,7 +44,9 @@ def reachable_variables(*roots: Any) -> list[Any]:
         if issubclass(type(item), tf.Variable | keras.Variable):
             found.append(item)
         elif len(seen) > _MOST_OBJECTS:
-            return [o for o in gc.get_objects() if issubclass(type(o), tf.Variable | keras.Variable)]
+            return [
+                o for o in gc.get_objects() if issubclass(type(o), tf.Variable | keras.Variable)
+            ]
         else:
             nearby = _neighbours(item)
             pending += [n for n in nearby if not issubclass(type(n), _ATOMS) or _is_variable(n)]

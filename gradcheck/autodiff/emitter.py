@@ -120,7 +120,9 @@ class Emitter:
             parts = (value.indices, value.values, value.dense_shape)
             return "tf.SparseTensor" + self.expression(parts)
         if isinstance(value, tf.RaggedTensor):
-            return "tf.RaggedTensor.from_row_splits" + self.expression((value.values, value.row_splits))
+            return "tf.RaggedTensor.from_row_splits" + self.expression(
+                (value.values, value.row_splits)
+            )
         if isinstance(value, tf.Tensor) and not isinstance(value, tf.Variable):
             return f"tf.constant({self._array(to_numpy(value))})"
         if isinstance(value, Verbatim):
@@ -160,7 +162,9 @@ class Emitter:
 
     def _name(self, value: Any, hint: str) -> str:
         base = hint if hint.isidentifier() and not keyword.iskeyword(hint) else "value"
-        name = next(n for k in range(1, 10**6) if (n := base + f"_{k}" * (k > 1)) not in self._taken)
+        name = next(
+            n for k in range(1, 10**6) if (n := base + f"_{k}" * (k > 1)) not in self._taken
+        )
         self._taken.add(name)
         self._names[id(value)] = (name, value)
         return name
@@ -185,7 +189,9 @@ class Emitter:
             return name
         if isinstance(value, tf.random.Generator):
             state = self.expression(value.state, f"{hint}_state")
-            return self._assign(value, hint, f"tf.random.Generator(state={state}, alg={value.algorithm})")
+            return self._assign(
+                value, hint, f"tf.random.Generator(state={state}, alg={value.algorithm})"
+            )
         if isinstance(value, keras.Layer):
             return self._layer(value, hint)
         if isinstance(value, functools.partial):
@@ -280,7 +286,9 @@ class Emitter:
             except Exception as error:
                 raise UnwritableError(f"the layer {layer.name} has no config") from error
             custom = self.expression({kind.__name__: kind for kind in kinds})
-            text = f"keras.saving.deserialize_keras_object({self.expression(config)}, {custom}, False)"
+            text = (
+                f"keras.saving.deserialize_keras_object({self.expression(config)}, {custom}, False)"
+            )
         name = self._assign(layer, hint, self._library(text))
         for k, variable in enumerate(layer.variables):
             if id(variable) not in self._names:

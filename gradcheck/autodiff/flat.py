@@ -16,7 +16,9 @@ from gradcheck.errors import first_line
 from gradcheck.numerics.problem import Anatomy, Array, Block, Layout
 
 _ABOUT_SHAPE = re.compile(r"shape|dimension|broadcast|size.incompatible|\brank\b", re.IGNORECASE)
-_ABOUT_DTYPE = re.compile(r"dtype(?!=variant)|expected to be a \w+ tensor|has type \w+", re.IGNORECASE)
+_ABOUT_DTYPE = re.compile(
+    r"dtype(?!=variant)|expected to be a \w+ tensor|has type \w+", re.IGNORECASE
+)
 
 
 class UnsupportedError(Exception):
@@ -119,7 +121,9 @@ class FlatProblem:
             cause = "shape" if _ABOUT_SHAPE.search(text) else "error"
             cause = "dtype" if _ABOUT_DTYPE.search(text) else cause
             self.defects[position] = Defect(
-                cause, f"the backward pass raises {text}", raised_by_library=not _passed_user_code(error)
+                cause,
+                f"the backward pass raises {text}",
+                raised_by_library=not _passed_user_code(error),
             )
             return False
         return True

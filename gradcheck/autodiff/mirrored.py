@@ -73,7 +73,12 @@ class Batch:
         self.whole = slice(0, self.size)
 
     def step(
-        self, fn: Any, stand_ins: dict[int, Any], tensors: list[Any], upstream: list[Any], span: slice
+        self,
+        fn: Any,
+        stand_ins: dict[int, Any],
+        tensors: list[Any],
+        upstream: list[Any],
+        span: slice,
     ) -> tuple[list[Any], list[Any]]:
         """Outputs and gradients on one shard. `stand_ins` replaces variables, by their id."""
         call = self.call
@@ -120,7 +125,9 @@ class Batch:
     @functools.cached_property
     def state_variables(self) -> list[Any]:
         variables = state_variables(self.call).values()
-        parts = {id(c) for v in self.call.state.variables.values() for c in copies_of(v) if c is not v}
+        parts = {
+            id(c) for v in self.call.state.variables.values() for c in copies_of(v) if c is not v
+        }
         leaves = {id(leaf.variable) for leaf in self.call.leaves}
         return [v for v in variables if id(v) not in parts and id(copies_of(v)[0]) not in leaves]
 
@@ -140,7 +147,9 @@ class Mirror:
         self._own_state = State()
         if not self.stand_ins and (layer := layer_of(self.fn)) is not None:
             self._mirror(layer)
-        self._run = tf.function(self._on_replicas, autograph=False) if compiled else self._on_replicas
+        self._run = (
+            tf.function(self._on_replicas, autograph=False) if compiled else self._on_replicas
+        )
 
     def _mirror(self, layer: Any) -> None:
         """Stands a mirrored copy in for the layer, unless a closure ties it to the original."""

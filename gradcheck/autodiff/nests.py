@@ -62,7 +62,9 @@ def to_numpy(value: Any) -> np.ndarray[Any, Any]:
     if is_variable(value):
         return np.asarray(value.numpy())
     # NumPy cannot take a bfloat16 scalar from a tensor directly.
-    return np.asarray(value.numpy() if isinstance(value, tf.Tensor) and not value.shape.rank else value)
+    return np.asarray(
+        value.numpy() if isinstance(value, tf.Tensor) and not value.shape.rank else value
+    )
 
 
 def values_of(value: Any) -> Any:
@@ -106,6 +108,8 @@ def detached(nest: Any) -> Any:
 
     def detach(_: str, leaf: Any) -> Any:
         dense = isinstance(leaf, np.ndarray | tf.Tensor) or is_variable(leaf)
-        return np.array(to_numpy(leaf)) if dense and leaf.dtype not in ("string", "variant") else leaf
+        return (
+            np.array(to_numpy(leaf)) if dense and leaf.dtype not in ("string", "variant") else leaf
+        )
 
     return map_leaves(detach, nest, "")

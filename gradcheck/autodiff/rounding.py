@@ -82,9 +82,13 @@ class NarrowRun:
     def with_finite_constants(self) -> list[Array | None]:
         """With a large number for each constant that became infinite on its way into 16 bits."""
         made = {id(tensor) for step in self._steps for tensor in step.outputs}
-        constants = [t for s in self._steps for t in s.inputs if _is_narrow(t) and id(t) not in made]
+        constants = [
+            t for s in self._steps for t in s.inputs if _is_narrow(t) and id(t) not in made
+        ]
         infinite = [t for t in constants if np.isinf(_wide(t)).any()]
-        return self.replay(None, {id(t): tf.clip_by_value(_wide(t), -65536, 65536) for t in infinite})
+        return self.replay(
+            None, {id(t): tf.clip_by_value(_wide(t), -65536, 65536) for t in infinite}
+        )
 
     def replay(
         self, spoil: Spoiler | None = None, given: dict[int, Any] | None = None
@@ -155,7 +159,7 @@ def _summation_error(step: Step, position: int) -> Array | float:
     elif any(word in step.name for word in ("Cum", "Softmax")):
         terms = max(exact.shape, default=1)
     elif "Segment" in step.name or "Scatter" in step.name:
-        terms = sizes[-1] / max(np.count_nonzero(exact), 1)
+        terms = sizes[-1] / max(int(np.count_nonzero(exact)), 1)
     error = np.nan_to_num(_recorded(step, position) - exact, nan=np.inf)
     scale = max(peak(exact), total / math.sqrt(max(terms, 1)))
     places = min(2 + math.sqrt(terms) / 2, 16)

@@ -73,7 +73,9 @@ class Runner(Engine):
 
     def __call__(self, point: Sequence[Array], seeds: Sequence[Array]) -> list[Array]:
         outputs, gradients = self.derivatives(point, seeds)
-        state = [to_numpy(variable.read_value()) for variable in state_variables(self.call).values()]
+        state = [
+            to_numpy(variable.read_value()) for variable in state_variables(self.call).values()
+        ]
         return [*outputs, *or_zeros(gradients, point), *state]
 
     def slots(self, where: str = "") -> list[Slot]:

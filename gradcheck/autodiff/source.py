@@ -97,7 +97,9 @@ def outer_values(node: Definition, functions: list[types.FunctionType]) -> dict[
     names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
     if isinstance(node, ast.ClassDef):  # parameters and locals of its methods shadow globals
         local = {name for f in functions for name in f.__code__.co_varnames}
-        shared = {n for f in functions for n in (*_global_names(f.__code__), *f.__code__.co_freevars)}
+        shared = {
+            n for f in functions for n in (*_global_names(f.__code__), *f.__code__.co_freevars)
+        }
         names = [name for name in names if name in shared or name not in local]
     return {name: visible[name] for name in names if name in visible}
 

@@ -27,7 +27,8 @@ class NoTwinError(Exception):
 
 
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    return np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
+    kind: type[np.generic] = tf.as_dtype(dtype).as_numpy_dtype
+    return np.dtype(kind)
 
 
 def layer_of(fn: Any) -> Any:

@@ -46,7 +46,7 @@ def blame(
     not_finite |= NOT_FINITE_ON_KINK in (result.reason or "")
     if result.verdict != Verdict.FAIL and not not_finite:
         return amended(result, check="blame")
-    local = {key: options[key] for key in ("order", "modes", "seed") if key in options}
+    local = {key: value for key, value in options.items() if key in ("order", "modes", "seed")}
     with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
         culprits = _Inquiry(call, local, options.get("backend", "eager")).culprits(not_finite)
     if not culprits and result.findings:
@@ -155,7 +155,9 @@ class _Inquiry:
             small = sum(leaf.value.size for leaf in call.leaves) <= 32
             wrt = [*range(len(args)), *weights]
             exhaustive = None if small or step.kind == "custom_gradient" else False
-            return check(alone, args, wrt=wrt, backend=backend, exhaustive=exhaustive, **self.options)
+            return check(
+                alone, args, wrt=wrt, backend=backend, exhaustive=exhaustive, **self.options
+            )
         except (UsageError, tf.errors.OpError):
             return None
 
@@ -169,7 +171,9 @@ class _Inquiry:
         later = self.flat[self.flat.index(inner[-1]) + 1 :] if inner else self.flat
 
         def rest(*tensors: Any) -> list[Any]:
-            values = replay(later, {id(old): new for old, new in zip(results, tensors, strict=True)})
+            values = replay(
+                later, {id(old): new for old, new in zip(results, tensors, strict=True)}
+            )
             return [tf.stop_gradient(values.get(id(output), output)) for output in self.outputs]
 
         try:

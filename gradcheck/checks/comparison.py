@@ -92,7 +92,8 @@ class Baseline:
         if not is_inexact(self.expected[k]):
             return 0.0
         gain = 2 if self.eps > 1e-4 else 8
-        return last_places(self.eps) * peak(widen(self.expected[k])) + gain * self._spreads[k]
+        floor = last_places(self.eps) * peak(widen(self.expected[k]))
+        return np.asarray(floor + gain * self._spreads[k])
 
     def _excuse(self, k: int, pair: Pair) -> None:
         """Allows for what independent rounding of the inputs brings about: noise and kinks."""

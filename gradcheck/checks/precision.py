@@ -131,7 +131,9 @@ def compare_with_twin(
     result = merge(results)
     if eps := result.details.get("last_place"):
         error, allowed = result.error / eps, result.tolerance / eps
-        note = f"error {error:.3g} last places of the tensor's scale; rounding explains {allowed:.3g}"
+        note = (
+            f"error {error:.3g} last places of the tensor's scale; rounding explains {allowed:.3g}"
+        )
         details = {**result.details, "ulps": error, "allowed_ulps": allowed}
         return amended(result, details=details, notes=[note, *result.notes])
     return result
@@ -173,7 +175,9 @@ class _Trial:
     def _run(self, engine: Engine, seeds: Sequence[Array]) -> list[Array]:
         given, wanted = engine.program.outputs, engine.point
         given, wanted = (given, wanted) if self.reverse else (wanted, given)
-        cast = [np.asarray(seed).astype(like.dtype) for seed, like in zip(seeds, given, strict=True)]
+        cast = [
+            np.asarray(seed).astype(like.dtype) for seed, like in zip(seeds, given, strict=True)
+        ]
         outputs, found = engine.derivatives(engine.point, cast)
         return [*outputs, *or_zeros(found, wanted)]
 

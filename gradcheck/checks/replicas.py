@@ -62,7 +62,10 @@ def check_replicas(
     use_logical_cpus(replicas)  # before binding runs the first op
     with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
         call.require_leaves()
-        batch, strategy = Batch(call, batched, shards, replicas), Mirror.strategy_for(call, replicas)
+        batch, strategy = (
+            Batch(call, batched, shards, replicas),
+            Mirror.strategy_for(call, replicas),
+        )
         if backend in ("graph", "xla"):
             reason = f"replicas run with backend 'eager' or 'function', not '{backend}'"
             result = inconclusive("unsupported", reason)

@@ -144,7 +144,9 @@ class _Reversal:
         pairs = []
         for variable in state_variables(self.call).values():
             now, once = to_numpy(variable), self.after_forward.saved_value(variable)
-            allowed = last_places(epsilon(now.dtype)) * peak(widen(once)) if is_inexact(now) else None
+            allowed = (
+                last_places(epsilon(now.dtype)) * peak(widen(once)) if is_inexact(now) else None
+            )
             if allowed is not None and not agree(now, once, allowed).holds:
                 slot = Slot(self.call.state.name(variable), "state")
                 pairs.append(Pair(slot, now, once, allowed, cause=("updated_twice", _TWICE)))

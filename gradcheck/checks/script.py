@@ -60,7 +60,7 @@ _OUTER = {
     return accumulator.jvp(outputs, unconnected_gradients="zero")
 """,
 }
-_SCRIPT = '''\
+_SCRIPT = """\
 # {title}
 {definitions}
 
@@ -106,7 +106,7 @@ def moved(step):
 print({entry!r})
 {expected}
 print("autodiff ", slope() / {weight!r})
-'''
+"""
 _SLOPE = {
     "reverse": """\
     gradient = tf.convert_to_tensor(found).numpy()

@@ -84,7 +84,9 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
         if sum(defect.raised_by_library for defect in problem.defects.values()) == len(findings):
             fields["details"]["raised_by_library"] = True
         if suspects := [outcome.block.name for outcome in sound if outcome.suspect]:
-            fields["notes"].append(f"more is wrong among these, which were not told apart: {listing(suspects)}")
+            fields["notes"].append(
+                f"more is wrong among these, which were not told apart: {listing(suspects)}"
+            )
         if any(f.cause in ("missing", "unknown", "scale") for f in findings):
             fields["notes"].append(_SURROGATE_HINT)
         fields["resolution"] = max(fields["resolution"], *(f.tolerance for f in findings))

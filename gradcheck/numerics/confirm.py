@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -57,15 +58,19 @@ def confirm(
     allowed = tolerance + _override(gauge, cotangent, direction, numeric)
     if finite and gap <= allowed:
         return ruling
-    if finite and grain[0] and (plain := _without_grain(gauge, ladder, grain, analytic, slack)):
-        return plain
+    for other_value, other_bound in (
+        _other_readings(gauge, ladder, grain, cotangent) if finite else ()
+    ):
+        margin = float(gauge.tolerance(other_value, other_bound)[0]) + slack
+        if abs(analytic - other_value[0]) <= margin:
+            return Ruling("agrees", analytic, float(other_value[0]), float(other_bound[0]), margin)
     if finite and (
         cancelled(gauge, ladder, direction.unit, analytic, numeric)
         or too_rough(windows, direction, analytic)
     ):
         ruling.tolerance += gap
         return ruling
-    if not finite and abs(numeric) > float(np.finfo(gauge.problem.inputs.dtype).max) / 16:
+    if not finite and abs(numeric) > float(np.finfo(gauge.x.dtype).max) / 16:
         ruling.kind = "overflow"
         return ruling
 
@@ -100,17 +105,20 @@ def confirm(
     return ruling
 
 
-def _without_grain(
-    gauge: Gauge, ladder: Ladder, grain: Array, analytic: float, slack: float
-) -> Ruling | None:
-    """Agreement with the fine steps alone, where what passed for rounding may be real."""
-    value, bound = Windows(ladder, gauge.eps).best()
-    tolerance = float(gauge.tolerance(value, bound)[0]) + slack
-    coarse = 4 * grain[0] > TINY_JUMP * max(peak(ladder.up), peak(ladder.down))
-    real = gauge.problem.anatomy().rounds or (coarse and abs(value[0]) > 100 * bound[0])
-    if real and abs(analytic - value[0]) <= tolerance:
-        return Ruling("agrees", analytic, float(value[0]), float(bound[0]), tolerance)
-    return None
+def _other_readings(
+    gauge: Gauge, ladder: Ladder, grain: Array, cotangent: Array
+) -> Iterator[tuple[Array, Array]]:
+    """Slopes and bounds under other plausible ideas of what is rounding and what is real."""
+    if grain[0]:  # the steps that passed for rounding are real
+        value, bound = Windows(ladder, gauge.eps).best()
+        coarse = 4 * grain[0] > TINY_JUMP * max(peak(ladder.up), peak(ladder.down))
+        if gauge.problem.anatomy().rounds or (coarse and abs(value[0]) > 100 * bound[0]):
+            yield value, bound
+    # A small output is rounded at the scale of the largest one.
+    shared = np.maximum(grain, gauge.eps * peak(gauge.level) * peak(cotangent))
+    value, bound = Windows(ladder, gauge.eps, shared).best()
+    if bound[0] < gauge.allowance * abs(value[0]):
+        yield value, bound
 
 
 def _override(gauge: Gauge, cotangent: Array, direction: Direction, numeric: float) -> float:

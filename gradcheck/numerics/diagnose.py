@@ -85,9 +85,9 @@ class _Case:
         at_fault = self.truth.claimed(shown, self.entries)
         gap = norm((self.claims - self.right).ravel())
         fault_gap = abs((self.fault.analytic - self.fault.numeric) * shown[self.fault.output])
-        if norm(self.claims[0] - self.claims[1]) == 0 and self.claims.any():
-            if np.array_equal(self.truth.claimed(first * 2, self.entries), self.claims[0]):
-                return "upstream", "the backward pass ignores the upstream gradient"
+        fixed = np.array_equal(*self.claims) and self.claims.any()
+        if fixed and np.array_equal(self.truth.claimed(first * 2, self.entries), self.claims[0]):
+            return "upstream", "the backward pass ignores the upstream gradient"
         trials = [
             (first + second, self.claims.sum(axis=0), 1.0, gap),
             (first, self.claims[0], -1.0, gap),
@@ -97,7 +97,9 @@ class _Case:
         ]
         for cotangent, expected, factor, size in trials:
             got = self.truth.claimed(cotangent * factor, self.entries) / factor
-            noise = 64 * self.outputs.eps * norm(expected) + norm(self.bounds.ravel()) * (size == gap)
+            noise = 64 * self.outputs.eps * norm(expected) + norm(self.bounds.ravel()) * (
+                size == gap
+            )
             if not norm(got - expected) <= max(size / 8, noise):
                 return "upstream", "the backward pass is not linear in the upstream gradient"
         return None
@@ -245,8 +247,10 @@ class _Case:
         rest = [n for a, n in enumerate(shape) if a not in axes and n > 1]
         own = [n for n in self.block.shape if n > 1]
         lacks = len(self.block.shape) < len(shape) or 1 in self.block.shape
-        return own == rest[len(rest) - len(own) :] or (lacks and set(own) <= set(rest)) or (
-            bool(own) and own[-1:] == rest[-1:] and axes == (0,) and self._feeds_every_slice()
+        return (
+            own == rest[len(rest) - len(own) :]
+            or (lacks and set(own) <= set(rest))
+            or (bool(own) and own[-1:] == rest[-1:] and axes == (0,) and self._feeds_every_slice())
         )
 
     def _feeds_every_slice(self) -> bool:

@@ -23,7 +23,8 @@ def power_of_two(value: float) -> float:
 def _powers_of_two(values: Array) -> Array:
     """Rounds each magnitude down to a power of two by clearing its sign and mantissa."""
     kind, mask = (np.uint32, 0xFF << 23) if values.itemsize == 4 else (np.uint64, 0x7FF << 52)
-    return np.asarray((values.view(kind) & kind(mask)).view(values.dtype))
+    bits: Array = values.view(kind)
+    return np.asarray((bits & kind(mask)).view(values.dtype))
 
 
 def signed_weights(rng: np.random.Generator, size: int) -> Array:

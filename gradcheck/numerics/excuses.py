@@ -49,8 +49,13 @@ def jitter_effect(
 ) -> float:
     """How far autodiff's value moves when every input moves by some last places."""
     own = np.where(gauge.scales.movable, gauge.x, 0)
-    points = (gauge.at(own * signed_weights(gauge.rng, own.size), places * gauge.problem.inputs.eps) for _ in range(3))
-    return peak(np.array([gauge.analytic(cotangent, direction.vector, x) - analytic for x in points]))
+    points = (
+        gauge.at(own * signed_weights(gauge.rng, own.size), places * gauge.problem.inputs.eps)
+        for _ in range(3)
+    )
+    return peak(
+        np.array([gauge.analytic(cotangent, direction.vector, x) - analytic for x in points])
+    )
 
 
 def slopes_add(
@@ -73,9 +78,7 @@ def slopes_add(
         others[direction.entry] = 0
 
     def deviation(aside: Array, t: float) -> float:
-        ends = [
-            project(gauge.problem.evaluate(gauge.at(aside + s * vector, t))) for s in (1, -1)
-        ]
+        ends = [project(gauge.problem.evaluate(gauge.at(aside + s * vector, t))) for s in (1, -1)]
         return (ends[0] - ends[1]) / (2 * t) - slope
 
     step = max(step, 256 * direction.quantum)
@@ -83,7 +86,9 @@ def slopes_add(
     patterns = [signed_weights(gauge.rng, vector.size) / 2 for _ in range(3)]
     patterns[0] = np.abs(patterns[0])
     if direction.entry is not None:  # breaks ties by position, as sorting and selection ops do
-        patterns.append(np.where(np.arange(vector.size) < direction.entry, -2, 2).astype(vector.dtype))
+        patterns.append(
+            np.where(np.arange(vector.size) < direction.entry, -2, 2).astype(vector.dtype)
+        )
     for aside in (others * pattern for pattern in patterns):
         for t in (step, -step):
             first = deviation(aside, t)

@@ -81,7 +81,9 @@ def _rims(shape: tuple[int, ...]) -> list[Array]:
     edges = [(grid == 0) | (grid == size - 1) for grid, size in zip(grids, shape, strict=True)]
     groups = [(a, a + 1) for a in range(len(shape) - 1)] or [(0, 0)] * len(shape)
     return [
-        np.broadcast_to(edges[a] | edges[b], shape) for a, b in groups if min(shape[a], shape[b]) > 3
+        np.broadcast_to(edges[a] | edges[b], shape)
+        for a, b in groups
+        if min(shape[a], shape[b]) > 3
     ]
 
 

@@ -14,7 +14,7 @@ from gradcheck.numerics.slopes import Ladder, Slopes, read
 from gradcheck.numerics.staircase import rounding_grain
 
 # Right gradient code still rounds, approximates, and keeps constants in float32.
-_ALLOWANCE_32, _ALLOWANCE_64 = 1e-4, 1e-7
+_ALLOWANCE_32, ALLOWANCE_64 = 1e-4, 1e-7
 
 
 class Effort(IntEnum):
@@ -48,7 +48,7 @@ class Gauge:
     @property
     def allowance(self) -> float:
         """The relative error that is never held against a gradient."""
-        return max(_ALLOWANCE_32, 4 * self.eps) if self.single else _ALLOWANCE_64
+        return max(_ALLOWANCE_32, 4 * self.eps) if self.single else ALLOWANCE_64
 
     @property
     def goal(self) -> float:

@@ -97,7 +97,9 @@ def _compare(truth: ReferenceTruth, cotangent: Array, outcomes: list[Outcome]) -
         override = gauge.rtol * np.abs(want) + gauge.atol * peak(cotangent)
 
         def bound(want: Array = want, noise: Array = noise) -> Array:
-            return np.asarray(gauge.allowance * np.abs(want) + 32 * (noise + gauge.eps * peak(want)))
+            return np.asarray(
+                gauge.allowance * np.abs(want) + 32 * (noise + gauge.eps * peak(want))
+            )
 
         if not agree(got, want, bound() + override).holds:
             gauge.look_inside()
@@ -109,7 +111,9 @@ def _compare(truth: ReferenceTruth, cotangent: Array, outcomes: list[Outcome]) -
             best = int(np.abs(want).argmax())
             gap = abs(got[best] - want[best])
             outcome.resolve(abs(want[best]), gap, allowed[best], override[best])
-            outcome.record(result.error * result.scale, result.tolerance * result.scale, result.scale)
+            outcome.record(
+                result.error * result.scale, result.tolerance * result.scale, result.scale
+            )
             continue
         fault = _narrow(truth, cotangent, outcome.block.start + result.entry)
         fault.wrong = result.wrong
@@ -159,4 +163,6 @@ def _narrow(truth: ReferenceTruth, cotangent: Array, entry: int) -> Fault:
         outputs = max(np.array_split(outputs, 2), key=gap)
     claimed, value, bound, part = measure(outputs)
     weight = float(cotangent[outputs[0]])
-    return Fault(entry, int(outputs[0]), claimed / weight, value / weight, bound / abs(weight), part)
+    return Fault(
+        entry, int(outputs[0]), claimed / weight, value / weight, bound / abs(weight), part
+    )

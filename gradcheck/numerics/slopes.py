@@ -150,7 +150,9 @@ class Windows:
 
     def kinks(self, value: Array, bound: Array) -> Array:
         """Outputs that have no derivative at the point itself."""
-        return np.asarray(np.isinf(bound) | self._one_sided_slopes_differ() | self.singular(value, bound))
+        return np.asarray(
+            np.isinf(bound) | self._one_sided_slopes_differ() | self.singular(value, bound)
+        )
 
     def _one_sided_slopes_differ(self) -> Array:
         gap, size = self._gap, np.abs(self._gap)
@@ -158,7 +160,9 @@ class Windows:
         low, high = _suffix(np.maximum, gap - slack), _suffix(np.minimum, gap + slack)
         lasts = (gap + 0.3 * size >= low) & (gap - 0.3 * size <= high)
         steady = np.abs(np.diff(gap, axis=0)) < 0.15 * size[:-1]
-        return np.asarray((steady[1:] & steady[:-1] & (lasts & (size > 2 * slack))[:-2]).any(axis=0))
+        return np.asarray(
+            (steady[1:] & steady[:-1] & (lasts & (size > 2 * slack))[:-2]).any(axis=0)
+        )
 
     def singular(self, value: Array, bound: Array) -> Array:
         """At the finest steps the change follows a power below 1: a jump, cusp or pole."""

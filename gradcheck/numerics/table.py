@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.numerics.confirm import confirm
 from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.gauge import Effort, Gauge
+from gradcheck.numerics.gauge import ALLOWANCE_64, Effort, Gauge
 from gradcheck.numerics.locate import fault_at, narrow_cotangent
 from gradcheck.numerics.outcome import Outcome
 from gradcheck.numerics.problem import Array, peak
@@ -81,7 +81,9 @@ class _Table:
         return np.where(self.kink[at] | self.skipped[at], 0, np.nan_to_num(excess, nan=np.inf))
 
     def _slack(self, column: int) -> Array:
-        return np.asarray(16 * self.gauge.eps * self.neighbours[:, column])
+        # An exact zero is a dropped term, not a rounded one.
+        share = np.maximum(16 * self.gauge.eps, ALLOWANCE_64 * (self.size[:, column] > 0))
+        return np.asarray(share * self.neighbours[:, column])
 
     def _read(self, column: int, effort: Effort) -> Array:
         entry = self.block.start + column
@@ -127,7 +129,7 @@ class _Table:
                 self.kink[:, column] = True  # autodiff may have taken the other side's branch
             elif ruling.kind == "fault":
                 fault = fault_at(ruling, cotangent, entry, row)
-                fault.wrong = (self._excess() > 1).any(axis=0)
+                fault.wrong = np.asarray((self._excess() > 1).any(axis=0))
                 override = float(self.gauge.override(np.array(ruling.numeric)))
                 self.outcome.convict(fault, ruling.tolerance + override, peak(self.value))
             elif ruling.kind == "agrees":
@@ -149,7 +151,7 @@ class _Table:
 
     def summarize(self) -> None:
         outcome, left_out = self.outcome, self.left_out
-        columns = left_out.any(axis=0)
+        columns = np.asarray(left_out.any(axis=0))
         outcome.left_out = int(self.block.entries(columns).sum())
         outcome.left_out_entries = (self.block.start + np.flatnonzero(columns)).tolist()
         if columns.any():

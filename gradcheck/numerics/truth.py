@@ -53,12 +53,18 @@ class MeasuredTruth:
     def _measure(self, slopes: Slopes) -> tuple[Array, Array, Array]:
         moved = np.flatnonzero(slopes.moved)
         value, bound = (a[moved].astype(np.float64) for a in (slopes.value, slopes.bound))
-        return moved, value, np.where(slopes.kink[moved], np.inf, self.gauge.tolerance(value, bound))
+        return (
+            moved,
+            value,
+            np.where(slopes.kink[moved], np.inf, self.gauge.tolerance(value, bound)),
+        )
 
     def _column(self, entry: int) -> tuple[Array, Array, Array]:
         if entry not in self._columns:
             gauge, direction = self.gauge, self.gauge.entry_direction(entry)
-            column = self._measure(gauge.columns.get(entry) or gauge.slopes(direction, Effort.QUICK))
+            column = self._measure(
+                gauge.columns.get(entry) or gauge.slopes(direction, Effort.QUICK)
+            )
             rough = not column[2].max(initial=0.0) <= 10 * gauge.goal * peak(column[1])
             if rough and entry not in gauge.columns:
                 column = self._measure(gauge.slopes(direction, Effort.SPARSE))
@@ -110,7 +116,9 @@ class MeasuredTruth:
     def elsewhere(self) -> Truth | None:
         gauge = self.gauge
         units = np.where(gauge.x != 0, gauge.scales.relative, gauge.scales.even)
-        nearby = gauge.at(signed_weights(self.rng, gauge.x.size) * units * gauge.scales.movable, 0.25)
+        nearby = gauge.at(
+            signed_weights(self.rng, gauge.x.size) * units * gauge.scales.movable, 0.25
+        )
         other = Gauge(self.problem, self.rng, x=nearby)
         other.eps = gauge.eps
         return MeasuredTruth(other) if np.isfinite(other.y).all() else None

@@ -25,7 +25,9 @@ class OpItem(pytest.Item):
         self.case, self._siblings = case, siblings
         self.add_marker("gradcheck")
         if fault := case.known_fault:
-            self.add_marker(pytest.mark.gradcheck_known_fault(fault.reason, versions=fault.versions))
+            self.add_marker(
+                pytest.mark.gradcheck_known_fault(fault.reason, versions=fault.versions)
+            )
 
     def runtest(self) -> None:
         from gradcheck.registry.cases import run_case
@@ -113,7 +115,9 @@ class Collection:
 def _one_line(error: BaseException, path: Path) -> str:
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}"
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) == path]
+    lines = [
+        f.lineno for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) == path
+    ]
     place = f"{path}:{lines[-1]}" if lines else str(path)
     if isinstance(error, UsageError):
         return str(error) if str(error).startswith(str(path)) else f"{place}: {error}"

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 import gradcheck
+from gradcheck.audit.excluded import EXCLUDED
 from gradcheck.report.entries import FORMAT, Entry, Report, entry_of_error
 from gradcheck.report.files import write_report
 from gradcheck.report.terminal import closing_lines
@@ -23,7 +24,11 @@ def entries_of(report: Any) -> list[Entry]:
     entries: list[Entry] = json.loads(getattr(report, "gradcheck", "{}")).get("results", [])
     if report.failed and all(entry["verdict"] == "pass" for entry in entries):
         crash = getattr(report.longrepr, "reprcrash", None)
-        reason = "its process died" if _crashed(report) else str(getattr(crash, "message", report.longrepr))
+        reason = (
+            "its process died"
+            if _crashed(report)
+            else str(getattr(crash, "message", report.longrepr))
+        )
         entries.append(entry_of_error(report.nodeid, reason, report.longreprtext, bool(entries)))
     return entries
 
@@ -71,7 +76,9 @@ class Reporter:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         stopped = session.shouldfail or session.shouldstop or exitstatus not in (0, 1, 5)
         self._complete = not (stopped or self._lost)
-        ran_nothing = not self._entries and (not self._complete or exitstatus == 5 and not self._shard)
+        ran_nothing = not self._entries and (
+            not self._complete or exitstatus == 5 and not self._shard
+        )
         if not ran_nothing and not self._config.getoption("collectonly"):
             self._save()
 
@@ -106,9 +113,7 @@ class Reporter:
     def _coverage(self) -> dict[str, Any]:
         audit = self._config.getoption("gradcheck_command") == "audit"
         wanted = {name for name, owner in self._registered.items() if audit or owner == "user"}
-        reasons = {}
-        if audit:
-            from gradcheck.audit.excluded import EXCLUDED as reasons
+        reasons = EXCLUDED if audit else {}
         missing = sorted(wanted - self._ran)
         return {
             "checked": sorted(wanted & self._ran),

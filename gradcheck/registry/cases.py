@@ -93,7 +93,11 @@ def run_case(case: Case) -> Result:
         overrides = {"rtol": tolerance.rtol, "atol": tolerance.atol}
         needed = result.verdict == Verdict.FAIL and case.check not in ("determinism", "no_gradient")
         result = _run(case, overrides) if needed else result
-        details = {**result.details, "tolerance_reason": tolerance.reason, "tolerance_needed": needed}
+        details = {
+            **result.details,
+            "tolerance_reason": tolerance.reason,
+            "tolerance_needed": needed,
+        }
         result = amended(result, details=details, **overrides)
     setting = {"name": case.op.name, "check": case.check, "dtype": case.dtype}
     return amended(result, **setting, backend=case.backend)
@@ -105,7 +109,9 @@ def _run(case: Case, overrides: dict[str, Any]) -> Result:
     try:
         if case.check.startswith("search"):
             count = case.settings.examples if op.examples is None else op.examples
-            return run_search(lambda a: _check(case, a, overrides), op.inputs, case.dtype, count, seed)
+            return run_search(
+                lambda a: _check(case, a, overrides), op.inputs, case.dtype, count, seed
+            )
         results = []
         for args in _examples(case):
             results.append(_check(case, args, overrides))

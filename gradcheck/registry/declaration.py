@@ -213,7 +213,9 @@ def _exceptions(option: str, given: Any, kind: type[Any]) -> tuple[Any, ...]:
             raise UsageError(f"{option} does not fit gradcheck.{kind.__name__}: {error}") from None
         found.append(kind(item) if isinstance(item, str) else item)
         if not isinstance(found[-1], kind):
-            raise UsageError(f"{option} needs a reason: pass gradcheck.{kind.__name__}(reason, ...)")
+            raise UsageError(
+                f"{option} needs a reason: pass gradcheck.{kind.__name__}(reason, ...)"
+            )
     return tuple(found)
 
 

@@ -102,7 +102,7 @@ def strategy(inputs: Sequence[Any], dtype: str, among: Sequence[Theme]) -> st.Se
 
 def seeded(seed: int | Sequence[int]) -> Pick:
     rng = np.random.default_rng(seed)
-    return lambda options: options[rng.integers(len(options))]
+    return lambda options: options[int(rng.integers(len(options)))]
 
 
 def cast(value: Any, dtype: str) -> Any:
@@ -202,7 +202,9 @@ class _Drawer:
             values = (values + adjoint) / 2
         return np.asarray(values).astype(numpy_dtype(dtype))
 
-    def _values(self, spec: ArraySpec, shape: tuple[int, ...], theme: Theme, part: int = 0) -> Array:
+    def _values(
+        self, spec: ArraySpec, shape: tuple[int, ...], theme: Theme, part: int = 0
+    ) -> Array:
         """Values of the theme where the domain allows them, and generic ones elsewhere."""
         count = math.prod(shape)
         rng = np.random.default_rng([*self.seed, part]) if theme.kind == "shared" else self.rng
@@ -211,14 +213,18 @@ class _Drawer:
         pool = [v for v in (*_SMALL, spec.low, spec.high) if spec.low <= v <= spec.high]
         pool = [v for v in pool if math.isfinite(v)]
         if theme.kind == "constant":
-            values[:] = theme.value if theme.value in pool else pool[int(theme.value * 2) % len(pool)]
+            values[:] = (
+                theme.value if theme.value in pool else pool[int(theme.value * 2) % len(pool)]
+            )
         elif theme.kind == "identity" and len(shape) > 1:
-            values = np.broadcast_to(theme.value * np.eye(*shape[-2:]), shape).ravel()
+            values = np.broadcast_to(theme.value * np.eye(shape[-2], shape[-1]), shape).ravel()
         elif theme.kind in ("small", "identity"):
             one_by_one = count <= _MOST_PICKED
             values[:] = [self.pick(pool) for _ in values] if one_by_one else rng.choice(pool, count)
         elif theme.kind in ("one_zero", "zeros"):
-            values[rng.permutation(count)[: 1 if theme.kind == "one_zero" else max(2, count // 2)]] = 0
+            values[
+                rng.permutation(count)[: 1 if theme.kind == "one_zero" else max(2, count // 2)]
+            ] = 0
         elif theme.kind == "ties":
             values = values[rng.permutation(count) // 2]
         elif theme.kind == "scaled":

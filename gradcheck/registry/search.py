@@ -154,7 +154,9 @@ class _Log:
         tally = Counter(result.reason_code or str(result.verdict) for result in results)
         tally.update({"raised": len(self._errors)} if self._errors else {})
         count = tally.total()
-        notes = [f"{count} examples: " + ", ".join(f"{n} {what}" for what, n in tally.most_common())]
+        notes = [
+            f"{count} examples: " + ", ".join(f"{n} {what}" for what, n in tally.most_common())
+        ]
         unguarded = [r for r in results if NOT_FINITE_ON_KINK in (r.reason or "")]
         if unguarded:
             where = _show(min((result.args for result in unguarded), key=complexity))

@@ -51,7 +51,9 @@ def _round_up(value: float) -> float:
 
 
 def _largest_error(entry: Entry) -> float:
-    return max(entry["error"] or 0.0, finite((entry.get("details") or {}).get("largest_error")) or 0.0)
+    return max(
+        entry["error"] or 0.0, finite((entry.get("details") or {}).get("largest_error")) or 0.0
+    )
 
 
 def recommendations(report: Report) -> list[dict[str, Any]]:
@@ -83,11 +85,15 @@ def notices(report: Report) -> list[str]:
     """What deserves a look though nothing failed."""
     results, found = report["results"], []
     if not report.get("complete", True):
-        found.append("the report is incomplete: a run was interrupted, or a process or shard is lost")
+        found.append(
+            "the report is incomplete: a run was interrupted, or a process or shard is lost"
+        )
     seen = {(e["op"], e["known_fault"]) for e in results if e.get("known_fault")}
     unseen = {(e["op"], e["unseen_fault"]) for e in results if e.get("unseen_fault")}
     for op, reason in sorted(unseen - seen):
-        found.append(f"{op}: a known fault did not reproduce, and may be no longer needed: {reason}")
+        found.append(
+            f"{op}: a known fault did not reproduce, and may be no longer needed: {reason}"
+        )
     declared = [e for e in results if (e.get("details") or {}).get("tolerance_reason")]
     reasons = grouped(declared, lambda e: (e["op"], str(e["details"]["tolerance_reason"])))
     for (op, reason), entries in sorted(reasons.items()):
@@ -111,7 +117,9 @@ def notices(report: Report) -> list[str]:
 def coverage_line(report: Report) -> str | None:
     if not (coverage := report.get("coverage")):
         return None
-    checked, excluded, unchecked = (coverage.get(k, ()) for k in ("checked", "excluded", "unchecked"))
+    checked, excluded, unchecked = (
+        coverage.get(k, ()) for k in ("checked", "excluded", "unchecked")
+    )
     total = len(checked) + len(excluded) + len(unchecked)
     line = f"coverage: {len(checked)} of {total} registered gradients ran"
     line += f"; {len(excluded)} excluded, with reasons in the report" if excluded else ""

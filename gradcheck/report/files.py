@@ -33,7 +33,9 @@ def require_writable(folder: str | os.PathLike[str]) -> None:
     """Tries the folder, or the nearest one above it that exists, and leaves nothing behind."""
     path = Path(folder).absolute()
     try:
-        with tempfile.TemporaryFile(dir=next(p for p in (path, *path.parents) if os.path.lexists(p))):
+        with tempfile.TemporaryFile(
+            dir=next(p for p in (path, *path.parents) if os.path.lexists(p))
+        ):
             taken = [name for name in _NAMES if (path / name).is_dir()]
     except OSError as error:
         raise UsageError(f"cannot write a report to {folder}: {error.strerror}") from None
@@ -85,18 +87,28 @@ def _parse(content: bytes) -> Any:
     if not content.strip():
         raise UsageError("the file is empty")
     try:
-        return json.loads(content, parse_constant=lambda _: None, parse_float=lambda t: finite(float(t)))
+        return json.loads(
+            content, parse_constant=lambda _: None, parse_float=lambda t: finite(float(t))
+        )
     except UnicodeDecodeError:
         raise UsageError("not JSON text in UTF-8 or UTF-16, or truncated") from None
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise UsageError(f"truncated or not JSON: {error.msg.removesuffix(' at')} at {place}") from None
+        raise UsageError(
+            f"truncated or not JSON: {error.msg.removesuffix(' at')} at {place}"
+        ) from None
     except (RecursionError, ValueError):
-        raise UsageError("not a gradcheck report: nested too deeply, or a number is too long") from None
+        raise UsageError(
+            "not a gradcheck report: nested too deeply, or a number is too long"
+        ) from None
 
 
 def _validate(report: Any) -> None:
-    if not isinstance(report, dict) or type(report.get("format")) is not int or report["format"] < 1:
+    if (
+        not isinstance(report, dict)
+        or type(report.get("format")) is not int
+        or report["format"] < 1
+    ):
         raise UsageError("not a gradcheck report: it has no format number")
     if report["format"] > FORMAT:
         raise UsageError(
@@ -108,7 +120,11 @@ def _validate(report: Any) -> None:
     coverage = report.get("coverage", {})
     parts = {"checked": (list,), "unchecked": (list,), "excluded": (dict,)}
     _require_fields("coverage", coverage, parts, False)
-    names = [*report.get("shards", ()), *coverage.get("checked", ()), *coverage.get("unchecked", ())]
+    names = [
+        *report.get("shards", ()),
+        *coverage.get("checked", ()),
+        *coverage.get("unchecked", ()),
+    ]
     if not all(isinstance(name, str) for name in names):
         raise UsageError("not a gradcheck report: shards and coverage must list text")
     for number, entry in enumerate(report["results"], 1):

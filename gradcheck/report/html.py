@@ -34,7 +34,9 @@ class Axis:
 
     def at(self, value: float) -> float:
         log = min(max(math.log10(value), self.low), self.high) if value > 0 else self.low
-        return round(self.start + (log - self.low) / (self.high - self.low) * (self.stop - self.start), 1)
+        return round(
+            self.start + (log - self.low) / (self.high - self.low) * (self.stop - self.start), 1
+        )
 
     @property
     def ticks(self) -> list[tuple[str, float]]:

@@ -38,7 +38,9 @@ def render_markdown(report: Report) -> str:
     lines = [f"## gradcheck: {analysis.totals(report)}", "", escaped(setting)]
     if coverage := analysis.coverage_line(report):
         lines += ["", escaped(coverage)]
-    rows = [[e["id"], figure(e["error"]), figure(e["tolerance"]), headline(e)] for e in groups["fail"]]
+    rows = [
+        [e["id"], figure(e["error"]), figure(e["tolerance"]), headline(e)] for e in groups["fail"]
+    ]
     lines += _table("Failures", ["Case", "Error", "Tolerance", "Why"], rows)
     known = analysis.grouped(groups["known fault"], lambda e: (e["op"], headline(e)))
     lines += _table("Known faults", ["Op", "Reason"], list(known))

@@ -31,10 +31,14 @@ def merge_reports(reports: Sequence[Report]) -> Report:
     merged |= {"shards": shards, "complete": whole and not lost}
     # An empty shard never imports TensorFlow, and so describes less.
     described = [e for r in reports for e in (r["environment"], *r.get("other_environments", ()))]
-    merged["environment"] = max((r["environment"] for r in reports if r["results"]), key=len, default=described[0])
+    merged["environment"] = max(
+        (r["environment"] for r in reports if r["results"]), key=len, default=described[0]
+    )
     others: list[Any] = []
     for other in described:
-        same = isinstance(other, dict) and {**merged["environment"], **other} == merged["environment"]
+        same = (
+            isinstance(other, dict) and {**merged["environment"], **other} == merged["environment"]
+        )
         if not same and other not in others:
             others.append(other)
     if others:
