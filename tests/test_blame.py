@@ -38,10 +38,10 @@ def names(result):
     return sorted(culprit.name for culprit in result.culprits)
 
 
-@pytest.mark.parametrize("bad", [[23], [5, 41]])
-def test_bad_layers_among_fifty(bad):
+@pytest.mark.parametrize(("depth", "bad"), [(50, [23]), (8, [2, 6])])
+def test_bad_layers_among_many(depth, bad):
     model = keras.Sequential(
-        [Bad(name=f"bad{k}", dtype="float64") if k in bad else dense(k) for k in range(50)]
+        [Bad(name=f"bad{k}", dtype="float64") if k in bad else dense(k) for k in range(depth)]
     )
     result = blame(model, X)
     assert result.verdict == "fail" and names(result) == sorted(f"bad{k}" for k in bad)

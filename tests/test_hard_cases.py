@@ -39,6 +39,9 @@ HARD = {
     "a_saturated_complex_tail": (tf.tanh, [[61.2 - 76.7j]]),
     "cancellation_in_autodiff": (tf.math.special.dawsn, [[125730.22]]),
     "rounded_at_another_outputs_scale": (squared_by_eig, [[[0, 0], [-0.15, -0.13]]]),
+    "a_period_of_a_few_last_places": (tf.sin, [normal(10, dtype="float32") * 1e6]),
+    "rounding_that_drifts": (lambda x: tf.sqrt(1 - x * x), [np.float32([1 - 1.93e-4])]),
+    "kinks_at_every_step": (tf.sort, [normal(5000, dtype="float32")]),
     "a_singular_matrix": (tf.linalg.det, [np.full((3, 3), 2.0)]),
     "a_jump_in_another_output": (triangle, [np.zeros((2, 2))]),
 }
@@ -62,6 +65,11 @@ def test_a_fault_there_still_shows(name):
 @pytest.mark.parametrize("factor", [0, 1.00001])
 def test_faults_show_at_any_scale(size, factor):
     assert check(scaled(lambda x: size * tf.sin(x), factor), normal(3)).verdict == "fail"
+
+
+def test_strong_coupling_between_entries_is_no_kink():
+    x = 1 + normal(300, dtype="float32") / 20
+    assert check(scaled(tf.reduce_prod, 1.005), x).verdict == "fail"
 
 
 def test_a_straight_through_gradient_fails_far_from_zero():

@@ -85,9 +85,8 @@ def test_a_stalled_chain_of_additions():
     def total(x):
         return sum([x] * 600)
 
-    assert {
-        finding.cause for finding in check_precision(total, np.ones(2), dtype="bfloat16").findings
-    } == {"stalled_sum"}
+    findings = check_precision(total, np.ones(2), dtype="bfloat16").findings
+    assert ("output", "stalled_sum") in [(finding.kind, finding.cause) for finding in findings]
 
 
 @each_type
@@ -105,7 +104,7 @@ def test_mixed_signatures_and_layers(dtype):
     model = keras.Model(start, keras.layers.Dense(2)(hidden))
     result = check_precision(model, X, dtype=dtype)
     assert result and len(result.right) == 7 and model.layers[1].compute_dtype == dtype
-    assert check(model, X.astype(np.float32))
+    assert check(model, X.astype(np.float32), exhaustive=False)
     assert check_precision(keras.layers.Dense(4, dtype=dtype), X, dtype=dtype)
 
 

@@ -66,7 +66,7 @@ def confirm(
             return Ruling("agrees", analytic, float(other_value[0]), float(other_bound[0]), margin)
     if finite and (
         cancelled(gauge, ladder, direction.unit, analytic, numeric)
-        or too_rough(windows, direction, analytic)
+        or too_rough(gauge, windows, direction, analytic)
     ):
         ruling.tolerance += gap
         return ruling
@@ -90,7 +90,8 @@ def confirm(
         # An effect that grows with the jitter is conditioning; noise or a jump stays the same.
         smooth = far > 16 * near
         extra = 4 * near if smooth and near > min(abs(numeric), abs(analytic)) / 8 else 0.0
-        if doubt.narrow_feature or gap <= _MOST_AUTODIFF_NOISE * scale:
+        # Many entries that move together cross kinks at every step.
+        if doubt.narrow_feature or direction.entry is None or gap <= _MOST_AUTODIFF_NOISE * scale:
             extra = max(extra, 2 * doubt.size, 0.0 if smooth else 2 * near)
         if gap <= allowed + extra:
             ruling.tolerance += extra

@@ -16,13 +16,16 @@ _LOST_BESIDE_ONE = 2.0**-48
 _TOO_ROUGH = 2.0**-10  # more than this share of an output is structure, not rounding
 
 
-def too_rough(windows: Windows, direction: Direction, analytic: float) -> bool:
+def too_rough(gauge: Gauge, windows: Windows, direction: Direction, analytic: float) -> bool:
     """The function changes wildly between steps, and no step before that contradicts autodiff.
 
     Coarse steps then give a slope near zero whatever the true one is.
     """
     ladder, value, bound = windows.ladder, windows.value[:, 0], windows.bound[:, 0]
-    scale = max(float(ladder.level[0]), min(abs(analytic), 1) * direction.unit)
+    swing = max(peak(ladder.up), peak(ladder.down))
+    if swing <= 64 * gauge.eps * min(direction.unit, 1):  # a constant, up to rounding
+        return False
+    scale = max(float(ladder.level[0]), swing)
     smooth = bound * np.array(ladder.steps[2:]) <= _TOO_ROUGH * scale
     best, best_bound = (float(a[0]) for a in windows.best())
     if best_bound < abs(best) / 2 or (bound[smooth] <= best_bound).any():
@@ -84,11 +87,11 @@ def slopes_add(
     step = max(step, 256 * direction.quantum)
     threshold = max(threshold, 8 * abs(slope) * direction.quantum / step)
     patterns = [signed_weights(gauge.rng, vector.size) / 2 for _ in range(3)]
-    patterns[0] = np.abs(patterns[0])
-    if direction.entry is not None:  # breaks ties by position, as sorting and selection ops do
-        patterns.append(
-            np.where(np.arange(vector.size) < direction.entry, -2, 2).astype(vector.dtype)
-        )
+    if direction.entry is not None:
+        tied = (gauge.x == gauge.x[direction.entry]) | (gauge.x == 0)
+        # All one way; and apart by position, which is how sorting and selection break ties.
+        later = np.where(np.arange(vector.size) < direction.entry, -2, 2).astype(vector.dtype)
+        patterns += [np.abs(patterns[0]) * tied, later * tied] if tied.sum() > 1 else []
     for aside in (others * pattern for pattern in patterns):
         for t in (step, -step):
             first = deviation(aside, t)
@@ -96,7 +99,8 @@ def slopes_add(
                 return False
             # Curvature grows with the step and noise shrinks with it; a kink does neither.
             if abs(first) > threshold and all(
-                abs(deviation(aside, factor * t) - first) < 0.25 * abs(first) for factor in (2, 5)
+                abs(deviation(aside, factor * t) - first) < abs(first) * leeway
+                for factor, leeway in ((2, 0.25), (5, 0.25), (1 / 8, 0.5))
             ):
                 return False
     return True

@@ -15,6 +15,7 @@ from gradcheck.numerics.staircase import rounding_grain
 
 # Right gradient code still rounds, approximates, and keeps constants in float32.
 _ALLOWANCE_32, ALLOWANCE_64 = 1e-4, 1e-7
+_MOST_EXCUSED = 1.5e-3  # the caps on noise in autodiff and on drift, together
 
 
 class Effort(IntEnum):
@@ -66,6 +67,11 @@ class Gauge:
         unresolved = 7 * bound * np.minimum(1, (2 * bound / (size + 1e-300)) ** 2)
         margin = np.maximum(unresolved, np.minimum(8 * bound, _ALLOWANCE_32 * size))
         return np.asarray(bound + np.maximum(margin, self.allowance * size))
+
+    def excusable(self, size: Array | float, bound: Array | float, direction: Direction) -> Array:
+        """What `confirm` may yet put down to rounding, for an input that is ill-conditioned."""
+        drift = 16 * direction.quantum / direction.unit
+        return np.asarray(np.minimum(_MOST_EXCUSED * size, 10 * bound + drift * size) * self.single)
 
     def override(self, value: Array) -> Array:
         return np.asarray(self.atol + self.rtol * np.abs(value))

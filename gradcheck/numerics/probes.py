@@ -175,7 +175,11 @@ class Prober:
         aligned = np.copysign(second.cotangent(), guide) * -128
         trials.append((second, second.compare(aligned, blocks, aligned=True)))
         trials.append((second, second.compare(second.cotangent() * 2.0**-12, blocks)))
-        return trials, int(np.count_nonzero(~(first.usable | second.usable)))
+        if first.usable.all():
+            return trials, 0
+        # Zeros stay still in the second direction, so it vouches only for outputs that moved.
+        vouched = second.usable & (second.slopes.moved | gauge.x[moving].all())
+        return trials, int(np.count_nonzero(~(first.usable | vouched)))
 
     def _note(
         self, group: list[Outcome], trials: list[tuple[Probe, Comparison]], lost: int, doubted: bool
@@ -192,9 +196,10 @@ class Prober:
         for position, outcome in enumerate(group):
             outcome.left_out, outcome.zero = (0 if position else lost), silent and bool(usable)
             outcome.obstacle = "kink" if kinked else "noise" if lost else ""
-            for _, c in usable:
+            for probe, c in usable:
                 share = abs(c.shares[position])
                 tolerance = 2 * c.tolerance + max(floor, unexplained) * share
+                tolerance += float(gauge.excusable(share, c.tolerance, probe.direction))
                 outcome.resolve(share, c.gap, tolerance, c.override)
                 outcome.record(c.gap, max(c.tolerance + c.override, c.gap), c.scale)
 

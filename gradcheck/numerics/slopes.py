@@ -16,6 +16,7 @@ from gradcheck.numerics.problem import Array
 
 _SAFETY = 3.0  # times the largest noise seen
 _VETO = 2.0  # a coarse window must lie within this many bounds of every finer one
+_MOST_DRIFT = 4e-4  # as a share of the slope; a faster one shows as noise
 _CHUNK = 1 << 15  # outputs read at once: keeps temporaries in cache
 
 
@@ -123,7 +124,10 @@ class Windows:
         noise = _finer_noise(np.maximum(self._odd_residual, gapped / self._gap_gain))
         bound = np.maximum(noise, floor)
         bound *= _SAFETY * slope_gain
-        for term, weight in ((truncated, 2), (gapped, 1.5), (np.abs(value), 4 * eps)):
+        # Rounding can drift steadily, by up to a last place of the input over the whole window.
+        drift = np.minimum(ladder.quantum / np.array(ladder.steps[:-2], dtype), _MOST_DRIFT)
+        share = 4 * eps + drift[:, None] if ladder.quantum else 4 * eps
+        for term, weight in ((truncated, 2), (gapped, 1.5), (np.abs(value), share)):
             term *= weight
             bound += term
         if outside is not None:

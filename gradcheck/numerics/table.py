@@ -52,6 +52,7 @@ class _Table:
     def __init__(self, gauge: Gauge, outcome: Outcome, analytic: Array, excuse: bool) -> None:
         self.gauge, self.outcome, self.block = gauge, outcome, outcome.block
         self.value, self.bound, self.tolerance = np.zeros((3, *analytic.shape))
+        self.unnoticed = np.zeros(analytic.shape)  # errors that would prompt no closer look
         self.kink = np.zeros(analytic.shape, bool)
         self.skipped = ~gauge.scales.movable[self.block.span] | (excuse & ~np.isfinite(analytic))
         self.analytic = np.where(self.skipped, 0, analytic)
@@ -109,8 +110,21 @@ class _Table:
             if moved.any():
                 precise |= ~moved & (self.size[:, column] == 0)
             excess = self._excess(column)
+            if precise.all():
+                self.unnoticed[:, column] = self.tolerance[:, column] + self.bound[:, column]
             if not precise.all() or ((excess > 0.5) & (excess < 4)).any():
                 self._read(column, Effort.FULL)
+        self._sharpen()
+
+    def _sharpen(self) -> None:
+        """Spends a full ladder on the most telling column, if the quick ones resolve little."""
+        needed = np.maximum(self.tolerance + 2 * self.bound, self.unnoticed)
+        reach = np.where(self.left_out, np.inf, needed / np.abs(self.value))
+        reach = np.nan_to_num(reach, nan=np.inf, posinf=np.inf).min(axis=0)
+        column = int(reach.argmin())
+        if self.gauge.goal < reach[column] < np.inf and self.unnoticed[:, column].any():
+            self.unnoticed[:, column] = 0
+            self._read(column, Effort.FULL)
 
     def settle(self) -> None:
         """Takes each disagreement to `confirm`, worst first, until one turns out a fault."""
@@ -163,7 +177,11 @@ class _Table:
             return
         gap = np.where(left_out, 0, np.abs(self.analytic - self.value))
         override = self.gauge.override(self.value)
-        needed = self.tolerance + 2 * self.bound  # a second look may find more noise
+        # A second look may find more noise.
+        needed = np.maximum(self.tolerance + 2 * self.bound, self.unnoticed)
+        for column in np.flatnonzero(signal.any(axis=0)).tolist():
+            at, direction = (slice(None), column), self.gauge.entry_direction(self.block.start + column)
+            needed[at] += self.gauge.excusable(signal[at], self.bound[at], direction)
         best = np.where(signal > 0, (needed + gap) / signal, np.inf).argmin()
         outcome.resolve(*(float(a.flat[best]) for a in (signal, gap, needed, override)))
         excess = self._excess()
