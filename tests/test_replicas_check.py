@@ -79,7 +79,5 @@ def test_too_few_devices_says_how_to_set_them_up():
 
 
 def test_a_process_that_has_not_started_gets_its_devices():
-    program = (
-        "import gradcheck as g, numpy; assert g.check_replicas(abs, numpy.ones(4))"
-    )
+    program = "import gradcheck as g, numpy; assert g.check_replicas(abs, numpy.ones(4))"
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

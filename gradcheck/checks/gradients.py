@@ -154,7 +154,8 @@ def _check_once(
     seeded = problem.inputs if problem.forward_mode else problem.outputs
     blocks = [block for block in problem.inputs.blocks if block.size]
     try:
-        first = problem.first_derivative(signed_weights(rng, seeded.size).astype(seeded.dtype))
+        seed = signed_weights(rng, seeded.size).astype(seeded.dtype, copy=False)
+        first = problem.first_derivative(seed)
         other = None if reference is None else FlatProblem(reference, "eager", "reverse")
         if other is not None:
             other.first_derivative(np.ones(other.outputs.size, other.outputs.dtype))
@@ -170,14 +171,16 @@ def _check_once(
         return inconclusive(
             "non_finite", f"'{name}' is not finite at this point. Choose inputs inside the domain"
         )
-    if _varies(problem, gauge.y, 4 if problem.x.size <= 64 else 1):
+    # Binding ran the function once already, which is repeat enough if it gave the same.
+    repeated = np.array_equal(gauge.y, problem.outputs.pack(program.outputs)) and gauge.y.any()
+    if _varies(problem, gauge.y, 4 if problem.x.size <= 64 else 0 if repeated else 1):
         return inconclusive("random", RANDOM_REMEDY)
     if not problem.outputs.size:
         outcomes, exhaustive = judge_empty_output(gauge, blocks, first), True
     elif other is not None:
         outcomes, exhaustive = judge_against(gauge, other, blocks), False
     else:
-        outcomes, exhaustive = judge(gauge, blocks, first, options.exhaustive)
+        outcomes, exhaustive = judge(gauge, blocks, seed, first, options.exhaustive)
     result = conclude(problem, outcomes, label, exhaustive)
     # A few random bits, such as dropout on three entries, can repeat by chance.
     if not result and problem.x.size <= 512 and _varies(problem, gauge.y, 24):

@@ -39,6 +39,9 @@ class Gauge:
         self.level = np.abs(self.y)
         self.eps = max(problem.inputs.eps, problem.outputs.eps)
         self.scales = Scales(problem.inputs, self.x)
+        # Reused, since touching fresh memory costs as much as the arithmetic on it.
+        self._point = np.empty_like(self.x)
+        self._quick_ladder = np.empty((2, 4, self.y.size), self.y.dtype)
         self.columns: dict[int, Slopes] = {}  # filled where the whole Jacobian is measured
 
     @property
@@ -76,8 +79,8 @@ class Gauge:
     def override(self, value: Array) -> Array:
         return np.asarray(self.atol + self.rtol * np.abs(value))
 
-    def at(self, vector: Array, step: float) -> Array:
-        point = vector * step
+    def at(self, vector: Array, step: float, out: Array | None = None) -> Array:
+        point: Array = np.multiply(vector, step, out=out)
         point += self.x
         return point
 
@@ -85,11 +88,12 @@ class Gauge:
         """The slope of every output along `direction`."""
 
         def change(step: float, out: Array | None = None) -> Array:
-            moved = self.problem.evaluate(self.at(direction.vector, step))
+            moved = self.problem.evaluate(self.at(direction.vector, step, self._point))
             return np.asarray(np.subtract(moved, self.y, out=out))
 
         if effort == Effort.QUICK:
-            return read(_climb(direction.quick_steps(self.eps), change, self.level), self.eps)
+            steps = direction.quick_steps(self.eps)
+            return read(_climb(steps, change, self.level, room=self._quick_ladder), self.eps)
         sparse = effort == Effort.SPARSE
         steps = direction.sparse_steps(self.eps) if sparse else direction.full_steps()
         ladder = _climb(steps, change, self.level, direction.quantum)
@@ -173,9 +177,14 @@ def projection(cotangent: Array, base: Array) -> Callable[[Array], float]:
 
 
 def _climb(
-    steps: tuple[float, ...], change: Callable[..., Array], level: Array, quantum: float = 0.0
+    steps: tuple[float, ...],
+    change: Callable[..., Array],
+    level: Array,
+    quantum: float = 0.0,
+    room: Array | None = None,
 ) -> Ladder:
-    up, down = np.empty((2, len(steps), level.size), level.dtype)
+    room = np.empty((2, len(steps), level.size), level.dtype) if room is None else room
+    up, down = room[:, : len(steps)]
     for row, step in enumerate(steps):
         change(step, up[row])
         change(-step, down[row])

@@ -23,12 +23,13 @@ _LARGEST_TABLE = 1 << 22
 def judge(
     gauge: Gauge,
     blocks: list[Block],
+    seed: Array,
     first_derivative: Array,
     exhaustive: bool | None,
 ) -> tuple[list[Outcome], bool]:
     """Outcomes for the non-empty `blocks`, and whether every column was measured.
 
-    `first_derivative` is one dense pull or push, which shows where autodiff is not finite.
+    `first_derivative` is the pull or push of a dense `seed`, which shows where autodiff is not finite.
     """
     outcomes = [Outcome(block) for block in blocks]
     inputs, outputs = gauge.x.size, gauge.y.size
@@ -48,7 +49,8 @@ def judge(
     if exhaustive is None:
         small = inputs <= _SMALL_INPUT and len(blocks) <= _FEW_TENSORS
         exhaustive = small and (outputs <= _SMALL_OUTPUT or inputs <= _TINY_INPUT)
-    prober = Prober(gauge, free, excluded)
+    opening = None if gauge.problem.forward_mode else (seed, first_derivative)
+    prober = Prober(gauge, free, excluded, opening)
     if not pending:
         pass
     elif not exhaustive:

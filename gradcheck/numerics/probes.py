@@ -22,6 +22,8 @@ from gradcheck.numerics.problem import Array, Block, norm, peak, thinned
 _MOST_LOCATED, _MOST_LOCATED_IN_A_MODEL = 8, 3
 _MOST_STORED = 1 << 27  # outputs times steps that a full ladder may hold in memory
 _WORST_RESOLUTION = 1e-2
+_FEW_TENSORS = 3  # beyond this, the tensors' shares of a probe are balanced
+_MANY_TENSORS = 16  # beyond this, float32 settles for the resolution that a pass needs
 
 
 @dataclass
@@ -58,15 +60,21 @@ class Probe:
     def cotangent(self) -> Array:
         return self.gauge.cotangent(self.slopes.bound, self.usable, self.slopes.moved)
 
-    def compare(self, cotangent: Array, blocks: list[Block], aligned: bool = False) -> Comparison:
+    def compare(
+        self,
+        cotangent: Array,
+        blocks: list[Block],
+        aligned: bool = False,
+        gradient: Array | None = None,
+    ) -> Comparison:
         """`aligned` says that the cotangent's signs are not independent of the direction's."""
-        gauge, vector, gradient = self.gauge, self.direction.vector, None
+        gauge, vector = self.gauge, self.direction.vector
         terms, errors = cotangent * self.slopes.value, cotangent * self.slopes.bound
         numeric, scale = float(terms.sum(dtype=np.float64)), norm(terms)
         if gauge.problem.forward_mode:
             shares = [gauge.analytic(cotangent, _within(vector, block)) for block in blocks]
         else:
-            gradient = gauge.problem.pull(cotangent, gauge.x)
+            gradient = gauge.problem.pull(cotangent, gauge.x) if gradient is None else gradient
             shares = [sparse_dot(vector[block.span], gradient[block.span]) for block in blocks]
         scale = max(scale, abs(numeric))
         # Errors under independent random signs add in quadrature; under aligned ones they may not.
@@ -88,8 +96,14 @@ def _within(vector: Array, block: Block) -> Array:
 
 
 class Prober:
-    def __init__(self, gauge: Gauge, free: Array, excluded: Array) -> None:
-        """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
+    def __init__(
+        self, gauge: Gauge, free: Array, excluded: Array, opening: tuple[Array, Array] | None
+    ) -> None:
+        """`free` flags the input entries that may move, `excluded` the outputs to ignore.
+
+        `opening` is a cotangent whose gradient is known already.
+        """
+        self.opening = opening
         self.gauge, self.free, self.excluded = gauge, free, excluded
         few = len(gauge.problem.inputs.blocks) <= _MOST_LOCATED
         self.to_locate = _MOST_LOCATED if few else _MOST_LOCATED_IN_A_MODEL
@@ -153,12 +167,15 @@ class Prober:
         for block in blocks:
             moving[block.span] = self.free[block.span]
         # The effects of many tensors add up, so each takes a smaller step.
-        crowd = max(len(group) / 3, 1.0)
-        direction = gauge.random_direction(moving, 1 / power_of_two(math.sqrt(crowd)))
+        unit = 1 / power_of_two(math.sqrt(max(len(group) / 3, 1.0)))
+        direction = gauge.random_direction(moving, unit)
         first = Probe(gauge, direction, effort, self.excluded)
         trials = [(first, first.compare(first.cotangent(), blocks))]
-        if trials[0][1].agrees:
+        if trials[0][1].agrees and self.opening and first.usable.all():
+            trials.append((first, first.compare(self.opening[0], blocks, gradient=self.opening[1])))
+        elif trials[0][1].agrees:
             trials.append((first, first.compare(first.cotangent(), blocks)))
+        self.opening = None
         if not trials[-1][1].agrees:
             return trials, 0
 
@@ -170,16 +187,38 @@ class Prober:
         weights = signed_weights(gauge.rng, moving.size)
         np.copysign(weights, gradient, out=weights, where=gradient != 0, casting="same_kind")
         weights *= moving
-        direction = gauge.scales.along(weights, gauge.scales.relative, 1 / power_of_two(crowd))
+        units = gauge.scales.relative
+        if len(blocks) > _FEW_TENSORS:
+            units = self._balanced(blocks, weights, gradient, most=1 / unit)
+        direction = gauge.scales.along(weights, units, unit)
         second = Probe(gauge, direction, effort, self.excluded)
         aligned = np.copysign(second.cotangent(), guide) * -128
-        trials.append((second, second.compare(aligned, blocks, aligned=True)))
+        trials.append(
+            (second, second.compare(aligned, blocks, aligned=len(blocks) <= _FEW_TENSORS))
+        )
         trials.append((second, second.compare(second.cotangent() * 2.0**-12, blocks)))
         if first.usable.all():
             return trials, 0
         # Zeros stay still in the second direction, so it vouches only for outputs that moved.
         vouched = second.usable & (second.slopes.moved | gauge.x[moving].all())
         return trials, int(np.count_nonzero(~(first.usable | vouched)))
+
+    def _balanced(self, blocks: list[Block], weights: Array, gradient: Array, most: float) -> Array:
+        """Units that give every tensor a like share of the slope. Turns half of `weights` round.
+
+        The shares then cancel, so that the steps can stay long.
+        """
+        units = self.gauge.scales.relative.copy()
+        shares = [
+            abs(sparse_dot((weights[b.span] * units[b.span]), gradient[b.span])) for b in blocks
+        ]
+        level = float(np.quantile([share for share in shares if share > 0] or [1.0], 0.25))
+        signs = self.gauge.rng.permutation(len(blocks)) % 2 * 2 - 1
+        for block, share, sign in zip(blocks, shares, signs.tolist(), strict=True):
+            factor = min(max(1.5 * level / share, 2.0**-6), most) if share > 0 else 1.0
+            units[block.span] *= power_of_two(factor)
+            weights[block.span] *= sign
+        return units
 
     def _note(
         self, group: list[Outcome], trials: list[tuple[Probe, Comparison]], lost: int, doubted: bool
@@ -211,13 +250,17 @@ class Prober:
         if not gauge.single and any(o.measured_resolution > 4 * gauge.goal for o in group):
             gauge.look_inside()
         enough = 4 * gauge.goal if effort == Effort.QUICK or not gauge.single else _WORST_RESOLUTION
+        if gauge.single and len(gauge.problem.inputs.blocks) > _MANY_TENSORS:
+            enough = _WORST_RESOLUTION
         weak = [outcome for outcome in group if outcome.measured_resolution > enough]
         if not weak:
             return
-        if len(weak) < len(group):
+        if len(weak) < 0.75 * len(group):
             self.examine(weak, effort)
         elif effort < self.most_effort:
             self.examine(weak, Effort(effort + 1))
+        elif len(weak) < len(group):
+            self.examine(weak, effort)
         elif len(weak) > 1 and not all(outcome.zero for outcome in weak):
             self._split(weak, effort)
         elif weak[0].obstacle == "kink" and self._hold_special_entries(weak[0].block):

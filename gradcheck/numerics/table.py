@@ -180,7 +180,10 @@ class _Table:
         # A second look may find more noise.
         needed = np.maximum(self.tolerance + 2 * self.bound, self.unnoticed)
         for column in np.flatnonzero(signal.any(axis=0)).tolist():
-            at, direction = (slice(None), column), self.gauge.entry_direction(self.block.start + column)
+            at, direction = (
+                (slice(None), column),
+                self.gauge.entry_direction(self.block.start + column),
+            )
             needed[at] += self.gauge.excusable(signal[at], self.bound[at], direction)
         best = np.where(signal > 0, (needed + gap) / signal, np.inf).argmin()
         outcome.resolve(*(float(a.flat[best]) for a in (signal, gap, needed, override)))
