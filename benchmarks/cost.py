@@ -1,5 +1,6 @@
 """What a check costs, as ratios within one run."""
 
+import functools
 import multiprocessing
 import resource
 import statistics
@@ -33,6 +34,11 @@ def one_pass(x):
         tape.watch(x)
         y = layer_norm(x)
     return tape.gradient(y, x, x)
+
+
+def ratio(action, base, repeats=15):
+    """Measured in turns, so that a change in the machine's speed affects both alike."""
+    return statistics.median(seconds(action, 1) / seconds(base, 3) for _ in range(repeats))
 
 
 def peak_memory():
@@ -91,23 +97,30 @@ def run():
             verdicts.setdefault(name, set()).add(checker(layer_norm, x, 0))
 
         inputs = (small, large) if linear else (small,)
-        times[name] = [seconds(lambda x=x: judge(x), 7 if linear else 1) for x in inputs]
+        times[name] = [seconds(lambda x=x: judge(x), 15 if linear else 1) for x in inputs]
     for name, row in times.items():
         alarm = " (false alarm)" * ("fail" in verdicts.get(name, ()))
         cells = [f"{1000 * t:,.1f} ms" for t in row] + ["not run"] * (2 - len(row))
         print(f"| {name}{alarm} | {' | '.join(cells)} |")
-    ours, base = times["gradcheck"], times["one forward and backward pass"]
+    ours = times["gradcheck"]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         huge, memory = pool.apply(huge_check)
     faulty = dropped(layer_norm, LARGE, (5, 77, 301))
-    locating = seconds(lambda: gradcheck.check(faulty, large).findings[0], 3)
+    passing, tensor = (
+        functools.partial(gradcheck.assert_gradients, layer_norm, large),
+        tf.constant(large),
+    )
     rows = [
         (
             f"Speed-up over tf.test.compute_gradient at {SMALL}",
             times["tf.test.compute_gradient"][0] / ours[0],
             "at least 400",
         ),
-        (f"Check over one pass at {LARGE}", ours[1] / base[1], "at most 25"),
+        (
+            f"Check over one pass at {LARGE}",
+            ratio(passing, lambda t=tensor: one_pass(t)),
+            "at most 25",
+        ),
         ("Time at ten times that size, over that check", huge / ours[1], "at most 15"),
         ("Extra memory at that size, GB", memory * 2**30 / 1e9, "at most 1.5"),
         (
@@ -115,7 +128,11 @@ def run():
             gradcheck.check(layer_norm, large).evaluations,
             "at most 24",
         ),
-        ("Finding one wrong element, over the passing check", locating / ours[1], "at most 10"),
+        (
+            "Finding one wrong element, over the passing check",
+            ratio(lambda: gradcheck.check(faulty, large).findings[0], passing, 3),
+            "at most 10",
+        ),
     ]
     for dtype in ("float32", "float64"):
         few, many = residual_model(1, dtype), residual_model(50, dtype)

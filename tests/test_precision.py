@@ -62,6 +62,14 @@ def test_second_order(dtype):
     assert check_precision(square, X, dtype=dtype, order=2).verdict == "fail"
 
 
+def test_forward_mode_allows_for_cancellation():
+    def off(x):
+        return tf.sin(x) + (x - tf.stop_gradient(x)) * 0.1 * (x.dtype == tf.float16)
+
+    assert check_precision(lambda x: tf.sin(3 * x) / x, np.abs(X) + 0.25, modes=["forward"])
+    assert check_precision(off, X, modes=["forward"]).verdict == "fail"
+
+
 def test_a_wrong_value_is_caught():
     result = check_precision(lambda x: x + (x.dtype == tf.float16), X)
     assert [(finding.kind, finding.output) for finding in result.findings] == [("output", "output")]

@@ -65,6 +65,11 @@ def test_a_layer_factory_gets_the_dtype_and_repeatable_weights():
     assert first.resolution < 1e-6 and len(first.right) == 3 and first.error == second.error
 
 
+def test_an_op_that_refuses_16_bits_is_unsupported():
+    (case, *_) = declare(lambda x: tf.complex(x, x), inputs=VECTOR, dtypes="float16")
+    assert run_case(case).reason_code == "unsupported"
+
+
 def test_no_gradient():
     def frozen_target(x, target):
         return x * tf.stop_gradient(target)

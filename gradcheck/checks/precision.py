@@ -29,7 +29,7 @@ from gradcheck.errors import (
     require_count,
     require_tolerance,
 )
-from gradcheck.numerics.agreement import agree, spread, widen
+from gradcheck.numerics.agreement import agree, jitter, spread, widen
 from gradcheck.numerics.problem import Array, epsilon, peak
 from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
@@ -172,13 +172,16 @@ class _Trial:
             self.slots += [Slot(f"tangent({n})", "input", label) for n in program.output_names]
         self.dtype = "float16"
 
-    def _run(self, engine: Engine, seeds: Sequence[Array]) -> list[Array]:
+    def _run(
+        self, engine: Engine, seeds: Sequence[Array], point: Sequence[Array] | None = None
+    ) -> list[Array]:
         given, wanted = engine.program.outputs, engine.point
         given, wanted = (given, wanted) if self.reverse else (wanted, given)
         cast = [
             np.asarray(seed).astype(like.dtype) for seed, like in zip(seeds, given, strict=True)
         ]
-        outputs, found = engine.derivatives(engine.point, cast)
+        at = zip(point or engine.point, engine.point, strict=True)
+        outputs, found = engine.derivatives([a.astype(own.dtype) for a, own in at], cast)
         return [*outputs, *or_zeros(found, wanted)]
 
     def _record(self, seeds: Sequence[Array]) -> NarrowRun:
@@ -206,6 +209,8 @@ class _Trial:
             if (doubt := self._doubt(expected, seeds)) is not None:
                 return doubt
             pairs.append(self._pairs(run, actual, expected))
+            if "forward" in self.label:
+                self._allow_for_scatter(pairs[-1], seeds)
         labels, limit = (self.dtype, "float32"), _WORST_RESOLUTION[self.dtype]
         result = tally(pairs[0] + pairs[1], labels, *self.slack, limit)
         values_differ = any(f.kind == "output" and f.cause == "unknown" for f in result.findings)
@@ -253,6 +258,20 @@ class _Trial:
                     if run.absorbed_terms() >= 32:
                         pair.allowed = np.where(stalled, floor * peak(want), pair.allowed)
         return pairs
+
+    def _allow_for_scatter(self, pairs: list[Pair], seeds: Sequence[Array]) -> None:
+        """Forward mode hides its ops from the recording, so its rounding is measured instead.
+
+        Between neighbouring inputs, rounding error changes while a mistake stays.
+        """
+        errors = []
+        for _ in range(6):
+            point = [jitter(a, 4 * epsilon(a.dtype), self.rng) for a in self.engine.point]
+            runs = (self._run(engine, seeds, point) for engine in (self.engine, self.twin))
+            errors.append([widen(got) - want for got, want in zip(*runs, strict=True)])
+        for k, pair in enumerate(pairs):
+            noise = spread(widen(pair.actual) - pair.expected, [error[k] for error in errors])
+            pair.allowed = np.maximum(pair.allowed, 2 * noise)
 
     def _cause(self, run: NarrowRun, k: int, entry: int, exact: Array, pair: Pair) -> str | None:
         """The one kind of error that, put back into a float32 replay, gives the wrong value."""

@@ -161,7 +161,7 @@ class Prober:
     def _probe(
         self, group: list[Outcome], effort: Effort
     ) -> tuple[list[tuple[Probe, Comparison]], int]:
-        """Two directions with two cotangents each, and how many outputs neither could use."""
+        """Two directions under several cotangents, and how many outputs neither could use."""
         gauge, blocks = self.gauge, [outcome.block for outcome in group]
         moving = np.zeros(gauge.x.size, bool)
         for block in blocks:
@@ -170,7 +170,8 @@ class Prober:
         unit = 1 / power_of_two(math.sqrt(max(len(group) / 3, 1.0)))
         direction = gauge.random_direction(moving, unit)
         first = Probe(gauge, direction, effort, self.excluded)
-        trials = [(first, first.compare(first.cotangent(), blocks))]
+        # Small here and large below: a backward pass must be linear at any size.
+        trials = [(first, first.compare(first.cotangent() * 2.0**-12, blocks))]
         if trials[0][1].agrees and self.opening and first.usable.all():
             trials.append((first, first.compare(self.opening[0], blocks, gradient=self.opening[1])))
         elif trials[0][1].agrees:
@@ -196,9 +197,9 @@ class Prober:
         trials.append(
             (second, second.compare(aligned, blocks, aligned=len(blocks) <= _FEW_TENSORS))
         )
-        trials.append((second, second.compare(second.cotangent() * 2.0**-12, blocks)))
         if first.usable.all():
             return trials, 0
+        trials.append((second, second.compare(second.cotangent(), blocks)))
         # Zeros stay still in the second direction, so it vouches only for outputs that moved.
         vouched = second.usable & (second.slopes.moved | gauge.x[moving].all())
         return trials, int(np.count_nonzero(~(first.usable | vouched)))

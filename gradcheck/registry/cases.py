@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -118,7 +119,8 @@ def _run(case: Case, overrides: dict[str, Any]) -> Result:
             if results[-1].reason_code not in ("kink", "noise", "non_finite"):
                 break
     except Exception as error:
-        if not lacks_kernel(error):
+        refuses_type = case.dtype in NARROW and re.search("float16|half", str(error))
+        if not lacks_kernel(error) and not refuses_type:
             raise
         return cannot_run(f"in {case.dtype}", error)
     if not results:
