@@ -51,7 +51,6 @@ def policy(dtype):
 @each_phase
 @each_format
 def test_fused_gradients(layout, phase, backend):
-    """B5"""
     args = uniform(*SHAPES[layout]), SCALE, OFFSET
     expect_pass(gradcheck.check(fused(phase, layout), args, backend=backend))
 
@@ -60,7 +59,6 @@ def test_fused_gradients(layout, phase, backend):
 @each_phase
 @each_format
 def test_fused_gradients_in_16_bits(layout, phase, dtype):
-    """B6"""
     args = uniform(*SHAPES[layout]), SCALE, OFFSET
     expect_pass(gradcheck.check_precision(fused(phase, layout), args, dtype=dtype, narrow=["x"]))
 
@@ -69,7 +67,7 @@ def test_fused_gradients_in_16_bits(layout, phase, dtype):
 @each_dtype
 @each_phase
 def test_fused_second_order(phase, dtype, factor):
-    """B8 to B10. The upstream gradient is one of the inputs."""
+    """The upstream gradient is one of the inputs."""
     layout = "NHWC" if factor == 1 else "NCHW"
     args = uniform(*SHAPES[layout], dtype=dtype), SCALE, OFFSET
     expect_pass(gradcheck.check(fused(phase, layout, factor), args, order=2))
@@ -84,7 +82,6 @@ def test_fused_forward_mode(phase):
 @each_dtype
 @each_format
 def test_fused_inference_values(layout, dtype):
-    """B1, B20"""
     x = uniform(*SHAPES[layout], dtype=dtype)
     expected = reference.normalize(x, SCALE, OFFSET, MEAN, VARIANCE, channel_axis(layout))
     y = layers.fused_inference(x, SCALE, OFFSET, MEAN, VARIANCE, data_format=layout)
@@ -94,7 +91,7 @@ def test_fused_inference_values(layout, dtype):
 @each_dtype
 @each_format
 def test_fused_training_values(layout, dtype):
-    """B2, B3, B20. The output uses the biased variance, and the op returns the unbiased one."""
+    """The output uses the biased variance, and the op returns the unbiased one."""
     x, axis = uniform(*SHAPES[layout], dtype=dtype), channel_axis(layout)
     y = reference.normalize(x, SCALE, OFFSET, *reference.moments(x, axis), axis)
     found = [
@@ -105,13 +102,12 @@ def test_fused_training_values(layout, dtype):
 
 
 def test_fused_variance_of_one_example_is_zero():
-    """B3"""
     expect_values(layers.fused_all(uniform(1, 1, 1, 2), SCALE, OFFSET)[2], np.zeros(2))
 
 
 @pytest.mark.parametrize("factor", [0.0, 0.6, 1.0, 1.01])
 def test_fused_moving_averages(factor):
-    """B4. The factor weighs the batch; at 1 no old values are needed."""
+    """The factor weighs the batch; at 1 no old values are needed."""
     x = uniform(*SHAPES["NHWC"])
     old = {} if factor == 1 else {"mean": MEAN, "variance": VARIANCE}
     found = layers.fused_all(x, SCALE, OFFSET, exponential_avg_factor=factor, **old)[1:]
@@ -122,7 +118,6 @@ def test_fused_moving_averages(factor):
 @each_dtype
 @each_format
 def test_fused_gradients_equal_the_closed_form(layout, dtype):
-    """B7"""
     x, dy = (uniform(*SHAPES[layout], dtype=dtype, seed=seed) for seed in (1, 2))
     found = gradients("eager", fused("training", layout), (x, SCALE, OFFSET), dy)
     expect_values(found, reference.training_gradients(x, SCALE, dy, channel_axis(layout)))
@@ -163,7 +158,6 @@ BLEND, INFERENCE = {"exponential_avg_factor": 0.5}, {"is_training": False}
     ids=["scale", "offset", "mean", "variance", "blended_mean", "blended_variance"],
 )
 def test_fused_rejects_wrong_sizes(change, message):
-    """B12"""
     arguments = {"scale": SCALE, "offset": OFFSET, "mean": MEAN, "variance": VARIANCE, **change}
     with pytest.raises(
         tf.errors.InvalidArgumentError, match=f"{message} must have the same number"
@@ -176,7 +170,7 @@ def test_fused_rejects_wrong_sizes(change, message):
 @pytest.mark.parametrize("batch", [2, 64])
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_fused_is_deterministic(layout, batch, phase, dtype):
-    """B13 with all three outputs, and B14."""
+    """With all three outputs, and with the first alone."""
     args = (
         uniform(*((batch, 9, 9, 2) if layout == "NHWC" else (batch, 2, 9, 9)), dtype=dtype),
         SCALE,
@@ -187,7 +181,6 @@ def test_fused_is_deterministic(layout, batch, phase, dtype):
 
 
 def test_fused_backward_repeats_on_a_persistent_tape():
-    """B14"""
     sources = [tf.constant(array) for array in (uniform(64, 9, 9, 2), SCALE, OFFSET)]
     with gradcheck.AbstractGradientTape(persistent=True) as tape:
         tape.watch(sources)
@@ -199,7 +192,6 @@ def test_fused_backward_repeats_on_a_persistent_tape():
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="needs a GPU")
 def test_deterministic_inference_backward_is_refused_on_a_gpu():
-    """B15"""
     args = uniform(*SHAPES["NHWC"]), SCALE, OFFSET, MEAN, VARIANCE
     result = gradcheck.check_determinism(layers.fused_inference, args, fresh_process=True)
     assert result.reason_code == "unsupported" and "UnimplementedError" in result.reason
@@ -207,7 +199,6 @@ def test_deterministic_inference_backward_is_refused_on_a_gpu():
 
 @each_backend
 def test_fixed_example(backend):
-    """B16"""
     x = np.repeat(np.arange(5, 16, 2, dtype=np.float32), 2).reshape(1, 1, 6, 2)
     scale, offset, mean, variance = np.float32([[4, 5], [2, 3], [10, 10], [14, 14]])
 
@@ -224,7 +215,6 @@ def test_fixed_example(backend):
 
 
 def test_five_dimensional_inference_with_relu():
-    """B11"""
     x, (scale, offset, mean, variance) = uniform(2, 3, 2, 2, 3), uniform(4, 3)
 
     def batch_norm_relu(x):
@@ -249,7 +239,7 @@ def pooled_block(layout):
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_compiled_block_agrees_with_eager(layout, backend):
-    """B17. Eager channels-first pooling has no gradient on a CPU, so channels-last stands in."""
+    """Eager channels-first pooling has no gradient on a CPU, so channels-last stands in."""
     x, kernel, bias = uniform(5, 8, 8, 2), uniform(1, 1, 2, 6, low=-1), uniform(6, low=-1)
     normalized = reference.normalize(x, SCALE, OFFSET, MEAN, VARIANCE)
     y = references.max_pool((references.conv2d(normalized, kernel, 2, "SAME") + bias).clip(0))
@@ -269,7 +259,6 @@ def test_compiled_block_agrees_with_eager(layout, backend):
 
 @pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu"])
 def test_convolution_and_batch_norm_on_unknown_shapes(activation):
-    """B18"""
     x, kernel = uniform(2, 4, 4, 3, low=-3, high=3), uniform(3, 3, 3, 2, low=-1)
 
     @tf.function(input_signature=[tf.TensorSpec(None)] * 2, autograph=False)
@@ -333,7 +322,7 @@ def test_hand_written_layer_in_16_bits(shape, dtype):
 @pytest.mark.parametrize("blend", [True, False], ids=["blend", "subtract"])
 @pytest.mark.parametrize("shape", [(6, 2), SHAPES["NHWC"]], ids=["manual", "fused"])
 def test_hand_written_values_and_moving_averages(shape, blend):
-    """B19. Both forms of the average give the same values."""
+    """Both forms of the average give the same values."""
     layer = functools.partial(layers.HandWrittenBatchNorm(blend=blend), training=True)
     averages = np.array([np.zeros(2), np.ones(2)])
     for seed in range(3):

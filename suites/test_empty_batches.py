@@ -75,7 +75,6 @@ class Trainer:
 @each_strategy
 @each_layer
 def test_initial_state(kind, name):
-    """Z1"""
     for copy in Trainer(kind, make_strategy(name)).copies():
         np.testing.assert_array_equal(copy, START)
 
@@ -91,7 +90,6 @@ def test_initial_state(kind, name):
     ],
 )
 def test_empty_batches_change_nothing(kind, name):
-    """Z2 in a tf.function, and Z3."""
     trainer = Trainer(kind, make_strategy(name))
     step = trainer.step.get_concrete_function(*[tf.TensorSpec((None, 4, 4, 3))] * 2)
     assert [float(step(tf.constant(EMPTY), tf.constant(EMPTY))) for _ in range(STEPS)] == [
@@ -104,7 +102,6 @@ def test_empty_batches_change_nothing(kind, name):
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
 def test_loss_is_zero_in_a_session(fused):
-    """Z2"""
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.float32, (None, 4, 4, 3))
@@ -121,7 +118,6 @@ def test_loss_is_zero_in_a_session(fused):
 
 @each_layer
 def test_inference_on_an_empty_batch(kind):
-    """Z4"""
     layer = LAYERS[kind]()
     assert layer(EMPTY).shape == EMPTY.shape
     expect_pass(gradcheck.check(layer, EMPTY))
@@ -156,7 +152,7 @@ def train_on_ragged_batches(kind, name, offset):
     [("keras", "one_device", 100), ("guarded", "one_device", 100), ("synchronized", "mirrored", 0)],
 )
 def test_a_ragged_last_batch_trains_like_the_reference(kind, name, offset):
-    """Z5. Synchronized batch norm is inexact on an offset, which the replica suite records."""
+    """Synchronized batch norm is inexact on an offset, which the replica suite records."""
     copies, expected = train_on_ragged_batches(kind, name, offset)
     expect_values(copies, [expected] * len(copies), backend="function", atol=1e-5)
     assert (np.abs(np.array(copies) - START) > 1e-2).all()
@@ -172,7 +168,7 @@ def test_a_ragged_last_batch_trains_like_the_reference(kind, name, offset):
     ],
 )
 def test_a_ragged_last_batch_leaves_every_copy_finite(kind, name):
-    """Z5, where each shard has statistics of its own."""
+    """Here each shard has statistics of its own."""
     copies, expected = train_on_ragged_batches(kind, name, 100)
     expect_values(np.isfinite(copies), np.ones_like(copies, bool), backend="function")
     np.testing.assert_allclose(

@@ -22,7 +22,6 @@ def truncated(x):
 
 
 def test_a_path_through_integers_has_no_gradient(backend):
-    """I1"""
 
     def truncated_square(x):
         return truncated(x) * truncated(x)
@@ -32,17 +31,14 @@ def test_a_path_through_integers_has_no_gradient(backend):
 
 
 def test_an_integer_cast_to_float_has_no_gradient(backend):
-    """I2"""
     assert gradients(backend, lambda k: to_float(k) * to_float(k), [K]) == [None]
 
 
 def test_an_integer_product_has_no_gradient(backend):
-    """I3"""
     assert gradients(backend, lambda k: k * k, [K]) == [None]
 
 
 def test_a_persistent_tape_gives_none_each_time(backend):
-    """I4"""
 
     def all_gradients(k):
         with gradcheck.AbstractGradientTape(use_tape=backend != "graph", persistent=True) as tape:
@@ -54,7 +50,6 @@ def test_a_persistent_tape_gives_none_each_time(backend):
 
 
 def test_only_the_float_path_counts(backend):
-    """I5"""
 
     def times_truncated(x):
         return x * truncated(x)
@@ -64,12 +59,10 @@ def test_only_the_float_path_counts(backend):
 
 
 def test_an_integer_by_itself_is_one(backend):
-    """I6"""
     expect_values(gradients(backend, lambda k: k, [K])[0], [1, 1], backend=backend)
 
 
 def test_chained_targets_add_up(backend):
-    """I7"""
 
     def chained(x):
         return [y := tf.exp(x), tf.math.log(y)]

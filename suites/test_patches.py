@@ -84,7 +84,7 @@ def test_empty_batch(window):
     ids=["images", "volumes"],
 )
 def test_large_gradient(shape, backend):
-    """P1 and P2, with an upstream gradient that cannot be folded away."""
+    """The upstream gradient is random, so that the graph cannot fold it away."""
     rank = len(shape) - 2
     window = (5,) * rank, (1,) * rank, (1,) * rank
     variable = tf.Variable(uniform(*shape, dtype="float64"))

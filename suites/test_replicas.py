@@ -24,7 +24,7 @@ def expect_agreement(model, training=True, dtype="float32", **options):
 @each_backend
 @each_split
 def test_each_replica_equals_one_device_on_its_shard(shards, backend):
-    """M1 to M3. The loss is divided by the whole batch, so the sum is the halves' mean."""
+    """The loss is divided by the whole batch, so the sum is the halves' mean."""
     expect_agreement(resnet.SmallResNet(), shards=shards, backend=backend)
 
 
@@ -61,7 +61,6 @@ def test_synchronized_batch_norm_on_an_offset():
     "flags", [(True, False), (False, False), (False,)], ids=["train_validate", "two", "one"]
 )
 def test_builders_share_variables(flags):
-    """M4"""
     models = resnet.shared_models(*flags)
     before, alone = models[-1](IMAGES), resnet.SmallResNet()
     expect_values(before, alone(IMAGES))

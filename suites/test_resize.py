@@ -97,7 +97,7 @@ def test_both_corner_flags_are_refused():
 @pytest.mark.parametrize(("batch", "channels"), [(1, 1), (2, 3), (5, 4)])
 @pytest.mark.parametrize("direction", ["up", "down"])
 def test_shapes(direction, batch, channels, backend):
-    """R1, and the values that go with the shapes."""
+    """Static and evaluated shapes, and the values that go with them."""
     old, new = SIZES[direction]
     images, upstream = uniform(batch, *old, channels), uniform(batch, *new, channels, seed=2)
 
@@ -120,7 +120,6 @@ def test_shapes(direction, batch, channels, backend):
 @pytest.mark.parametrize("backend", ["eager", "graph"])
 @pytest.mark.parametrize("method", ["bilinear", "nearest", "bicubic"])
 def test_integer_images_have_no_gradient(method, backend):
-    """R2"""
     images = np.arange(24, dtype=np.uint8).reshape(1, 4, 6, 1)
     assert gradients(backend, resizer((2, 3), method), [images]) == [None]
 

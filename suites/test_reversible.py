@@ -29,7 +29,6 @@ def expect_reversible(block, x, training, backward):
 @each_phase
 @each_layout
 def test_inverse_and_backward(layout, training, dtype):
-    """V1, V2 and V6 on small shapes."""
     block = RevBlock(layout=layout, dtype=dtype)
     expect_reversible(block, images(layout, dtype=dtype), training, block.backward)
 
@@ -37,13 +36,11 @@ def test_inverse_and_backward(layout, training, dtype):
 @pytest.mark.gradcheck_slow
 @each_phase
 def test_inverse_of_large_images(training):
-    """V1"""
     expect_reversible(RevBlock(), images("channels_last", (16, 224, 224, 16)), training, None)
 
 
 @pytest.mark.gradcheck_slow
 def test_backward_of_many_channels():
-    """V2"""
     block = RevBlock(dtype="float64")
     expect_reversible(
         block, images("channels_last", (16, 8, 8, 128), "float64"), True, block.backward
@@ -52,14 +49,13 @@ def test_backward_of_many_channels():
 
 @pytest.mark.gradcheck_slow
 def test_backward_of_large_images():
-    """V6. At this size float32 reconstruction flips a ReLU now and then, so the block uses tanh."""
+    """At this size float32 reconstruction flips a ReLU now and then, so the block uses tanh."""
     block = RevBlock("tanh", "channels_first")
     expect_reversible(block, images("channels_first", (16, 224, 224, 16)), True, block.backward)
 
 
 @each_layout
 def test_other_interfaces(layout):
-    """V3"""
     block, x = RevBlock(layout=layout, dtype="float64"), images(layout, dtype="float64")
     expect_reversible(block, x, True, block.backward_with_variables)
     halves, options = (
@@ -79,7 +75,6 @@ def test_the_tape_itself_is_right(training):
 
 @each_layout
 def test_training_and_inference_gradients_differ(layout):
-    """V4"""
     block, x, dy = RevBlock(layout=layout), images(layout), images(layout, seed=2)
     dx = [block.backward(block(x, training=flag), dy, flag)[1] for flag in (False, True)]
     assert np.abs(dx[0] - dx[1]).max() > 0.1 * np.abs(dx[0]).max()
@@ -87,7 +82,6 @@ def test_training_and_inference_gradients_differ(layout):
 
 @each_phase
 def test_gradients_line_up_with_variables(training):
-    """V5"""
     block, x = RevBlock(), images("channels_last")
     _, _, found, variables = block.backward_with_variables(block(x, training=training), x, training)
     assert isinstance(found, list) and isinstance(variables, list)
@@ -97,7 +91,7 @@ def test_gradients_line_up_with_variables(training):
 
 
 def test_inverting_in_training_moves_the_statistics():
-    """V7. An inference output can be inverted only until they move."""
+    """An inference output can be inverted only until they move."""
     block, x = RevBlock(), images("channels_last")
     y = block(x)
     expect_values(block.inverse(y), x)

@@ -101,7 +101,7 @@ def test_no_indices(kind):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("kind", ["scatter_nd", "add", "non_aliasing_add"])
 def test_rank_seven_slices(kind, dtype, backend):
-    """S1 and S2, exactly."""
+    """These gradients are exact in every type."""
     shape = (1, 1, 2, 1, 1, 2, 2)
     places = [[0, 0, k // 2, 0, 0, k % 2] for k in (1, 2, 0, 3)]
     upstream = tf.cast(tf.reshape(tf.range(1, 9), shape), dtype)
