@@ -18,7 +18,9 @@ def pull(fn, x, upstream):
     with tf.GradientTape() as tape:
         tape.watch(x)
         y = fn(x)
-    return np.array(tf.convert_to_tensor(tape.gradient(y, x, tf.constant(upstream), "zero")))
+    return np.array(
+        tf.convert_to_tensor(tape.gradient(y, x, tf.constant(upstream, y.dtype), "zero"))
+    )
 
 
 def ours(fn, x, seed):
@@ -37,7 +39,9 @@ def pytorch(fn, x, seed, fast=False):
         @staticmethod
         def forward(context, source):
             context.point = source.detach().numpy().copy()
-            return torch.from_numpy(value(fn, context.point))
+            return torch.from_numpy(
+                value(fn, context.point).astype(x.dtype)
+            )  # fast mode needs one type
 
         @staticmethod
         def backward(context, upstream):

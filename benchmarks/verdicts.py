@@ -16,7 +16,8 @@ def judge(task):
     number, dtype, seed = task
     x, functions = variants(FUNCTIONS[number], dtype, seed)
     counts = Counter()
-    for (kind, fn), name in itertools.product(functions.items(), CHECKERS):
+    checkers = CHECKERS if seed == 0 else ["gradcheck"]  # the peers' Jacobians are slow
+    for (kind, fn), name in itertools.product(functions.items(), checkers):
         start = time.perf_counter()
         if name == "gradcheck":
             result = gradcheck.check(fn, x, seed=seed)
@@ -24,11 +25,15 @@ def judge(task):
             wrong_cause = bool(cause) and cause not in {"unknown", *CAUSES.get(kind, ())}
             counts["wrong causes"] += wrong_cause
             if wrong_cause or verdict != ("pass" if kind == "right" else "fail"):
-                print(f"{FUNCTIONS[number].name}, {dtype}, seed {seed}, {kind}: {verdict}, {cause}")
+                print(
+                    f"{FUNCTIONS[number].name}, {dtype}, seed {seed}, {kind}: {verdict}, {cause}",
+                    flush=True,
+                )
         else:
             with np.errstate(all="ignore"):
                 verdict = CHECKERS[name](fn, x, seed)
         counts[name, kind == "right", verdict] += 1
+        counts[name] += kind == "right"
         counts[name, kind == "right"] += time.perf_counter() - start
     return counts
 
@@ -45,7 +50,8 @@ def run(seeds):
     print("|---|---|---|---|---|---|")
     for name in CHECKERS:
         doubts = counts[name, True, "inconclusive"] + counts[name, False, "inconclusive"]
-        cells = [name, counts[name, True, "fail"], counts[name, False, "pass"], doubts]
-        cells += [f"{1000 * counts[name, True] / right:.0f} ms", THRESHOLDS[name]]
+        cells = [name, f"{counts[name, True, 'fail']} of {counts[name]}"]
+        cells += [f"{counts[name, False, 'pass']} of {counts[name] * len(CAUSES)}", doubts]
+        cells += [f"{1000 * counts[name, True] / counts[name]:.0f} ms", THRESHOLDS[name]]
         print("|", " | ".join(map(str, cells)), "|")
     print(f"\nWrong causes named by gradcheck: {counts['wrong causes']}")
