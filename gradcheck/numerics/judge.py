@@ -29,7 +29,7 @@ def judge(
 ) -> tuple[list[Outcome], bool]:
     """Outcomes for the non-empty `blocks`, and whether every column was measured.
 
-    `first_derivative` is the pull or push of a dense `seed`, which shows where autodiff is not finite.
+    `first_derivative` is the pull or push of a dense `seed`. It shows where autodiff breaks down.
     """
     outcomes = [Outcome(block) for block in blocks]
     inputs, outputs = gauge.x.size, gauge.y.size
