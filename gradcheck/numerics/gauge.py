@@ -156,11 +156,11 @@ class Gauge:
         return replace(direction, unit=2.0 ** round(np.log2(unit)))
 
 
-def typical_bound(bound: Array, among: Array) -> float:
+def typical_bound(bound: Array, among: Array, quantile: float = 0.5) -> float:
     sample = thinned(bound)[thinned(among)]
     if sample.size < 64:
         sample = thinned(bound[among])
-    return float(np.median(sample)) if sample.size else 0.0
+    return float(np.sort(sample)[int(quantile * sample.size)]) if sample.size else 0.0
 
 
 def sparse_dot(weights: Array, values: Array) -> float:

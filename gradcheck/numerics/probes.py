@@ -50,7 +50,7 @@ class Probe:
         self.gauge, self.direction, self.effort = gauge, direction, effort
         self.slopes = slopes = gauge.slopes(direction, effort)
         usable = np.isfinite(slopes.bound) & ~(slopes.kink | excluded)
-        typical = typical_bound(slopes.bound, usable & slopes.moved)
+        typical = typical_bound(slopes.bound, usable & slopes.moved, 0.1)  # most may be on kinks
         if typical:
             usable &= slopes.bound <= np.maximum(1e-2 * np.abs(slopes.value), 1e3 * typical)
         self.usable = usable

@@ -97,7 +97,7 @@ class _Table:
         return slopes.moved
 
     def measure(self) -> None:
-        whole_scale = peak(self.size * self.units)
+        whole_scale, reach = peak(self.size * self.units), np.full(self.block.size, np.inf)
         for column in np.flatnonzero(~self.skipped.all(axis=0)).tolist():
             moved = self._read(column, Effort.QUICK)
             size = np.abs(self.value[:, column])
@@ -112,19 +112,36 @@ class _Table:
             excess = self._excess(column)
             if precise.all():
                 self.unnoticed[:, column] = self.tolerance[:, column] + self.bound[:, column]
+                reach[column] = self._reach(column)
             if not precise.all() or ((excess > 0.5) & (excess < 4)).any():
                 self._read(column, Effort.FULL)
-        self._sharpen()
+            if not precise.all():
+                reach[column] = self._reach(column)
+        self._sharpen(reach)
 
-    def _sharpen(self) -> None:
-        """Spends a full ladder on the most telling column, if the quick ones resolve little."""
-        needed = np.maximum(self.tolerance + 2 * self.bound, self.unnoticed)
-        reach = np.where(self.left_out, np.inf, needed / np.abs(self.value))
-        reach = np.nan_to_num(reach, nan=np.inf, posinf=np.inf).min(axis=0)
-        column = int(reach.argmin())
-        if self.gauge.goal < reach[column] < np.inf and self.unnoticed[:, column].any():
-            self.unnoticed[:, column] = 0
-            self._read(column, Effort.FULL)
+    def _reach(self, column: int) -> float:
+        """The smallest relative error that the column's present reading would show."""
+        needed = self.tolerance[:, column] + 2 * self.bound[:, column]
+        seen = ~(self.kink[:, column] | self.skipped[:, column]) & (self.value[:, column] != 0)
+        return float(np.min(needed / np.abs(self.value[:, column]), where=seen, initial=np.inf))
+
+    def _sharpen(self, reach: Array) -> None:
+        """Spends full ladders on the most telling columns, if the quick ones resolve little.
+
+        The choice ignores autodiff's values, so that a faulty gradient would get the same look.
+        """
+        measured = reach[np.isfinite(reach)]
+        if not measured.size or np.median(measured) <= self.gauge.goal:
+            return
+        # Among noisy columns, a sharp quick reading is luck, and promises nothing.
+        quick = self.unnoticed.any(axis=0)
+        self.unnoticed[:, quick] = np.inf
+        for column in np.argsort(reach)[: min(3, measured.size)].tolist():
+            if quick[column]:
+                self.unnoticed[:, column] = 0
+                self._read(column, Effort.FULL)
+            if self._reach(column) <= self.gauge.goal:
+                return
 
     def settle(self) -> None:
         """Takes each disagreement to `confirm`, worst first, until one turns out a fault."""
