@@ -107,6 +107,9 @@ special("eigh", REPEATED, 2 * np.eye(2))
 special("svd", REPEATED, 2 * np.eye(3, 2))
 special("pinv", REPEATED, np.zeros((3, 2)))
 special("max_pool3d", "every entry within 1e-5 of the maximum gets the gradient", np.arange(12.0).reshape(1, 2, 3, 2, 1) / 2**20)
+FLAT_TAIL = "for large arguments the value is rounded off to 0.5, while the gradient still oscillates"
+special("fresnel_sin", FLAT_TAIL, [300004.125, 1e6])
+special("fresnel_cos", FLAT_TAIL, [300008.125, 1e6])
 
 # NaN where the function is smooth
 special("tnp_vander", "NaN at zero, from the power 0 ** 0", [0.0])
