@@ -1,6 +1,7 @@
 """Batch norm: the fused op, the Keras layer and a hand-written layer."""
 
 import functools
+import itertools
 
 import keras
 import numpy as np
@@ -297,8 +298,21 @@ def test_keras_values_and_moving_averages(layout):
     expect_values(found, [y, *moving, frozen])
 
 
-@each_phase
-@pytest.mark.parametrize("kind", ["keras", "fused_by_hand", "manual_by_hand"])
+STOPPED_MEAN = known_fault(
+    "tf.nn.moments stops the gradient of the mean, which drops a second-order term",
+    versions="TensorFlow 2.20",
+)
+BEFORE_2_22 = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
+
+
+@pytest.mark.parametrize(
+    ("kind", "phase"),
+    [
+        pytest.param("keras", "training", marks=[STOPPED_MEAN] * BEFORE_2_22),
+        ("keras", "inference"),
+        *itertools.product(["fused_by_hand", "manual_by_hand"], ["training", "inference"]),
+    ],
+)
 def test_layers_to_second_order_on_every_backend(kind, phase):
     layer = keras_layer() if kind == "keras" else layers.HandWrittenBatchNorm()
     x, kwargs = (
