@@ -134,7 +134,7 @@ class _Table:
         if not measured.size or np.median(measured) <= self.gauge.goal:
             return
         # Among noisy columns, a sharp quick reading is luck, and promises nothing.
-        quick = self.unnoticed.any(axis=0)
+        quick = np.asarray(self.unnoticed.any(axis=0))
         self.unnoticed[:, quick] = np.inf
         for column in np.argsort(reach)[: min(3, measured.size)].tolist():
             if quick[column]:
