@@ -151,11 +151,11 @@ class Call:
     def discover(self, wrt: Any, variables: Any) -> None:
         """Runs `fn` once, to build it and to see which variables it reads."""
         __tracebackhide__ = True
-        named = _as_list(variables)
+        named = as_list(variables)
         declared = [v for item in named for v in reachable_variables(item)]
         if not all(map(reachable_variables, named)):
             raise UsageError("variables holds something that is no variable: list tf.Variables")
-        roots = (self.fn, self.args, self.kwargs, declared, _as_list(wrt))
+        roots = (self.fn, self.args, self.kwargs, declared, as_list(wrt))
         self.state.add(reachable_variables(*roots))
         for _ in range(2):
             with self.state.watching_creation() as created, tf.GradientTape() as tape:
@@ -194,7 +194,7 @@ class Call:
     def select(self, option: str, wanted: Any, integers: bool = False) -> list[Leaf]:
         """The leaves that `wanted` names. With `integers`, naming an integer input is allowed."""
         chosen: list[Leaf] = []
-        for item in _as_list(wanted):
+        for item in as_list(wanted):
             known = self._candidates + self.weights
             if nests.is_variable(item):
                 variable = unwrap(item)
@@ -337,7 +337,7 @@ def _bits(dtype: np.dtype[Any]) -> int:
     return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 

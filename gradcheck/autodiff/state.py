@@ -62,9 +62,6 @@ class State:
     def saved_value(self, variable: Any) -> np.ndarray[Any, Any]:
         return to_numpy(self._saved[id(variable)][0][1])
 
-    def current(self) -> dict[int, np.ndarray[Any, Any]]:
-        return {key: to_numpy(copies[0][0].read_value()) for key, copies in self._saved.items()}
-
     def name(self, variable: Any) -> str:
         wrapper = self._wrappers.get(id(variable))
         return str(variable.name.removesuffix(":0") if wrapper is None else wrapper.path)

@@ -11,7 +11,7 @@ from gradcheck.autodiff.anatomy import inspect_program
 from gradcheck.autodiff.backends import random_like
 from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.runs import Runner
-from gradcheck.checks.comparison import Baseline, tally
+from gradcheck.checks.comparison import Baseline, resolution_limit, tally
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive, merge
 from gradcheck.errors import UsageError, require_choices, require_count, require_tolerance
 from gradcheck.recording import recorded
@@ -71,8 +71,7 @@ def _compare(
         if len(actual) != len(slots):
             raise UsageError(f"fn returns other outputs with backend '{backend}': make them match")
         pairs = baseline.pairs(slots, actual, lambda: inspect_program(call).eps)
-        worst_resolution = 0.1 if baseline.eps > 1e-4 else 1e-2
-        result = tally(pairs, (backend, backends[0]), *slack, worst_resolution)
+        result = tally(pairs, (backend, backends[0]), *slack, resolution_limit(baseline.eps))
         values_differ = any(finding.kind == "output" for finding in result.findings)
         if values_differ and backend == "xla" and inspect_program(call).draws_random:
             result = inconclusive(

@@ -41,6 +41,11 @@ def last_places(eps: float) -> float:
     return eps * (4 if eps > 1e-4 else 256)
 
 
+def resolution_limit(eps: float) -> float:
+    """The worst resolution that a pass may have. 16 bits cannot reach the usual one."""
+    return 0.1 if eps > 1e-4 else WORST_RESOLUTION
+
+
 class Baseline:
     """The expected tensors, and how much they move under rounding-sized changes of the input."""
 

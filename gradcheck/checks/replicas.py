@@ -13,7 +13,7 @@ from gradcheck.autodiff.call import bind
 from gradcheck.autodiff.devices import use_logical_cpus
 from gradcheck.autodiff.mirrored import Batch, Mirror, Share
 from gradcheck.autodiff.runs import Slot, gradient_slots
-from gradcheck.checks.comparison import Baseline, tally
+from gradcheck.checks.comparison import Baseline, resolution_limit, tally
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.errors import require_choice, require_count, require_tolerance
 from gradcheck.numerics.agreement import widen
@@ -137,8 +137,7 @@ def _compare(
     for pair in pairs:
         if pair.slot.kind == "state" and pair.slot.name in shared:
             pair.expected = np.where(np.isfinite(widen(pair.actual)), pair.actual, pair.expected)
-    limit = 0.1 if baseline.eps > 1e-4 else 1e-2
-    result = tally(pairs, ("replicas", "one device"), *slack, limit)
+    result = tally(pairs, ("replicas", "one device"), *slack, resolution_limit(baseline.eps))
     notes = list(result.notes)
     if result.verdict == Verdict.FAIL:
         if (shared or not per_shard) and inspect_program(call).draws_random:

@@ -21,7 +21,15 @@ from gradcheck.autodiff.runs import Runner, Slot, gradient_slots, or_zeros, stat
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
 from gradcheck.autodiff.twins import layer_of
-from gradcheck.checks.comparison import Baseline, Pair, Run, is_inexact, last_places, tally
+from gradcheck.checks.comparison import (
+    Baseline,
+    Pair,
+    Run,
+    is_inexact,
+    last_places,
+    resolution_limit,
+    tally,
+)
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.errors import UsageError, require_callable, require_count, require_tolerance
 from gradcheck.numerics.agreement import agree, widen
@@ -111,7 +119,7 @@ class _Reversal:
             if backward is not None:
                 gradients = [t for s, t in zip(runner.slots(), taped, strict=True) if s.is_gradient]
                 pairs += self._backward(backward, upstream, gradients)
-        limit = 0.1 if any(epsilon(y.dtype) > 1e-4 for y in self.y) else 1e-2
+        limit = resolution_limit(max(epsilon(y.dtype) for y in self.y))
         result = tally(pairs, ("from the output", "expected"), *slack, limit)
         return amended(result, notes=result.notes + self.notes, details=details)
 

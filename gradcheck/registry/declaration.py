@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from types import FrameType
 from typing import Any, TypeVar, overload
 
-from gradcheck.autodiff.call import argument_names, name_of
+from gradcheck.autodiff.call import argument_names, as_list, name_of
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -153,7 +153,7 @@ def register(  # type: ignore[misc]
                 None if backends is None else require_choices("backends", backends, BACKENDS),
                 order,
                 None if modes is None else require_choices("modes", modes, MODES),
-                tuple(no_gradient if isinstance(no_gradient, Mapping) else _listed(no_gradient)),
+                tuple(no_gradient if isinstance(no_gradient, Mapping) else as_list(no_gradient)),
                 reference,
                 _exceptions("tolerance", tolerance, Tolerance),
                 _exceptions("known_faults", known_faults, KnownFault),
@@ -195,17 +195,13 @@ def _name(fn: Any, name: Any, line: int) -> str:
     return name
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
 def _dtypes(dtypes: Any) -> tuple[str, ...]:
-    return require_choices("dtypes", [dtype_name("dtypes", d) for d in _listed(dtypes)], DTYPES)
+    return require_choices("dtypes", [dtype_name("dtypes", d) for d in as_list(dtypes)], DTYPES)
 
 
 def _exceptions(option: str, given: Any, kind: type[Any]) -> tuple[Any, ...]:
     found = []
-    for item in _listed(given):
+    for item in as_list(given):
         try:
             if isinstance(item, Mapping):
                 item = kind(**{"reason": "", **item})
