@@ -10,7 +10,7 @@ import tensorflow as tf
 from gradcheck.autodiff.backends import dense, sources_of, trace
 from gradcheck.autodiff.call import Program
 from gradcheck.autodiff.nests import is_differentiable
-from gradcheck.numerics.problem import Anatomy, epsilon
+from gradcheck.numerics.problem import Anatomy, epsilon, peak
 
 _ROUNDING = (
     "Floor",
@@ -50,12 +50,13 @@ def inspect_program(program: Program) -> Anatomy:
         return outputs
 
     arrays = [leaf.value for leaf in program.leaves if leaf.variable is None]
+    level = 0.0 if program is program.root else max(map(peak, program.root.outputs), default=0.0)
     program.root.evaluations += 1
     try:
         specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
         graph = trace(program.root, body, [specs]).graph
     except Exception:
-        return Anatomy()
+        return Anatomy(undifferentiated_level=level)
     handles = [leaf.variable.handle for leaf in program.leaves if leaf.variable is not None]
     varying = {tensor.name for tensor in graph.inputs[: len(arrays)]}
     varying |= {inner.name for outer, inner in graph.captures if any(outer is h for h in handles)}
@@ -79,7 +80,7 @@ def inspect_program(program: Program) -> Anatomy:
                 eps = max(eps, epsilon(target.as_numpy_dtype))
             has_steps |= source.is_floating and target.is_integer
     types = {op.type for op in forward} | {node.op for node in nested}
-    return Anatomy(eps, has_steps, any(map(is_random_op, types)), rounds)
+    return Anatomy(eps, has_steps, any(map(is_random_op, types)), rounds, level)
 
 
 def _may_step(op_type: str) -> bool:

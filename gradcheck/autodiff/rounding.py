@@ -70,6 +70,12 @@ class NarrowRun:
     def draws_random(self) -> bool:
         return any(is_random_op(step.name) for step in self._steps)
 
+    @property
+    def draws_narrow_random(self) -> bool:
+        """Such numbers differ from those that the same seed gives in float32."""
+        draws = (step for step in self._steps if is_random_op(step.name))
+        return any(_is_narrow(tensor) for step in draws for tensor in step.outputs)
+
     def absorbed_terms(self) -> int:
         """How many additions left their larger operand as it was."""
         count = 0

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from gradcheck.autodiff.runs import Slot
-from gradcheck.checks.verdicts import WORST_RESOLUTION, inconclusive, severity
+from gradcheck.checks.verdicts import inconclusive, severity
 from gradcheck.numerics.agreement import Agreement, agree, jitter, spread, widen
 from gradcheck.numerics.extent import describe, thumbnail
+from gradcheck.numerics.outcome import WORST_RESOLUTION
 from gradcheck.numerics.problem import Array, epsilon, peak
 from gradcheck.result import Finding, Result, Verdict
 from gradcheck.text import short
@@ -42,8 +43,8 @@ def last_places(eps: float) -> float:
 
 
 def resolution_limit(eps: float) -> float:
-    """The worst resolution that a pass may have. 16 bits cannot reach the usual one."""
-    return 0.1 if eps > 1e-4 else WORST_RESOLUTION
+    """The worst resolution that a pass may have. bfloat16's last place is already 0.8%."""
+    return 0.1 if eps > 2e-3 else WORST_RESOLUTION
 
 
 class Baseline:

@@ -19,7 +19,7 @@ from gradcheck.autodiff.rounding import NarrowRun
 from gradcheck.autodiff.runs import Slot, gradient_slots, or_zeros
 from gradcheck.autodiff.steps import recording
 from gradcheck.autodiff.twins import NoTwinError, computes_in, narrow_dtype, numpy_dtype, widened
-from gradcheck.checks.comparison import Pair, last_places, tally
+from gradcheck.checks.comparison import Pair, last_places, resolution_limit, tally
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, conclude, inconclusive, merge
 from gradcheck.errors import (
     UsageError,
@@ -35,8 +35,7 @@ from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
 from gradcheck.settings import BACKENDS, MODES
 
-# bfloat16 has a last place of 0.8%, so it cannot resolve 1%.
-_WORST_RESOLUTION = {"float16": 1e-2, "bfloat16": 1e-1}
+DIFFERENT_DRAWS = "the two types draw different random numbers. Pass the noise in"
 _SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-126}
 _EXPLANATIONS = {
     "overflow": "a value on the way exceeds the range of {}",
@@ -211,14 +210,13 @@ class _Trial:
             pairs.append(self._pairs(run, actual, expected))
             if "forward" in self.label:
                 self._allow_for_scatter(pairs[-1], seeds)
-        labels, limit = (self.dtype, "float32"), _WORST_RESOLUTION[self.dtype]
-        result = tally(pairs[0] + pairs[1], labels, *self.slack, limit)
-        values_differ = any(f.kind == "output" and f.cause == "unknown" for f in result.findings)
-        if values_differ and run.draws_random:
-            return inconclusive(
-                "random", "the two types draw different random numbers. Pass the noise in"
-            )
-        result = amended(result, details={"last_place": epsilon(numpy_dtype(self.dtype))})
+        eps = epsilon(numpy_dtype(self.dtype))
+        labels = self.dtype, "float32"
+        result = tally(pairs[0] + pairs[1], labels, *self.slack, resolution_limit(eps))
+        causes = {f.cause for f in result.findings if f.kind == "output"} - {"overflow"}
+        if (causes and run.draws_narrow_random) or ("unknown" in causes and run.draws_random):
+            return inconclusive("random", DIFFERENT_DRAWS)
+        result = amended(result, details={"last_place": eps})
         if self.reverse and self.program is self.program.root:
             return self._with_loss_scales(result, [signed, positive], pairs)
         return result
@@ -242,11 +240,14 @@ class _Trial:
         variants = [run.rounded(), *(run.rounded(self.rng) for _ in range(3))]
         floor, pairs = last_places(epsilon(numpy_dtype(self.dtype))), []
         for k, (slot, got, want) in enumerate(zip(self.slots, actual, expected, strict=True)):
+            blank = _both_at_their_limit(got, want)
+            got, want = (np.where(blank, np.zeros((), a.dtype), a) for a in (got, want))
             pairs.append(pair := Pair(slot, got, want, floor * peak(want)))
             base = exact[k]
             if got.shape != want.shape or base is None or base.shape != want.shape:
                 continue
-            noise = spread(base, [v for variant in variants if (v := variant[k]) is not None])
+            replays = [np.where(blank, 0, v) for each in variants if (v := each[k]) is not None]
+            noise = spread(base := np.where(blank, 0, base), replays)
             pair.allowed = np.maximum(pair.allowed, 3 * noise) + _SMALLEST[self.dtype] * (got != 0)
             tight = agree(got, want, np.minimum(pair.allowed, peak(want) / 4))
             if not tight.holds:
@@ -267,8 +268,14 @@ class _Trial:
         errors = []
         for _ in range(6):
             point = [jitter(a, 4 * epsilon(a.dtype), self.rng) for a in self.engine.point]
-            runs = (self._run(engine, seeds, point) for engine in (self.engine, self.twin))
-            errors.append([widen(got) - want for got, want in zip(*runs, strict=True)])
+            with contextlib.suppress(tf.errors.OpError):  # outside the domain
+                runs = [self._run(engine, seeds, point) for engine in (self.engine, self.twin)]
+                errors.append(
+                    [
+                        np.where(_both_at_their_limit(got, want), 0, widen(got) - want)
+                        for got, want in zip(*runs, strict=True)
+                    ]
+                )
         for k, pair in enumerate(pairs):
             noise = spread(widen(pair.actual) - pair.expected, [error[k] for error in errors])
             pair.allowed = np.maximum(pair.allowed, 2 * noise)
@@ -296,7 +303,10 @@ class _Trial:
 
         def works(exponent: int) -> bool:
             for upstream, compared in zip(seeds, pairs, strict=True):
-                scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in upstream])
+                try:
+                    scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in upstream])
+                except Exception:  # the backward pass guards against overflow
+                    return False
                 for got, pair in zip(scaled, compared, strict=True):
                     allowed = pair.allowed - _SMALLEST[self.dtype] * (pair.actual != 0)
                     found = widen(got) / 2.0**exponent
@@ -311,6 +321,16 @@ class _Trial:
             note = f"loss scales from 2^{exponents[0]} to 2^{exponents[1]} work"
         details = {**result.details, "loss_scales": scales}
         return amended(result, details=details, notes=[*result.notes, note])
+
+
+def _both_at_their_limit(narrow: Array, wide: Array) -> Array:
+    """Where each holds the largest number of its own type, as the maximum of nothing does."""
+    if narrow.shape != wide.shape or narrow.dtype.name not in NARROW or wide.dtype.kind != "f":
+        return np.array(False)
+    limit = float(tf.as_dtype(narrow.dtype).max)
+    return np.asarray(
+        (np.abs(wide) == np.finfo(wide.dtype).max) & (widen(narrow) == np.sign(wide) * limit)
+    )
 
 
 def _working_range(works: Callable[[int], bool], reach: int = 40) -> tuple[int, int] | None:

@@ -10,11 +10,10 @@ from gradcheck.autodiff.flat import Defect, FlatProblem
 from gradcheck.errors import first_line
 from gradcheck.numerics.agreement import Agreement
 from gradcheck.numerics.extent import thumbnail
-from gradcheck.numerics.outcome import Outcome
+from gradcheck.numerics.outcome import WORST_RESOLUTION, Outcome
 from gradcheck.result import Finding, Result, Verdict, amended
 from gradcheck.text import listing, short, subscript
 
-WORST_RESOLUTION = 1e-2
 NOT_FINITE_ON_KINK = "autodiff is not finite at a point where the function has no derivative"
 
 RANDOM_REMEDY = (

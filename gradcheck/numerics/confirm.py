@@ -12,6 +12,7 @@ import numpy as np
 from gradcheck.numerics.directions import Direction
 from gradcheck.numerics.excuses import (
     autodiff_doubt,
+    autodiff_scatter,
     cancelled,
     jitter_effect,
     slopes_add,
@@ -58,6 +59,9 @@ def confirm(
     allowed = tolerance + _override(gauge, cotangent, direction, numeric)
     if finite and gap <= allowed:
         return ruling
+    if finite and gap < _underflow(gauge, direction):
+        ruling.tolerance += gap
+        return ruling
     for other_value, other_bound in (
         _other_readings(gauge, ladder, grain, cotangent) if finite else ()
     ):
@@ -85,7 +89,8 @@ def confirm(
         ruling.kind = "kink"
         return ruling
     if finite:
-        doubt = autodiff_doubt(gauge, cotangent, direction, analytic, finest_steps(gap / 3), gap)
+        steps = finest_steps(gap / 3)
+        doubt = autodiff_doubt(gauge, cotangent, direction, analytic, steps, gap)
         near, far = (jitter_effect(gauge, cotangent, direction, analytic, k) for k in (4, 1024))
         # An effect that grows with the jitter is conditioning; noise or a jump stays the same.
         smooth = far > 16 * near
@@ -93,6 +98,8 @@ def confirm(
         # Many entries that move together cross kinks at every step.
         if doubt.narrow_feature or direction.entry is None or gap <= _MOST_AUTODIFF_NOISE * scale:
             extra = max(extra, 2 * doubt.size, 0.0 if smooth else 2 * near)
+        if allowed + extra < gap <= min(_MOST_AUTODIFF_NOISE * scale, 64 * doubt.size):
+            extra = max(extra, 2 * autodiff_scatter(gauge, cotangent, direction, float(steps[0])))
         if gap <= allowed + extra:
             ruling.tolerance += extra
             return ruling
@@ -120,6 +127,12 @@ def _other_readings(
     value, bound = Windows(ladder, gauge.eps, shared).best()
     if bound[0] < gauge.allowance * abs(value[0]):
         yield value, bound
+
+
+def _underflow(gauge: Gauge, direction: Direction) -> float:
+    """Slopes this small lose their digits in the backward pass, or are flushed to zero."""
+    smallest = np.finfo(np.float32 if gauge.single else np.float64).tiny
+    return float(smallest) / gauge.eps * peak(direction.vector)
 
 
 def _override(gauge: Gauge, cotangent: Array, direction: Direction, numeric: float) -> float:

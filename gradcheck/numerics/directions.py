@@ -66,6 +66,11 @@ class Direction:
         count = max(int(math.log2(top / bottom)) // stride + 1, 4)
         return self._snap([bottom * 2.0 ** (stride * k) for k in reversed(range(count))])
 
+    def close_steps(self, eps: float) -> tuple[float, ...]:
+        """Closely spaced steps from the unit down, of which a caller takes a run."""
+        exponents = range(0, -20, -1) if eps > 1e-10 else range(0, -40, -2)
+        return tuple(self.unit * 2.0**e * _MANTISSAS[e % len(_MANTISSAS)] for e in exponents)
+
     def full_steps(self) -> tuple[float, ...]:
         """Every scale from well above the input's own down to its last place."""
         steps, step = [], max(self.top, 64 * self.quantum)

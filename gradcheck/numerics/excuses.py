@@ -25,7 +25,8 @@ def too_rough(gauge: Gauge, windows: Windows, direction: Direction, analytic: fl
     swing = max(peak(ladder.up), peak(ladder.down))
     if swing <= 64 * gauge.eps * min(direction.unit, 1):  # a constant, up to rounding
         return False
-    scale = max(float(ladder.level[0]), swing)
+    own = np.array(ladder.steps) <= max(direction.unit / 2, 16)  # far out it may grow at will
+    scale = max(float(ladder.level[0]), peak(ladder.up[own]), peak(ladder.down[own]))
     smooth = bound * np.array(ladder.steps[2:]) <= _TOO_ROUGH * scale
     best, best_bound = (float(a[0]) for a in windows.best())
     if best_bound < abs(best) / 2 or (bound[smooth] <= best_bound).any():
@@ -44,7 +45,11 @@ def cancelled(gauge: Gauge, ladder: Ladder, unit: float, analytic: float, numeri
     paired = any(block.width == 2 for block in gauge.problem.outputs.blocks)
     swing = max(peak(ladder.up), peak(ladder.down), peak(gauge.level) * paired)
     slope = max(abs(analytic), abs(numeric))
-    return slope < _LOST_BESIDE_ONE and slope * unit < _LOST_BESIDE_ONE * swing
+    if slope >= _LOST_BESIDE_ONE:
+        return False
+    # A first derivative that is differenced may be such a remnant itself.
+    swing = max(swing, gauge.problem.anatomy().undifferentiated_level / unit)
+    return slope * unit < _LOST_BESIDE_ONE * swing
 
 
 def jitter_effect(
@@ -104,6 +109,20 @@ def slopes_add(
             ):
                 return False
     return True
+
+
+def autodiff_scatter(gauge: Gauge, cotangent: Array, direction: Direction, step: float) -> float:
+    """How far autodiff's values within `step` of the point lie off a smooth curve.
+
+    After a cancellation its rounding is a sawtooth, whose height a few samples can miss.
+    """
+    offsets, vector = gauge.rng.uniform(-1, 1, 12), direction.vector
+    points = (gauge.at(vector, t * step) for t in offsets.tolist())
+    values = np.array([gauge.analytic(cotangent, vector, x) for x in points])
+    if not np.isfinite(values).all():
+        return 0.0
+    curve = np.polynomial.Polynomial.fit(offsets, values, 4)
+    return peak(values - curve(offsets))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from gradcheck.numerics.extent import survey
 from gradcheck.numerics.gauge import Gauge
 from gradcheck.numerics.non_finite import judge_non_finite
 from gradcheck.numerics.outcome import Fault, Outcome
-from gradcheck.numerics.probes import Prober
+from gradcheck.numerics.prober import Prober
 from gradcheck.numerics.problem import Array, Block, norm, peak
 from gradcheck.numerics.table import compare_tables
 from gradcheck.numerics.truth import MeasuredTruth

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from gradcheck.numerics.problem import Array, Block
 
+WORST_RESOLUTION = 1e-2  # that a pass may have
+
 
 @dataclass
 class Fault:

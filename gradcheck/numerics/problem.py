@@ -105,6 +105,7 @@ class Anatomy:
     has_steps: bool = True  # it may be discontinuous on purpose
     draws_random: bool = False
     rounds: bool = False  # it has an op, such as floor, that makes a whole staircase
+    undifferentiated_level: float = 0.0  # for a derivative, the size of the function's own values
 
 
 class Problem(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.gauge import Effort, Gauge
-from gradcheck.numerics.probes import Probe
+from gradcheck.numerics.probe import Probe
 from gradcheck.numerics.problem import Array, Block, Problem, dot, norm, peak
 from gradcheck.numerics.slopes import Slopes
 

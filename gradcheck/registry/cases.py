@@ -17,7 +17,7 @@ from gradcheck.autodiff.private import NARROW
 from gradcheck.checks.determinism import check_determinism
 from gradcheck.checks.gradients import check
 from gradcheck.checks.no_gradient import check_no_gradient
-from gradcheck.checks.precision import check_precision
+from gradcheck.checks.precision import DIFFERENT_DRAWS, check_precision
 from gradcheck.checks.verdicts import cannot_run
 from gradcheck.errors import UsageError
 from gradcheck.recording import recorded
@@ -162,9 +162,13 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     options |= overrides
     if case.check == "precision":
         order = max(op.order, case.settings.order)
-        return check_precision(
-            fn, args, dtype=case.dtype, narrow=[], order=order, modes=case.modes, **options
-        )
+        options |= {"order": order, "modes": case.modes}
+        result = check_precision(fn, args, dtype=case.dtype, narrow=[], **options)
+        if result.reason_code == "non_finite":  # in float32 too, which may be a fault itself
+            judged = check(fn, args, **options)
+            return judged if judged.verdict == Verdict.FAIL else result
+        no_twin = result.reason == DIFFERENT_DRAWS
+        return amended(result, reason_code="unsupported") if no_twin else result
     if op.reference is not None:
         options["reference"] = subject(op.reference, op.inputs, case.dtype, args, seed)
     if case.check.endswith("second_order"):

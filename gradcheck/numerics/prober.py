@@ -7,92 +7,23 @@ the slope was too small to judge.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from gradcheck.numerics.confirm import confirm
 from gradcheck.numerics.directions import Direction, power_of_two, signed_weights
-from gradcheck.numerics.gauge import Effort, Gauge, sparse_dot, typical_bound
+from gradcheck.numerics.focus import Focus
+from gradcheck.numerics.gauge import Effort, Gauge, sparse_dot
 from gradcheck.numerics.locate import fault_at, narrow_cotangent, narrow_direction
-from gradcheck.numerics.outcome import Outcome
-from gradcheck.numerics.problem import Array, Block, norm, peak, thinned
+from gradcheck.numerics.outcome import WORST_RESOLUTION, Outcome
+from gradcheck.numerics.probe import Comparison, Probe
+from gradcheck.numerics.problem import Array, Block, peak, thinned
 
 # Inputs that are traced to an entry. In a model, one fault spoils every tensor upstream of it.
 _MOST_LOCATED, _MOST_LOCATED_IN_A_MODEL = 8, 3
 _MOST_STORED = 1 << 27  # outputs times steps that a full ladder may hold in memory
-_WORST_RESOLUTION = 1e-2
 _FEW_TENSORS = 3  # beyond this, the tensors' shares of a probe are balanced
 _MANY_TENSORS = 16  # beyond this, float32 settles for the resolution that a pass needs
-
-
-@dataclass
-class Comparison:
-    cotangent: Array
-    gradient: Array | None  # reverse mode only
-    shares: list[float]  # each input's part of autodiff's slope
-    gap: float
-    tolerance: float
-    override: float
-    scale: float
-
-    @property
-    def agrees(self) -> bool:
-        return self.gap <= self.tolerance + self.override
-
-
-class Probe:
-    """One direction, measured, and compared under any number of cotangents."""
-
-    def __init__(
-        self, gauge: Gauge, direction: Direction, effort: Effort, excluded: Array | bool = False
-    ) -> None:
-        self.gauge, self.direction, self.effort = gauge, direction, effort
-        self.slopes = slopes = gauge.slopes(direction, effort)
-        usable = np.isfinite(slopes.bound) & ~(slopes.kink | excluded)
-        typical = typical_bound(slopes.bound, usable & slopes.moved, 0.1)  # most may be on kinks
-        if typical:
-            usable &= slopes.bound <= np.maximum(1e-2 * np.abs(slopes.value), 1e3 * typical)
-        self.usable = usable
-        if not usable.all():
-            slopes.value[~usable] = slopes.bound[~usable] = 0
-
-    def cotangent(self) -> Array:
-        return self.gauge.cotangent(self.slopes.bound, self.usable, self.slopes.moved)
-
-    def compare(
-        self,
-        cotangent: Array,
-        blocks: list[Block],
-        aligned: bool = False,
-        gradient: Array | None = None,
-    ) -> Comparison:
-        """`aligned` says that the cotangent's signs are not independent of the direction's."""
-        gauge, vector = self.gauge, self.direction.vector
-        terms, errors = cotangent * self.slopes.value, cotangent * self.slopes.bound
-        numeric, scale = float(terms.sum(dtype=np.float64)), norm(terms)
-        if gauge.problem.forward_mode:
-            shares = [gauge.analytic(cotangent, _within(vector, block)) for block in blocks]
-        else:
-            gradient = gauge.problem.pull(cotangent, gauge.x) if gradient is None else gradient
-            shares = [sparse_dot(vector[block.span], gradient[block.span]) for block in blocks]
-        scale = max(scale, abs(numeric))
-        # Errors under independent random signs add in quadrature; under aligned ones they may not.
-        tolerance = 2 * norm(errors) + 128 * gauge.eps * scale
-        if aligned:
-            tolerance += float(np.abs(errors).sum(dtype=np.float64))
-        override = 0.0
-        if gauge.rtol or gauge.atol:
-            override = gauge.rtol * 3 * scale + gauge.atol * 3 * norm(cotangent) * peak(vector)
-        gap = abs(sum(shares) - numeric)
-        gap = math.inf if math.isnan(gap) else gap
-        return Comparison(cotangent, gradient, shares, gap, tolerance, override, scale)
-
-
-def _within(vector: Array, block: Block) -> Array:
-    out = np.zeros_like(vector)
-    out[block.span] = vector[block.span]
-    return out
 
 
 class Prober:
@@ -109,17 +40,24 @@ class Prober:
         self.to_locate = _MOST_LOCATED if few else _MOST_LOCATED_IN_A_MODEL
         affordable = gauge.y.size * 80 <= _MOST_STORED
         self.most_effort = Effort.FULL if affordable else Effort.SPARSE
+        self._focused: set[int] = set()  # tensors, by where they start
+        # One of many tensors stayed unresolved even alone. No pass is possible then, and the
+        # same effort for each of the others would take thousands of evaluations.
+        self._hopeless = False
 
     def examine(self, group: list[Outcome], effort: Effort = Effort.QUICK) -> None:
         trials, lost = self._probe(group, effort)
         failed = [trial for trial in trials if not trial[1].agrees]
+        if self._hopeless and all(c.gap <= 4 * c.tolerance + c.override for _, c in failed):
+            self._note(group, trials, lost, doubted=bool(failed))
+            return
         if failed and not self.to_locate:
-            for outcome in group:
-                outcome.suspect = outcome.compared = True
+            _suspect(group)
             return
         if failed and len(group) > 1:
             del trials, failed
-            self._split(group, effort)
+            for half in _halves(group):
+                self.examine(half, effort)
             return
         if failed and self._convict(group[0], *failed[0]):
             return
@@ -127,8 +65,9 @@ class Prober:
             self.examine(group, Effort(effort + 1))
             return
         self._note(group, trials, lost, doubted=bool(failed))
+        guide = trials[0][1].cotangent
         del trials, failed
-        self._follow_up(group, effort, lost)
+        self._follow_up(group, effort, lost, guide)
 
     def examine_columns(self, outcome: Outcome) -> None:
         """Every entry on its own, where the outputs are too many for a table."""
@@ -152,11 +91,6 @@ class Prober:
         if kinks.any():
             outcome.obstacle = "kink"
             outcome.compared &= not kinks.all() or outcome.resolution < 1
-
-    def _split(self, group: list[Outcome], effort: Effort) -> None:
-        middle = len(group) // 2
-        self.examine(group[:middle], effort)
-        self.examine(group[middle:], effort)
 
     def _probe(
         self, group: list[Outcome], effort: Effort
@@ -226,7 +160,6 @@ class Prober:
     ) -> None:
         gauge = self.gauge
         kinked = any(probe.slopes.kink.any() for probe, _ in trials) or self.excluded.any()
-        floor = 2 * gauge.allowance  # `confirm` would excuse anything smaller
         unexplained = max(c.gap / (c.scale or 1.0) for _, c in trials) if doubted else 0.0
         usable = [(probe, c) for probe, c in trials if probe.usable.any()]
         limit = 1e-2 * max(peak(thinned(gauge.level)), peak(thinned(gauge.scales.even)))
@@ -237,37 +170,77 @@ class Prober:
             outcome.left_out, outcome.zero = (0 if position else lost), silent and bool(usable)
             outcome.obstacle = "kink" if kinked else "noise" if lost else ""
             for probe, c in usable:
-                share = abs(c.shares[position])
-                tolerance = 2 * c.tolerance + max(floor, unexplained) * share
-                tolerance += float(gauge.excusable(share, c.tolerance, probe.direction))
-                outcome.resolve(share, c.gap, tolerance, c.override)
-                outcome.record(c.gap, max(c.tolerance + c.override, c.gap), c.scale)
+                self._credit(outcome, abs(c.shares[position]), c, probe.direction, unexplained)
 
-    def _follow_up(self, group: list[Outcome], effort: Effort, lost: int) -> None:
-        gauge = self.gauge
+    def _credit(
+        self, outcome: Outcome, share: float, c: Comparison, along: Direction, unexplained: float
+    ) -> None:
+        """Notes the error in one input's `share` that a comparison would have shown."""
+        floor = 2 * self.gauge.allowance  # `confirm` would excuse anything smaller
+        tolerance = 2 * c.tolerance + max(floor, unexplained) * share
+        tolerance += float(self.gauge.excusable(share, c.tolerance, along))
+        outcome.resolve(share, c.gap, tolerance, c.override)
+        outcome.record(c.gap, max(c.tolerance + c.override, c.gap), c.scale)
+
+    def _follow_up(self, group: list[Outcome], effort: Effort, lost: int, guide: Array) -> None:
+        gauge, tensors = self.gauge, len(self.gauge.problem.inputs.blocks)
         if effort == Effort.QUICK and lost > 0.005 * gauge.y.size:
             self.examine(group, Effort.SPARSE)
             return
         if not gauge.single and any(o.measured_resolution > 4 * gauge.goal for o in group):
             gauge.look_inside()
-        enough = 4 * gauge.goal if effort == Effort.QUICK or not gauge.single else _WORST_RESOLUTION
-        if gauge.single and len(gauge.problem.inputs.blocks) > _MANY_TENSORS:
-            enough = _WORST_RESOLUTION
-        weak = [outcome for outcome in group if outcome.measured_resolution > enough]
-        if not weak:
+        enough = 4 * gauge.goal if effort == Effort.QUICK or not gauge.single else WORST_RESOLUTION
+        if gauge.single and tensors > _MANY_TENSORS:
+            enough = WORST_RESOLUTION
+        if tensors > _FEW_TENSORS:
+            fresh = [o for o in _unresolved(group, enough) if o.block.start not in self._focused]
+            self._focus(Focus(gauge, self.free, guide), fresh, enough)
+            self._focused.update(outcome.block.start for outcome in fresh)
+        if not (weak := _unresolved(group, enough)):
             return
         if len(weak) < 0.75 * len(group):
             self.examine(weak, effort)
         elif effort < self.most_effort:
             self.examine(weak, Effort(effort + 1))
-        elif len(weak) < len(group):
+        elif len(weak) < 0.9 * len(group):
             self.examine(weak, effort)
         elif len(weak) > 1 and not all(outcome.zero for outcome in weak):
-            self._split(weak, effort)
+            for part in _weakest_first(weak) if tensors > _MANY_TENSORS else _halves(weak):
+                if not self._hopeless:
+                    self.examine(part, effort)
         elif weak[0].obstacle == "kink" and self._hold_special_entries(weak[0].block):
             held = int(np.count_nonzero(~self.free[weak[0].block.span]))
             self.examine(weak)
             weak[0].left_out, weak[0].obstacle = weak[0].left_out + held, "kink"
+        elif tensors > _MANY_TENSORS and not weak[0].zero:
+            self._hopeless |= weak[0].measured_resolution > WORST_RESOLUTION
+
+    def _focus(self, focus: Focus, group: list[Outcome], enough: float) -> bool:
+        """Aims at weak tensors for as long as that pays. False if one is beyond its reach."""
+        while reachable := focus.aim(group):
+            self._read_focused(focus, reachable, enough)
+            before, group = len(group), _unresolved(group, enough)
+            if len(group) > 0.9 * before:
+                stuck = _unresolved(reachable, max(enough, WORST_RESOLUTION))
+                parts = _weakest_first(stuck)
+                return len(reachable) > 1 and all(self._focus(focus, p, enough) for p in parts)
+        return True
+
+    def _read_focused(self, focus: Focus, group: list[Outcome], enough: float) -> None:
+        direction, comparison = focus.compare([outcome.block for outcome in group], enough)
+        if not comparison.agrees and not self.to_locate:
+            _suspect(group)
+            return
+        if not comparison.agrees and len(group) > 1:
+            for half in _halves(group):
+                self._read_focused(focus, half, enough)
+            return
+        if not comparison.agrees:
+            probe = Probe(self.gauge, direction, self.most_effort, self.excluded)
+            if self._convict(group[0], probe, comparison):
+                return
+        for outcome, share in zip(group, comparison.shares, strict=True):
+            self._credit(outcome, abs(share), comparison, direction, 0.0)
 
     def _hold_special_entries(self, block: Block) -> bool:
         """Holds zeros and ties still, where their kinks spoil every output. False if no use."""
@@ -320,3 +293,23 @@ class Prober:
             outcome.tolerance = ruling.tolerance / scale
         self.to_locate = max(self.to_locate - 1, 0)
         return True
+
+
+def _halves(group: list[Outcome]) -> list[list[Outcome]]:
+    middle = len(group) // 2
+    return [half for half in (group[:middle], group[middle:]) if half]
+
+
+def _weakest_first(group: list[Outcome]) -> list[list[Outcome]]:
+    ranked = sorted(group, key=lambda outcome: -outcome.measured_resolution)
+    return [ranked[:1], *_halves(ranked[1:])] if ranked else []
+
+
+def _suspect(group: list[Outcome]) -> None:
+    for outcome in group:
+        outcome.suspect = outcome.compared = True
+
+
+def _unresolved(group: list[Outcome], enough: float) -> list[Outcome]:
+    open_ones = (outcome for outcome in group if outcome.fault is None and not outcome.suspect)
+    return [outcome for outcome in open_ones if outcome.measured_resolution > enough]
