@@ -1,9 +1,10 @@
 """Settles the audit's known faults with plain central differences, apart from gradcheck's own.
 
-Run it to print the table in docs/tensorflow-faults.md.
+Run it to print the tables in docs/tensorflow-faults.md.
 """
 
 import importlib
+import itertools
 import pkgutil
 
 import numpy as np
@@ -15,6 +16,15 @@ from gradcheck.registry.drawing import cast
 from gradcheck.registry.subject import subject
 from gradcheck.settings import Settings
 
+BOTH = ("reverse", "forward")
+OPTIONS = {
+    "First order": Settings(),
+    "Second order": Settings(order=2),
+    "Forward mode": Settings(modes=BOTH),
+    "XLA": Settings(more_backends=("xla",)),
+    "16 bits": Settings(more_dtypes=("float16", "bfloat16")),
+}
+
 
 def audited_ops():
     names = [module.name for module in pkgutil.iter_modules(gradcheck.audit.__path__)]
@@ -23,67 +33,121 @@ def audited_ops():
 
 
 def fault_cases():
-    return [
-        case
-        for op in audited_ops()
-        for case in cases_of(op, Settings())
-        if case.example is not None
-    ]
+    """The case at each fault's own input, under the first heading whose options bring it out."""
+    found = {}
+    for (heading, settings), op in itertools.product(OPTIONS.items(), audited_ops()):
+        for case in cases_of(op, settings):
+            if case.example is not None:
+                found.setdefault((op.name, case.example), (heading, case))
+    return list(found.values())
 
 
 def as_real(array):
     array = np.ravel(array)
-    return array.view(array.real.dtype).astype(float)
+    return (array.view(array.real.dtype) if array.dtype.kind == "c" else array).astype(float)
+
+
+def is_float(value):
+    return tf.is_tensor(value) and (value.dtype.is_floating or value.dtype.is_complex)
+
+
+def flat(tensor):
+    tensor = tf.reshape(tensor.values if isinstance(tensor, tf.SparseTensor) else tensor, [-1])
+    if tensor.dtype.is_complex:
+        return tf.reshape(tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], 1), [-1])
+    return tensor
+
+
+def pulled_back(fn, tensors, sources, upstream):
+    with tf.GradientTape() as tape:
+        tape.watch(list(filter(is_float, tensors)))
+        y = tf.identity(fn(*tensors))
+    return [flat(tf.convert_to_tensor(g)) for g in tape.gradient(y, sources, upstream, "zero")]
+
+
+class Subject:
+    """A case's function in one dtype, with a flat real output, and its arguments."""
+
+    def __init__(self, case, dtype):
+        self.case, self.dtype = case, dtype
+        self.own = self.args = cast(tuple(case.known_fault.args), dtype)
+        if case.check == "second_order":
+            y = self.run(lambda fn, tensors: fn(*tensors), self.own)
+            self.args = (*self.own, np.ones_like(y))
+
+    def run(self, action, values):
+        """`action(fn, tensors)` on the case's backend, with fresh state."""
+        made = subject(self.case.op.fn, self.case.op.inputs, self.dtype, self.own, 0)
+
+        def fn(*tensors):
+            if len(tensors) == len(self.own):
+                return flat(tf.nest.flatten(made(*tensors))[0])
+            *own, upstream = tensors
+            return tf.concat(pulled_back(fn, own, list(filter(is_float, own)), upstream), 0)
+
+        def body(arrays):
+            return action(fn, [arrays.get(k, value) for k, value in enumerate(values)])
+
+        if self.case.backend == "xla":
+            body = tf.function(body, jit_compile=True, autograph=False)
+        arrays = {k: tf.constant(v) for k, v in enumerate(values) if isinstance(v, np.ndarray)}
+        return np.asarray(body(arrays))
+
+    def differences(self, k, step):
+        """The Jacobian by argument `k`, from one side."""
+
+        def at(entry, step):
+            moved = np.array(self.args[k])
+            moved.reshape(-1).view(moved.real.dtype)[entry] += step
+            values = [*self.args[:k], moved, *self.args[k + 1 :]]
+            return as_real(self.run(lambda fn, tensors: fn(*tensors), values))
+
+        ends = np.array([at(entry, step) for entry in range(as_real(self.args[k]).size)])
+        return (ends - at(0, 0)).T / step
+
+    def autodiff(self, k, outputs):
+        def rows(fn, tensors):
+            basis = tf.unstack(tf.eye(outputs, dtype=fn(*tensors).dtype))
+            return tf.stack([pulled_back(fn, tensors, [tensors[k]], row)[0] for row in basis])
+
+        def column(fn, tensors, entry):
+            tangent = np.zeros_like(self.args[k])
+            tangent.reshape(-1).view(tangent.real.dtype)[entry] = 1
+            with tf.autodiff.ForwardAccumulator(tensors[k], tf.constant(tangent)) as accumulator:
+                y = fn(*tensors)
+            return accumulator.jvp(y, "zero")
+
+        def columns(fn, tensors):
+            return tf.stack([column(fn, tensors, j) for j in range(as_real(self.args[k]).size)], 1)
+
+        forward = "forward" in self.case.modes
+        return self.run(columns if forward else rows, self.args).astype(float)
 
 
 def worst_entry(case):
-    """(argument, its flat entry, flat output, right value, autodiff's value or exception)."""
-    args = cast(tuple(case.known_fault.args), case.dtype)
+    """(argument, its flat entry, flat output, right value, autodiff's value or exception, doubt).
 
-    def forward(values):
-        fn = subject(case.op.fn, case.op.inputs, case.dtype, args, 0)  # with fresh state
-        tensors = [tf.constant(v) if isinstance(v, np.ndarray) else v for v in values]
-        with tf.GradientTape() as tape:
-            tape.watch([t for t in tensors if tf.is_tensor(t) and not t.dtype.is_integer])
-            y = tf.nest.flatten(fn(*tensors))[0]
-            y = tf.reshape(y.values if isinstance(y, tf.SparseTensor) else y, [-1])
-            if y.dtype.is_complex:
-                y = tf.reshape(tf.stack([tf.math.real(y), tf.math.imag(y)], 1), [-1])
-        return tape, tensors, y
-
-    def difference(k, entry, step):
-        ends = []
-        for sign in (1, -1):
-            moved = np.array(args[k])
-            moved.reshape(-1).view(moved.real.dtype)[entry] += sign * step
-            ends.append(as_real(forward([*args[:k], moved, *args[k + 1 :]])[2]))
-        return (ends[0] - ends[1]) / (2 * step)
-
-    def row(k, output):
-        tape, tensors, y = forward(args)
-        found = tape.gradient(y, tensors[k], tf.one_hot(output, len(y), dtype=y.dtype), "zero")
-        return as_real(tf.convert_to_tensor(found))
-
+    The doubt is how far the differences vary between the two sides and two step sizes.
+    """
+    tested = Subject(case, case.dtype)
+    wide = Subject(case, "float32") if case.check == "precision" else tested
     candidates = []
-    for k, arg in enumerate(args):
+    for k, arg in enumerate(wide.args):
         if not isinstance(arg, np.ndarray) or arg.dtype.kind not in "fc":
             continue
-        step = (1e-2 if case.dtype == "float32" else 1e-3) * min(np.abs(arg).max() or 1, 1)
-        right, coarser = (
-            np.array([difference(k, entry, h) for entry in range(as_real(arg).size)]).T
-            for h in (step, 2 * step)
-        )
-        np.testing.assert_allclose(right, coarser, atol=1e-3, rtol=1e-2)  # so the slope exists
+        step = (1e-2 if wide.dtype == "float32" else 1e-3) * min(np.abs(arg).max() or 1, 1)
+        up, down, far_up, far_down = (wide.differences(k, h * step) for h in (1, -1, 2, -2))
+        right = (up + down) / 2
+        # Curvature doubles with the step, and drops out; a kink stays.
+        doubt = np.abs(2 * (up - down) - (far_up - far_down)) + np.abs((far_up + far_down) / 2 - right)
         try:
-            claimed = np.array([row(k, output) for output in range(len(right))])
-        except (LookupError, TypeError) as error:
-            output, entry = np.unravel_index(np.abs(right).argmax(), right.shape)
-            return k, entry, output, right[output, entry], error
-        gap = np.nan_to_num(np.abs(claimed - right), nan=1e9) + 1e-3 * np.abs(right)
-        output, entry = np.unravel_index(gap.argmax(), gap.shape)
-        candidates.append(
-            (gap.max(), k, entry, output, right[output, entry], claimed[output, entry])
-        )
+            claimed = tested.autodiff(k, len(right))
+            gap = np.nan_to_num(np.abs(claimed - right), nan=1e9, posinf=1e9)
+        except (LookupError, TypeError, ValueError, tf.errors.OpError) as error:
+            claimed, gap = np.full(right.shape, error), 1e9
+        score = np.nan_to_num(gap + 1e-3 * np.abs(right) - 10 * doubt, nan=-np.inf)
+        at = np.unravel_index(score.argmax(), score.shape)
+        candidates.append((score[at], k, at[1], at[0], right[at], claimed[at], doubt[at]))
     return max(candidates)[1:]
 
 
@@ -97,15 +161,16 @@ def show(arg):
     return str(arg.tolist()).replace(".0,", ",").replace(".0]", "]")
 
 
+def table_row(case):
+    k, entry, output, right, wrong, _ = worst_entry(case)
+    wrong = type(wrong).__name__ if isinstance(wrong, Exception) else f"{wrong + 0:.3g}"
+    given = ", ".join(map(show, case.known_fault.args))
+    cells = [f"`{case.op.name}` ({case.dtype})", case.known_fault.reason, f"`{given}`"]
+    cells += [f"{output}, {k}, {entry}", f"{round(right, 6) + 0:.3g}", wrong]
+    return f"| {' | '.join(cells)} |"
+
+
 if __name__ == "__main__":
-    print("| Op | Fault | Arguments | Entry | Right | TensorFlow |\n|---|---|---|---|---|---|")
-    for case in fault_cases():
-        k, entry, output, right, wrong = worst_entry(case)
-        wrong = type(wrong).__name__ if isinstance(wrong, Exception) else f"{wrong + 0:.3g}"
-        given = ", ".join(map(show, case.known_fault.args))
-        cells = [f"`{case.op.name}` ({case.dtype})", case.known_fault.reason, f"`{given}`"]
-        print(
-            "|",
-            " | ".join([*cells, f"{output}, {k}, {entry}", f"{round(right, 6) + 0:.3g}", wrong]),
-            "|",
-        )
+    for heading, cases in itertools.groupby(fault_cases(), key=lambda pair: pair[0]):
+        print(f"### {heading}\n\n| Op | Fault | Arguments | Entry | Right | TensorFlow |")
+        print("|---|---|---|---|---|---|", *(table_row(c) for _, c in cases), "", sep="\n")

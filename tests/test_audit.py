@@ -10,7 +10,7 @@ from gradcheck.autodiff.private import registered_gradients
 from gradcheck.registry.cases import run_case
 from second_method import fault_cases, worst_entry
 
-CASES = fault_cases()
+CASES = [case for _, case in fault_cases()]
 pytestmark = pytest.mark.skipif(
     not tf.__version__.startswith("2.22."),
     reason="the audit's faults were settled on TensorFlow 2.22",
@@ -20,8 +20,9 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_each_known_fault_shows_by_two_methods(case):
     assert run_case(case).verdict == "fail"
-    *_, right, wrong = worst_entry(case)
-    assert isinstance(wrong, Exception) or not abs(wrong - right) < 0.01
+    *_, right, wrong, doubt = worst_entry(case)
+    assert doubt < 0.01 * max(abs(right), 1)  # so the slope exists
+    assert isinstance(wrong, Exception) or not abs(wrong - right) < 0.01 + 10 * doubt
 
 
 def test_each_known_fault_has_an_op_and_is_in_the_docs():

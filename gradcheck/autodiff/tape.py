@@ -38,7 +38,7 @@ class AbstractGradientTape:
     def watch(self, sources: Any) -> None:
         """Marks a tensor, a variable or a nest of them for differentiation."""
         if self._tape is not None:
-            self._tape.watch(tf.nest.map_structure(unwrap, sources))
+            self._tape.watch([unwrap(source) for source in tf.nest.flatten(sources)])
 
     def gradient(
         self,
@@ -70,4 +70,6 @@ class AbstractGradientTape:
             ]
         differentiate = tf.gradients if self._tape is None else self._tape.gradient
         gradients = differentiate(targets, flat, upstream, unconnected_gradients=unconnected)
+        if type(sources) is list and not any(map(tf.nest.is_nested, sources)):
+            return gradients  # packing costs as much as a small op's whole backward pass
         return tf.nest.pack_sequence_as(sources, gradients)

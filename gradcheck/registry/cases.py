@@ -29,6 +29,8 @@ from gradcheck.result import Result, Verdict, amended
 from gradcheck.settings import Settings
 
 _ATTEMPTS = 3  # generic points tried, in case one lands on a kink or in noise
+# These try a few probes on each example first, and go entry by entry only if any doubt is left.
+_COSTLY_SEARCHES, _FEW_ENTRIES = ("search_forward", "search_second_order"), 5
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,30 @@ class Case:
     def known_fault(self) -> KnownFault | None:
         if self.example is not None:
             return self.op.known_faults[self.example]
-        faults = self.op.known_faults
-        return next((f for f in faults if f.covers(self.check, self.dtype, self.backend)), None)
+        checks = [self.check]
+        if self.check.endswith("second_order"):  # it stops at a wrong first derivative
+            checks += _first_orders(self.modes, search=self.check.startswith("search"))
+        pairs = itertools.product(checks, self.op.known_faults)
+        return next((f for name, f in pairs if f.covers(name, self.dtype, self.backend)), None)
 
     @property
     def modes(self) -> tuple[str, ...]:
         return self.op.modes or self.settings.modes
 
 
+def _first_orders(modes: tuple[str, ...], search: bool = False) -> list[str]:
+    names = ["gradient" if mode == "reverse" else mode for mode in modes]
+    return [_searching(name) for name in names] if search else names
+
+
+def _searching(check: str) -> str:
+    return f"search_{check}".removesuffix("_gradient")
+
+
 def cases_of(op: Op, settings: Settings) -> list[Case]:
     dtypes = list(dict.fromkeys([*(op.dtypes or settings.dtypes), *settings.more_dtypes]))
     backends = list(dict.fromkeys([*(op.backends or settings.backends), *settings.more_backends]))
-    derivatives = ["gradient" if m == "reverse" else m for m in op.modes or settings.modes]
+    derivatives = _first_orders(op.modes or settings.modes)
     derivatives += ["second_order"] * (max(op.order, settings.order) == 2)
     wide = sorted((d for d in dtypes if d not in NARROW), key=lambda name: np.dtype(name).itemsize)
     matrix = [
@@ -71,7 +85,7 @@ def cases_of(op: Op, settings: Settings) -> list[Case]:
     ]
     varies = isinstance(op.inputs, st.SearchStrategy) or any(drawing.specs_in(op.inputs))
     if varies and (settings.examples if op.examples is None else op.examples):
-        searches = [f"search_{name}".removesuffix("_gradient") for name in derivatives]
+        searches = [_searching(name) for name in derivatives]
         widest = {name.startswith("complex"): name for name in wide}.values()
         compiled = [backend for backend in backends[1:] if backend == "xla"]
         matrix += itertools.product(searches, widest, backends[:1])
@@ -172,5 +186,16 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     if op.reference is not None:
         options["reference"] = subject(op.reference, op.inputs, case.dtype, args, seed)
     if case.check.endswith("second_order"):
-        return check(fn, args, order=2, modes=case.modes, **options)
-    return check(fn, args, modes="forward" if "forward" in case.check else "reverse", **options)
+        options |= {"order": 2, "modes": case.modes}
+    elif case.check.endswith("forward"):
+        options["modes"] = "forward"
+    if case.check in _COSTLY_SEARCHES and complexity(args)[0] > _FEW_ENTRIES:
+        probed = check(fn, args, exhaustive=False, **options)
+        if probed and not probed.left_out and probed.resolution < _sharp(case.dtype):
+            return probed
+    return check(fn, args, **options)
+
+
+def _sharp(dtype: str) -> float:
+    """The resolution that probes reach where nothing is in their way."""
+    return 4e-3 if np.finfo(dtype).bits == 32 else 2e-6
