@@ -67,3 +67,24 @@ def normal(*shape, dtype="float64", seed=0):
 def layer_norm(x):
     mean, variance = tf.nn.moments(x, [-1], keepdims=True)
     return (x - mean) * tf.math.rsqrt(variance + 1e-5)
+
+
+def dense_stack(depth, width, activation=tf.tanh, gain=1.0, dtype="float32", spoil=None):
+    """A plain stack, whose early layers barely reach the output, and its weights in order.
+
+    `spoil` maps positions among the weights to the function that each is read through.
+    """
+    rng = np.random.default_rng(1)
+    shapes = [((width, width), gain / width**0.5), (width, 0.1)] * depth
+    weights = [
+        tf.Variable((rng.normal(size=shape) * scale).astype(dtype), name=f"w{k}")
+        for k, (shape, scale) in enumerate(shapes)
+    ]
+
+    def model(x):
+        read = [(spoil or {}).get(k, tf.identity)(w + 0) for k, w in enumerate(weights)]
+        for kernel, bias in zip(read[::2], read[1::2], strict=True):
+            x = activation(x @ kernel + bias)
+        return x
+
+    return model, weights

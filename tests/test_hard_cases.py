@@ -53,6 +53,24 @@ def test_no_false_alarm(name):
     assert check(fn, [np.asarray(arg) for arg in args]).verdict != "fail"
 
 
+SECOND_ORDER = {
+    "chaos_that_grows_far_out": (HARD["chaos_at_the_last_place"][0], [125730.2210933933]),
+    "a_sawtooth_in_autodiff": (tf.math.special.dawsn, [-280.2535553958334]),
+    "a_first_derivative_lost_in_rounding": (tf.tanh, [125.7302210933933 - 132.10486329130188j]),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_ORDER)
+def test_no_false_alarm_at_second_order(name):
+    fn, arg = SECOND_ORDER[name]
+    assert check(fn, np.array(arg), order=2).verdict != "fail"
+
+
+def test_slopes_near_underflow_are_no_false_alarm():
+    x = normal(4, dtype="float32")
+    assert check(lambda x: tf.sin(x * 1e10) * 1e-20 * 1e-20 * 1e4, x / 1e10).verdict != "fail"
+
+
 @pytest.mark.parametrize(
     "name", ["a_sawtooth", "float32_inside_a_kernel", "negligible_beside_its_column"]
 )

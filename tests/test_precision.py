@@ -140,3 +140,26 @@ def test_bad_options():
         check_precision(tf.tanh, X, dtype="float32")
     with pytest.raises(UsageError, match="narrow names y"):
         check_precision(tf.tanh, X, narrow=["y"])
+
+
+def test_a_guard_against_overflow_only_ends_the_range_of_loss_scales():
+    result = check_precision(lambda x: tf.debugging.check_numerics(x, "x"), X)
+    assert result and "loss scales from" in str(result)
+
+
+def test_the_lowest_number_of_each_type_counts_as_the_same():
+    def maxima(x):
+        return tf.math.unsorted_segment_max(x, [0, 0, 0, 0, 2, 2, 2, 2], 3)
+
+    def spoiled(x):
+        return scaled(maxima, 1.1)(x) if x.dtype == tf.float16 else maxima(x)
+
+    assert check_precision(maxima, X)
+    assert check_precision(spoiled, X).verdict == "fail"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_random_numbers_that_depend_on_the_type_are_no_fault(dtype):
+    layer = keras.layers.Dropout(0.25, seed=1, dtype=dtype)
+    result = check_precision(layer, X, dtype=dtype, kwargs={"training": True})
+    assert result.reason_code == "random"

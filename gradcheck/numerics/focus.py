@@ -30,7 +30,7 @@ class Focus:
         self._gradient = np.zeros_like(gauge.x)
 
     def aim(self, group: list[Outcome]) -> list[Outcome]:
-        """Turns the cotangent towards `group`. Returns those of it that are then within reach."""
+        """Turns the cotangent towards `group`. Returns those within reach, strongest first."""
         if not (group := group and self._within_reach(group)):
             return []
         gauge = self.gauge
@@ -49,7 +49,7 @@ class Focus:
         reach = np.abs(self._gradient) * gauge.scales.even
         noise = gauge.eps * norm(self.cotangent * gauge.y)
         effects = (reach[o.block.span][self.free[o.block.span]].sum() for o in group)
-        pairs = zip(group, effects, strict=True)
+        pairs = sorted(zip(group, effects, strict=True), key=lambda pair: -pair[1])
         return [outcome for outcome, effect in pairs if _FAINTEST * noise < effect < math.inf]
 
     def _aligned(self, blocks: list[Block]) -> tuple[Array, Array]:

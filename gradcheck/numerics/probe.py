@@ -9,6 +9,7 @@ import numpy as np
 
 from gradcheck.numerics.directions import Direction
 from gradcheck.numerics.gauge import Effort, Gauge, sparse_dot, typical_bound
+from gradcheck.numerics.outcome import WORST_RESOLUTION
 from gradcheck.numerics.problem import Array, Block, norm, peak
 
 
@@ -25,6 +26,12 @@ class Comparison:
     @property
     def agrees(self) -> bool:
         return self.gap <= self.tolerance + self.override
+
+    @property
+    def rough(self) -> bool:
+        """Too imprecise for a pass, and with no clear disagreement either."""
+        imprecise = self.tolerance > WORST_RESOLUTION / 2 * self.scale
+        return imprecise and self.gap <= 4 * self.tolerance + self.override
 
 
 class Probe:

@@ -42,13 +42,13 @@ class Prober:
         self.most_effort = Effort.FULL if affordable else Effort.SPARSE
         self._focused: set[int] = set()  # tensors, by where they start
         # One of many tensors stayed unresolved even alone. No pass is possible then, and the
-        # same effort for each of the others would take thousands of evaluations.
+        # same effort for each weaker one would take thousands of evaluations.
         self._hopeless = False
 
     def examine(self, group: list[Outcome], effort: Effort = Effort.QUICK) -> None:
         trials, lost = self._probe(group, effort)
         failed = [trial for trial in trials if not trial[1].agrees]
-        if self._hopeless and all(c.gap <= 4 * c.tolerance + c.override for _, c in failed):
+        if self._hopeless and all(c.rough for _, c in failed or trials):
             self._note(group, trials, lost, doubted=bool(failed))
             return
         if failed and not self.to_locate:
@@ -205,7 +205,7 @@ class Prober:
         elif len(weak) < 0.9 * len(group):
             self.examine(weak, effort)
         elif len(weak) > 1 and not all(outcome.zero for outcome in weak):
-            for part in _weakest_first(weak) if tensors > _MANY_TENSORS else _halves(weak):
+            for part in _halves(sorted(weak, key=lambda outcome: outcome.measured_resolution)):
                 if not self._hopeless:
                     self.examine(part, effort)
         elif weak[0].obstacle == "kink" and self._hold_special_entries(weak[0].block):
@@ -221,9 +221,9 @@ class Prober:
             self._read_focused(focus, reachable, enough)
             before, group = len(group), _unresolved(group, enough)
             if len(group) > 0.9 * before:
-                stuck = _unresolved(reachable, max(enough, WORST_RESOLUTION))
-                parts = _weakest_first(stuck)
-                return len(reachable) > 1 and all(self._focus(focus, p, enough) for p in parts)
+                parts = _halves(_unresolved(reachable, max(enough, WORST_RESOLUTION)))
+                alone = len(reachable) == 1 and bool(parts)
+                return not alone and all(self._focus(focus, part, enough) for part in parts)
         return True
 
     def _read_focused(self, focus: Focus, group: list[Outcome], enough: float) -> None:
@@ -298,11 +298,6 @@ class Prober:
 def _halves(group: list[Outcome]) -> list[list[Outcome]]:
     middle = len(group) // 2
     return [half for half in (group[:middle], group[middle:]) if half]
-
-
-def _weakest_first(group: list[Outcome]) -> list[list[Outcome]]:
-    ranked = sorted(group, key=lambda outcome: -outcome.measured_resolution)
-    return [ranked[:1], *_halves(ranked[1:])] if ranked else []
 
 
 def _suspect(group: list[Outcome]) -> None:
