@@ -18,6 +18,7 @@ from gradcheck.numerics.problem import Array, Block, norm, peak
 from gradcheck.numerics.slopes import Ladder, Windows
 
 _FAINTEST = 256  # last places of the output, at a whole step: less cannot be resolved
+_CLEAR = 32  # last places of the output: an error above this need not be rounding
 _FIRST_STEPS = range(3, 9)
 
 
@@ -111,9 +112,11 @@ class Focus:
             best = int(np.abs(windows.bound[:, 0] - bound).argmin())
             if bound <= precision:
                 return value, bound
+            # Among kinks the bound can stall over several steps, and then fall again.
+            hopeful = best >= len(taken) - 5 or bound * steps[last] > _CLEAR * gauge.eps * level[0]
             if best == 0 and first > 0 and math.isfinite(bound):
                 taken[first - 1] = changes(first - 1)
-            elif (best >= len(taken) - 5 or math.isinf(bound)) and last < len(steps) - 1:
+            elif hopeful and last < len(steps) - 1:
                 taken[last + 1] = changes(last + 1)
             else:
                 return value, bound
