@@ -1,6 +1,7 @@
 """What a check costs, as ratios within one run."""
 
 import functools
+import itertools
 import multiprocessing
 import resource
 import statistics
@@ -14,7 +15,7 @@ import tensorflow as tf
 import gradcheck
 from gradcheck.report.files import read_report, write_report
 from peers import CHECKERS
-from planted import dropped, layer_norm, normal, scaled
+from planted import dense_stack, dropped, layer_norm, normal, scaled
 
 SMALL, LARGE, HUGE = (8, 512), (8, 128, 768), (80, 128, 768)
 
@@ -68,6 +69,12 @@ def residual_model(depth, dtype, wrong=None):
         return x
 
     return gradcheck.check(model, normal(32, 32, dtype=dtype))
+
+
+def plain_model(depth, dtype, wrong=None):
+    spoil = {} if wrong is None else {2 * wrong + 1: scaled(tf.identity, 1.05)}
+    model, weights = dense_stack(depth, 32, dtype=dtype, spoil=spoil)
+    return gradcheck.check(model, normal(32, 32, dtype=dtype), variables=weights)
 
 
 def report_seconds(count=20_000):
@@ -134,12 +141,13 @@ def run():
             "at most 10",
         ),
     ]
-    for dtype in ("float32", "float64"):
-        few, many = residual_model(1, dtype), residual_model(50, dtype)
-        assert few and many and residual_model(50, dtype, wrong=30).verdict == "fail"
+    models = {"residual network": residual_model, "plain tanh stack": plain_model}
+    for (kind, model), dtype in itertools.product(models.items(), ("float32", "float64")):
+        few, many = model(1, dtype), model(50, dtype)
+        assert few and many and model(50, dtype, wrong=5).verdict == "fail"
         rows.append(
             (
-                f"Evaluations with 100 weights over 2, {dtype}",
+                f"Evaluations with 100 weights over 2, {kind}, {dtype}",
                 many.evaluations / few.evaluations,
                 "at most 4",
             )

@@ -91,9 +91,10 @@ def confirm(
     if finite:
         steps = finest_steps(gap / 3)
         doubt = autodiff_doubt(gauge, cotangent, direction, analytic, steps, gap)
-        near, far = (jitter_effect(gauge, cotangent, direction, analytic, k) for k in (4, 1024))
+        near = jitter_effect(gauge, cotangent, direction, analytic, 4)
         # An effect that grows with the jitter is conditioning; noise or a jump stays the same.
-        smooth = far > 16 * near
+        matters = gap <= allowed + 4 * near
+        smooth = matters and jitter_effect(gauge, cotangent, direction, analytic, 1024) > 16 * near
         extra = 4 * near if smooth and near > min(abs(numeric), abs(analytic)) / 8 else 0.0
         # Many entries that move together cross kinks at every step.
         if doubt.narrow_feature or direction.entry is None or gap <= _MOST_AUTODIFF_NOISE * scale:

@@ -13,6 +13,8 @@ from gradcheck.numerics.outcome import Fault
 from gradcheck.numerics.problem import Array, dot, norm
 from gradcheck.numerics.slopes import Ladder, Slopes, Windows, extrapolation_weights
 
+_BISECTED = 64  # among more outputs than this, guessing the place saves backward passes
+
 
 def fault_at(ruling: Ruling, cotangent: Array, entry: int, output: int) -> Fault:
     """A confirmed ruling as a Jacobian entry: per unit of that output's upstream gradient."""
@@ -54,7 +56,21 @@ def narrow_cotangent(gauge: Gauge, cotangent: Array, direction: Direction, slope
         analytic = gauge.analytic(_only(cotangent, kept), direction.vector)
         return analytic - float(numeric[kept].sum(dtype=np.float64))
 
+    def around_centre() -> Array:
+        """A lone wrong output gives its place away when a ramp weighs the outputs."""
+        ramp = np.zeros_like(cotangent)
+        ramp[support] = np.linspace(-1, 1, len(support), dtype=ramp.dtype)
+        tilted = gauge.analytic(cotangent * ramp, direction.vector) - dot(numeric, ramp)
+        place = float(np.clip(np.nan_to_num(np.divide(tilted, whole)), -1, 1))
+        centre, reach = round((place + 1) / 2 * (len(support) - 1)), len(support) // 128
+        return support[max(centre - reach, 0) : centre + reach + 1]
+
     whole, linear = gap(support), None
+    while len(support) > _BISECTED:
+        near = around_centre()
+        if not abs((near_gap := gap(near)) - whole) < abs(whole) / 4:
+            break
+        support, whole = near, near_gap
     while len(support) > 1:
         left, right = np.array_split(support, 2)
         left_gap = gap(left)
