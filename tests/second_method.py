@@ -68,16 +68,16 @@ def pulled_back(fn, tensors, sources, upstream):
 class Subject:
     """A case's function in one dtype, with a flat real output, and its arguments."""
 
-    def __init__(self, case, dtype):
-        self.case, self.dtype = case, dtype
+    def __init__(self, case, dtype, fn=None):
+        self.case, self.dtype, self.fn = case, dtype, fn or case.op.fn
         self.own = self.args = cast(tuple(case.known_fault.args), dtype)
         if case.check == "second_order":
             y = self.run(lambda fn, tensors: fn(*tensors), self.own)
-            self.args = (*self.own, np.ones_like(y))
+            self.args = (*self.own, np.arange(1, y.size + 1, dtype=y.dtype))
 
     def run(self, action, values):
         """`action(fn, tensors)` on the case's backend, with fresh state."""
-        made = subject(self.case.op.fn, self.case.op.inputs, self.dtype, self.own, 0)
+        made = subject(self.fn, self.case.op.inputs, self.dtype, self.own, 0)
 
         def fn(*tensors):
             if len(tensors) == len(self.own):
@@ -131,6 +131,8 @@ def worst_entry(case):
     """
     tested = Subject(case, case.dtype)
     wide = Subject(case, "float32") if case.check == "precision" else tested
+    if case.op.reference and case.check == "forward":  # the slope is a convention, not a limit
+        wide = Subject(case, case.dtype, case.op.reference)
     candidates = []
     for k, arg in enumerate(wide.args):
         if not isinstance(arg, np.ndarray) or arg.dtype.kind not in "fc":

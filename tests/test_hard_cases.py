@@ -55,6 +55,12 @@ def test_no_false_alarm(name):
 
 SECOND_ORDER = {
     "chaos_that_grows_far_out": (HARD["chaos_at_the_last_place"][0], [125730.2210933933]),
+    "rounding_set_by_the_upstream": (tf.math.cumulative_logsumexp, [102.96768001436126]),
+    "outside_the_domain": (tf.reduce_logsumexp, np.zeros((0, 2))),
+    "a_first_derivative_on_a_kink": (
+        lambda a: tf.linalg.svd(a, compute_uv=False),
+        [[-1.5, 0], [0.23, 0], [1.37 - 0.39j, 0]],
+    ),
     "a_sawtooth_in_autodiff": (tf.math.special.dawsn, [-280.2535553958334]),
     "a_first_derivative_lost_in_rounding": (tf.tanh, [125.7302210933933 - 132.10486329130188j]),
 }
@@ -64,6 +70,10 @@ SECOND_ORDER = {
 def test_no_false_alarm_at_second_order(name):
     fn, arg = SECOND_ORDER[name]
     assert check(fn, np.array(arg), order=2).verdict != "fail"
+
+
+def test_the_steps_in_the_gradient_of_sorting_are_not_taken_for_noise():
+    assert check(tf.sort, normal(4), order=2)
 
 
 def test_slopes_near_underflow_are_no_false_alarm():

@@ -28,7 +28,7 @@ def eigh_rebuilt(a: Any) -> Any:
 
 def eig_rebuilt(a: Any) -> Any:
     values, vectors = linalg.eig(a)
-    return tf.matmul(vectors * values**2, linalg.inv(vectors))
+    return tf.matmul(vectors * values * values, linalg.inv(vectors))
 
 
 def svd_rebuilt(a: Any) -> Any:

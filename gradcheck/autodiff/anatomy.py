@@ -69,6 +69,8 @@ def inspect_program(program: Program) -> Anatomy:
         eps = max([eps, *(epsilon(t.dtype.as_numpy_dtype) for t in floats)])
         if op in in_forward:
             has_steps |= _may_step(op.type) or (bool(op.outputs) and not floats)
+            # An op that chooses by index, as sorting does, has a kink; its derivative has a step.
+            has_steps |= program is not program.root and any(t.dtype.is_integer for t in op.outputs)
             rounds |= op.type.startswith(_ROUNDING) or (op.type == "Cast" and not floats)
     nested = [node for f in graph.as_graph_def().library.function for node in f.node_def]
     for node in nested:

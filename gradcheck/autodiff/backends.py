@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -168,16 +169,21 @@ class Derivative:
     """A program's first derivative as a program of its own, for second-order checks.
 
     The upstream gradient (or tangent) is one more input, so terms in it are checked too.
+    `kinks` flags the entries of each input that have no first derivative: it counts as zero.
     """
 
-    def __init__(self, call: Call, mode: str, backend: str, rng: np.random.Generator) -> None:
-        self.root, self._mode, self._backend = call, mode, backend
+    def __init__(
+        self, call: Call, mode: str, backend: str, seed: int, kinks: Sequence[Array] = ()
+    ) -> None:
+        self.root, self._mode, self._backend, self._kinks = call, mode, backend, kinks
+        rng = np.random.default_rng([seed, 2])
         point, names = [leaf.value for leaf in call.leaves], [leaf.name for leaf in call.leaves]
         if mode == "reverse":
             seeds = zip(call.output_names, random_like(call.outputs, rng), strict=True)
             self.output_names = [f"gradient({name})" for name in names]
         else:
-            seeds = zip(names, random_like(point, rng), strict=True)
+            tangents = [np.asarray(t) for t in self._off_kinks(random_like(point, rng))]
+            seeds = zip(names, tangents, strict=True)
             self.output_names = [f"tangent({name})" for name in call.output_names]
         role = "upstream" if mode == "reverse" else "tangent"
         self.leaves = call.leaves + [Leaf(f"{role}({n})", v, None, role) for n, v in seeds]
@@ -186,10 +192,15 @@ class Derivative:
     def __call__(self, sources: Sequence[Any]) -> list[Any]:
         own, seeds = sources[: len(self.root.leaves)], sources[len(self.root.leaves) :]
         if self._mode == "forward":
-            found = jvp(self.root, own, seeds)[1]
+            found = jvp(self.root, own, self._off_kinks(seeds))[1]
         else:
-            found = vjp(self.root, own, seeds, self._backend != "graph" or tf.executing_eagerly())[
-                1
-            ]
+            use_tape = self._backend != "graph" or tf.executing_eagerly()
+            found = self._off_kinks(vjp(self.root, own, seeds, use_tape)[1])
         pairs = zip(found, self.outputs, strict=True)
         return [tf.zeros(like.shape, like.dtype) if g is None else g for g, like in pairs]
+
+    def _off_kinks(self, tensors: Sequence[Any]) -> list[Any]:
+        return [
+            t if t is None or not np.any(on) else tf.where(on, tf.zeros_like(t), t)
+            for t, on in itertools.zip_longest(tensors, self._kinks)
+        ]

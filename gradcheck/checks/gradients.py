@@ -133,12 +133,14 @@ def _check_wide(call: Call, reference: Any, options: Options) -> Result:
 
 
 def _check_orders(call: Call, reference: Call | None, options: Options) -> Result:
-    results = [_check_once(call, reference, mode, mode, options) for mode in options.modes]
-    if options.order == 1 or any(result.verdict == Verdict.FAIL for result in results):
+    kinks = [np.zeros(leaf.value.shape, bool) for leaf in call.leaves]
+    results = [_check_once(call, reference, mode, mode, options, kinks) for mode in options.modes]
+    undefined = any(result.reason_code in ("non_finite", "random") for result in results)
+    if options.order == 1 or undefined or any(r.verdict == Verdict.FAIL for r in results):
         return merge(results)
     for inner, outer in itertools.product(options.modes, repeat=2):
         own, other = (
-            c and Derivative(c, inner, options.backend, np.random.default_rng([options.seed, 2]))
+            c and Derivative(c, inner, options.backend, options.seed, kinks)
             for c in (call, reference)
         )
         assert own is not None
@@ -147,8 +149,14 @@ def _check_orders(call: Call, reference: Call | None, options: Options) -> Resul
 
 
 def _check_once(
-    program: Program, reference: Program | None, mode: str, label: str, options: Options
+    program: Program,
+    reference: Program | None,
+    mode: str,
+    label: str,
+    options: Options,
+    kinks: Sequence[Array] = (),
 ) -> Result:
+    """Flags in `kinks`, which has an array for each input, the entries that it leaves out."""
     rng = np.random.default_rng(options.seed)
     problem = FlatProblem(program, options.backend, mode)
     seeded = problem.inputs if problem.forward_mode else problem.outputs
@@ -181,6 +189,10 @@ def _check_once(
         outcomes, exhaustive = judge_against(gauge, other, blocks), False
     else:
         outcomes, exhaustive = judge(gauge, blocks, seed, first, options.exhaustive)
+    for outcome in outcomes if kinks else ():
+        flags = kinks[problem.inputs.blocks.index(outcome.block)]
+        for entry in outcome.left_out_entries:
+            flags[outcome.block.index(entry)] = True
     result = conclude(problem, outcomes, label, exhaustive)
     # A few random bits, such as dropout on three entries, can repeat by chance.
     if not result and problem.x.size <= 512 and _varies(problem, gauge.y, 24):

@@ -99,7 +99,7 @@ def confirm(
         # Many entries that move together cross kinks at every step.
         if doubt.narrow_feature or direction.entry is None or gap <= _MOST_AUTODIFF_NOISE * scale:
             extra = max(extra, 2 * doubt.size, 0.0 if smooth else 2 * near)
-        if allowed + extra < gap <= min(_MOST_AUTODIFF_NOISE * scale, 64 * doubt.size):
+        if allowed + extra < gap <= _MOST_AUTODIFF_NOISE * scale:
             extra = max(extra, 2 * autodiff_scatter(gauge, cotangent, direction, float(steps[0])))
         if gap <= allowed + extra:
             ruling.tolerance += extra

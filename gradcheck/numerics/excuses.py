@@ -114,11 +114,17 @@ def slopes_add(
 def autodiff_scatter(gauge: Gauge, cotangent: Array, direction: Direction, step: float) -> float:
     """How far autodiff's values within `step` of the point lie off a smooth curve.
 
-    After a cancellation its rounding is a sawtooth, whose height a few samples can miss.
+    After a cancellation its rounding is a sawtooth, whose height a few samples can miss. It may
+    depend on the last digits of the upstream gradient alone, so those vary too.
     """
     offsets, vector = gauge.rng.uniform(-1, 1, 12), direction.vector
-    points = (gauge.at(vector, t * step) for t in offsets.tolist())
-    values = np.array([gauge.analytic(cotangent, vector, x) for x in points])
+    factors = 1 + gauge.rng.uniform(-1, 1, 12) * math.sqrt(gauge.eps)
+    values = np.array(
+        [
+            gauge.analytic(cotangent * factor, vector, gauge.at(vector, t * step)) / factor
+            for t, factor in zip(offsets.tolist(), factors.tolist(), strict=True)
+        ]
+    )
     if not np.isfinite(values).all():
         return 0.0
     curve = np.polynomial.Polynomial.fit(offsets, values, 4)

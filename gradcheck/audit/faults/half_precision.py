@@ -1,0 +1,14 @@
+"""Faults in float16 and bfloat16, which `--half` finds."""
+
+import functools
+
+import numpy as np
+
+from gradcheck.audit.faults.record import fault
+
+narrow = functools.partial(fault, check="precision")
+ONES = np.ones((1, 3, 4, 1))
+
+narrow("resize_bicubic", "the gradient is None for a 16-bit image", ONES)
+narrow("resize_lanczos3 resize_gaussian", "the gradient raises unless the image is float32", ONES)
+narrow("projective_shift", "the gradient function refuses bfloat16, which the op takes", ONES, dtype="bfloat16")
