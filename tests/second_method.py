@@ -141,7 +141,9 @@ def worst_entry(case):
         up, down, far_up, far_down = (wide.differences(k, h * step) for h in (1, -1, 2, -2))
         right = (up + down) / 2
         # Curvature doubles with the step, and drops out; a kink stays.
-        doubt = np.abs(2 * (up - down) - (far_up - far_down)) + np.abs((far_up + far_down) / 2 - right)
+        doubt = np.abs(2 * (up - down) - (far_up - far_down)) + np.abs(
+            (far_up + far_down) / 2 - right
+        )
         try:
             claimed = tested.autodiff(k, len(right))
             gap = np.nan_to_num(np.abs(claimed - right), nan=1e9, posinf=1e9)

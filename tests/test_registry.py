@@ -107,6 +107,22 @@ def test_a_known_fault_covers_only_its_cases():
     assert covered == ["sin[search-float64-eager]", "sin[gradient-float64-eager-known1]"]
 
 
+def test_a_first_order_fault_covers_the_second_order_case_that_stops_at_it():
+    fault = KnownFault("no tangent", check="forward")
+    for modes, expected in ((["reverse"], set()), (["forward"], {"forward", "second_order"})):
+        cases = declare(tf.sin, inputs=VECTOR, order=2, modes=modes, known_faults=[fault])
+        assert {case.check for case in cases if case.known_fault} == expected
+
+
+def test_a_screened_search_still_finds_a_fault_in_one_entry_at_zero():
+    def cube(x):
+        return tf.concat([x[:5] ** 3, tf.math.xlogy(x[5:6], 1 + x[6:] ** 2)], 0)
+
+    cases = declare(cube, inputs=[array(7)], order=2, dtypes="float64", backends="eager")
+    verdicts = {case.check: run_case(case).verdict for case in cases if "second" in case.check}
+    assert verdicts == {"second_order": "pass", "search_second_order": "fail"}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -121,7 +121,9 @@ def compare_with_twin(
     results = [_Trial(call, twin, backend, mode, mode, slack, seed).judge(dtype) for mode in modes]
     if order == 2 and all(results):
         for inner, outer in itertools.product(modes, repeat=2):
-            own, other = (Derivative(c, inner, b, seed) for c, b in ((call, backend), (twin, "eager")))
+            own, other = (
+                Derivative(c, inner, b, seed) for c, b in ((call, backend), (twin, "eager"))
+            )
             label = f"{outer} over {inner}"
             results.append(_Trial(own, other, backend, outer, label, slack, seed).judge(dtype))
     result = merge(results)

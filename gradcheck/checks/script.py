@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -119,22 +121,18 @@ _SLOPE = {
 _DECORATORS = {"eager": "", "xla": "@tf.function(jit_compile=True)\n"}
 
 
-def reproduction(
-    problem: FlatProblem,
-    backend: str,
-    finding: Finding,
-    fault: Fault | None,
-    reference: Program | None,
-) -> str:
+@contextlib.contextmanager
+def _explaining_refusals() -> Iterator[None]:
     try:
-        return _write(problem, backend, finding, fault, reference)
+        yield
     except UnwritableError as error:
         raise UsageError(
             f"no script can be written, as {error}. Define fn at the top level of a module"
         ) from None
 
 
-def _write(
+@_explaining_refusals()
+def reproduction(
     problem: FlatProblem,
     backend: str,
     finding: Finding,
