@@ -52,7 +52,7 @@ def is_float(value):
 
 
 def flat(tensor):
-    tensor = tf.reshape(tensor.values if isinstance(tensor, tf.SparseTensor) else tensor, [-1])
+    tensor = tf.reshape(tensor, [-1])
     if tensor.dtype.is_complex:
         return tf.reshape(tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], 1), [-1])
     return tensor
@@ -61,18 +61,18 @@ def flat(tensor):
 def pulled_back(fn, tensors, sources, upstream):
     with tf.GradientTape() as tape:
         tape.watch(list(filter(is_float, tensors)))
-        y = tf.identity(fn(*tensors))
-    return [flat(tf.convert_to_tensor(g)) for g in tape.gradient(y, sources, upstream, "zero")]
+        y = tf.identity(flat(fn(*tensors)))
+    return [tf.convert_to_tensor(g) for g in tape.gradient(y, sources, upstream, "zero")]
 
 
 class Subject:
-    """A case's function in one dtype, with a flat real output, and its arguments."""
+    """A case's function in one dtype, with one dense output, and its arguments."""
 
     def __init__(self, case, dtype, fn=None):
         self.case, self.dtype, self.fn = case, dtype, fn or case.op.fn
         self.own = self.args = cast(tuple(case.known_fault.args), dtype)
         if case.check == "second_order":
-            y = self.run(lambda fn, tensors: fn(*tensors), self.own)
+            y = self.run(lambda fn, tensors: flat(fn(*tensors)), self.own)
             self.args = (*self.own, np.arange(1, y.size + 1, dtype=y.dtype))
 
     def run(self, action, values):
@@ -81,9 +81,11 @@ class Subject:
 
         def fn(*tensors):
             if len(tensors) == len(self.own):
-                return flat(tf.nest.flatten(made(*tensors))[0])
+                y = tf.nest.flatten(made(*tensors))[0]
+                return y.values if isinstance(y, tf.SparseTensor) else y
             *own, upstream = tensors
-            return tf.concat(pulled_back(fn, own, list(filter(is_float, own)), upstream), 0)
+            gradients = pulled_back(fn, own, list(filter(is_float, own)), upstream)
+            return tf.concat([flat(gradient) for gradient in gradients], 0)
 
         def body(arrays):
             return action(fn, [arrays.get(k, value) for k, value in enumerate(values)])
@@ -105,16 +107,27 @@ class Subject:
         ends = np.array([at(entry, step) for entry in range(as_real(self.args[k]).size)])
         return (ends - at(0, 0)).T / step
 
+    def gradient_size(self):
+        def gradient(fn, tensors):
+            x, upstream = tensors
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = fn(x)
+            return tape.gradient(y, x, upstream)
+
+        y = self.run(lambda fn, tensors: fn(*tensors), self.args)
+        return self.run(gradient, [*self.args, y]).size
+
     def autodiff(self, k, outputs):
         def rows(fn, tensors):
-            basis = tf.unstack(tf.eye(outputs, dtype=fn(*tensors).dtype))
-            return tf.stack([pulled_back(fn, tensors, [tensors[k]], row)[0] for row in basis])
+            basis = tf.unstack(tf.eye(outputs, dtype=fn(*tensors).dtype.real_dtype))
+            return tf.stack([flat(*pulled_back(fn, tensors, [tensors[k]], u)) for u in basis])
 
         def column(fn, tensors, entry):
             tangent = np.zeros_like(self.args[k])
             tangent.reshape(-1).view(tangent.real.dtype)[entry] = 1
             with tf.autodiff.ForwardAccumulator(tensors[k], tf.constant(tangent)) as accumulator:
-                y = fn(*tensors)
+                y = flat(fn(*tensors))
             return accumulator.jvp(y, "zero")
 
         def columns(fn, tensors):
@@ -137,7 +150,9 @@ def worst_entry(case):
     for k, arg in enumerate(wide.args):
         if not isinstance(arg, np.ndarray) or arg.dtype.kind not in "fc":
             continue
-        step = (1e-2 if wide.dtype == "float32" else 1e-3) * min(np.abs(arg).max() or 1, 1)
+        if not arg.size:
+            return k, "-", "-", 0, tested.gradient_size(), 0
+        step = (1e-2 if wide.dtype == "float32" else 1e-5) * min(np.abs(arg).max() or 1, 1)
         up, down, far_up, far_down = (wide.differences(k, h * step) for h in (1, -1, 2, -2))
         right = (up + down) / 2
         # Curvature doubles with the step, and drops out; a kink stays.
@@ -149,7 +164,7 @@ def worst_entry(case):
             gap = np.nan_to_num(np.abs(claimed - right), nan=1e9, posinf=1e9)
         except (LookupError, TypeError, ValueError, tf.errors.OpError) as error:
             claimed, gap = np.full(right.shape, error), 1e9
-        score = np.nan_to_num(gap + 1e-3 * np.abs(right) - 10 * doubt, nan=-np.inf)
+        score = np.nan_to_num(gap * (1 + 1e-3 * np.abs(right)) - 10 * doubt, nan=-np.inf)
         at = np.unravel_index(score.argmax(), score.shape)
         candidates.append((score[at], k, at[1], at[0], right[at], claimed[at], doubt[at]))
     return max(candidates)[1:]
@@ -167,10 +182,12 @@ def show(arg):
 
 def table_row(case):
     k, entry, output, right, wrong, _ = worst_entry(case)
-    wrong = type(wrong).__name__ if isinstance(wrong, Exception) else f"{wrong + 0:.3g}"
+    raised = isinstance(wrong, Exception)
+    digits = 8 if not raised and abs(wrong - right) < 1e-3 else 3
+    wrong = type(wrong).__name__ if raised else f"{wrong + 0:.{digits}g}"
     given = ", ".join(map(show, case.known_fault.args))
     cells = [f"`{case.op.name}` ({case.dtype})", case.known_fault.reason, f"`{given}`"]
-    cells += [f"{output}, {k}, {entry}", f"{round(right, 6) + 0:.3g}", wrong]
+    cells += [f"{output}, {k}, {entry}", f"{round(right, digits + 2) + 0:.{digits}g}", wrong]
     return f"| {' | '.join(cells)} |"
 
 

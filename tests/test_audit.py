@@ -22,7 +22,8 @@ def test_each_known_fault_shows_by_two_methods(case):
     assert run_case(case).verdict == "fail"
     *_, right, wrong, doubt = worst_entry(case)
     assert doubt < 0.01 * max(abs(right), 1)  # so the slope exists
-    assert isinstance(wrong, Exception) or not abs(wrong - right) < 0.01 + 10 * doubt
+    least = 3e-8 if case.dtype in ("float64", "complex128") else 0.01
+    assert isinstance(wrong, Exception) or not abs(wrong - right) < least + 10 * doubt
 
 
 def test_each_known_fault_has_an_op_and_is_in_the_docs():

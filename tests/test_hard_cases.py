@@ -76,6 +76,22 @@ def test_the_steps_in_the_gradient_of_sorting_are_not_taken_for_noise():
     assert check(tf.sort, normal(4), order=2)
 
 
+COMPILED = {
+    "a_jump_that_needs_two_entries": (tf.math.igammac, [np.zeros(1), np.zeros(1)]),
+    "an_iterative_kernel_at_zero": (lambda a: tf.linalg.svd(a, compute_uv=False), np.zeros((2, 2))),
+}
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_no_false_alarm_under_xla(name):
+    assert check(*COMPILED[name], backend="xla").verdict != "fail"
+
+
+def test_a_staircase_that_starts_far_out_on_a_faint_slope():
+    x = np.float32([1.3e-6])
+    assert check(lambda x: tf.cos(3 * x) - 1 + 1e-13 * x, x).verdict != "fail"
+
+
 def test_slopes_near_underflow_are_no_false_alarm():
     x = normal(4, dtype="float32")
     assert check(lambda x: tf.sin(x * 1e10) * 1e-20 * 1e-20 * 1e4, x / 1e10).verdict != "fail"

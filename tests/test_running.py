@@ -98,6 +98,25 @@ def test_failures_an_abort_and_coverage(tmp_path):
     assert json.loads((tmp_path / "out/report.json").read_text())["complete"] is False
 
 
+def test_a_worker_that_runs_short_of_memory_maps_is_replaced_and_no_case_is_blamed(tmp_path):
+    source = """
+        import os
+        import gradcheck.plugin.renewal as renewal
+        def test_a():
+            assert not renewal.maps_are_running_out()
+            renewal.maps_are_running_out = lambda: True
+            open("first", "w").write(str(os.getpid()))
+        def test_b():
+            assert open("first").read() != str(os.getpid())
+            gradcheck.assert_gradients(tf.sin, np.ones(1))
+    """
+    write_module(tmp_path / "test_it.py", source)
+    ran = gradcheck_command("run", "test_it.py", "--report=out", cwd=tmp_path)
+    assert ran.returncode == 0, ran.stdout
+    assert [entry["verdict"] for entry in results(tmp_path / "out").values()] == ["pass"]
+    assert json.loads((tmp_path / "out/report.json").read_text())["complete"]
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_leaves_what_finished(tmp_path, how):
     source = """

@@ -93,7 +93,8 @@ class FlatProblem:
         try:
             return self._derivative(self.engine, seed, self.x, first=True)
         except Exception as error:
-            if self.forward_mode or self.program is not self.program.root:
+            uncompilable = self.engine.backend == "xla" and lacks_kernel(error)
+            if uncompilable or self.forward_mode or self.program is not self.program.root:
                 raise UnsupportedError(first_line(error)) from error
             compiled, self.engine = self.engine.backend != "eager", Engine(self.program)
             self.engine.wanted = [k for k in range(len(self.inputs.blocks)) if self._works(k, seed)]

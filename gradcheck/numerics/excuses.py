@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from gradcheck.numerics.directions import Direction, signed_weights
 from gradcheck.numerics.gauge import Gauge, projection
-from gradcheck.numerics.problem import Array, peak
+from gradcheck.numerics.problem import Array, norm, peak
 from gradcheck.numerics.slopes import Ladder, Windows, extrapolation_weights
 
 _LOST_BESIDE_ONE = 2.0**-48
@@ -97,14 +99,23 @@ def slopes_add(
         # All one way; and apart by position, which is how sorting and selection break ties.
         later = np.where(np.arange(vector.size) < direction.entry, -2, 2).astype(vector.dtype)
         patterns += [np.abs(patterns[0]) * tied, later * tied] if tied.sum() > 1 else []
-    for aside in (others * pattern for pattern in patterns):
-        for t in (step, -step):
-            first = deviation(aside, t)
-            if math.isnan(first) and edges_count:
-                return False
-            # Curvature grows with the step and noise shrinks with it; a kink does neither.
-            if abs(first) > threshold and all(
-                abs(deviation(aside, factor * t) - first) < abs(first) * leeway
+    # Steps from zero are so fine that an iterative kernel may take them for zero.
+    from_zero = direction.entry is not None and gauge.x[direction.entry] == 0
+    steps = sorted({step, max(step, direction.unit * 2.0**-16 * from_zero)})
+    least_jump = _TOO_ROUGH * norm(cotangent * gauge.y)
+    for pattern, size, sign in itertools.product(patterns, steps, (1, -1)):
+        aside, t = others * pattern, sign * size
+        first = deviation(aside, t)
+        if math.isnan(first) and edges_count:
+            return False
+        if not abs(first) > threshold:
+            continue
+        # Curvature grows with the step and noise shrinks with it; a kink does neither.
+        # A jump shrinks too, but exactly in proportion.
+        at = functools.cache(functools.partial(deviation, aside))
+        for power in (0, 1) if abs(first * t) > least_jump > 0 else (0,):
+            if all(
+                abs(at(factor * t) * factor**power - first) < abs(first) * leeway
                 for factor, leeway in ((2, 0.25), (5, 0.25), (1 / 8, 0.5))
             ):
                 return False

@@ -11,7 +11,7 @@ import numpy as np
 from gradcheck.numerics.directions import Direction, Scales, signed_weights
 from gradcheck.numerics.problem import EPS32, Array, Problem, dot, norm, peak, thinned
 from gradcheck.numerics.slopes import Ladder, Slopes, read
-from gradcheck.numerics.staircase import rounding_grain
+from gradcheck.numerics.staircase import distant_grain, rounding_grain
 
 # Right gradient code still rounds, approximates, and keeps constants in float32.
 _ALLOWANCE_32, ALLOWANCE_64 = 1e-4, 1e-7
@@ -109,7 +109,10 @@ class Gauge:
 
         level = np.array([norm(cotangent * self.y)])
         ladder = _climb(direction.full_steps(), change, level, direction.quantum)
-        return ladder, self._grain(ladder, direction, change, peak(cotangent))
+        grain = self._grain(ladder, direction, change, peak(cotangent))
+        return ladder, np.maximum(
+            grain, distant_grain(ladder, self.eps, change, self.problem.anatomy)
+        )
 
     def _grain(
         self, ladder: Ladder, direction: Direction, change: Callable[[float], Array], weight: float

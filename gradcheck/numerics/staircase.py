@@ -15,6 +15,7 @@ from gradcheck.numerics.problem import Anatomy, Array
 from gradcheck.numerics.slopes import Ladder, Windows
 
 TINY_JUMP = 2.0**-11  # of the output's whole swing
+_ABRUPT = 2.0**16  # hardly a smooth function grows this much from one step to the next
 _MOST_OUTPUTS = 1 << 15
 
 
@@ -55,12 +56,31 @@ def rounding_grain(
                 change, start + j, float(value[j]), float(steps[onset[j], 0]), quantum
             )
         if verdict:
-            if anatomy().rounds:
-                doubtful &= size < 8 * max(eps, anatomy().eps) * swing
-            elif anatomy().has_steps:
-                doubtful &= size < TINY_JUMP * swing
+            doubtful &= size < _largest_rounding(anatomy(), eps) * swing
             grain[start : start + len(size)] = np.where(doubtful, size / 4, 0)
     return grain
+
+
+def distant_grain(
+    ladder: Ladder, eps: float, change: Callable[[float], Array], anatomy: Callable[[], Anatomy]
+) -> float:
+    """The same for one output that is nearly flat, and whose first jump dwarfs all before it."""
+    sizes = np.nan_to_num(np.maximum(np.abs(ladder.up), np.abs(ladder.down))[:, 0], posinf=0.0)
+    finer = np.maximum(np.maximum.accumulate(sizes[::-1])[::-1], 8 * eps * ladder.level[0])
+    abrupt = np.flatnonzero((sizes[:-1] > _ABRUPT * finer[1:]) & (finer[1:] > 0))
+    if not abrupt.size:
+        return 0.0
+    k = int(abrupt[-1])
+    step = ladder.steps[k] * (1 if abs(ladder.up[k, 0]) == sizes[k] else -1)
+    small = sizes[k] < _largest_rounding(anatomy(), eps) * sizes.max()
+    return sizes[k] / 4 if small and _leaves_by_a_jump(change, 0, 0.0, step, ladder.quantum) else 0
+
+
+def _largest_rounding(anatomy: Anatomy, eps: float) -> float:
+    """The share of an output's swing up to which a jump is taken for rounding."""
+    if anatomy.rounds:
+        return 8 * max(eps, anatomy.eps)
+    return TINY_JUMP if anatomy.has_steps else np.inf
 
 
 def _leaves_by_a_jump(

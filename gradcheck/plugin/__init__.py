@@ -10,6 +10,7 @@ import pytest
 from gradcheck.errors import UsageError, require_count
 from gradcheck.plugin.collection import Collection
 from gradcheck.plugin.listener import Listener
+from gradcheck.plugin.renewal import Rescheduling, Retiring
 from gradcheck.plugin.reporter import Reporter
 from gradcheck.report.files import require_writable
 from gradcheck.settings import Settings, read_settings
@@ -57,6 +58,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(Collection(settings, shard), "gradcheck-collection")
     config.pluginmanager.register(Listener(config), "gradcheck-listener")
+    if config.getoption("gradcheck_command"):  # which restarts its workers without limit
+        config.pluginmanager.register(Rescheduling() if controller else Retiring())
     if controller:
         config.pluginmanager.register(Reporter(config, settings, shard), "gradcheck-reporter")
 

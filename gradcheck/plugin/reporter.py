@@ -34,7 +34,7 @@ def entries_of(report: Any) -> list[Entry]:
 
 
 def _crashed(report: Any) -> bool:
-    return report.when not in ("setup", "call", "teardown")
+    return bool(report.failed) and report.when not in ("setup", "call", "teardown")
 
 
 class Reporter:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from gradcheck.autodiff.backends import lacks_kernel
 from gradcheck.autodiff.call import bind
 from gradcheck.autodiff.private import NARROW
+from gradcheck.checks.backends import check_backends
 from gradcheck.checks.determinism import check_determinism
 from gradcheck.checks.gradients import check
 from gradcheck.checks.no_gradient import check_no_gradient
@@ -193,7 +194,12 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
         probed = check(fn, args, exhaustive=False, **options)
         if probed and not probed.left_out and probed.resolution < _sharp(case.dtype):
             return probed
-    return check(fn, args, **options)
+    result = check(fn, args, **options)
+    unsteady = ("random",) if case.check.startswith("search") else ("random", "non_finite")
+    if case.backend != "eager" and result.reason_code in unsteady:  # the backend may be to blame
+        compared = check_backends(fn, args, backends=["eager", case.backend], seed=seed)
+        return compared if compared.verdict == Verdict.FAIL else result
+    return result
 
 
 def _sharp(dtype: str) -> float:

@@ -1,0 +1,58 @@
+"""Replaces a worker before it runs out of memory maps.
+
+XLA keeps every function that it ever compiled, at some 25 maps each. At Linux's limit the process
+aborts, and whichever case was running would take the blame.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+def maps_are_running_out() -> bool:
+    try:
+        limit = int(Path("/proc/sys/vm/max_map_count").read_bytes())
+        return Path("/proc/self/maps").read_bytes().count(b"\n") > limit / 2
+    except OSError:  # not Linux
+        return False
+
+
+class Retiring:
+    """In a worker: gives notice on a test's last report, and exits in place of the next test."""
+
+    def __init__(self) -> None:
+        self._gave_notice = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
+        report = yield
+        if call.when == "teardown" and maps_are_running_out():
+            report.gradcheck_retiring = self._gave_notice = True
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self) -> None:
+        if self._gave_notice:
+            os._exit(0)
+
+
+class Rescheduling:
+    """In the controller: hands that next test to another worker."""
+
+    def __init__(self) -> None:
+        self._retiring: set[Any] = set()
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if getattr(report, "gradcheck_retiring", False):
+            self._retiring.add(report.node)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
+        if report.node in self._retiring:
+            report.outcome = "rerun"
+            sched.mark_test_pending(crashitem)
