@@ -143,7 +143,8 @@ def worst_entry(case):
     The doubt is how far the differences vary between the two sides and two step sizes.
     """
     tested = Subject(case, case.dtype)
-    wide = Subject(case, "float32") if case.check == "precision" else tested
+    widest = "float64" if "float64" in case.op.dtypes else "float32"
+    wide = Subject(case, widest) if case.check == "precision" else tested
     if case.op.reference and case.check == "forward":  # the slope is a convention, not a limit
         wide = Subject(case, case.dtype, case.op.reference)
     candidates = []
