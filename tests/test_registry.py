@@ -47,6 +47,18 @@ def test_each_extra_is_one_option():
     )
 
 
+@pytest.mark.parametrize("known", [[], [KnownFault("a NaN slope", check="gradient")]])
+def test_a_known_nan_in_float32_is_not_reported_again_in_16_bits(known):
+    def dead_branch(x):
+        return tf.where(x * x >= 0, x, tf.math.log(0 * x))
+
+    cases = declare(dead_branch, inputs=VECTOR, dtypes=["float32", "float16"], known_faults=known)
+    result = run_case(next(case for case in cases if case.check == "precision"))
+    assert (result.verdict, result.reason_code) == (
+        ("inconclusive", "unsupported") if known else ("fail", None)
+    )
+
+
 @pytest.mark.parametrize(
     "inputs",
     [VECTOR, [np.array([0.5, 2.0])], st.tuples(arrays(np.float64, 2, elements=st.floats(-3, 3)))],

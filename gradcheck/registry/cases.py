@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -176,14 +176,7 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
         return check_determinism(fn, args, **options)
     options |= overrides
     if case.check == "precision":
-        order = max(op.order, case.settings.order)
-        options |= {"order": order, "modes": case.modes}
-        result = check_precision(fn, args, dtype=case.dtype, narrow=[], **options)
-        if result.reason_code == "non_finite":  # in float32 too, which may be a fault itself
-            judged = check(fn, args, **options)
-            return judged if judged.verdict == Verdict.FAIL else result
-        no_twin = result.reason == DIFFERENT_DRAWS
-        return amended(result, reason_code="unsupported") if no_twin else result
+        return _check_narrow(case, fn, args, options)
     if op.reference is not None:
         options["reference"] = subject(op.reference, op.inputs, case.dtype, args, seed)
     if case.check.endswith("second_order"):
@@ -200,6 +193,27 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
         compared = check_backends(fn, args, backends=["eager", case.backend], seed=seed)
         return compared if compared.verdict == Verdict.FAIL else result
     return result
+
+
+def _check_narrow(case: Case, fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
+    __tracebackhide__ = True
+    order = max(case.op.order, case.settings.order)
+    options = {**options, "order": order, "modes": case.modes}
+    result = check_precision(fn, args, dtype=case.dtype, narrow=[], **options)
+    if result.reason == DIFFERENT_DRAWS:
+        return amended(result, reason_code="unsupported")
+    if result.reason_code != "non_finite":
+        return result
+    judged = check(fn, args, **options)  # not finite in float32 either, which may be a fault itself
+    if judged.verdict != Verdict.FAIL:
+        return result
+    derivatives = _first_orders(case.modes) + ["second_order"] * (order == 2)
+    twins = (replace(case, check=name, dtype="float32") for name in derivatives)
+    known = next((twin.known_fault for twin in twins if twin.known_fault), None)
+    if known and not case.known_fault:
+        reason = f"a known fault leaves no float32 result to compare with: {known.reason}"
+        return amended(result, reason_code="unsupported", reason=reason)
+    return judged
 
 
 def _sharp(dtype: str) -> float:
