@@ -182,13 +182,17 @@ def show(arg):
 
 
 def table_row(case):
-    k, entry, output, right, wrong, _ = worst_entry(case)
+    k, entry, output, right, wrong, doubt = worst_entry(case)
     raised = isinstance(wrong, Exception)
     digits = 8 if not raised and abs(wrong - right) < 1e-3 else 3
+    if not raised and wrong == 0 and abs(right) > 10 * doubt:  # it counts, however small
+        digits = 3
+    else:
+        right = round(right, digits + 2)
     wrong = type(wrong).__name__ if raised else f"{wrong + 0:.{digits}g}"
     given = ", ".join(map(show, case.known_fault.args))
     cells = [f"`{case.op.name}` ({case.dtype})", case.known_fault.reason, f"`{given}`"]
-    cells += [f"{output}, {k}, {entry}", f"{round(right, digits + 2) + 0:.{digits}g}", wrong]
+    cells += [f"{output}, {k}, {entry}", f"{right + 0:.{digits}g}", wrong]
     return f"| {' | '.join(cells)} |"
 
 

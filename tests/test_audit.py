@@ -23,6 +23,7 @@ def test_each_known_fault_shows_by_two_methods(case):
     *_, right, wrong, doubt = worst_entry(case)
     assert doubt < 0.01 * max(abs(right), 1)  # so the slope exists
     least = 3e-8 if case.dtype in ("float64", "complex128") else 0.01
+    least = min(least, abs(right) / 2) or least
     assert isinstance(wrong, Exception) or not abs(wrong - right) < least + 10 * doubt
 
 

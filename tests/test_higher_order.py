@@ -67,3 +67,8 @@ def test_what_tensorflow_cannot_run_is_inconclusive(options):
         **options,
     )
     assert result.reason_code == "unsupported" and "Bicubic" in result.reason
+
+
+@pytest.mark.parametrize(("fn", "x"), [(tf.sqrt, [0.25, 0.0]), (tf.asin, [-1.0, 0.0])])
+def test_an_infinite_slope_in_one_entry_is_not_held_against_the_others(fn, x):
+    assert check(fn, np.array(x), order=2).reason_code == "kink"

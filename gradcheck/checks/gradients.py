@@ -17,7 +17,13 @@ from gradcheck.autodiff.flat import FlatProblem, UnsupportedError
 from gradcheck.autodiff.twins import NoTwinError, narrow_dtype, widened
 from gradcheck.checks.precision import compare_with_twin
 from gradcheck.checks.script import reproduction
-from gradcheck.checks.verdicts import RANDOM_REMEDY, conclude, inconclusive, merge
+from gradcheck.checks.verdicts import (
+    NOT_FINITE_ON_KINK,
+    RANDOM_REMEDY,
+    conclude,
+    inconclusive,
+    merge,
+)
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -135,8 +141,7 @@ def _check_wide(call: Call, reference: Any, options: Options) -> Result:
 def _check_orders(call: Call, reference: Call | None, options: Options) -> Result:
     kinks = [np.zeros(leaf.value.shape, bool) for leaf in call.leaves]
     results = [_check_once(call, reference, mode, mode, options, kinks) for mode in options.modes]
-    undefined = any(result.reason_code in ("non_finite", "random") for result in results)
-    if options.order == 1 or undefined or any(r.verdict == Verdict.FAIL for r in results):
+    if options.order == 1 or any(map(_rules_out_second_order, results)):
         return merge(results)
     for inner, outer in itertools.product(options.modes, repeat=2):
         own, other = (
@@ -146,6 +151,14 @@ def _check_orders(call: Call, reference: Call | None, options: Options) -> Resul
         assert own is not None
         results.append(_check_once(own, other, outer, f"{outer} over {inner}", options))
     return merge(results)
+
+
+def _rules_out_second_order(first: Result) -> bool:
+    # Zero times infinity would spread NaN from a kink to entries that are smooth.
+    not_finite = NOT_FINITE_ON_KINK in (first.reason or "")
+    return (
+        first.verdict == Verdict.FAIL or first.reason_code in ("non_finite", "random") or not_finite
+    )
 
 
 def _check_once(

@@ -90,7 +90,7 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
             fields["notes"].append(_SURROGATE_HINT)
         fields["resolution"] = max(fields["resolution"], *(f.tolerance for f in findings))
         return Result(verdict=Verdict.FAIL, findings=findings, **fields)
-    for outcome in counted:
+    for outcome in sorted(counted, key=lambda outcome: not outcome.non_finite):
         if doubt := _doubt(outcome):
             return inconclusive(*doubt, **fields)
     return Result(verdict=Verdict.PASS, **fields)

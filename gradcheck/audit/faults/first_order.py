@@ -68,6 +68,7 @@ special("tnp_logaddexp tnp_logaddexp2 tnp_hypot", TIE, [1.0], [1.0])
 special("keras_celu", "at zero, both branches pass their gradient", [0.0])
 special("weighted_cross_entropy", "at zero logits, abs and relu drop their half of the slope", [0.0], [0.0], 2.0)
 special("xdivy", "at x = 0 the slope in x is 1/y, not 0", [[0.0]], [[2.0]])
+special("dawsn", "for large arguments, cancellation leaves no correct digit", [1e8])
 special("rgb_to_hsv", "a channel that is exactly zero gets no gradient from the saturation", [[[0.0, 0.5, 1.0]] * 2])
 REPEATED = "at repeated eigenvalues or singular values, terms between them are dropped"
 special("eigh", REPEATED, 2 * np.eye(2))

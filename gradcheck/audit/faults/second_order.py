@@ -39,6 +39,11 @@ special("cumprod", TWO_ZEROS, [0.0, 0.0])
 special("cumprod_exclusive", TWO_ZEROS, [0.0, 0.0, 0.0])
 special("segment_prod", TWO_ZEROS, np.zeros((2, 1)), [0, 0])
 special("xlogy xlog1py", "at x = 0 the mixed derivative is dropped", [0.0], [1.0])
+special(
+    "max_pool3d_grad max_pool3d_grad_grad",
+    "at a tie, one gradient op serves every maximum and its transpose only the first",
+    np.ones((1, 2, 3, 2, 1)),
+)
 
 # NaN where the function is smooth
 EMPTY_SEGMENT = "NaN from a division by zero in an empty segment"
