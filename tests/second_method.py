@@ -165,7 +165,8 @@ def worst_entry(case):
             gap = np.nan_to_num(np.abs(claimed - right), nan=1e9, posinf=1e9)
         except (LookupError, TypeError, ValueError, tf.errors.OpError) as error:
             claimed, gap = np.full(right.shape, error), 1e9
-        score = np.nan_to_num(gap * (1 + 1e-3 * np.abs(right)) - 10 * doubt, nan=-np.inf)
+        weight = 1 + 1e-3 * np.minimum(np.abs(right), 1e3)  # capped, or garbage would outrun doubt
+        score = np.nan_to_num(gap * weight - 10 * doubt, nan=-np.inf)
         at = np.unravel_index(score.argmax(), score.shape)
         candidates.append((score[at], k, at[1], at[0], right[at], claimed[at], doubt[at]))
     return max(candidates)[1:]
