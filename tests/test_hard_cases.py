@@ -92,6 +92,20 @@ def test_a_staircase_that_starts_far_out_on_a_faint_slope():
     assert check(lambda x: tf.cos(3 * x) - 1 + 1e-13 * x, x).verdict != "fail"
 
 
+def test_two_staircases_on_a_faint_slope():
+    x = np.float32([3.8861063e-7, -8.5879407e-8, -1.7535411e-6, 7.2580389e-7])
+    x = np.append(x, np.float32([-4.823448e-8, 5.0613892e-7, -1.2042863e-6, -6.5406425e-8]))
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.compat.v1.nn.fused_batch_norm(x, [1.5, 0.5], [0.0, 1.0], epsilon=0.1)[0]
+            loss = tf.reduce_sum(tf.sin(y))
+        return tape.gradient(loss, x)
+
+    assert check(gradient, x.reshape(1, 2, 2, 2), backend="xla")
+
+
 def test_slopes_near_underflow_are_no_false_alarm():
     x = normal(4, dtype="float32")
     assert check(lambda x: tf.sin(x * 1e10) * 1e-20 * 1e-20 * 1e4, x / 1e10).verdict != "fail"

@@ -64,16 +64,16 @@ def rounding_grain(
 def distant_grain(
     ladder: Ladder, eps: float, change: Callable[[float], Array], anatomy: Callable[[], Anatomy]
 ) -> float:
-    """The same for one output that is nearly flat, and whose first jump dwarfs all before it."""
+    """The same for one output that is nearly flat, and in which a jump dwarfs all before it."""
     sizes = np.nan_to_num(np.maximum(np.abs(ladder.up), np.abs(ladder.down))[:, 0], posinf=0.0)
     finer = np.maximum(np.maximum.accumulate(sizes[::-1])[::-1], 8 * eps * ladder.level[0])
     abrupt = np.flatnonzero((sizes[:-1] > _ABRUPT * finer[1:]) & (finer[1:] > 0))
-    if not abrupt.size:
-        return 0.0
-    k = int(abrupt[-1])
-    step = ladder.steps[k] * (1 if abs(ladder.up[k, 0]) == sizes[k] else -1)
-    small = sizes[k] < _largest_rounding(anatomy(), eps) * sizes.max()
-    return sizes[k] / 4 if small and _leaves_by_a_jump(change, 0, 0.0, step, ladder.quantum) else 0
+    for k in abrupt.tolist():  # coarsest first: each rounding on the way has its own staircase
+        step = ladder.steps[k] * (1 if abs(ladder.up[k, 0]) == sizes[k] else -1)
+        small = sizes[k] < _largest_rounding(anatomy(), eps) * sizes.max()
+        if small and _leaves_by_a_jump(change, 0, 0.0, step, ladder.quantum):
+            return float(sizes[k]) / 4
+    return 0.0
 
 
 def _largest_rounding(anatomy: Anatomy, eps: float) -> float:
