@@ -71,7 +71,8 @@ def distant_grain(
     for k in abrupt.tolist():  # coarsest first: each rounding on the way has its own staircase
         step = ladder.steps[k] * (1 if abs(ladder.up[k, 0]) == sizes[k] else -1)
         small = sizes[k] < _largest_rounding(anatomy(), eps) * sizes.max()
-        if small and _leaves_by_a_jump(change, 0, 0.0, step, ladder.quantum):
+        # An exponential on its way to overflow looks like a jump for a dozen halvings.
+        if small and _leaves_by_a_jump(change, 0, 0.0, step, ladder.quantum, halvings=24):
             return float(sizes[k]) / 4
     return 0.0
 
@@ -84,7 +85,12 @@ def _largest_rounding(anatomy: Anatomy, eps: float) -> float:
 
 
 def _leaves_by_a_jump(
-    change: Callable[[float], Array], output: int, slope: float, step: float, quantum: float
+    change: Callable[[float], Array],
+    output: int,
+    slope: float,
+    step: float,
+    quantum: float,
+    halvings: int = 9,
 ) -> bool:
     """Bisects the departure from the line: a jump keeps its size, anything else shrinks."""
 
@@ -93,7 +99,7 @@ def _leaves_by_a_jump(
 
     near, far = (0.0, 0.0), (step, departure(step))
     whole = abs(far[1])
-    for _ in range(9):
+    for _ in range(halvings):
         t = round((near[0] + far[0]) / 2 / quantum) * quantum
         if t in (near[0], far[0]):
             break
