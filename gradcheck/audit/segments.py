@@ -2,12 +2,18 @@
 
 import tensorflow as tf
 
-from gradcheck import array, indices
+from gradcheck import KnownFault, array, indices
 from gradcheck.audit.declare import COMPLEX, register_op, register_ops
 
 SORTED, IDS = indices("m", below=3, ordered=True), indices("m", below=3)
 PICKS, GROUPS = indices("k", below="m"), indices("k", below=3, ordered=True)
 DATA = array("m 2")
+# It has no case of its own, since the memory may happen to hold zeros.
+UNINITIALISED = KnownFault(
+    "with no indices, the gradient is uninitialised memory",
+    check=("search", "search_forward", "search_second_order"),
+    versions="TensorFlow 2.22",
+)
 
 register_ops(tf.math, "segment_sum segment_mean segment_prod", DATA, SORTED, dtypes=COMPLEX)
 register_ops(tf.math, "segment_max segment_min", DATA, SORTED)
@@ -17,6 +23,6 @@ for name in ("max", "min", "mean", "sqrt_n"):
     register_op(f"unsorted_segment_{name}", getattr(tf.math, f"unsorted_segment_{name}"), DATA, IDS, 3)
 for name in ("sum", "mean", "sqrt_n"):
     reduce = getattr(tf.sparse, f"segment_{name}")
-    register_op(f"sparse_segment_{name}", reduce, DATA, PICKS, GROUPS)
-    register_op(f"sparse_segment_{name}_sized", reduce, DATA, PICKS, GROUPS, 4)
+    register_op(f"sparse_segment_{name}", reduce, DATA, PICKS, GROUPS, known_faults=[UNINITIALISED])
+    register_op(f"sparse_segment_{name}_sized", reduce, DATA, PICKS, GROUPS, 4, known_faults=[UNINITIALISED])
 register_op("bincount_weights", lambda w, k: tf.math.bincount(k, w, minlength=3), array("m"), IDS)
