@@ -106,6 +106,18 @@ def test_two_staircases_on_a_faint_slope():
     assert check(gradient, x.reshape(1, 2, 2, 2), backend="xla")
 
 
+def test_float32_rounding_inside_a_float64_kernel():
+    logits = [
+        [1.025783017595525, 40.79242620929885, 36.74163235757797],
+        [-15.309212303630025, -8.939085333193413, -15.821525791002756],
+        [17.091790727158802, -1.6819331713685277, 22.40656848769632],
+    ]
+    labels = {"labels_indices": [[0, 0]], "labels_values": [1], "sequence_length": [3]}
+    loss = lambda z: tf.raw_ops.CTCLoss(inputs=z[:, None], **labels).loss  # noqa: E731
+    assert check(loss, np.array(logits)).verdict != "fail"
+    assert check(scaled(loss, 1.01), np.array(logits)).verdict == "fail"
+
+
 def test_slopes_near_underflow_are_no_false_alarm():
     x = normal(4, dtype="float32")
     assert check(lambda x: tf.sin(x * 1e10) * 1e-20 * 1e-20 * 1e4, x / 1e10).verdict != "fail"

@@ -110,6 +110,9 @@ class Gauge:
         level = np.array([norm(cotangent * self.y)])
         ladder = _climb(direction.full_steps(), change, level, direction.quantum)
         grain = self._grain(ladder, direction, change, peak(cotangent))
+        if grain[0]:  # the rounding of one type may hide the coarser staircase of another
+            above = replace(ladder, level=np.maximum(level, 2 * grain / self.eps))
+            grain = np.maximum(grain, self._grain(above, direction, change, peak(cotangent)))
         return ladder, np.maximum(
             grain, distant_grain(ladder, self.eps, change, self.problem.anatomy)
         )
