@@ -9,7 +9,7 @@ import numpy as np
 from gradcheck import KnownFault
 
 FAULTS: dict[str, list[KnownFault]] = {}
-_SEARCHES = ("search", "search_forward", "search_second_order")
+SEARCHES = ("search", "search_forward", "search_second_order")
 
 
 def fault(ops: str, reason: str, *args: Any, **scope: Any) -> None:
@@ -22,7 +22,7 @@ def fault(ops: str, reason: str, *args: Any, **scope: Any) -> None:
 
 def special(ops: str, reason: str, *args: Any, **scope: Any) -> None:
     """A fault at special points only."""
-    fault(ops, reason, *args, check=_SEARCHES, **scope)
+    fault(ops, reason, *args, check=SEARCHES, **scope)
 
 
 def in_complex(ops: str, reason: str, *args: Any) -> None:
