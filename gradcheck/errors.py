@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradcheck.numerics.compare import Slack
     from gradcheck.result import Result
 
 
@@ -51,6 +52,20 @@ def require_tolerance(name: str, value: Any) -> float:
         return 0.0
     if not isinstance(value, Real) or not 0 <= float(value) < float("inf"):
         raise UsageError(f"{name}={value!r} will not do: pass a finite number >= 0, or None")
+    return float(value)
+
+
+def require_slack(rtol: Any, atol: Any) -> Slack:
+    from gradcheck.numerics.compare import Slack  # the commands start without NumPy
+
+    return Slack(require_tolerance("rtol", rtol), require_tolerance("atol", atol))
+
+
+def require_time_limit(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise UsageError(f"time_limit={value!r} will not do: pass a number of seconds above 0")
     return float(value)
 
 

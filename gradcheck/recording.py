@@ -1,19 +1,23 @@
-"""Lets a test run hear of every check that the user's code makes."""
+"""Wraps every public check: its time limit, and telling a test run of its result."""
 
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec
 
-from gradcheck.result import Result, amended
+from gradcheck import clock
+from gradcheck.errors import require_time_limit
+from gradcheck.result import Result, Verdict, amended
 
 listeners: list[Callable[[Result], None]] = []
 _local = threading.local()
 _P = ParamSpec("_P")
+_CHECK_NAMES = {"check": "gradient"}
 
 
 @contextmanager
@@ -26,15 +30,27 @@ def unrecorded() -> Iterator[bool]:
         _local.inside = nested
 
 
+def out_of_time(what: str = "nothing was compared", **fields: object) -> Result:
+    reason = f"the time limit was reached: {what}. Allow more time, or narrow the check with `wrt`"
+    fields = {"resolution": math.inf, **fields, "reason_code": "time", "reason": reason}
+    return Result(verdict=Verdict.INCONCLUSIVE, **fields)  # type: ignore[arg-type]
+
+
 def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
-    """Times a public check and announces its result, unless another check called it."""
+    """Runs a check under its `time_limit`, and announces it, unless another check called it."""
 
     @functools.wraps(check)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> Result:
         __tracebackhide__ = True
-        start = time.perf_counter()
-        with unrecorded() as nested:
-            result = check(*args, **kwargs)
+        start, limit = time.perf_counter(), require_time_limit(kwargs.get("time_limit"))
+        subject = args[0] if args else kwargs.get("fn")
+        name = str(getattr(subject, "__name__", type(subject).__name__))
+        with unrecorded() as nested, clock.running(name, limit):
+            try:
+                result = check(*args, **kwargs)
+            except clock.OutOfTime:
+                kind = _CHECK_NAMES.get(check.__name__, check.__name__.removeprefix("check_"))
+                result = out_of_time(name=name, check=kind, seed=kwargs.get("seed", 0))
         result = amended(result, seconds=time.perf_counter() - start)
         for listener in () if nested else listeners:
             listener(result)

@@ -61,6 +61,7 @@ class Culprit:
     kind: str = "op"  # or "layer", "custom_gradient", "function"
     cause: str = "unknown"
     detail: str = ""
+    path: str = ""  # of a layer, through the layers around it
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

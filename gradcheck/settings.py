@@ -7,11 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradcheck.errors import UsageError, require_choice, require_choices, require_count
+from gradcheck.errors import (
+    UsageError,
+    require_choice,
+    require_choices,
+    require_count,
+    require_time_limit,
+)
 
 BACKENDS = ("eager", "function", "graph", "xla")
 MODES = ("reverse", "forward")
 DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_ORDER_NAMES = {1: "gradient", 2: "second_order", 3: "third_order"}
+
+
+def order_name(order: int) -> str:
+    """The name of the check that goes up to this order."""
+    return _ORDER_NAMES.get(order, f"order_{order}")
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Settings:
     examples: int = 24
     seed: int = 0
     report: str | None = None
+    time_limit: float | None = None  # of each case
     # From the command line: added to every op, whatever it declares.
     more_dtypes: tuple[str, ...] = ()
     more_backends: tuple[str, ...] = ()
@@ -46,14 +59,14 @@ def read_settings(folder: Path) -> Settings:
 
 def _checked(key: str, value: Any, path: Path) -> Any:
     lists = {"dtypes": DTYPES, "backends": BACKENDS, "modes": MODES}
-    require_choice("key", key, (*lists, "order", "examples", "seed", "report"))
+    require_choice("key", key, (*lists, "order", "examples", "seed", "report", "time_limit"))
     if key in lists:
         return require_choices(key, value, lists[key])
     if key == "report":
         if not isinstance(value, str):
             raise UsageError(f"report={value!r} will not do: give a folder's path")
         return str(path.parent / value)
-    if key == "order":
-        require_choice(key, value, (1, 2))
-    require_count(key, value, 0)
+    if key == "time_limit":
+        return require_time_limit(value)
+    require_count(key, value, 1 if key == "order" else 0)
     return value

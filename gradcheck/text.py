@@ -23,6 +23,12 @@ def short(number: float, digits: int = 2) -> str:
     return f"{mantissa}e{int(exponent)}"
 
 
+def round_up(value: float) -> float:
+    """To 1, 2 or 5 times a power of ten."""
+    exponent = math.floor(math.log10(value := min(max(value, 1e-300), 1e300)))
+    return next(v for k in (1, 2, 5, 10) if (v := float(f"{k}e{exponent}")) >= value)
+
+
 def subscript(index: tuple[int, ...]) -> str:
     return f"[{', '.join(map(str, index))}]" if index else ""
 
@@ -42,7 +48,7 @@ def format_result(result: Result) -> str:
     for culprit in result.culprits:
         place = f" at {culprit.source}" if culprit.source else ""
         kind = culprit.kind.replace("_", " ")
-        lines.append(f"  culprit  {kind} '{culprit.name}'{place}: {culprit.detail}")
+        lines.append(f"  culprit  {kind} '{culprit.path or culprit.name}'{place}: {culprit.detail}")
     for finding in result.findings[:_MOST_FINDINGS]:
         lines += _format_finding(finding)
     if rest := result.findings[_MOST_FINDINGS:]:

@@ -1,5 +1,8 @@
 """Wraps a right function so that its backward pass makes one chosen mistake."""
 
+import contextlib
+import functools
+
 import numpy as np
 import tensorflow as tf
 
@@ -88,3 +91,40 @@ def dense_stack(depth, width, activation=tf.tanh, gain=1.0, dtype="float32", spo
         return x
 
     return model, weights
+
+
+def steeper(x, factor):
+    """The identity, with its gradient multiplied by `factor`."""
+
+    @tf.custom_gradient
+    def steep(x):
+        return tf.identity(x), lambda dy: tf.convert_to_tensor(dy) * factor
+
+    return steep(x)
+
+
+@contextlib.contextmanager
+def spoiled_layer(layer, factor=1.01):
+    """Makes one layer's backward pass too steep."""
+    call = layer.call
+    layer.call = functools.wraps(call)(lambda *a, **k: steeper(call(*a, **k), factor))
+    try:
+        yield
+    finally:
+        del layer.call
+
+
+@contextlib.contextmanager
+def dropped_weight(weight):
+    """Makes one Keras weight hand on no gradient."""
+    kind = type(weight)
+
+    class Stopped(kind):
+        def __tf_tensor__(self, dtype=None, name=None):
+            return tf.stop_gradient(super().__tf_tensor__(dtype, name))
+
+    weight.__class__ = Stopped
+    try:
+        yield
+    finally:
+        weight.__class__ = kind

@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from gradcheck import clock
 from gradcheck.autodiff.call import Call, Leaf, Program
 from gradcheck.autodiff.nests import to_numpy
+from gradcheck.autodiff.private import with_autograph
+from gradcheck.autodiff.state import assign, copies_of
 from gradcheck.autodiff.tape import AbstractGradientTape
 from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.problem import Array
-
-_NO_KERNEL = re.compile(
-    r"no OpKernel|not find device|kernel.* (for|registered)|list of allowed values|only supports"
-    r"|not (currently |yet )?(support|implement)|unsupported|unimplemented",
-    re.IGNORECASE,
-)
-
-
-def lacks_kernel(error: BaseException) -> bool:
-    """Whether TensorFlow could not run something, as opposed to running it wrongly."""
-    if isinstance(error, tf.errors.UnimplementedError | tf.errors.NotFoundError):
-        return True
-    if isinstance(error, NotImplementedError):
-        return True
-    return isinstance(error, tf.errors.OpError) and bool(_NO_KERNEL.search(error.message))
-
-
-def lacks_rule(error: BaseException) -> bool:
-    return type(error) is LookupError and "gradient" in str(error).lower()
+from gradcheck.numerics.layout import Array
 
 
 def dense(gradient: Any) -> Any:
@@ -88,7 +71,6 @@ class Engine:
     def __init__(self, program: Program, backend: str = "eager", mode: str = "reverse") -> None:
         self.program, self.backend, self.mode = program, backend, mode
         self.wanted: list[int] | None = None
-        self._assigned = {id(leaf.variable) for leaf in program.leaves}
         self._compiled: Callable[..., Any] | None = None
         like = program.outputs if mode == "reverse" else self.point
         self._idle_seeds = [] if backend == "eager" else [np.ones_like(a) for a in like]
@@ -100,13 +82,15 @@ class Engine:
     def load(self, point: Sequence[Array]) -> list[Any]:
         """Restores state, assigns the variables among the leaves, and returns the other leaves."""
         call, tensors = self.program.root, []
+        clock.tick()
         call.evaluations += 1
-        call.state.restore(skip=self._assigned)
+        call.state.restore()
         for leaf, value in zip(self.program.leaves, point, strict=True):
             if leaf.variable is None:
                 tensors.append(tf.constant(value))
-            else:
-                leaf.variable.assign(tf.constant(value), read_value=False)
+            elif value is not leaf.value:
+                for copy in copies_of(leaf.variable):
+                    assign(copy, tf.constant(value))
         return tensors
 
     def values(self, point: Sequence[Array]) -> list[Array]:
@@ -149,53 +133,47 @@ def trace(call: Call, body: Callable[..., Any], inputs: list[Any], jit: bool = F
 
     try:
         return attempt()
-    except tf.errors.OperatorNotAllowedInGraphError:
+    except (TypeError, NotImplementedError):  # a symbolic tensor met `if`, `len`, `range` or so
         original = call.fn
-        call.fn = _with_autograph(original)
+        call.fn = with_autograph(original)
         try:
             return attempt()
         finally:
             call.fn = original
 
 
-def _with_autograph(fn: Any) -> Callable[..., Any]:
-    def converted(*args: Any, **kwargs: Any) -> Any:
-        return tf.function(lambda: fn(*args, **kwargs), autograph=True)()
-
-    return converted
-
-
 class Derivative:
-    """A program's first derivative as a program of its own, for second-order checks.
+    """A program's derivative as a program of its own, for checks of the next order.
 
     The upstream gradient (or tangent) is one more input, so terms in it are checked too.
-    `kinks` flags the entries of each input that have no first derivative: it counts as zero.
+    `kinks` flags the entries of each input that have no derivative: it counts as zero there.
     """
 
     def __init__(
-        self, call: Call, mode: str, backend: str, seed: int, kinks: Sequence[Array] = ()
+        self, program: Program, mode: str, backend: str, seed: int, kinks: Sequence[Array] = ()
     ) -> None:
-        self.root, self._mode, self._backend, self._kinks = call, mode, backend, kinks
-        rng = np.random.default_rng([seed, 2])
-        point, names = [leaf.value for leaf in call.leaves], [leaf.name for leaf in call.leaves]
+        self.inner, self.mode, self._backend, self._kinks = program, mode, backend, kinks
+        self.root, self.order = program.root, getattr(program, "order", 0) + 1
+        rng = np.random.default_rng([seed, 1 + self.order])
+        point, names = [v.value for v in program.leaves], [v.name for v in program.leaves]
         if mode == "reverse":
-            seeds = zip(call.output_names, random_like(call.outputs, rng), strict=True)
+            seeds = zip(program.output_names, random_like(program.outputs, rng), strict=True)
             self.output_names = [f"gradient({name})" for name in names]
         else:
             tangents = [np.asarray(t) for t in self._off_kinks(random_like(point, rng))]
             seeds = zip(names, tangents, strict=True)
-            self.output_names = [f"tangent({name})" for name in call.output_names]
-        role = "upstream" if mode == "reverse" else "tangent"
-        self.leaves = call.leaves + [Leaf(f"{role}({n})", v, None, role) for n, v in seeds]
-        self.outputs = [np.zeros_like(a) for a in (point if mode == "reverse" else call.outputs)]
+            self.output_names = [f"tangent({name})" for name in program.output_names]
+        role = "upstream" if mode == "reverse" else "tangent" + "'" * (self.order - 1)
+        self.leaves = program.leaves + [Leaf(f"{role}({n})", v, None, role) for n, v in seeds]
+        self.outputs = [np.zeros_like(a) for a in (point if mode == "reverse" else program.outputs)]
 
     def __call__(self, sources: Sequence[Any]) -> list[Any]:
-        own, seeds = sources[: len(self.root.leaves)], sources[len(self.root.leaves) :]
-        if self._mode == "forward":
-            found = jvp(self.root, own, self._off_kinks(seeds))[1]
+        own, seeds = sources[: len(self.inner.leaves)], sources[len(self.inner.leaves) :]
+        if self.mode == "forward":
+            found = jvp(self.inner, own, self._off_kinks(seeds))[1]
         else:
             use_tape = self._backend != "graph" or tf.executing_eagerly()
-            found = self._off_kinks(vjp(self.root, own, seeds, use_tape)[1])
+            found = self._off_kinks(vjp(self.inner, own, seeds, use_tape)[1])
         pairs = zip(found, self.outputs, strict=True)
         return [tf.zeros(like.shape, like.dtype) if g is None else g for g, like in pairs]
 

@@ -5,23 +5,27 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Protocol
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff import nests
 from gradcheck.autodiff.discovery import reachable_variables
+from gradcheck.autodiff.draws import Draws
+from gradcheck.autodiff.failures import lacks_rule
+from gradcheck.autodiff.layers import added_losses, is_layer, require_tensorflow_backend
 from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
+from gradcheck.autodiff.trace import functions_opened
 from gradcheck.errors import UsageError, require_callable
-from gradcheck.numerics.problem import Array
+from gradcheck.numerics.layout import Array
 
+LOSS = "added_losses"
 _LIST_HINT = "A model that takes a list is called as check(model, ([a, b],))"
 
 
@@ -71,7 +75,7 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
 
 def argument_names(fn: Any, count: int, keywords: Sequence[str] = ()) -> list[str]:
     """Names for `count` positional arguments. Raises if they cannot fit the signature."""
-    layer = isinstance(fn, keras.Layer)
+    layer = is_layer(fn)
     try:
         signature = inspect.signature(fn.call if layer else fn)
     except (TypeError, ValueError):
@@ -104,11 +108,13 @@ class Call:
                 "gradcheck must be called eagerly: call it outside tf.function, and choose a "
                 "compiled gradient with backend='function', 'graph' or 'xla'"
             )
+        if is_layer(fn) and not isinstance(fn, tf.Module):
+            require_tensorflow_backend()
         self.fn, self.name, self.args = fn, name_of(fn), as_arguments(args)
         self.kwargs = dict(kwargs or {})
         self.names = argument_names(fn, len(self.args), list(self.kwargs))
         flag = dict(zip(self.names, self.args, strict=True)).get("training")
-        if isinstance(fn, keras.Layer) and nests.is_array(flag):
+        if is_layer(fn) and nests.is_array(flag):
             raise UsageError(f"args puts an array in the place of `training`. {_LIST_HINT}")
         self.state, self.evaluations, self.narrowed = State(), 0, False
         self.skipped: list[str] = []
@@ -119,34 +125,41 @@ class Call:
         self.outputs: list[Array] = []
         self._integers: set[str] = set()
         self._candidates: list[Leaf] = []
-        self._templates = {
-            name: nests.map_leaves(functools.partial(self._adopt, name), value, name)
-            for name, value in [*zip(self.names, self.args, strict=True), *self.kwargs.items()]
-        }
+        self.draws: Draws | None = None  # if set, global random numbers repeat in every run
+        self.with_losses, self.notes = True, list[str]()
+        self._tensors: dict[str, tuple[Leaf | None, Any]] = {}  # of each array, by its path
+        self._given = {**dict(zip(self.names, self.args, strict=True)), **self.kwargs}
+        for name, value in self._given.items():
+            for path, leaf in nests.leaves(value, name):
+                self._adopt(name, path, leaf)
 
     @property
     def root(self) -> Call:
         return self
 
-    def _adopt(self, argument: str, path: str, value: Any) -> Any:
-        if nests.is_variable(value):
-            variable = unwrap(value)
-            known = any(leaf.variable is variable for leaf in self._candidates)
-            if not nests.is_differentiable(variable.dtype):
-                self._integers |= {argument, path}
-            elif not known:
-                self._candidates.append(Leaf(path, to_numpy(variable), variable, argument))
-            return value
-        if not nests.is_array(value):
-            if isinstance(value, float | complex):
-                self.skipped.append(path)
-            return value
-        tensor = nests.values_of(value)
+    def _adopt(self, argument: str, path: str, value: Any) -> None:
+        if isinstance(value, float | complex) and not nests.is_array(value):
+            self.skipped.append(path)
+        if not nests.is_array(value) and not nests.is_variable(value):
+            return
+        variable = unwrap(value) if nests.is_variable(value) else None
+        tensor, leaf = nests.values_of(value) if variable is None else variable, None
         if not nests.is_differentiable(tensor.dtype):
             self._integers |= {argument, path}
-            return nests.with_values(value, tensor)
-        self._candidates.append(Leaf(path, to_numpy(tensor), None, argument))
-        return _Slot(self._candidates[-1], value, tensor)
+        elif variable is None or all(c.variable is not variable for c in self._candidates):
+            self._candidates.append(leaf := Leaf(path, to_numpy(tensor), variable, argument))
+        if variable is None:
+            self._tensors[path] = leaf, tensor
+
+    def _watched_run(self) -> tuple[list[tuple[str, Any]], Any, list[Any], Sequence[Any]]:
+        """Named outputs, what `fn` returned, and the variables that it made and that it read."""
+        __tracebackhide__ = True
+        self.evaluations += 1
+        with self.state.watching_creation() as created, tf.GradientTape() as tape:
+            outputs, returned = self.run(())
+        self.state.add(tape.watched_variables())
+        self.state.restore()
+        return outputs, returned, created, tape.watched_variables()
 
     def discover(self, wrt: Any, variables: Any) -> None:
         """Runs `fn` once, to build it and to see which variables it reads."""
@@ -158,21 +171,23 @@ class Call:
         roots = (self.fn, self.args, self.kwargs, declared, as_list(wrt))
         self.state.add(reachable_variables(*roots))
         for _ in range(2):
-            with self.state.watching_creation() as created, tf.GradientTape() as tape:
-                outputs = nests.output_tensors(returned := self.raw(()))
-            self.evaluations += 1
-            self.state.add(tape.watched_variables())
-            self.state.restore()
+            try:
+                outputs, returned, created, watched = self._watched_run()
+            except LookupError as error:  # under a tape, a tf.function builds its gradient at once
+                if not lacks_rule(error):
+                    raise
+                with functions_opened():
+                    outputs, returned, created, watched = self._watched_run()
             if not created:
                 break
             self.state.add(reachable_variables(*roots))  # for the names of the new ones
         self.output_names = [name for name, _ in outputs]
         self.output_accessors = {n: nests.accessor(y) for n, y in nests.leaves(returned, "output")}
         self.outputs = [to_numpy(tensor) for _, tensor in outputs]
-        read = {id(v) for v in (*tape.watched_variables(), *map(unwrap, declared))}
+        read = {id(v) for v in (*watched, *map(unwrap, declared))}
         read -= {id(v) for v in (*created, *(leaf.variable for leaf in self._candidates))}
         own = [unwrap(v) for v in getattr(self.fn, "trainable_variables", ())]
-        in_order = {id(v): v for v in (*own, *tape.watched_variables(), *map(unwrap, declared))}
+        in_order = {id(v): v for v in (*own, *watched, *map(unwrap, declared))}
         for key, variable in in_order.items():
             usable = key in read and key in self.state.variables
             if (
@@ -246,13 +261,13 @@ class Call:
     def filled(self, value: Callable[[Leaf, Any, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with `value(leaf, as given, its tensor)` for each float array."""
 
-        def fill(_: str, item: Any) -> Any:
-            return value(item.leaf, item.like, item.tensor) if isinstance(item, _Slot) else item
+        def fill(path: str, like: Any) -> Any:
+            if path not in self._tensors:
+                return like
+            leaf, tensor = self._tensors[path]
+            return nests.with_values(like, tensor) if leaf is None else value(leaf, like, tensor)
 
-        filled = {
-            name: fill("", t) if isinstance(t, _Slot) else nests.map_leaves(fill, t, "")
-            for name, t in self._templates.items()
-        }
+        filled = {name: nests.map_leaves(fill, given, name) for name, given in self._given.items()}
         return [filled[name] for name in self.names], {name: filled[name] for name in self.kwargs}
 
     def cast_arguments(
@@ -274,10 +289,29 @@ class Call:
         """What `fn` returns. `sources` has an item for each leaf, or none for the user's point."""
         __tracebackhide__ = True
         args, kwargs = self.arguments(dict(zip(self.leaves, sources, strict=False)))
-        return self.fn(*args, **kwargs)
+        with self.draws.held() if self.draws else nullcontext():
+            return self.fn(*args, **kwargs)
+
+    def run(
+        self, sources: Sequence[Any], differentiable: bool = True
+    ) -> tuple[list[tuple[str, Any]], Any]:
+        """The named outputs, followed by the losses that layers add; and what `fn` returned."""
+        __tracebackhide__ = True
+        with added_losses() as losses:
+            returned = self.raw(sources)
+        named = [(f"{LOSS}[{k}]", loss) for k, loss in enumerate(losses) if self.with_losses]
+        return nests.output_tensors(returned, differentiable) + named, returned
 
     def __call__(self, sources: Sequence[Any]) -> list[Any]:
-        return [tensor for _, tensor in nests.output_tensors(self.raw(sources))]
+        __tracebackhide__ = True
+        return [tensor for _, tensor in self.run(sources)[0]]
+
+    def drop_losses(self, why: str) -> None:
+        count = sum(not name.startswith(LOSS) for name in self.output_names)
+        if count < len(self.outputs):
+            self.notes.append(f"not compared, as {why}: the losses that layers add")
+        self.with_losses = False
+        del self.outputs[count:], self.output_names[count:]
 
     @contextmanager
     def counterpart(self, fn: Any, cast: Callable[[Array], Array] | None = None) -> Iterator[Call]:
@@ -301,6 +335,10 @@ class Call:
                 spare = [weight for weight in spare if weight is not match]
                 matched[leaf] = match or leaf
             other.leaves = [matched[leaf] for leaf in self.leaves]
+            if len(other.outputs) != len(self.outputs) or not self.with_losses:
+                for call in (self, other):
+                    call.drop_losses("the reference has other ones")
+            other.draws = self.draws
             shapes = [[output.shape for output in call.outputs] for call in (other, self)]
             if shapes[0] != shapes[1]:
                 raise UsageError(
@@ -324,13 +362,6 @@ class Call:
             "skipped": self.skipped,
             "evaluations": self.evaluations,
         }
-
-
-class _Slot:
-    """Where a leaf goes in an argument. Not a dataclass, which would count as a nest."""
-
-    def __init__(self, leaf: Leaf, like: Any, tensor: Any) -> None:
-        self.leaf, self.like, self.tensor = leaf, like, tensor
 
 
 def _bits(dtype: np.dtype[Any]) -> int:

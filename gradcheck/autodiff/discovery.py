@@ -16,14 +16,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-_FRAMEWORKS = frozenset({"tensorflow", "keras", "numpy", "gradcheck", *sys.stdlib_module_names})
+_FRAMEWORKS = frozenset(
+    {"tensorflow", "keras", "tf_keras", "numpy", "gradcheck", *sys.stdlib_module_names}
+)
 _HOLD_NO_MODELS = frozenset({"_pytest", "pluggy", "hypothesis", "logging", "threading", "unittest"})
-_WRITTEN_AS_A_USER = frozenset({"suites", "fixtures", "audit", "symmetry"})
+_WRITTEN_AS_A_USER = frozenset({"suites", "fixtures", "audit", "structures"})
 _ATOMS = (
     str, bytes, int, float, complex, type(None), np.ndarray, np.generic, tf.Tensor, tf.Operation,
     tf.TensorShape, tf.DType, types.ModuleType, types.FrameType, types.CodeType,
 )  # fmt: skip
 _MOST_OBJECTS = 300_000
+TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
+_STATE = (tf.Variable, keras.Variable, *TABLES)
 
 
 def is_library(module: str | None) -> bool:
@@ -34,19 +38,17 @@ def is_library(module: str | None) -> bool:
 
 
 def reachable_variables(*roots: Any) -> list[Any]:
-    """TensorFlow and Keras variables, in a repeatable order."""
+    """TensorFlow and Keras variables and mutable tables, in a repeatable order."""
     found, seen, pending = [], {}, list(reversed(roots))
     while pending:
         item = pending.pop()
         if id(item) in seen:
             continue
         seen[id(item)] = item  # holding it keeps its id unique
-        if issubclass(type(item), tf.Variable | keras.Variable):
+        if issubclass(type(item), _STATE):
             found.append(item)
         elif len(seen) > _MOST_OBJECTS:
-            return [
-                o for o in gc.get_objects() if issubclass(type(o), tf.Variable | keras.Variable)
-            ]
+            return [o for o in gc.get_objects() if issubclass(type(o), _STATE)]
         else:
             nearby = _neighbours(item)
             pending += [n for n in nearby if not issubclass(type(n), _ATOMS) or _is_variable(n)]

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import re
 import traceback
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import tensorflow as tf
 
-from gradcheck.autodiff.anatomy import inspect_program
-from gradcheck.autodiff.backends import Engine, lacks_kernel, lacks_rule
+from gradcheck.autodiff import failures
+from gradcheck.autodiff.backends import Engine
+from gradcheck.autodiff.backward import BackwardPass
 from gradcheck.autodiff.call import Program
 from gradcheck.autodiff.discovery import is_library
+from gradcheck.autodiff.failures import CANNOT_RUN, OUTSIDE_DOMAIN, UnsupportedError
+from gradcheck.autodiff.inside import Ops
+from gradcheck.autodiff.nests import to_numpy
+from gradcheck.autodiff.proof import Proof, Recording
+from gradcheck.autodiff.replay import Replay
 from gradcheck.errors import first_line
-from gradcheck.numerics.problem import Anatomy, Array, Block, Layout
-
-_ABOUT_SHAPE = re.compile(r"shape|dimension|broadcast|size.incompatible|\brank\b", re.IGNORECASE)
-_ABOUT_DTYPE = re.compile(
-    r"dtype(?!=variant)|expected to be a \w+ tensor|has type \w+", re.IGNORECASE
-)
-
-
-class UnsupportedError(Exception):
-    """TensorFlow has no kernel or rule for what the check needs."""
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import compare, local_scale
+from gradcheck.numerics.directions import Scales
+from gradcheck.numerics.layout import Array, Block, Layout
+from gradcheck.numerics.problem import RealFunction
 
 
 @dataclass(frozen=True)
@@ -36,64 +39,155 @@ class Defect:
 
 
 class FlatProblem:
-    def __init__(self, program: Program, backend: str, mode: str) -> None:
-        self.program, self.forward_mode = program, mode == "forward"
+    guides_itself = True  # whether `guide` is `pull`
+
+    def __init__(self, program: Program, backend: str, mode: str, places: bool = False) -> None:
+        """With `places`, the recording says where each step comes from."""
+        self.program, self.forward_mode, self._places = program, mode == "forward", places
         self.engine = Engine(program, backend, mode)
         self.inputs = Layout((v.name, v.value.shape, v.value.dtype) for v in program.leaves)
         named = zip(program.output_names, program.outputs, strict=True)
         self.outputs = Layout((name, y.shape, y.dtype) for name, y in named)
         self.x = self.inputs.pack(self.engine.point)
+        self.scales = Scales(self.inputs, self.x)
         self.defects: dict[int, Defect] = {}  # by position among the leaves
-        self._anatomy: Anatomy | None = None
+        self._seen: Array | None = None  # the outputs, as autodiff's own run had them
+
+    @cached_property
+    def y(self) -> Array:
+        return self.evaluate(self.x) if self._seen is None else self._seen
+
+    @cached_property
+    def ops(self) -> Ops:
+        return Ops(self.program, self._places)
+
+    @cached_property
+    def eps(self) -> float:
+        return max(self.inputs.eps, self.outputs.eps, self.ops.eps)
+
+    @cached_property
+    def proof(self) -> Proof | None:
+        def agrees(x: Array, moved: Recording) -> bool:
+            return self.engine.backend == "eager" or self._matches(moved, self.evaluate(x))
+
+        recording = self.ops.recording
+        return (
+            self.ops.proof(self.scales, agrees)
+            if recording and self._matches(recording, self.y)
+            else None
+        )
+
+    @cached_property
+    def replay(self) -> Replay | None:
+        if self.proof is None or not self.proof.complete:
+            return None
+        return Replay(self.proof, self.inputs, self.outputs, self.ops.largest_rounding(True))
+
+    @property
+    def replay_is_pinned(self) -> bool:
+        """Whether it passes through the very activations that autodiff saw."""
+        return self.replay is not None and np.array_equal(
+            self._packed(self.replay.recording.outputs), self.y
+        )
+
+    def real_function(self) -> RealFunction:
+        largest = self.ops.largest_rounding(complete=self.replay is not None)
+        costly = self.ops.work + self.inputs.size > limits.COSTLY_WORK
+        return RealFunction(self.evaluate, self.x, self.evaluate(self.x), self.eps, largest, costly)
+
+    def _matches(self, recording: Recording, y: Array) -> bool:
+        rounding = min(limits.OTHER_ARITHMETIC * self.eps, 1 / 4) * local_scale(y)
+        return not compare(self._packed(recording.outputs), y, rounding).disagrees
+
+    def _packed(self, tensors: Sequence[tf.Tensor | Array]) -> Array:
+        if [tuple(t.shape) for t in tensors] != [block.shape for block in self.outputs.blocks]:
+            return np.full(self.outputs.size, np.nan, self.outputs.dtype)
+        return self.outputs.pack([to_numpy(tensor) for tensor in tensors])
+
+    def _point(self, x: Array) -> list[Array]:
+        return self.engine.point if x is self.x else self.inputs.unpack(x)
 
     def evaluate(self, x: Array) -> Array:
         try:
-            values = self.engine.values(self.inputs.unpack(x))
-        except Exception:
-            values = []
-        if [value.shape for value in values] != [block.shape for block in self.outputs.blocks]:
+            return self._packed(self.engine.values(self._point(x)))
+        except OUTSIDE_DOMAIN:
             return np.full(self.outputs.size, np.nan, self.outputs.dtype)
-        return self.outputs.pack(values)
 
-    def pull(self, cotangent: Array, x: Array) -> Array:
-        if self.forward_mode:  # only a guide to good directions
-            engine = Engine(self.program)
-            return self._or_fill(engine, cotangent, x, 0.0)
-        return self._or_fill(self.engine, cotangent, x, np.nan)
+    def pull(self, upstream: Array, x: Array) -> Array:
+        return self._or_nan(self.engine, upstream, x)
 
     def push(self, tangent: Array, x: Array) -> Array:
-        return self._or_fill(self.engine, tangent, x, np.nan)
+        return self._or_nan(self.engine, tangent, x)
 
-    def anatomy(self) -> Anatomy:
-        self._anatomy = self._anatomy or inspect_program(self.program)
-        return self._anatomy
+    def guide(self, upstream: Array) -> Array:
+        return self._or_nan(
+            Engine(self.program) if self.forward_mode else self.engine, upstream, self.x
+        )
 
-    def _or_fill(self, engine: Engine, seed: Array, x: Array, fill: float) -> Array:
+    @property
+    def has_second_opinion(self) -> bool:
+        return self.replay is not None
+
+    def second_opinion(self, upstream: Array) -> Array:
+        assert self.replay is not None
+        try:
+            found = self.replay.gradients([tf.constant(u) for u in self.outputs.unpack(upstream)])
+        except CANNOT_RUN:  # an op has no rule of its own
+            return np.full(self.inputs.size, np.nan, self.inputs.dtype)
+        return _conformed([g if g is None else to_numpy(g) for g in found], self.inputs)
+
+    def _backward_pass(self, upstream: Array, opened: bool = False) -> BackwardPass | None:
+        engine, seeds = (
+            Engine(self.program),
+            [tf.constant(u) for u in self.outputs.unpack(upstream)],
+        )
+        engine.wanted, tensors = self.engine.wanted, engine.load(engine.point)
+        try:
+            if opened and (replay := self.replay):
+                return BackwardPass(lambda: ([], replay.gradients(seeds)))
+            return BackwardPass(lambda: engine.differentiate(tensors, seeds))
+        except CANNOT_RUN:  # only the mode or backend under test can run it
+            return None
+
+    def roundings(self, upstream: Array, opened: bool) -> Iterator[Array]:
+        costly = self.ops.work > limits.COSTLY_WORK
+        count = limits.ROUNDING_RUNS_COSTLY if costly else limits.ROUNDING_RUNS
+        for use_replay in {False, opened and self.replay is not None}:
+            backward = self._backward_pass(upstream, use_replay)
+            for changes in backward.roundings(count) if backward else ():
+                yield _conformed(changes, self.inputs)
+
+    @cached_property
+    def backward_draws(self) -> tuple[bool, bool]:
+        """Whether the backward pass draws random numbers, and whether they are new ones."""
+        ones = np.ones(self.outputs.size, self.outputs.dtype)
+        backward = self._backward_pass(ones) if self.ops.draws_random else None
+        return backward.draws() if backward else (False, False)
+
+    def backward_draws_anew(self) -> bool:
+        return self.backward_draws[1]
+
+    def _or_nan(self, engine: Engine, seed: Array, x: Array) -> Array:
         try:
             return self._derivative(engine, seed, x)
-        except Exception:
-            fill = 0.0 if engine.wanted == [] else fill
+        except CANNOT_RUN:
             layout = self.inputs if engine.mode == "reverse" else self.outputs
-            return np.full(layout.size, fill, layout.dtype)
+            return np.full(layout.size, 0.0 if engine.wanted == [] else np.nan, layout.dtype)
 
     def _derivative(self, engine: Engine, seed: Array, x: Array, first: bool = False) -> Array:
         reverse = engine.mode == "reverse"
         given, wanted = (self.outputs, self.inputs) if reverse else (self.inputs, self.outputs)
-        found = engine.derivatives(self.inputs.unpack(x), given.unpack(seed))[1]
-        arrays = []
-        for position, (block, array) in enumerate(zip(wanted.blocks, found, strict=True)):
-            array, defect = _conform(array, block)
-            if defect and first and reverse:
-                self.defects[position] = defect
-            arrays.append(array)
-        return wanted.pack(arrays)
+        outputs, found = engine.derivatives(self._point(x), given.unpack(seed))
+        if first:
+            self._seen = self._packed(outputs)
+        return _conformed(found, wanted, self.defects if first and reverse else None)
 
     def first_derivative(self, seed: Array) -> Array:
         """One pull or push at the user's point, which also sorts out what cannot run."""
         try:
             return self._derivative(self.engine, seed, self.x, first=True)
-        except Exception as error:
-            uncompilable = self.engine.backend == "xla" and lacks_kernel(error)
+        except CANNOT_RUN as error:
+            uncompilable = self.engine.backend == "xla" and failures.lacks_kernel(error)
             if uncompilable or self.forward_mode or self.program is not self.program.root:
                 raise UnsupportedError(first_line(error)) from error
             compiled, self.engine = self.engine.backend != "eager", Engine(self.program)
@@ -101,7 +195,7 @@ class FlatProblem:
             if self.defects and not self.engine.wanted:  # even the taped forward pass may raise
                 return np.zeros(self.inputs.size, self.inputs.dtype)
             gradient = self._derivative(self.engine, seed, self.x, first=True)
-            if compiled and "between op input and calculated input gradient" in str(error):
+            if compiled and failures.refuses_gradient_shape(error):
                 self.defects = self.defects or {0: Defect("shape", first_line(error))}
             if not self.defects:
                 raise UnsupportedError(first_line(error)) from error
@@ -112,22 +206,28 @@ class FlatProblem:
         self.engine.wanted = [position]
         try:
             self._derivative(self.engine, seed, self.x)
-        except Exception as error:
+        except CANNOT_RUN as error:
             text = first_line(error)
-            if lacks_rule(error):
-                self.defects[position] = Defect("missing", text)
-                return False
-            if lacks_kernel(error):
+            if failures.lacks_kernel(error):
                 raise UnsupportedError(text) from error
-            cause = "shape" if _ABOUT_SHAPE.search(text) else "error"
-            cause = "dtype" if _ABOUT_DTYPE.search(text) else cause
-            self.defects[position] = Defect(
-                cause,
-                f"the backward pass raises {text}",
-                raised_by_library=not _passed_user_code(error),
-            )
+            self.defects[position] = Defect("missing", text)
+            if not failures.lacks_rule(error):
+                self.defects[position] = Defect(
+                    failures.subject_of(text),
+                    f"the backward pass raises {text}",
+                    raised_by_library=not _passed_user_code(error),
+                )
             return False
         return True
+
+
+def _conformed(
+    found: Sequence[Array | None], layout: Layout, defects: dict[int, Defect] | None = None
+) -> Array:
+    mended = [_conform(array, block) for array, block in zip(found, layout.blocks, strict=True)]
+    if defects is not None:
+        defects |= {k: defect for k, (_, defect) in enumerate(mended) if defect}
+    return layout.pack([array for array, _ in mended])
 
 
 def _passed_user_code(error: BaseException) -> bool:

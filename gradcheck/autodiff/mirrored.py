@@ -16,14 +16,16 @@ from gradcheck.autodiff import nests
 from gradcheck.autodiff.backends import Engine, dense
 from gradcheck.autodiff.call import Call
 from gradcheck.autodiff.devices import replica_devices
+from gradcheck.autodiff.failures import CANNOT_RUN
+from gradcheck.autodiff.layers import added_losses, layer_of
 from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.private import copy_layer
+from gradcheck.autodiff.private import copy_layer, keras_mask, set_keras_mask
 from gradcheck.autodiff.runs import or_zeros, state_variables
 from gradcheck.autodiff.state import State, copies_of
 from gradcheck.autodiff.tape import unwrap
-from gradcheck.autodiff.twins import layer_of, with_layer
+from gradcheck.autodiff.twins import with_layer
 from gradcheck.errors import UsageError, require_count
-from gradcheck.numerics.problem import Array
+from gradcheck.numerics.layout import Array
 
 
 @dataclass
@@ -87,7 +89,9 @@ class Batch:
         watched: dict[str, Any] = {}
 
         def deal(path: str, leaf: Any) -> Any:
-            leaf = leaf[span] if path in self.paths else leaf
+            if path in self.paths:
+                mask, leaf = keras_mask(leaf), leaf[span]
+                set_keras_mask(leaf, None if mask is None else mask[span])
             if nests.is_array(leaf):
                 watched[path] = nests.values_of(leaf)
             return leaf
@@ -98,9 +102,10 @@ class Batch:
             watched[a.name] if a.variable is None else stand_ins.get(id(a.variable), a.variable)
             for a in call.leaves
         ]
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, added_losses() as losses:
             tape.watch(sources)
-            outputs = [tf.identity(y) for _, y in nests.output_tensors(fn(*args, **kwargs))]
+            outputs = [y for _, y in nests.output_tensors(fn(*args, **kwargs))]
+            outputs = [tf.identity(y) for y in outputs + losses * call.with_losses]
         # A strategy takes one tensor object on all replicas for a value that needs no reducing.
         seeds = [
             tf.identity(u) if u.shape == y.shape or not u.shape.rank else u[span]
@@ -161,7 +166,7 @@ class Mirror:
         pairs = zip(layer.variables, clone.variables, strict=True)
         stand_ins = {id(unwrap(old)): unwrap(new) for old, new in pairs}
         (args, kwargs), fn = call.arguments({}), with_layer(self.fn, clone)
-        with tf.GradientTape() as tape, contextlib.suppress(Exception):
+        with tf.GradientTape() as tape, contextlib.suppress(*CANNOT_RUN):
             fn(*args, **kwargs)
         if not any(id(variable) in stand_ins for variable in tape.watched_variables()):
             self.fn, self.stand_ins = fn, stand_ins

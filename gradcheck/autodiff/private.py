@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import config, op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import custom_gradient
 from tensorflow.python.util import _pywrap_util_port
 
-from gradcheck.autodiff.nests import to_numpy
+from gradcheck.autodiff.patching import patched
 
 OpListener = Callable[[str, list[Any], dict[str, Any], list[Any]], None]
 NARROW = ("float16", "bfloat16")
@@ -33,49 +38,94 @@ def listening_to_ops(listener: OpListener) -> Iterator[None]:
             named = dict(zip(flat[::2], flat[1::2], strict=True))
             listener(name, list(inputs), named, list(outputs or ()))
 
+    def read(value: Any) -> Any:
+        if isinstance(value, list | tuple) and any(isinstance(v, tf.Variable) for v in value):
+            return [read(item) for item in value]
+        return tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
+
     op_callbacks.add_op_callback(callback)
     try:
-        yield
+        # An op that is handed a variable would read it without a report.
+        with around_ops(lambda run, *call: run(*call[:3], *map(read, call[3:]))):
+            yield
     finally:
         op_callbacks.remove_op_callback(callback)
 
 
+def around_ops(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Routes each eager op through `around(run, context, op_type, name, *arguments)`."""
+    return patched(pywrap_tfe, "TFE_Py_FastPathExecute", around)
+
+
+@functools.cache
 def is_stateful(op_type: str) -> bool:
     """Functions and unknown ops count as stateful."""
     definition = op_def_registry.get(op_type)
     return definition is None or bool(definition.is_stateful)
 
 
-def widened_attributes(op_type: str, attrs: dict[str, Any]) -> dict[str, Any]:
-    """The op's attributes with float32 in place of each 16-bit type."""
+def retyped(op_type: str, attrs: dict[str, Any], types: Mapping[Any, Any]) -> dict[str, Any]:
+    """The op's attributes, with each dtype that `types` lists replaced."""
 
-    def widen(value: Any) -> Any:
+    def retype(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [widen(item) for item in value]
-        return tf.float32.as_datatype_enum if tf.as_dtype(value).name in NARROW else value
+            return [retype(item) for item in value]
+        return types.get(dtype := tf.as_dtype(value), dtype).as_datatype_enum
 
-    typed = {a.name for a in op_def_registry.get(op_type).attr if "type" in a.type}
-    return {k: widen(v) if k in typed and v is not None else v for k, v in attrs.items()}
+    typed = _typed_attributes(op_type)
+    return {k: retype(v) if k in typed and v is not None else v for k, v in attrs.items()}
 
 
-def run_op(op_type: str, inputs: Sequence[Any], attrs: dict[str, Any], outputs: int) -> list[Any]:
-    """Runs a recorded op again, eagerly and visibly to tapes."""
+@functools.cache
+def _typed_attributes(op_type: str) -> frozenset[str]:
+    return frozenset(a.name for a in op_def_registry.get(op_type).attr if "type" in a.type)
+
+
+def op_runner(op_type: str, attrs: dict[str, Any], outputs: int) -> Callable[..., list[Any]]:
+    """Runs a recorded op again on other tensors, eagerly and visibly to tapes and listeners."""
     flat = tuple(item for pair in attrs.items() if pair[1] is not None for item in pair)
-    name, tensors = op_type.encode(), list(inputs)
-    results = execute.quick_execute(name, outputs, tensors, flat, context.context())
-    execute.record_gradient(op_type, tensors, flat, results)
-    return list(results)
+    name = op_type.encode()
+
+    def run(*inputs: Any) -> list[Any]:
+        results: list[Any] = execute.execute(name, outputs, list(inputs), flat, context.context())
+        if execute.must_record_gradient():
+            execute.record_gradient(op_type, list(inputs), flat, results)
+        return results
+
+    return run
 
 
-@contextmanager
-def around_custom_gradients(around: Callable[..., Any]) -> Iterator[None]:
+def around_custom_gradients(around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Routes each eager `tf.custom_gradient` call through `around(run, f, args, kwargs)`."""
-    original = custom_gradient._eager_mode_decorator
-    custom_gradient._eager_mode_decorator = lambda *call: around(original, *call)
-    try:
-        yield
-    finally:
-        custom_gradient._eager_mode_decorator = original
+    return patched(custom_gradient, "_eager_mode_decorator", around)
+
+
+def around_concrete_functions(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Routes each call of a graph through `around(run, function, inputs, captured_inputs)`."""
+    return patched(concrete_function.ConcreteFunction, "_call_flat", around)
+
+
+def with_autograph(fn: Any) -> Callable[..., Any]:
+    """`fn` as `tf.function` would convert it, but without a graph of its own."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    converted: Callable[..., Any] = autograph.tf_convert(fn, enabled)
+    return converted
+
+
+def unused_keys(table: Any) -> list[Any]:
+    """The keys that mark a dense hash table's empty and deleted buckets."""
+    return [
+        tf.convert_to_tensor(k, table.key_dtype) for k in (table._empty_key, table._deleted_key)
+    ]
+
+
+def keras_mask(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_keras_mask(tensor: Any, mask: Any) -> None:
+    if mask is not None:
+        tensor._keras_mask = mask
 
 
 def custom_gradient_body(fn: Any) -> Any:
@@ -164,7 +214,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     known = len(memo)
     try:
         return copy.deepcopy(value, memo)
-    except Exception:
+    except (TypeError, AttributeError, ValueError, RuntimeError, tf.errors.OpError):
         while len(memo) > known:
             memo.popitem()
     # Keras's tracking containers do not survive copying, though their contents do.
@@ -177,7 +227,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
 
 
 def _copy_variable(variable: Any, widen: bool) -> Any:
-    value = to_numpy(variable.value)
+    value = variable.value.numpy()
     dtype = "float32" if widen and variable.dtype in NARROW else variable.dtype
     twin = keras.Variable(
         lambda shape, dtype: tf.constant(value.astype(tf.as_dtype(dtype).as_numpy_dtype)),

@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff import private
-from gradcheck.autodiff.anatomy import is_random_op
 from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.steps import Step
-from gradcheck.numerics.problem import Array, epsilon, peak
+from gradcheck.autodiff.op_kinds import is_random
+from gradcheck.autodiff.trace import Step
+from gradcheck.numerics.layout import Array, epsilon, peak
 
 # (step, position among its outputs, its float32 result) -> what later steps should see
-Spoiler = Callable[[Step, int, Array], Array]
+Alteration = Callable[[Step, int, Array], Array]
 
 _SUMMING = (
     "Sum", "Mean", "Prod", "MatMul", "Conv", "BiasAddGrad", "Einsum", "Cum", "AddN", "Pool",
@@ -39,8 +39,7 @@ def _recorded(step: Step, position: int) -> Array:
 
 
 def _run_wide(step: Step, inputs: Sequence[Any]) -> list[Any]:
-    attrs = private.widened_attributes(step.name, step.attrs)
-    return private.run_op(step.name, inputs, attrs, len(step.outputs))
+    return step.retyped({tf.float16: tf.float32, tf.bfloat16: tf.float32})(*inputs)
 
 
 def _sums(step: Step) -> bool:
@@ -68,12 +67,12 @@ class NarrowRun:
 
     @property
     def draws_random(self) -> bool:
-        return any(is_random_op(step.name) for step in self._steps)
+        return any(is_random(step.name) for step in self._steps)
 
     @property
     def draws_narrow_random(self) -> bool:
         """Such numbers differ from those that the same seed gives in float32."""
-        draws = (step for step in self._steps if is_random_op(step.name))
+        draws = (step for step in self._steps if is_random(step.name))
         return any(_is_narrow(tensor) for step in draws for tensor in step.outputs)
 
     def absorbed_terms(self) -> int:
@@ -97,7 +96,7 @@ class NarrowRun:
         )
 
     def replay(
-        self, spoil: Spoiler | None = None, given: dict[int, Any] | None = None
+        self, alter: Alteration | None = None, given: dict[int, Any] | None = None
     ) -> list[Array | None]:
         """The results in float32. None where there is none, or its shape changed."""
         values = dict(given or {})
@@ -111,8 +110,8 @@ class NarrowRun:
             except tf.errors.OpError:  # no float32 form: later steps see what was recorded
                 continue
             for position, (old, new) in enumerate(zip(step.outputs, outputs, strict=True)):
-                if spoil and _is_narrow(old) and new.shape == old.shape:
-                    new = tf.constant(spoil(step, position, np.asarray(new)), tf.float32)
+                if alter and _is_narrow(old) and new.shape == old.shape:
+                    new = tf.constant(alter(step, position, np.asarray(new)), tf.float32)
                 values[id(old)] = new
         found = [t if t is None else values.get(id(t), t) for t in self._results]
         return [
@@ -123,17 +122,17 @@ class NarrowRun:
     def rounded(self, rng: np.random.Generator | None = None) -> list[Array | None]:
         """With each result rounded, but free of overflow, underflow and stalled sums."""
 
-        def spoil(step: Step, position: int, values: Array) -> Array:
+        def alter(step: Step, position: int, values: Array) -> Array:
             if _sums(step):
                 values = values + self._summation_error(step, position)
             return _round(values, step.outputs[position].dtype.name, rng)
 
-        return self.replay(spoil)
+        return self.replay(alter)
 
     def with_only(self, cause: str) -> list[Array | None]:
         """With the recorded values only where they overflowed, underflowed or stalled."""
 
-        def spoil(step: Step, position: int, values: Array) -> Array:
+        def alter(step: Step, position: int, values: Array) -> Array:
             recorded = _recorded(step, position)
             if cause == "overflow":
                 hit = np.isinf(recorded) | (np.isnan(recorded) & _sums(step))
@@ -145,7 +144,7 @@ class NarrowRun:
                 hit = (np.abs(recorded) < np.abs(values)) & (recorded * values > 0) & adds
             return np.where(hit, recorded, values)
 
-        return self.replay(spoil)
+        return self.replay(alter)
 
 
 def _summation_error(step: Step, position: int) -> Array | float:

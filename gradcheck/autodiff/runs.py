@@ -12,7 +12,7 @@ from gradcheck.autodiff import nests
 from gradcheck.autodiff.backends import Engine, sources_of, vjp
 from gradcheck.autodiff.call import Call, Leaf
 from gradcheck.autodiff.nests import to_numpy
-from gradcheck.numerics.problem import Array
+from gradcheck.numerics.layout import Array
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Runner(Engine):
         everything: list[tuple[str, Any]] = []
 
         def forward(sources: Sequence[Any]) -> list[Any]:
-            everything[:] = nests.output_tensors(self.call.raw(sources), differentiable=False)
+            everything[:] = self.call.run(sources, differentiable=False)[0]
             return [tensor for _, tensor in everything if nests.is_differentiable(tensor.dtype)]
 
         sources = sources_of(self.call.leaves, tensors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradcheck.autodiff.discovery import TABLES
+from gradcheck.autodiff.layers import require_tensorflow_backend
 from gradcheck.autodiff.nests import to_numpy
+from gradcheck.autodiff.private import unused_keys
 from gradcheck.autodiff.tape import unwrap
 
 
@@ -20,17 +23,37 @@ def copies_of(variable: Any) -> tuple[Any, ...]:
     return tuple(variable.values) if distributed else (variable,)
 
 
+def assign(variable: Any, value: Any) -> None:
+    """Without `Variable.assign`'s checks, which cost ten times the op."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+
+def _contents(table: Any) -> tuple[Any, Any]:
+    """A dense table exports its empty and deleted buckets too."""
+    keys, values = table.export()
+    if not isinstance(table, tf.lookup.experimental.DenseHashTable):
+        return keys, values
+    markers = unused_keys(table)
+    used = ~tf.reduce_any([tf.reduce_all(keys == marker, axis=1) for marker in markers], axis=0)
+    keys = tf.reshape(keys[used], [-1, *markers[0].shape])
+    return keys, table.lookup(keys)
+
+
 class State:
-    """TensorFlow variables with the values they had when they were added."""
+    """TensorFlow variables and mutable tables, with the values they had when they were added."""
 
     def __init__(self) -> None:
         self.variables: dict[int, Any] = {}
         self._saved: dict[int, list[tuple[Any, Any]]] = {}
         self._wrappers: dict[int, Any] = {}
+        self._tables: dict[int, tuple[Any, Any]] = {}
 
     def add(self, variables: Iterable[Any]) -> None:
         for given in variables:
+            if isinstance(given, TABLES) and id(given) not in self._tables:
+                self._tables[id(given)] = given, _contents(given)
             if isinstance(given, keras.Variable):
+                require_tensorflow_backend()
                 self._wrappers |= {id(v): given for v in (given.value, *copies_of(given.value))}
             variable = unwrap(given)
             if not isinstance(variable, tf.Variable) or id(variable) in self.variables:
@@ -53,14 +76,19 @@ class State:
         with tf.variable_creator_scope(creator):
             yield created
 
-    def restore(self, skip: Collection[int] = ()) -> None:
-        for key, copies in self._saved.items():
-            if key not in skip:
-                for copy, value in copies:
-                    copy.assign(value, read_value=False)
+    def restore(self) -> None:
+        for copies in self._saved.values():
+            for copy, value in copies:
+                assign(copy, value)
+        for table, contents in self._tables.values():
+            table.remove(_contents(table)[0])
+            table.insert(*contents)
+
+    def saved_tensor(self, variable: Any) -> Any:
+        return self._saved[id(variable)][0][1]
 
     def saved_value(self, variable: Any) -> np.ndarray[Any, Any]:
-        return to_numpy(self._saved[id(variable)][0][1])
+        return to_numpy(self.saved_tensor(variable))
 
     def name(self, variable: Any) -> str:
         wrapper = self._wrappers.get(id(variable))

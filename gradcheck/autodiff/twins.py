@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff.backends import Engine, sources_of
 from gradcheck.autodiff.call import Call
+from gradcheck.autodiff.failures import CANNOT_RUN
+from gradcheck.autodiff.layers import layer_of
 from gradcheck.autodiff.private import NARROW, copy_layer, sublayers
-from gradcheck.autodiff.steps import recording
+from gradcheck.autodiff.trace import operations, recording
 from gradcheck.errors import first_line
-from gradcheck.numerics.problem import Array
+from gradcheck.numerics.layout import Array
 
 _REMEDY = "pass a float32 version of the function as `reference`"
 
@@ -29,14 +30,6 @@ class NoTwinError(Exception):
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     kind: type[np.generic] = tf.as_dtype(dtype).as_numpy_dtype
     return np.dtype(kind)
-
-
-def layer_of(fn: Any) -> Any:
-    """The layer that `fn` is, or is a method or partial application of; else None."""
-    if isinstance(fn, functools.partial):
-        return layer_of(fn.func)
-    owner = getattr(fn, "__self__", fn)
-    return owner if isinstance(owner, keras.Layer) else None
 
 
 def with_layer(fn: Any, layer: Any) -> Any:
@@ -60,7 +53,7 @@ def computes_in(call: Call) -> set[str]:
     sources = sources_of(call.leaves, engine.load(engine.point))
     with recording() as steps:
         tensors = call(sources)
-    for step in steps:
+    for step in operations(steps):
         tensors += [*step.outputs, *(() if step.name == "Cast" else step.inputs)]
     return {tensor.dtype.name for tensor in tensors} & set(NARROW)
 
@@ -84,7 +77,7 @@ def widened(call: Call, reference: Any = None) -> Iterator[Call]:
             fn = call.fn if layer is None else with_layer(call.fn, copy_layer(layer, widen=True))
             twin = stack.enter_context(call.counterpart(fn, to_float32))
             still_narrow = computes_in(twin)
-        except Exception as error:
+        except CANNOT_RUN as error:
             why = first_line(error, 160)
             raise NoTwinError(f"fn cannot run in float32 ({why}): {_REMEDY}") from error
         if still_narrow:

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from gradcheck.autodiff import nests, private
-from gradcheck.autodiff.backends import Engine, dense, random_like, sources_of
+from gradcheck import clock
+from gradcheck.autodiff import op_kinds, private
+from gradcheck.autodiff.attribution import Attribution, Sweep
 from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.discovery import is_library
-from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.steps import Step, flatten, recording, replay, source_of
+from gradcheck.autodiff.draws import Draws
+from gradcheck.autodiff.failures import CANNOT_RUN
+from gradcheck.autodiff.flat import FlatProblem
+from gradcheck.autodiff.layers import is_layer
+from gradcheck.autodiff.proof import Proof
+from gradcheck.autodiff.trace import Kind, Step, source_of
 from gradcheck.checks.gradients import check
-from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK
-from gradcheck.errors import UsageError
-from gradcheck.numerics.agreement import widen
-from gradcheck.numerics.problem import peak
+from gradcheck.checks.verdicts import not_finite_on_kink
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import power_of_two, signed_weights
+from gradcheck.numerics.layout import Array, norm
 from gradcheck.recording import recorded
 from gradcheck.result import Culprit, Result, Verdict, amended
+
+_MOST_LAYERS = 600  # in the picture of a model by depth
+_SEALED = {
+    Kind.GRAPH: "it is a concrete function",
+    Kind.CUSTOM_GRADIENT: "its body leaves TensorFlow",
+    Kind.OP: "it is a compiled op",
+}
 
 
 @recorded
@@ -37,215 +47,247 @@ def blame(
 ) -> Result:
     """`check`, with `culprits`: the innermost layers, custom gradients or ops at fault.
 
-    It takes the options of `check`. Each part is checked alone on the values that it received,
-    so a part that is merely upstream of a fault is not named.
+    It takes the options of `check`. A part is named only if the disagreement arises in it, and it
+    then fails a check of its own on the values that it received.
     """
     __tracebackhide__ = True
     result = check(fn, args, kwargs=kwargs, wrt=wrt, variables=variables, **options)
-    not_finite = any(finding.cause == "non_finite" for finding in result.findings)
-    not_finite |= NOT_FINITE_ON_KINK in (result.reason or "")
-    if result.verdict != Verdict.FAIL and not not_finite:
-        return amended(result, check="blame")
-    local = {key: value for key, value in options.items() if key in ("order", "modes", "seed")}
-    with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
-        culprits = _Inquiry(call, local, options.get("backend", "eager")).culprits(not_finite)
+    result = amended(result, check="blame")
+    if result.verdict != Verdict.FAIL and not not_finite_on_kink(result):
+        return result
+    try:
+        with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
+            call.draws = Draws()
+            return _with_culprits(result, call, options)
+    except clock.OutOfTime:
+        return amended(result, notes=[*result.notes, "time ran out before a culprit was found"])
+
+
+def _with_culprits(result: Result, call: Call, options: dict[str, Any]) -> Result:
+    clock.doing("looking for the culprit")
+    problem, culprits, details = FlatProblem(call, "eager", "reverse", places=True), [], {}
+    unopened = ["the function could not be recorded, so its parts could not be opened"]
+    if (proof := problem.proof) is not None:
+        try:
+            inquest = _Inquest(problem, proof, result, options)
+            culprits, unopened = inquest.culprits(), inquest.unopened()
+            details = {"by_depth": inquest.by_depth()}
+        except CANNOT_RUN:  # its steps do not run alone
+            pass
+        if not culprits and proof.leak is not None and result.findings:
+            culprits = [
+                _culprit(call, proof.leak, result.findings[0].cause, _leak_text(proof.leak))
+            ]
     if not culprits and result.findings:
-        layer = isinstance(fn, keras.Layer)
-        name, kind = (fn.name, "layer") if layer else (call.name, "function")
-        detail = "the whole is wrong, though no part of it is wrong alone"
-        culprits = [Culprit(name, source_of(fn), kind, result.findings[0].cause, detail)]
-    evaluations = result.evaluations + call.evaluations
-    return amended(result, check="blame", culprits=culprits, evaluations=evaluations)
+        name, kind = (call.fn.name, "layer") if is_layer(call.fn) else (call.name, "function")
+        why = unopened[0] if unopened else "each of its steps is right where it stands"
+        cause = result.findings[0].cause
+        culprits = [Culprit(name, source_of(call.fn), kind, cause, f"the whole is wrong: {why}")]
+    return amended(
+        result,
+        culprits=culprits,
+        evaluations=result.evaluations + call.evaluations,
+        details={**result.details, **details},
+    )
 
 
-def _floats(tensors: Sequence[Any]) -> list[Any]:
-    return [tensor for tensor in tensors if nests.is_differentiable(tensor.dtype)]
+def _leak_text(step: Step) -> str:
+    if step.kind != Kind.OP or not step.repeatable and step.inputs:
+        return f"it could not be opened, as {_SEALED[step.kind]}"
+    return (
+        "it takes a value that left TensorFlow, through NumPy, Python or a variable, "
+        "so no gradient goes back; the part that computed it could not be opened"
+    )
 
 
-def _finite(tensors: Sequence[Any]) -> bool:
-    return all(t is None or np.isfinite(widen(to_numpy(dense(t)))).all() for t in tensors)
+class _Inquest:
+    def __init__(
+        self, problem: FlatProblem, proof: Proof, result: Result, options: dict[str, Any]
+    ) -> None:
+        self.problem, self.proof, self.call = problem, proof, problem.program.root
+        self.options = {k: v for k, v in options.items() if k in ("rtol", "atol", "seed")}
+        self.setting = {k: v for k, v in options.items() if k in ("order", "modes", "backend")}
+        self.reference = options.get("reference")
+        rng = np.random.default_rng(options.get("seed", 0))
+        # The upstream gradient has the size and sign that showed the fault.
+        size = result.findings[0].upstream if result.findings else 1.0
+        weights = signed_weights(rng, problem.outputs.size)
+        self.upstream = problem.outputs.rounded(
+            (weights if weights.size > 1 else abs(weights)) * size
+        )
+        self.attribution = Attribution(problem, proof, self._directions(rng))
+        self.first = self.attribution.sweep(self.upstream)
+        self.found: dict[Step, Culprit] = {}
 
+    def _directions(self, rng: np.random.Generator) -> list[Array]:
+        """Two random ones, in which the tensors have like shares as far as float64 allows."""
+        scales, gradient = (
+            self.problem.scales,
+            np.nan_to_num(self.problem.guide(self.upstream), posinf=0.0, neginf=0.0),
+        )
+        strengths = {b: norm(gradient[b.span] * s.units()) for b, s in scales.of.items()}
+        least = max(strengths.values()) / limits.GROUP_SPREAD_64**0.5
+        factors = {b: power_of_two(least / s) if s > least else 1.0 for b, s in strengths.items()}
+        return [
+            scales.along((b, scales.random(rng, b), f) for b, f in factors.items()).vector
+            for _ in range(2)
+        ]
 
-class _Inquiry:
-    def __init__(self, call: Call, options: dict[str, Any], backend: str) -> None:
-        self.call, self.options, self.backend = call, options, backend
-        self.rng = np.random.default_rng(options.get("seed", 0))
-        engine = Engine(call)
-        self.arguments = engine.load(engine.point)
-        sources = sources_of(call.leaves, self.arguments)
-        with tf.GradientTape(persistent=True) as self.tape, recording(structure=True) as steps:
-            self.tape.watch(sources)
-            self.outputs = call(sources)
-        call.state.restore()
-        # The model itself says nothing about where inside it the fault is.
-        whole = len(steps) == 1 and steps[0].owner is call.fn
-        self.tree = steps[0].children if whole else steps
-        self.flat = flatten(steps)
-        self.weights = [leaf for leaf in call.leaves if leaf.variable is not None]
-        self.origins = {id(tensor): tensor for tensor in self.arguments}
-        self.varying = set(self.origins)
-        self.used = {id(t) for t in (*self.outputs, *(t for s in self.flat for t in s.inputs))}
-        self._mark_varying()
+    def culprits(self) -> list[Culprit]:
+        sweep, tried = self.first, set[Step]()
+        while suspects := [step for step in self._suspects(sweep) if step not in tried]:
+            tried.update(suspects)
+            verdicts: dict[Any, Culprit | None] = {}
+            for step in suspects:  # a step in a loop is judged once
+                key = (step.layers[-1:], step.name, step.source, not step.layers and step)
+                if verdicts.get(key) is None:
+                    verdicts[key] = self._judge(step, sweep)
+                self.found |= {step: culprit} if (culprit := verdicts[key]) else {}
+            # Behind a step that hands nothing on, other faults show only once it is mended.
+            if all(c.cause in ("scale", "sign") for c in self.found.values()):
+                break
+            sweep = self.attribution.sweep(self.upstream, self.found)
+        if self.reference is not None:
+            self._spare_what_the_reference_shares()
+        if not self.found and self.setting:
+            self._judge_each_in_the_setting()
+        in_order = (step for step in self.proof.steps if step in self.found)
+        distinct = {(*map(id, s.layers[-1:]), self.found[s]): self.found[s] for s in in_order}
+        return list(distinct.values())
 
-    def _mark_varying(self) -> None:
-        """Finds the tensors that depend on what is differentiated by."""
-        produced = {id(t) for step in self.flat if step.repeatable for t in step.outputs}
-        for step in self.flat:
-            for tensor in _floats(step.inputs):
-                # Reading a variable leaves no step, so a read is known by its value.
-                if id(tensor) not in produced and any(
-                    tensor.shape == w.value.shape and np.array_equal(tensor, w.value)
-                    for w in self.weights
-                ):
-                    self.origins[id(tensor)] = tensor
-                    self.varying.add(id(tensor))
-            reads = step.kind == "custom_gradient" and self.weights
-            if reads or any(id(tensor) in self.varying for tensor in step.inputs):
-                lists = [t for t in step.outputs if t.dtype == tf.variant]
-                self.varying |= {id(t) for t in (*_floats(step.outputs), *lists)}
+    def _suspects(self, sweep: Sweep) -> list[Step]:
+        """The steps whose jump is neither small nor changed by another rounding."""
+        mended = () if sweep is self.first else self.found
+        again = self.attribution.sweep(self.upstream * limits.OTHER_ROUNDING, mended).jumps
+        eps, suspects = self.problem.eps, []
+        largest = np.max([abs(jump.size) for jump in sweep.jumps.values()], axis=0, initial=0.0)
+        flow = np.max([jump.scale for jump in sweep.jumps.values()], axis=0, initial=0.0)
+        for step in (step for step in self.proof.steps if step in sweep.jumps and step in again):
+            jump, other = sweep.jumps[step], again[step].size / limits.OTHER_ROUNDING
+            least = limits.SUSPICION * limits.allowance(eps) * jump.scale
+            least += limits.DECISIVE * np.minimum(abs(jump.size - other), eps**0.5 * flow)
+            if step.name in op_kinds.STOP_GRADIENTS:  # it has no products before it to go by
+                least += limits.ROUGH * largest + limits.places_of_a_run(eps) * flow
+            if jump.not_finite or jump.unusable or (abs(jump.size) > least).any():
+                suspects.append(step)
+        return suspects
 
-    def culprits(self, not_finite: bool) -> list[Culprit]:
-        found = self._search(self.tree, None)
-        if not_finite:
-            found += self._first_non_finite()
-        return list({(c.name, c.source): c for c in reversed(found)}.values())[::-1]
+    def _judge(self, step: Step, sweep: Sweep) -> Culprit | None:
+        if sweep.jumps[step].not_finite:
+            return _culprit(
+                self.call, step, "non_finite", "the gradient first stops being finite here"
+            )
+        result = self._check_alone(step)
+        if result is not None and result.verdict == Verdict.FAIL:
+            return self._from_result(step, result)
+        if self.attribution.captured_by(step)[1]:
+            why = "it uses a tensor that is not among its arguments, which so gets no gradient"
+            return _culprit(self.call, step, "missing", why)
+        return None
 
-    def _search(self, steps: Sequence[Step], layer: Step | None) -> list[Culprit]:
-        found = []
-        for step in steps:
-            if not step.repeatable or not _floats(step.outputs):
-                continue
-            result = self._check(step)
-            if step.kind == "layer" and not result:
-                inside = self._search(step.children, step)
-                found += inside
-                if inside:
-                    continue
-            if result is None or result.verdict != Verdict.FAIL:
-                continue
-            if self._matters(step) and not self._right_where_reachable(step):
-                finding = result.findings[0]
-                why = finding.explanation or "autodiff disagrees with finite differences"
-                found.append(_culprit(step, layer, finding.cause, why))
-        return found
+    def _from_result(self, step: Step, result: Result) -> Culprit:
+        finding = result.findings[0]
+        why = finding.explanation or "autodiff disagrees with finite differences"
+        if rtol := result.details.get("suggested_rtol"):
+            why += f"; alone it passes with rtol={rtol:g}"
+        if _is_sealed(step):
+            why += f" (it could not be opened, as {_SEALED[step.kind]})"
+        return _culprit(self.call, step, finding.cause, why)
 
-    def _moving(self, step: Step) -> list[int]:
-        floats = {id(tensor) for tensor in _floats(step.inputs)} & self.varying
-        return [k for k, tensor in enumerate(step.inputs) if id(tensor) in floats]
+    def _check_alone(self, step: Step, **setting: Any) -> Result | None:
+        """The step on the values that it received. None if it cannot run alone."""
+        tensors, used = self.attribution.inputs_of(step), self._used
+        variables = list(self.attribution.captured_by(step)[0].values())
 
-    def _check(self, step: Step) -> Result | None:
-        """The step alone, by the inputs and weights that vary. None if there are none."""
-        moving = self._moving(step)
-        if not moving and step.kind == "op":
-            return None
-
-        def alone(*tensors: Any) -> list[Any]:
-            given = dict(zip(moving, tensors, strict=True))
-            outputs = step.run(*(given.get(k, t) for k, t in enumerate(step.inputs)))
+        def alone(*moved: Any) -> list[Any]:
+            given = dict(zip(map(id, tensors), moved, strict=True))
+            outputs = step.run(*(given.get(id(tensor), tensor) for tensor in step.inputs))
             # Some ops return scratch space beside their results.
-            used = self.used
             return [new for old, new in zip(step.outputs, outputs, strict=True) if id(old) in used]
 
-        args = [step.inputs[k] for k in moving]
-        backend = "eager" if step.kind == "op" else self.backend
+        wrt, state = [*range(len(tensors)), *variables], list(self.call.state.variables.values())
         try:
-            with bind(alone, args) as call:
-                wanted = {id(weight.variable) for weight in self.weights}
-                weights = [w.variable for w in call.weights if id(w.variable) in wanted]
-            small = sum(leaf.value.size for leaf in call.leaves) <= 32
-            wrt = [*range(len(args)), *weights]
-            exhaustive = None if small or step.kind == "custom_gradient" else False
             return check(
-                alone, args, wrt=wrt, backend=backend, exhaustive=exhaustive, **self.options
+                alone,
+                tensors,
+                wrt=wrt,
+                variables=state * (step.kind != Kind.OP),
+                **self.options,
+                **setting,
             )
-        except (UsageError, tf.errors.OpError):
+        except CANNOT_RUN:
             return None
 
-    def _matters(self, step: Step) -> bool:
-        """Whether the model's output has a slope in this step's output.
+    @property
+    def _used(self) -> set[int]:
+        inputs = (tensor for step in self.proof.steps for tensor in step.inputs)
+        return set(map(id, (*inputs, *self.proof.recording.outputs)))
 
-        It has none in the maximum that a softmax subtracts, so stopping that gradient is right.
-        """
-        results = _floats(step.outputs)
-        inner = flatten([step])
-        later = self.flat[self.flat.index(inner[-1]) + 1 :] if inner else self.flat
+    def _spare_what_the_reference_shares(self) -> None:
+        """A surrogate gradient is deliberate if the whole is nearer the reference with it."""
+        with self.call.counterpart(self.reference) as other:
+            expected = FlatProblem(other, "eager", "reverse").guide(self.upstream)
 
-        def rest(*tensors: Any) -> list[Any]:
-            values = replay(
-                later, {id(old): new for old, new in zip(results, tensors, strict=True)}
-            )
-            return [tf.stop_gradient(values.get(id(output), output)) for output in self.outputs]
+        def distance(mended: set[Step]) -> float:
+            return norm(self.attribution.sweep(self.upstream, mended).gradient - expected)
 
-        try:
-            verdict = check(rest, results, exhaustive=False)
-        except Exception:
-            return True
-        return verdict.verdict == Verdict.FAIL or (not verdict and step.name != "StopGradient")
+        every = set(self.found)
+        groups = {c: {s for s in every if self.found[s] == c} for c in self.found.values()}
+        for steps in groups.values():
+            if distance(every - steps) < distance(every):
+                self.found = {s: c for s, c in self.found.items() if s not in steps}
 
-    def _right_where_reachable(self, step: Step) -> bool:
-        """Whether an op is right along the directions that its input can take here.
+    def _judge_each_in_the_setting(self) -> None:
+        """For a fault of a higher order, of forward mode or of a backend, which no sweep shows."""
+        kinds = {(s.layers[-1:], s.name, s.source): s for s in reversed(self.proof.steps)}
+        for step in (s for s in kinds.values() if s.name not in op_kinds.EXACT or s.children):
+            result = self._check_alone(step, **self.setting)
+            if result is not None and result.verdict == Verdict.FAIL and self._check_alone(step):
+                self.found[step] = self._from_result(step, result)
 
-        Cholesky's gradient holds for symmetric changes only, and that is all it ever sees.
-        """
-        if step.kind != "op":
-            return False
-        earlier, moving = self.flat[: self.flat.index(step)], self._moving(step)
+    def unopened(self) -> list[str]:
+        sealed = (step for step in self.proof.steps if _is_sealed(step))
+        texts = [f"'{s.name}' could not be opened, as {_SEALED[s.kind]}" for s in sealed]
+        return texts + ["Python control flow hides some of its steps"] * (not self.proof.same_path)
 
-        def nearby() -> dict[int, Any]:
-            changed = {}
-            for key, tensor in self.origins.items():
-                value = to_numpy(tensor)
-                shift = random_like([value], self.rng)[0] * ((peak(widen(value)) or 1.0) / 64)
-                changed[key] = tf.constant(np.asarray(value + shift).astype(value.dtype))
-            return replay(earlier, changed)
-
-        def along(amounts: Any) -> list[Any]:
-            inputs = list(step.inputs)
-            for k in moving:
-                for number, values in enumerate(points):
-                    change = values.get(id(step.inputs[k]), step.inputs[k]) - step.inputs[k]
-                    inputs[k] += tf.cast(amounts[number], change.dtype) * change
-            return step.run(*inputs)
-
-        with contextlib.suppress(Exception):
-            points = [nearby() for _ in range(3)]
-            result = check(along, np.zeros(3), **self.options)
-            return bool(result) and not result.zero
-        return False
-
-    def _first_non_finite(self) -> list[Culprit]:
-        """The steps that receive a finite gradient and hand on one that is not."""
-        steps = [s for s in self.flat if s.repeatable and self._moving(s) and _floats(s.outputs)]
-        seeds = [tf.constant(u) for u in random_like(self.call.outputs, self.rng)]
-        received = self.tape.gradient(self.outputs, [_floats(s.outputs) for s in steps], seeds)
-        layers, found = _enclosing_layers(self.tree, None), []
-        for step, upstream in zip(steps, received, strict=True):
-            if not _finite(upstream) or all(u is None for u in upstream):
-                continue
-            sources = [step.inputs[k] for k in self._moving(step)]
-            with tf.GradientTape() as tape:
-                tape.watch(sources)
-                outputs = _floats(step.run(*step.inputs))
-            live = [(y, dense(u)) for y, u in zip(outputs, upstream, strict=True) if u is not None]
-            if not _finite(tape.gradient([y for y, _ in live], sources, [u for _, u in live])):
-                why = "the gradient first stops being finite here"
-                found.append(_culprit(step, layers[step], "non_finite", why))
-        return found
+    def by_depth(self) -> list[dict[str, Any]]:
+        """For each layer from the first, the disagreement that has built up on the way back to it."""
+        rows: list[dict[str, Any]] = []
+        total = np.zeros(2)
+        flow = np.max([jump.scale for jump in self.first.jumps.values()], axis=0, initial=0.0)
+        for step in reversed(self.proof.steps):
+            name = _path(self.call, step) or step.name
+            if not rows or rows[-1]["name"] != name:
+                rows.append({"name": name, "culprit": False})
+            total += self.first.jumps[step].size if step in self.first.jumps else 0
+            rows[-1]["error"] = float(np.nan_to_num(abs(total) / flow).max())
+            rows[-1]["culprit"] |= step in self.found
+        stride = len(rows) // _MOST_LAYERS + 1
+        return [row for k, row in enumerate(reversed(rows)) if row["culprit"] or not k % stride]
 
 
-def _enclosing_layers(steps: Sequence[Step], layer: Step | None) -> dict[Step, Step | None]:
-    found: dict[Step, Step | None] = {}
-    for step in steps:
-        found |= _enclosing_layers(step.children, step) if step.kind == "layer" else {step: layer}
-    return found
+def _is_sealed(step: Step) -> bool:
+    return (
+        not op_kinds.is_built_in(step.name)
+        if step.kind == Kind.OP
+        else not step.children or step.kind == Kind.GRAPH
+    )
 
 
-def _culprit(step: Step, layer: Step | None, cause: str, why: str) -> Culprit:
-    """A fault inside a layer goes by the layer's name, which tells its instances apart."""
-    source, rule = step.source, private.registered_gradients().get(step.name)
-    if step.kind == "op" and rule is not None and not is_library(rule.__module__):
+def _path(call: Call, step: Step) -> str:
+    """Empty if no layer but the model itself was running, which says nothing about where."""
+    inner = step.layers and step.layers[-1] is not call.fn
+    return "/".join(layer.name for layer in step.layers) if inner else ""
+
+
+def _culprit(call: Call, step: Step, cause: str, why: str) -> Culprit:
+    """A fault inside a layer goes by the layer, which tells its instances apart."""
+    rule = private.registered_gradients().get(step.name) if step.kind == Kind.OP else None
+    if rule is not None and not is_library(rule.__module__):
         why += f" (its gradient is registered at {source_of(rule)})"
-    if layer is None or step.kind == "layer":
-        return Culprit(step.name, source, step.kind, cause, why)
-    part = f"{step.kind.replace('_', ' ')} '{step.name}'"
-    return Culprit(layer.name, source or layer.source, "layer", cause, f"in {part}, {why}")
+    culprit = Culprit(step.name, step.source, str(step.kind), cause, why)
+    if not (path := _path(call, step)):
+        return culprit
+    layer, detail = step.layers[-1], f"in {step.kind.replace('_', ' ')} '{step.name}', {why}"
+    source = step.source or source_of(layer)
+    return replace(culprit, name=layer.name, source=source, kind="layer", detail=detail, path=path)

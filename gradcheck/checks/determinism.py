@@ -10,15 +10,15 @@ import numpy as np
 
 from gradcheck.autodiff.backends import random_like
 from gradcheck.autodiff.call import Call, bind
+from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.runs import Runner, Slot
-from gradcheck.checks.comparison import Pair, is_inexact, tally
+from gradcheck.checks.comparison import Pair, tally
 from gradcheck.checks.fresh_process import run_with_op_determinism
-from gradcheck.checks.verdicts import cannot_run
+from gradcheck.checks.verdicts import cannot_run, described, inconclusive
 from gradcheck.errors import require_choice, require_count
-from gradcheck.numerics.agreement import widen
-from gradcheck.numerics.problem import Array, epsilon
+from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.recording import recorded
-from gradcheck.result import Finding, Result, Verdict, amended
+from gradcheck.result import Finding, Result, Verdict
 from gradcheck.settings import BACKENDS
 from gradcheck.text import short
 
@@ -35,6 +35,7 @@ def check_determinism(
     backend: str = "eager",
     fresh_process: bool = False,
     seed: int = 0,
+    time_limit: float | None = None,
 ) -> Result:
     """Checks that values, gradients and updated state are bitwise equal on every run.
 
@@ -52,7 +53,7 @@ def check_determinism(
             call.evaluations += result.evaluations
         else:
             result = _repeat(call, runs, backend, np.random.default_rng(seed))
-    return amended(result, **call.facts(), check="determinism", backend=backend, seed=seed)
+    return described(result, call, check="determinism", backend=backend, seed=seed)
 
 
 def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Result:
@@ -65,7 +66,7 @@ def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Re
     findings: dict[int, Finding] = {}
     try:
         first = runner(runner.point, upstream)
-    except Exception as error:
+    except CANNOT_RUN as error:
         return cannot_run(f"with backend '{backend}'", error)
     for number in range(2, runs + 1):
         again = runner(runner.point, upstream)
@@ -73,7 +74,7 @@ def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Re
             if k not in findings and (a.shape != b.shape or a.tobytes() != b.tobytes()):
                 findings[k] = _difference(slot, a, b, number)
     if not findings:
-        return Result(verdict=Verdict.PASS, exhaustive=True, details={"runs": runs})
+        return _equal_runs(runner.slots(), first, runs)
     worst_first = sorted(findings.values(), key=lambda finding: -finding.error)
     hint = "for random ops use a Keras layer, a generator or a stateless op; for racing kernels "
     return Result(
@@ -84,6 +85,21 @@ def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Re
         details={"runs": runs},
         notes=[hint + "try fresh_process=True, which turns op determinism on"],
     )
+
+
+def _equal_runs(slots: list[Slot], tensors: list[Array], runs: int) -> Result:
+    """NaN is the same on every run, whatever went into it."""
+    blank = {
+        s: np.isnan(widen(t)) for s, t in zip(slots, tensors, strict=True) if s.kind != "state"
+    }
+    left_out = sum(int(flags.sum()) for flags in blank.values())
+    fields: dict[str, Any] = {"exhaustive": True, "left_out": left_out, "details": {"runs": runs}}
+    for slot in (slot for slot, flags in blank.items() if flags.size and flags.all()):
+        what = "the gradient to " * slot.is_gradient + f"'{slot.name}'"
+        reason = f"{what} is NaN throughout. Choose inputs inside the domain"
+        return inconclusive("non_finite", reason, **fields)
+    notes = [f"left out, as NaN: {left_out} entries"] * bool(left_out)
+    return Result(verdict=Verdict.PASS, notes=notes, **fields)
 
 
 def _difference(slot: Slot, again: Array, first: Array, number: int) -> Finding:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from gradcheck.autodiff.call import Call
-from gradcheck.autodiff.emitter import Emitter, UnwritableError
 from gradcheck.checks.verdicts import inconclusive
 from gradcheck.errors import UsageError
+from gradcheck.reproduce.emitter import Emitter, UnwritableError
 from gradcheck.result import Result, amended
 
 _PROGRAM = """\

@@ -2,55 +2,34 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from gradcheck import clock
 from gradcheck.autodiff.backends import Derivative
 from gradcheck.autodiff.call import Call, Program, bind
-from gradcheck.autodiff.flat import FlatProblem, UnsupportedError
-from gradcheck.autodiff.twins import NoTwinError, narrow_dtype, widened
+from gradcheck.autodiff.draws import Draws
+from gradcheck.autodiff.flat import FlatProblem
+from gradcheck.autodiff.private import NARROW
+from gradcheck.autodiff.twins import NoTwinError, widened
+from gradcheck.checks.derivative import Options, judge_derivative
 from gradcheck.checks.precision import compare_with_twin
-from gradcheck.checks.script import reproduction
-from gradcheck.checks.verdicts import (
-    NOT_FINITE_ON_KINK,
-    RANDOM_REMEDY,
-    conclude,
-    inconclusive,
-    merge,
-)
+from gradcheck.checks.verdicts import described, merge, not_finite_on_kink
 from gradcheck.errors import (
     UsageError,
     require_callable,
     require_choice,
     require_choices,
     require_count,
-    require_tolerance,
+    require_slack,
 )
-from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.gauge import Gauge
-from gradcheck.numerics.judge import judge, judge_empty_output
-from gradcheck.numerics.problem import Array, peak
-from gradcheck.numerics.reference import judge_against
-from gradcheck.recording import recorded
-from gradcheck.result import Result, Verdict, amended, with_script
-from gradcheck.settings import BACKENDS, MODES
-
-
-@dataclass(frozen=True)
-class Options:
-    order: int
-    modes: tuple[str, ...]
-    backend: str
-    exhaustive: bool | None
-    rtol: float
-    atol: float
-    seed: int
+from gradcheck.numerics.layout import Array
+from gradcheck.recording import out_of_time, recorded
+from gradcheck.result import Result, Verdict
+from gradcheck.settings import BACKENDS, MODES, order_name
 
 
 @recorded
@@ -69,6 +48,7 @@ def check(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    time_limit: float | None = None,
 ) -> Result:
     """Checks the gradients of `fn(*args, **kwargs)`, choosing its own steps and bounds.
 
@@ -77,7 +57,7 @@ def check(
     Every variable is left as it was. docs/interface.md describes each option.
     """
     __tracebackhide__ = True
-    require_choice("order", order, (1, 2))
+    require_count("order", order, 1)
     require_choice("backend", backend, BACKENDS)
     require_count("seed", seed, 0)
     if exhaustive not in (None, True, False):
@@ -85,24 +65,12 @@ def check(
     if reference is not None:
         require_callable("reference", reference)
     modes = require_choices("modes", modes, MODES)
-    slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
-    options = Options(order, modes, backend, exhaustive, *slack, seed)
+    options = Options(order, modes, backend, exhaustive, require_slack(rtol, atol), seed)
     with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
         call.require_leaves()
-        if narrow_dtype(call):
-            result = _check_narrow(call, reference, options)
-        else:
-            result = _check_wide(call, reference, options)
-    return amended(
-        result,
-        **call.facts(),
-        check="gradient" if order == 1 else "second_order",
-        modes=modes,
-        backend=backend,
-        seed=seed,
-        rtol=rtol,
-        atol=atol,
-    )
+        result = judge_call(call, reference, options)
+    settings = {"modes": modes, "backend": backend, "seed": seed, "rtol": rtol, "atol": atol}
+    return described(result, call, check=order_name(order), **settings)
 
 
 def assert_gradients(fn: Any, args: Any, **options: Any) -> Result:
@@ -111,125 +79,58 @@ def assert_gradients(fn: Any, args: Any, **options: Any) -> Result:
     return check(fn, args, **options).raise_for_verdict()
 
 
-def _check_narrow(call: Call, reference: Any, options: Options) -> Result:
-    """Differences are useless in 16 bits, so they judge a float32 twin, and the twin judges."""
-    try:
-        with widened(call) as twin:
-            slack = options.rtol, options.atol
-            results = [
-                _check_wide(twin, reference, replace(options, backend="eager")),
-                compare_with_twin(
-                    call, twin, options.order, options.backend, options.modes, slack, options.seed
-                ),
-            ]
-            call.evaluations += twin.evaluations
-    except NoTwinError as error:
-        return inconclusive("unsupported", f"{error}, in check_precision")
-    return merge(results)
+def judge_call(call: Call, reference: Any, options: Options) -> Result:
+    """A function of 16-bit tensors is judged through its float32 twin, if it has one."""
+    if any(leaf.value.dtype.name in NARROW for leaf in call.leaves):
+        try:
+            with widened(call) as twin:
+                results = [_judge_orders(twin, reference, replace(options, backend="eager"))]
+                if results[0].reason_code != "time":
+                    results.append(compare_with_twin(call, twin, options))
+                call.evaluations += twin.evaluations
+            return merge(results)
+        except NoTwinError:
+            call.state.restore()
+    return _judge_orders(call, reference, options)
 
 
-def _check_wide(call: Call, reference: Any, options: Options) -> Result:
-    if reference is None:
-        return _check_orders(call, None, options)
+def _judge_orders(call: Call, reference: Any, options: Options) -> Result:
+    call.draws = Draws() if options.backend == "eager" else None
     try:
+        if reference is None:
+            return merge(_climb(call, None, options))
         with call.counterpart(reference) as other:
-            return _check_orders(call, other, options)
+            return merge(_climb(call, other, options))
     finally:
+        call.draws = None
         call.state.restore()
 
 
-def _check_orders(call: Call, reference: Call | None, options: Options) -> Result:
-    kinks = [np.zeros(leaf.value.shape, bool) for leaf in call.leaves]
-    results = [_check_once(call, reference, mode, mode, options, kinks) for mode in options.modes]
-    if options.order == 1 or any(map(_rules_out_second_order, results)):
-        return merge(results)
-    for inner, outer in itertools.product(options.modes, repeat=2):
-        own, other = (
-            c and Derivative(c, inner, options.backend, options.seed, kinks)
-            for c in (call, reference)
-        )
-        assert own is not None
-        results.append(_check_once(own, other, outer, f"{outer} over {inner}", options))
-    return merge(results)
-
-
-def _rules_out_second_order(first: Result) -> bool:
-    # Zero times infinity would spread NaN from a kink to entries that are smooth.
-    not_finite = NOT_FINITE_ON_KINK in (first.reason or "")
-    return (
-        first.verdict == Verdict.FAIL or first.reason_code in ("non_finite", "random") or not_finite
-    )
-
-
-def _check_once(
-    program: Program,
-    reference: Program | None,
-    mode: str,
-    label: str,
-    options: Options,
-    kinks: Sequence[Array] = (),
-) -> Result:
-    """Flags in `kinks`, which has an array for each input, the entries that it leaves out."""
-    rng = np.random.default_rng(options.seed)
-    problem = FlatProblem(program, options.backend, mode)
-    seeded = problem.inputs if problem.forward_mode else problem.outputs
-    blocks = [block for block in problem.inputs.blocks if block.size]
+def _climb(call: Call, reference: Call | None, options: Options) -> list[Result]:
+    """Each order is the same check on the derivative of the last, in each mode over each mode."""
+    results: list[Result] = []
+    level: list[tuple[Program, Program | None, str]] = [(call, reference, "")]
     try:
-        seed = signed_weights(rng, seeded.size).astype(seeded.dtype, copy=False)
-        first = problem.first_derivative(seed)
-        other = None if reference is None else FlatProblem(reference, "eager", "reverse")
-        if other is not None:
-            other.first_derivative(np.ones(other.outputs.size, other.outputs.dtype))
-            if other.defects:
-                why = next(iter(other.defects.values())).explanation
-                raise UsageError(f"reference has no usable gradient ({why}): pass one that has")
-    except UnsupportedError as error:
-        where = f"{label} mode, backend '{options.backend}'"
-        return inconclusive("unsupported", f"TensorFlow cannot run this in {where}: {error}")
-    gauge = Gauge(problem, rng, options.rtol, options.atol)
-    if not np.isfinite(gauge.y).all():
-        name = problem.outputs.find(int(np.isfinite(gauge.y).argmin())).name
-        return inconclusive(
-            "non_finite", f"'{name}' is not finite at this point. Choose inputs inside the domain"
-        )
-    # Binding ran the function once already, which is repeat enough if it gave the same.
-    repeated = np.array_equal(gauge.y, problem.outputs.pack(program.outputs)) and gauge.y.any()
-    if _varies(problem, gauge.y, 4 if problem.x.size <= 64 else 0 if repeated else 1):
-        return inconclusive("random", RANDOM_REMEDY)
-    if not problem.outputs.size:
-        outcomes, exhaustive = judge_empty_output(gauge, blocks, first), True
-    elif other is not None:
-        outcomes, exhaustive = judge_against(gauge, other, blocks), False
-    else:
-        outcomes, exhaustive = judge(gauge, blocks, seed, first, options.exhaustive)
-    for outcome in outcomes if kinks else ():
-        flags = kinks[problem.inputs.blocks.index(outcome.block)]
-        for entry in outcome.left_out_entries:
-            flags[outcome.block.index(entry)] = True
-    result = conclude(problem, outcomes, label, exhaustive)
-    # A few random bits, such as dropout on three entries, can repeat by chance.
-    if not result and problem.x.size <= 512 and _varies(problem, gauge.y, 24):
-        return inconclusive("random", RANDOM_REMEDY)
-    if other is not None:
-        findings = [replace(f, labels=("autodiff", "reference")) for f in result.findings]
-        notes = [note for note in result.notes if "`reference=`" not in note]
-        result = amended(result, findings=findings, notes=notes)
-    if result.findings:
-        faults = {o.block.name: o.fault for o in outcomes}
-        finding = result.findings[0]
-        writer = functools.partial(
-            reproduction, problem, options.backend, finding, faults.get(finding.input), reference
-        )
-        return with_script(result, writer)
-    return result
+        for order in range(1, options.order + 1):
+            below, level = level, []
+            for program, other, inner in below:
+                kinks: list[Array] = [np.zeros(v.value.shape, bool) for v in program.leaves]
+                for mode in options.modes:
+                    problem = FlatProblem(program, options.backend, mode)
+                    results.append(judge_derivative(problem, other, mode + inner, options, kinks))
+                for mode in options.modes if order < options.order else ():
+                    how = mode, options.backend, options.seed, kinks
+                    derivatives = Derivative(program, *how), other and Derivative(other, *how)
+                    level.append((*derivatives, f" over {mode}{inner}"))
+            if any(map(_rules_out_next_order, results)):
+                break
+    except clock.OutOfTime:
+        done = f"only {len(results)} of the orders and modes were compared"
+        results.append(out_of_time(done) if results else out_of_time())
+    return results
 
 
-def _varies(problem: FlatProblem, base: Array, repeats: int) -> bool:
-    """Whether repeats differ by more than a changing order of summation explains."""
-    for _ in range(repeats):
-        again = problem.evaluate(problem.x)
-        if not np.array_equal(again, base):
-            gap = float(np.abs(again - base).max())
-            if math.isnan(gap) or gap > 1024 * problem.outputs.eps * peak(base):
-                return True
-    return False
+def _rules_out_next_order(result: Result) -> bool:
+    # Zero times infinity would spread NaN from a kink to entries that are smooth.
+    stops = result.reason_code in ("non_finite", "random", "time") or not_finite_on_kink(result)
+    return stops or result.verdict == Verdict.FAIL

@@ -13,8 +13,10 @@ from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.autodiff.twins import NoTwinError, narrow_dtype, widened
 from gradcheck.errors import UsageError, require_callable
-from gradcheck.numerics.gauge import Effort, Gauge
-from gradcheck.numerics.problem import Array, peak
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import Array
+from gradcheck.numerics.oracles import Differences
+from gradcheck.numerics.table import measure_columns
 
 MOST_ENTRIES = 1 << 26
 
@@ -35,6 +37,7 @@ def compute_gradient(
         raise UsageError(f"delta={delta!r} will not do: pass a positive step, or None")
     args = [tf.convert_to_tensor(np.array(a) if isinstance(a, np.ndarray) else a) for a in x]
     with bind(f, args, wrt=list(range(len(args)))) as call, np.errstate(all="ignore"):
+        call.drop_losses("TensorFlow's function has no place for them")
         if len(call.outputs) != 1:
             raise UsageError(f"f returns {len(call.outputs)} float tensors: return exactly one")
         problem = FlatProblem(call, "eager", "reverse")
@@ -68,6 +71,10 @@ def _analytic(problem: FlatProblem) -> Array:
                     f"the gradient to '{block.name}' has shape {gradient.shape}, or is not zero "
                     f"for an empty output; the input has shape {block.shape}"
                 )
+            if gradient.dtype != block.dtype:
+                raise ValueError(
+                    f"the gradient to '{block.name}' has dtype {gradient.dtype}, not {block.dtype}"
+                )
             matrix[row : row + 1, block.span] = gradient.ravel().view(block.real_dtype)
     return matrix
 
@@ -82,15 +89,20 @@ def _numeric_wide(call: Call, delta: float | None) -> Array:
 
 def _numeric(problem: FlatProblem, delta: float | None) -> Array:
     matrix = np.zeros((problem.outputs.size, problem.inputs.size), problem.inputs.dtype)
-    gauge = Gauge(problem, np.random.default_rng(0))
-    for entry in range(problem.inputs.size if matrix.size else 0):
-        direction = gauge.entry_direction(entry)
-        if delta is not None:
-            up, down = (gauge.at(direction.vector, step) for step in (delta, -delta))
-            matrix[:, entry] = (problem.evaluate(up) - problem.evaluate(down)) / (2 * delta)
-            continue
-        slopes = gauge.slopes(direction, Effort.QUICK)
-        if not slopes.bound.max() < gauge.goal / 4 * peak(slopes.value):
-            slopes = gauge.slopes(direction, Effort.FULL)
-        matrix[:, entry] = np.where(np.isfinite(slopes.bound), slopes.value, np.nan)
+    if not matrix.size:
+        return matrix
+    if delta is not None:
+        function = problem.real_function()
+        for entry in range(problem.inputs.size):
+            up, down = function.changes(problem.inputs.one_hot(entry), [delta, -delta])
+            matrix[:, entry] = (up - down) / (2 * delta)
+        return matrix
+    replay = problem.replay
+    exact = replay is not None and not replay.has_sealed_steps
+    function = replay if replay and exact else problem.real_function()
+    oracle = Differences(function, problem.scales, np.random.default_rng(0))
+    for block in problem.inputs.blocks:
+        precision = limits.allowance(problem.eps) * limits.SUSPICION
+        table = measure_columns(oracle, block, problem.scales.of[block].movable, precision)
+        matrix[:, block.span] = np.where(np.isfinite(table.bound), table.value, np.nan)
     return matrix

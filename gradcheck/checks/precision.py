@@ -12,30 +12,41 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff.backends import Derivative, Engine, random_like
-from gradcheck.autodiff.call import Call, Program, bind
-from gradcheck.autodiff.flat import FlatProblem, UnsupportedError
+from gradcheck.autodiff.call import Call, Program, as_list, bind
+from gradcheck.autodiff.failures import CANNOT_RUN, UnsupportedError
+from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.autodiff.private import NARROW
 from gradcheck.autodiff.rounding import NarrowRun
 from gradcheck.autodiff.runs import Slot, gradient_slots, or_zeros
-from gradcheck.autodiff.steps import recording
+from gradcheck.autodiff.trace import operations, recording
 from gradcheck.autodiff.twins import NoTwinError, computes_in, narrow_dtype, numpy_dtype, widened
-from gradcheck.checks.comparison import Pair, last_places, resolution_limit, tally
-from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, conclude, inconclusive, merge
+from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
+from gradcheck.checks.derivative import Options
+from gradcheck.checks.verdicts import (
+    RANDOM_REMEDY,
+    cannot_run,
+    conclude,
+    described,
+    inconclusive,
+    merge,
+)
 from gradcheck.errors import (
     UsageError,
     require_callable,
     require_choice,
     require_choices,
     require_count,
-    require_tolerance,
+    require_slack,
 )
-from gradcheck.numerics.agreement import agree, jitter, spread, widen
-from gradcheck.numerics.problem import Array, epsilon, peak
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import Slack, compare
+from gradcheck.numerics.layout import Array, epsilon, peak, widen
+from gradcheck.numerics.noise import jitter, spread
 from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
-from gradcheck.settings import BACKENDS, MODES
+from gradcheck.settings import BACKENDS, MODES, order_name
 
-DIFFERENT_DRAWS = "the two types draw different random numbers. Pass the noise in"
+_DIFFERENT_DRAWS = "the two types draw different random numbers. Pass the noise in"
 _SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-126}
 _EXPLANATIONS = {
     "overflow": "a value on the way exceeds the range of {}",
@@ -61,6 +72,7 @@ def check_precision(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    time_limit: float | None = None,
 ) -> Result:
     """Checks values and gradients in float16 or bfloat16 against a float32 twin.
 
@@ -70,19 +82,20 @@ def check_precision(
     __tracebackhide__ = True
     dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
     require_choice("dtype", dtype, NARROW)
-    require_choice("order", order, (1, 2))
+    require_count("order", order, 1)
     require_choice("backend", backend, BACKENDS)
     require_count("seed", seed, 0)
     modes = require_choices("modes", modes, MODES)
-    slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
+    slack = require_slack(rtol, atol)
     if reference is not None:
         require_callable("reference", reference)
     given = Call(fn, args, kwargs)
     chosen = None if narrow is None else given.select("narrow", narrow)
     if any(leaf.value.dtype.kind == "c" for leaf in chosen or ()):
         raise UsageError("narrow names a complex input, which has no 16-bit type: list real ones")
-    if isinstance(wrt, list | tuple):  # a variable that is cast is replaced
-        wrt = [given.argument_for(item) for item in wrt]
+    if wrt is not None:  # a variable that is cast is replaced
+        wrt = [given.argument_for(item) for item in as_list(wrt)]
+    options = Options(order, modes, backend, None, slack, seed)
     with np.errstate(all="ignore"):
         cast_args, cast_kwargs = given.cast_arguments(
             lambda a: a if a.dtype.kind == "c" else a.astype(numpy_dtype(dtype)), chosen
@@ -91,24 +104,17 @@ def check_precision(
             call.require_leaves()
             try:
                 with widened(call, reference) as twin:
-                    result = compare_with_twin(call, twin, order, backend, modes, slack, seed)
+                    result = compare_with_twin(call, twin, options)
                     call.evaluations += twin.evaluations
             except NoTwinError as error:
                 result = inconclusive("unsupported", str(error))
-    facts = {**call.facts(), "dtype": narrow_dtype(call) or dtype, "rtol": rtol, "atol": atol}
-    name = "precision" if order == 1 else "second_order_precision"
-    return amended(result, **facts, check=name, modes=modes, backend=backend, seed=seed)
+    facts = {"dtype": narrow_dtype(call) or dtype, "rtol": rtol, "atol": atol}
+    name = "precision" if order == 1 else f"{order_name(order)}_precision"
+    return described(result, call, **facts, check=name, modes=modes, backend=backend, seed=seed)
 
 
-def compare_with_twin(
-    call: Call,
-    twin: Call,
-    order: int,
-    backend: str,
-    modes: Sequence[str],
-    slack: tuple[float, float],
-    seed: int,
-) -> Result:
+def compare_with_twin(call: Call, twin: Call, options: Options) -> Result:
+    modes, backend, seed = options.modes, options.backend, options.seed
     if not (types := computes_in(call)):
         return inconclusive(
             "unsupported",
@@ -118,14 +124,22 @@ def compare_with_twin(
     dtype = max(types, key=lambda name: epsilon(numpy_dtype(name)))
     if "reverse" in modes and (broken := _unusable_gradients(call, backend)) is not None:
         return broken
-    results = [_Trial(call, twin, backend, mode, mode, slack, seed).judge(dtype) for mode in modes]
-    if order == 2 and all(results):
-        for inner, outer in itertools.product(modes, repeat=2):
-            own, other = (
-                Derivative(c, inner, b, seed) for c, b in ((call, backend), (twin, "eager"))
+    results: list[Result] = []
+    level: list[tuple[Program, Program, str]] = [(call, twin, "")]
+    for _ in range(options.order):
+        for (own, other, inner), mode in itertools.product(level, modes):
+            trial = _Trial(own, other, backend, mode, mode + inner, options.slack, seed)
+            results.append(trial.judge(dtype))
+        if not all(results):
+            break
+        level = [
+            (
+                Derivative(own, m, backend, seed),
+                Derivative(other, m, "eager", seed),
+                f" over {m}{inner}",
             )
-            label = f"{outer} over {inner}"
-            results.append(_Trial(own, other, backend, outer, label, slack, seed).judge(dtype))
+            for (own, other, inner), m in itertools.product(level, modes)
+        ]
     result = merge(results)
     if eps := result.details.get("last_place"):
         error, allowed = result.error / eps, result.tolerance / eps
@@ -157,7 +171,7 @@ class _Trial:
         backend: str,
         mode: str,
         label: str,
-        slack: tuple[float, float],
+        slack: Slack,
         seed: int,
     ) -> None:
         self.program, self.label, self.slack = program, label, slack
@@ -188,9 +202,9 @@ class _Trial:
         with recording() as steps:
             try:
                 outputs, found = eager.differentiate(tensors, upstream)
-            except Exception:  # only the compiled backend can run it: allow the least
+            except CANNOT_RUN:  # only the compiled backend can run it: allow the least
                 outputs, found = [], [None] * len(self.slots)
-        return NarrowRun(steps, [*outputs, *found])
+        return NarrowRun(operations(steps), [*outputs, *found])
 
     def judge(self, dtype: str) -> Result:
         self.dtype = dtype
@@ -201,7 +215,7 @@ class _Trial:
         for seeds in (signed, positive):
             try:
                 expected, actual = self._run(self.twin, seeds), self._run(self.engine, seeds)
-            except Exception as error:
+            except CANNOT_RUN as error:
                 return cannot_run(f"in {self.label} mode, backend '{self.engine.backend}'", error)
             run = self._record(seeds)
             if (doubt := self._doubt(expected, seeds)) is not None:
@@ -211,10 +225,10 @@ class _Trial:
                 self._allow_for_scatter(pairs[-1], seeds)
         eps = epsilon(numpy_dtype(self.dtype))
         labels = self.dtype, "float32"
-        result = tally(pairs[0] + pairs[1], labels, *self.slack, resolution_limit(eps))
+        result = tally(pairs[0] + pairs[1], labels, self.slack, eps)
         causes = {f.cause for f in result.findings if f.kind == "output"} - {"overflow"}
         if (causes and run.draws_narrow_random) or ("unknown" in causes and run.draws_random):
-            return inconclusive("random", DIFFERENT_DRAWS)
+            return inconclusive("random", _DIFFERENT_DRAWS, details={"draws_differ": True})
         result = amended(result, details={"last_place": eps})
         if self.reverse and self.program is self.program.root:
             return self._with_loss_scales(result, [signed, positive], pairs)
@@ -230,33 +244,38 @@ class _Trial:
                     f"{what} is not finite in float32 either. Choose inputs inside the domain, "
                     f"and inside the range of {self.dtype}",
                 )
-            if first.shape != second.shape or not agree(second, first, 1e-4 * peak(first)).holds:
+            if differ(second, first):
                 return inconclusive("random", RANDOM_REMEDY)
         return None
 
     def _pairs(self, run: NarrowRun, actual: list[Array], expected: list[Array]) -> list[Pair]:
         exact = run.replay()
         variants = [run.rounded(), *(run.rounded(self.rng) for _ in range(3))]
-        floor, pairs = last_places(epsilon(numpy_dtype(self.dtype))), []
+        eps, pairs = epsilon(numpy_dtype(self.dtype)), []
         for k, (slot, got, want) in enumerate(zip(self.slots, actual, expected, strict=True)):
             blank = _both_at_their_limit(got, want)
             got, want = (np.where(blank, np.zeros((), a.dtype), a) for a in (got, want))
-            pairs.append(pair := Pair(slot, got, want, floor * peak(want)))
+            pairs.append(pair := Pair(slot, got, want, floor := usual_rounding(want, eps)))
             base = exact[k]
             if got.shape != want.shape or base is None or base.shape != want.shape:
                 continue
             replays = [np.where(blank, 0, v) for each in variants if (v := each[k]) is not None]
             noise = spread(base := np.where(blank, 0, base), replays)
-            pair.allowed = np.maximum(pair.allowed, 3 * noise) + _SMALLEST[self.dtype] * (got != 0)
-            tight = agree(got, want, np.minimum(pair.allowed, peak(want) / 4))
-            if not tight.holds:
+            pair.allowed = np.maximum(pair.allowed, limits.NOISE_MARGIN * noise) + _SMALLEST[
+                self.dtype
+            ] * (got != 0)
+            tight = compare(got, want, np.minimum(pair.allowed, peak(want) / 4))
+            if tight.disagrees:
                 cause = self._cause(run, k, tight.entry, base, pair)
                 pair.cause = (cause, _EXPLANATIONS[cause].format(self.dtype)) if cause else None
                 # Rounding explains a stalled chain of additions, but does not excuse it.
-                if cause == "stalled_sum" and agree(base, want, 1e-3 * peak(want)).holds:
+                if (
+                    cause == "stalled_sum"
+                    and not compare(base, want, limits.ROUGH * peak(want)).disagrees
+                ):
                     stalled = (np.abs(widen(got)) < 0.75 * np.abs(want)) & (widen(got) * want > 0)
                     if run.absorbed_terms() >= 32:
-                        pair.allowed = np.where(stalled, floor * peak(want), pair.allowed)
+                        pair.allowed = np.where(stalled, floor, pair.allowed)
         return pairs
 
     def _allow_for_scatter(self, pairs: list[Pair], seeds: Sequence[Array]) -> None:
@@ -304,12 +323,12 @@ class _Trial:
             for upstream, compared in zip(seeds, pairs, strict=True):
                 try:
                     scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in upstream])
-                except Exception:  # the backward pass guards against overflow
+                except CANNOT_RUN:  # the backward pass guards against overflow
                     return False
                 for got, pair in zip(scaled, compared, strict=True):
                     allowed = pair.allowed - _SMALLEST[self.dtype] * (pair.actual != 0)
                     found = widen(got) / 2.0**exponent
-                    if pair.slot.is_gradient and not agree(found, pair.expected, allowed).holds:
+                    if pair.slot.is_gradient and compare(found, pair.expected, allowed).disagrees:
                         return False
             return True
 

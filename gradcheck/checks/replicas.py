@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.anatomy import inspect_program
 from gradcheck.autodiff.backends import random_like
 from gradcheck.autodiff.call import bind
 from gradcheck.autodiff.devices import use_logical_cpus
+from gradcheck.autodiff.failures import CANNOT_RUN
+from gradcheck.autodiff.inside import Ops
 from gradcheck.autodiff.mirrored import Batch, Mirror, Share
 from gradcheck.autodiff.runs import Slot, gradient_slots
-from gradcheck.checks.comparison import Baseline, resolution_limit, tally
-from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive
-from gradcheck.errors import require_choice, require_count, require_tolerance
-from gradcheck.numerics.agreement import widen
-from gradcheck.numerics.problem import Array
+from gradcheck.checks.baseline import Baseline
+from gradcheck.checks.comparison import tally
+from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive
+from gradcheck.errors import require_choice, require_count, require_slack
+from gradcheck.numerics.compare import Slack
+from gradcheck.numerics.layout import Array, widen
 from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
 from gradcheck.settings import BACKENDS
@@ -47,6 +49,7 @@ def check_replicas(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    time_limit: float | None = None,
 ) -> Result:
     """Checks a MirroredStrategy run against one device, on each shard or on the full batch.
 
@@ -54,14 +57,16 @@ def check_replicas(
     `shards` examples each. It compares outputs, gradients, and every replica's copy of the state.
     """
     __tracebackhide__ = True
-    require_count("replicas", replicas, 1)
+    require_count("replicas", replicas, 2)  # one would be compared with itself
     require_count("seed", seed, 0)
     require_choice("expect", expect, ("per_shard", "full_batch"))
     require_choice("backend", backend, BACKENDS)
-    slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
+    slack = require_slack(rtol, atol)
     use_logical_cpus(replicas)  # before binding runs the first op
     with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
         call.require_leaves()
+        if expect == "full_batch":
+            call.drop_losses("only you know how they combine over replicas")
         batch, strategy = (
             Batch(call, batched, shards, replicas),
             Mirror.strategy_for(call, replicas),
@@ -77,12 +82,10 @@ def check_replicas(
     sizes = [span.stop - span.start for span in batch.spans]
     details = {**result.details, "expect": expect, "shards": sizes}
     settings = {"check": "replicas", "backend": backend, "rtol": rtol, "atol": atol, "seed": seed}
-    return amended(result, **call.facts(), **settings, details=details)
+    return described(result, call, **settings, details=details)
 
 
-def _compare(
-    mirror: Mirror, per_shard: bool, slack: tuple[float, float], rng: np.random.Generator
-) -> Result:
+def _compare(mirror: Mirror, per_shard: bool, slack: Slack, rng: np.random.Generator) -> Result:
     batch, call = mirror.batch, mirror.batch.call
     point, upstream = [leaf.value for leaf in call.leaves], random_like(call.outputs, rng)
     names = [call.state.name(variable) for variable in batch.state_variables]
@@ -110,7 +113,7 @@ def _compare(
         if not per_shard and any(weight != 1 for weight in weights):
             scaled = [np.asarray(u * w, u.dtype) for u, w in zip(upstream, weights, strict=True)]
             combined = mirror.run(scaled)[1]
-    except Exception as error:
+    except CANNOT_RUN as error:
         return cannot_run("on replicas", error)
     if not baseline.repeats():
         return inconclusive("random", RANDOM_REMEDY)
@@ -126,7 +129,7 @@ def _compare(
     slots += gradient_slots(call.leaves, "combined")
     slots += [Slot(name, "state", where) for where in places for name in names]
     actual = laid_out(shares, outputs, combined)
-    pairs = baseline.pairs(slots, actual, lambda: inspect_program(call).eps)
+    pairs = baseline.pairs(slots, actual, lambda: Ops(call).eps)
     # Replicas update a variable that has no copies in turn, so only its finiteness means much.
     shared = [
         name
@@ -137,10 +140,10 @@ def _compare(
     for pair in pairs:
         if pair.slot.kind == "state" and pair.slot.name in shared:
             pair.expected = np.where(np.isfinite(widen(pair.actual)), pair.actual, pair.expected)
-    result = tally(pairs, ("replicas", "one device"), *slack, resolution_limit(baseline.eps))
+    result = tally(pairs, ("replicas", "one device"), slack, baseline.eps)
     notes = list(result.notes)
     if result.verdict == Verdict.FAIL:
-        if (shared or not per_shard) and inspect_program(call).draws_random:
+        if (shared or not per_shard) and Ops(call).draws_random:
             return inconclusive("random", "replicas draw other random numbers. Pass the noise in")
         notes.append(
             "a layer that pools over replicas, such as synchronized batch norm, needs "

@@ -7,33 +7,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff import nests
-from gradcheck.autodiff.anatomy import inspect_program
 from gradcheck.autodiff.backends import Engine, random_like, sources_of
 from gradcheck.autodiff.call import Call, Leaf, bind
 from gradcheck.autodiff.discovery import reachable_variables
+from gradcheck.autodiff.failures import CANNOT_RUN
+from gradcheck.autodiff.inside import Ops
+from gradcheck.autodiff.layers import is_layer, layer_of
 from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
-from gradcheck.autodiff.twins import layer_of
-from gradcheck.checks.comparison import (
-    Baseline,
-    Pair,
-    Run,
-    is_inexact,
-    last_places,
-    resolution_limit,
-    tally,
-)
-from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, inconclusive
-from gradcheck.errors import UsageError, require_callable, require_count, require_tolerance
-from gradcheck.numerics.agreement import agree, widen
-from gradcheck.numerics.problem import Array, epsilon, peak
+from gradcheck.checks.baseline import Baseline, Run
+from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
+from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive
+from gradcheck.errors import UsageError, require_callable, require_count, require_slack
+from gradcheck.numerics.compare import Slack, compare
+from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
 from gradcheck.text import listing
@@ -53,6 +46,7 @@ def check_reversible(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    time_limit: float | None = None,
 ) -> Result:
     """Checks that `inverse(y)` recovers the input, and that `backward(y, dy)` equals the tape.
 
@@ -65,12 +59,13 @@ def check_reversible(
     if backward is not None:
         require_callable("backward", backward)
     require_count("seed", seed, 0)
-    slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
+    slack = require_slack(rtol, atol)
     with bind(forward, args, kwargs, None, variables) as call, np.errstate(all="ignore"):
         call.require_leaves()
+        call.drop_losses("an inverse has no part in them")
         call.state.add(reachable_variables(inverse, backward))
         result = _Reversal(call, np.random.default_rng(seed)).judge(inverse, backward, slack)
-    return amended(result, **call.facts(), check="reversible", rtol=rtol, atol=atol, seed=seed)
+    return described(result, call, check="reversible", rtol=rtol, atol=atol, seed=seed)
 
 
 class _Reversal:
@@ -83,14 +78,15 @@ class _Reversal:
         self.after_forward = State()
         self.after_forward.add(call.state.variables.values())
         self.notes: list[str] = []
+        self.left_out = 0
 
-    def judge(self, inverse: Any, backward: Any, slack: tuple[float, float]) -> Result:
+    def judge(self, inverse: Any, backward: Any, slack: Slack) -> Result:
         __tracebackhide__ = True
         call = self.call
         if not all(np.isfinite(widen(y)).all() for y in self.y):
             return inconclusive("non_finite", "the output is not finite. Choose other inputs")
         for first, second in zip(call.outputs, self.y, strict=True):
-            if not agree(first, second, 1e-4 * peak(widen(first))).holds:
+            if differ(first, second):
                 return inconclusive("random", RANDOM_REMEDY)
 
         def invert(y: Sequence[Array], _: Sequence[Array]) -> list[Array]:
@@ -111,7 +107,7 @@ class _Reversal:
         upstream, runner = random_like(self.y, self.rng), Runner(call)
         try:
             taped = runner(runner.point, upstream)
-        except Exception as error:
+        except CANNOT_RUN as error:
             if backward is not None:
                 return cannot_run("under a tape", error)
         else:
@@ -119,43 +115,45 @@ class _Reversal:
             if backward is not None:
                 gradients = [t for s, t in zip(runner.slots(), taped, strict=True) if s.is_gradient]
                 pairs += self._backward(backward, upstream, gradients)
-        limit = resolution_limit(max(epsilon(y.dtype) for y in self.y))
-        result = tally(pairs, ("from the output", "expected"), *slack, limit)
-        return amended(result, notes=result.notes + self.notes, details=details)
+        eps = max(epsilon(y.dtype) for y in self.y)
+        result = tally(pairs, ("from the output", "expected"), slack, eps)
+        left_out = result.left_out + self.left_out
+        return amended(result, notes=result.notes + self.notes, details=details, left_out=left_out)
 
     def _pairs(
         self, run: Run, upstream: list[Array], slots: list[Slot], expected: list[Array]
     ) -> list[Pair]:
         """The bound is how far rounding the output moves what is computed from it."""
         baseline = Baseline(run, self.y, upstream, self.rng)
-        pairs = baseline.pairs(slots, expected, lambda: inspect_program(self.call).eps)
+        pairs = baseline.pairs(slots, expected, lambda: Ops(self.call).eps)
         return [replace(pair, actual=pair.expected, expected=pair.actual) for pair in pairs]
 
     def _backward(self, backward: Any, upstream: list[Array], taped: list[Array]) -> list[Pair]:
-        def gradients(y: Sequence[Array], dy: Sequence[Array]) -> dict[Leaf, Any]:
-            return self._match(self._apply("backward", backward, [y, dy]))
-
-        leaves = list(gradients(self.y, upstream))
+        leaves = self.call.leaves
+        given, gradients = self._match(self._apply("backward", backward, [self.y, upstream]))
         twice = self._state_changes()
-        if missing := [leaf.name for leaf in self.call.leaves if leaf not in leaves]:
-            self.notes.append(f"not compared, as backward does not return them: {listing(missing)}")
+        if missing := [leaf for leaf in leaves if leaf not in gradients]:
+            names = listing([leaf.name for leaf in missing])
+            self.notes.append(f"left out, as backward does not return their gradients: {names}")
+            self.left_out += sum(leaf.value.size for leaf in missing)
 
         def run(y: Sequence[Array], dy: Sequence[Array]) -> list[Array]:
-            found = [g if g is None else nests.values_of(g) for g in gradients(y, dy).values()]
-            return or_zeros(found, [leaf.value for leaf in leaves])
+            parts = self._match(self._apply("backward", backward, [y, dy]))
+            found = [
+                t if t is None else nests.values_of(t) for part in parts for t in part.values()
+            ]
+            return or_zeros(found, [leaf.value for part in parts for leaf in part])
 
-        expected = [taped[self.call.leaves.index(leaf)] for leaf in leaves]
-        return self._pairs(run, upstream, gradient_slots(leaves), expected) + twice
+        slots = [Slot(leaf.name, "reconstruction", "from backward") for leaf in given]
+        expected = [leaf.value for leaf in given] + [taped[leaves.index(v)] for v in gradients]
+        return self._pairs(run, upstream, slots + gradient_slots(list(gradients)), expected) + twice
 
     def _state_changes(self) -> list[Pair]:
         """The float variables that differ from what the forward pass left."""
         pairs = []
         for variable in state_variables(self.call).values():
             now, once = to_numpy(variable), self.after_forward.saved_value(variable)
-            allowed = (
-                last_places(epsilon(now.dtype)) * peak(widen(once)) if is_inexact(now) else None
-            )
-            if allowed is not None and not agree(now, once, allowed).holds:
+            if is_inexact(now) and compare(now, once, allowed := usual_rounding(once)).disagrees:
                 slot = Slot(self.call.state.name(variable), "state")
                 pairs.append(Pair(slot, now, once, allowed, cause=("updated_twice", _TWICE)))
         return pairs
@@ -171,7 +169,7 @@ class _Reversal:
             forms.insert(len(args) == 1, [item for group in whole for item in group])
         forms += [form + args[k:] for k in reversed(range(1, len(args))) for form in forms]
         try:
-            signature = inspect.signature(fn.call if isinstance(fn, keras.Layer) else fn)
+            signature = inspect.signature(fn.call if is_layer(fn) else fn)
         except (TypeError, ValueError):
             return fn(*forms[0])
         kinds = {parameter.kind for parameter in signature.parameters.values()}
@@ -196,8 +194,11 @@ class _Reversal:
             "output",
         )
 
-    def _match(self, returned: Any) -> dict[Leaf, Any]:
-        """Assigns what `backward` returned to the inputs and weights."""
+    def _match(self, returned: Any) -> tuple[dict[Leaf, Any], dict[Leaf, Any]]:
+        """What `backward` returned: the inputs themselves, if it did, and the gradients.
+
+        A keyword input has no place among them, so its gradient counts as None.
+        """
         weights, inputs = self.call.weights, self.inputs
         by_key: dict[Any, Any] = {leaf.name: leaf.variable for leaf in weights}
         last = returned[-1] if isinstance(returned, list | tuple) and returned else None
@@ -227,7 +228,10 @@ class _Reversal:
         start = (copies - 1) * len(inputs)
         found = dict(zip(inputs, tensors[start:], strict=False))
         by_id = dict(zip(map(id, map(unwrap, order)), tensors[copies * len(inputs) :], strict=True))
-        return found | {leaf: by_id.get(id(leaf.variable)) for leaf in weights if order}
+        found |= {v: None for v in self.call.leaves if v.argument is not None and v not in found}
+        found |= {leaf: by_id.get(id(leaf.variable)) for leaf in weights if order}
+        given = zip(inputs, tensors[:start], strict=False)
+        return {leaf: tensor for leaf, tensor in given if tensor is not None}, found
 
 
 def _largest_gap(pair: Pair) -> float:

@@ -9,10 +9,9 @@ import numpy as np
 from gradcheck.autodiff import nests
 from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.runs import Slot
-from gradcheck.checks.comparison import Pair, is_inexact, last_places, tally
-from gradcheck.errors import UsageError, require_tolerance
-from gradcheck.numerics.agreement import widen
-from gradcheck.numerics.problem import Array, epsilon, peak
+from gradcheck.checks.comparison import Pair, tally, usual_rounding
+from gradcheck.errors import UsageError, require_slack
+from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
 
@@ -26,6 +25,7 @@ def check_values(
     backend: str = "eager",
     rtol: float | None = None,
     atol: float | None = None,
+    time_limit: float | None = None,
 ) -> Result:
     """Checks a tensor, or a nest of them, against a closed form or a reference.
 
@@ -33,7 +33,7 @@ def check_values(
     not at all. `name` and `backend` only label the result.
     """
     __tracebackhide__ = True
-    slack = require_tolerance("rtol", rtol), require_tolerance("atol", atol)
+    slack = require_slack(rtol, atol)
     single = nests.is_array(actual) or nests.is_variable(actual)
     got, wanted = ([(name, n)] if single else nests.leaves(n, name) for n in (actual, expected))
     if not got or [path for path, _ in got] != [path for path, _ in wanted]:
@@ -44,14 +44,30 @@ def check_values(
     pairs = []
     for (path, value), (_, standard) in zip(got, wanted, strict=True):
         array, goal = _as_array("actual", path, value), _as_array("expected", path, standard)
-        allowed = last_places(epsilon(array.dtype)) * peak(widen(goal)) if is_inexact(array) else 0
+        eps = epsilon(array.dtype) if is_inexact(array) else 0.0
+        allowed = usual_rounding(widen(goal), eps) if eps else 0.0
         pairs.append(Pair(Slot(path, "output"), array, goal, allowed))
+        pairs += _structure(path, value, standard)
+    eps = max((epsilon(p.actual.dtype) for p in pairs if is_inexact(p.actual)), default=0.0)
     with np.errstate(all="ignore"):
-        result = tally(pairs, ("actual", "expected"), *slack)
+        result = tally(pairs, ("actual", "expected"), slack, eps)
+    pairs = [pair for pair in pairs if pair.slot.name in dict(got)]
     dtype = min((pair.actual.dtype for pair in pairs), key=lambda d: d.itemsize).name
     return amended(
         result, name=name, check="values", backend=backend, dtype=dtype, rtol=rtol, atol=atol
     )
+
+
+def _structure(path: str, actual: Any, expected: Any) -> list[Pair]:
+    """Against a plain array, only the numbers of a sparse or ragged tensor are compared."""
+    got, wanted = dict(nests.structure(actual)), dict(nests.structure(expected))
+    if got and wanted and got.keys() != wanted.keys():
+        raise UsageError(f"actual and expected are different kinds of tensor at {path}")
+    return [
+        Pair(Slot(path + step, "output"), to_numpy(got[step]), to_numpy(wanted[step]), 0.0)
+        for step in got
+        if wanted
+    ]
 
 
 def _as_array(argument: str, path: str, value: Any) -> Array:

@@ -6,20 +6,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from gradcheck.autodiff.call import Call
 from gradcheck.autodiff.flat import Defect, FlatProblem
 from gradcheck.errors import first_line
-from gradcheck.numerics.agreement import Agreement
-from gradcheck.numerics.extent import thumbnail
-from gradcheck.numerics.outcome import WORST_RESOLUTION, Outcome
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import Comparison, Ruling
+from gradcheck.numerics.explain.extent import thumbnail
+from gradcheck.numerics.outcome import Obstacle, Outcome
+from gradcheck.recording import out_of_time
 from gradcheck.result import Finding, Result, Verdict, amended
-from gradcheck.text import listing, short, subscript
+from gradcheck.text import listing, round_up, short, subscript
 
 NOT_FINITE_ON_KINK = "autodiff is not finite at a point where the function has no derivative"
 
 RANDOM_REMEDY = (
-    "fn gives different values for the same arguments. Global random streams are not replayed: "
-    "use a stateless op, a Keras layer or a tf.random.Generator of your own, or name hidden "
-    "state in `variables`"
+    "fn gives different values for the same arguments. Use a stateless op, a Keras layer or a "
+    "tf.random.Generator of your own, or name hidden state in `variables`"
 )
 _SURROGATE_HINT = (
     "if a tf.stop_gradient or a surrogate gradient is deliberate, "
@@ -32,11 +34,20 @@ def inconclusive(code: str, reason: str, **fields: Any) -> Result:
     return Result(verdict=Verdict.INCONCLUSIVE, reason_code=code, reason=reason, **fields)
 
 
+def not_finite_on_kink(result: Result) -> bool:
+    return bool(result.details.get("not_finite_on_kink"))
+
+
+def described(result: Result, call: Call, **settings: Any) -> Result:
+    """With what was called, and how."""
+    return amended(result, **{**call.facts(), **settings}, notes=result.notes + call.notes)
+
+
 def cannot_run(where: str, error: BaseException) -> Result:
     return inconclusive("unsupported", f"TensorFlow cannot run this {where}: {first_line(error)}")
 
 
-def severity(item: Result | Finding | Outcome | Agreement) -> float:
+def severity(item: Result | Finding | Outcome | Comparison) -> float:
     """How close to failing, or how far beyond."""
     if math.isnan(item.error) or (item.error and not item.tolerance):
         return math.inf
@@ -58,9 +69,11 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
         elif block.size:
             sound.append(outcome)
     findings.sort(key=lambda finding: (-finding.error, -severity(finding)))
-    zero = [o for o in sound if o.zero and o.compared and not o.non_finite]
-    counted = [o for o in sound if not o.suspect and not any(o is other for other in zero)]
-    right = [o for o in counted if o.measured_resolution <= WORST_RESOLUTION and not o.non_finite]
+    limit = limits.worst_resolution(problem.eps)
+    agreed = [outcome for outcome in sound if outcome.ruling(limit) == Ruling.AGREES]
+    zero, right = [o for o in agreed if o.zero], [o for o in agreed if not o.zero]
+    doubtful = [outcome for outcome in sound if outcome.ruling(limit) == Ruling.UNRESOLVED]
+    counted = right + doubtful
     # A gradient that is zero has no scale to give an error against.
     closest = max(right or outcomes, key=lambda o: (severity(o), o.tolerance), default=None)
     worst = findings[0] if findings else closest
@@ -88,28 +101,41 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
             )
         if any(f.cause in ("missing", "unknown", "scale") for f in findings):
             fields["notes"].append(_SURROGATE_HINT)
+        faults = [outcome.fault for outcome in outcomes if outcome.fault is not None]
+        if not suspects and len(faults) == len(findings) and all(f.relative_error for f in faults):
+            rtol = round_up(limits.RTOL_MARGIN * max(fault.relative_error for fault in faults))
+            fields["details"]["suggested_rtol"] = rtol
         fields["resolution"] = max(fields["resolution"], *(f.tolerance for f in findings))
         return Result(verdict=Verdict.FAIL, findings=findings, **fields)
-    for outcome in sorted(counted, key=lambda outcome: not outcome.non_finite):
-        if doubt := _doubt(outcome):
-            return inconclusive(*doubt, **fields)
+    if late := [o.block.name for o in doubtful if o.obstacle == Obstacle.TIME]:
+        compared = f"{len(agreed)} of {len(sound)} tensors were compared, and not {listing(late)}"
+        return out_of_time(compared, **fields)
+    for outcome in sorted(doubtful, key=lambda outcome: not outcome.non_finite):
+        if outcome.non_finite == Obstacle.KINK:
+            fields["details"]["not_finite_on_kink"] = True
+        return inconclusive(*_doubt(problem, outcome), **fields)
     return Result(verdict=Verdict.PASS, **fields)
 
 
-def _doubt(outcome: Outcome) -> tuple[str, str] | None:
+def _doubt(problem: FlatProblem, outcome: Outcome) -> tuple[str, str]:
     name = outcome.block.name
-    if outcome.non_finite == "kink":
+    if outcome.non_finite == Obstacle.KINK:
         return "kink", f"{NOT_FINITE_ON_KINK}, in '{name}'. Guard that point, or check another"
     if outcome.non_finite:
         return "non_finite", f"the gradient to '{name}' overflows. Use float64 or milder inputs"
-    if outcome.measured_resolution <= WORST_RESOLUTION:
-        return None
-    if outcome.obstacle == "kink":
+    many = len(problem.inputs.blocks) > limits.FEW_TENSORS
+    if many and (faintest := problem.ops.faintest_activation) < limits.VANISHED:
+        return "noise", (
+            f"the activations vanish, down to {short(faintest)}, so the slope in '{name}' cannot "
+            "be measured. In inference mode, first fit the batch-norm statistics to one batch or "
+            "load trained weights; or pass kwargs={'training': True}"
+        )
+    if outcome.obstacle == Obstacle.KINK:
         return "kink", (
             f"'{name}' lies on kinks, jumps or domain edges, and too little is left to compare. "
             "Check at a point away from them"
         )
-    if outcome.obstacle == "non_finite":
+    if outcome.obstacle == Obstacle.NON_FINITE:
         return "non_finite", f"'{name}' has no finite entry to compare. Leave it out with `wrt`"
     reach = f"only errors above {short(outcome.resolution)} would show"
     return "noise", (
@@ -121,15 +147,15 @@ def _doubt(outcome: Outcome) -> tuple[str, str] | None:
 
 def _left_out_note(outcome: Outcome) -> str:
     block = outcome.block
-    why = {"kink": "on a kink, jump or domain edge", "non_finite": "not finite"}
+    why = {Obstacle.KINK: "on a kink, jump or domain edge", Obstacle.NON_FINITE: "not finite"}
     places = [block.name + subscript(block.index(entry)) for entry in outcome.left_out_entries]
     which = listing(list(dict.fromkeys(places))) or f"{outcome.left_out} entries"
-    return f"left out, {why.get(outcome.obstacle, 'not measurable')}: {which}"
+    return f"left out, {why.get(outcome.obstacle or Obstacle.NOISE, 'not measurable')}: {which}"
 
 
 def _unusable(outcome: Outcome, defect: Defect, kind: str, mode: str) -> Finding:
     cause, explanation = defect.cause, defect.explanation
-    if defect.unsummed and outcome.fault is None and outcome.resolution <= WORST_RESOLUTION:
+    if defect.unsummed and outcome.fault is None and outcome.resolution <= limits.WORST_RESOLUTION:
         cause = "broadcast"
         explanation += "; summed over the broadcast axes it is right"
     block = outcome.block
@@ -171,7 +197,7 @@ def _finding(problem: FlatProblem, outcome: Outcome, kind: str, mode: str) -> Fi
         error=outcome.error,
         tolerance=outcome.tolerance,
         mode=mode,
-        upstream=float(fault.cotangent[fault.output]) if output else 1.0,
+        upstream=float(fault.upstream[fault.output]) if output else 1.0,
         remark=fault.remark,
         picture=() if fault.region is None else thumbnail(fault.region),
         steps=tuple(fault.curve),
@@ -193,6 +219,8 @@ def merge(results: Sequence[Result]) -> Result:
     reach = [r.details.get("resolution_of_right", r.resolution) for r in results if r.right]
     details = {key: value for result in (*others, worst) for key, value in result.details.items()}
     details["largest_error"] = max(r.details.get("largest_error", r.error) for r in results)
+    if not not_finite_on_kink(worst):
+        details.pop("not_finite_on_kink", None)
     unheard = [r.reason for r in others if r.reason and r.reason != worst.reason]
     return amended(
         worst,

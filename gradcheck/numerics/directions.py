@@ -1,4 +1,4 @@
-"""Directions to move the input in, and the ladders of steps to take along them.
+"""Directions to move the input in, and the steps to take along them.
 
 Units are powers of two and steps have few mantissa bits, so `x + step * vector` is exact.
 """
@@ -6,21 +6,29 @@ Units are powers of two and steps have few mantissa bits, so `x + step * vector`
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 
-from gradcheck.numerics.problem import Array, Layout, thinned
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import EPS32, Array, Block, Layout, peak, thinned
 
-# Uneven mantissas keep a ladder from resonating with binary rounding or a periodic function.
-_MANTISSAS = (1.0, 1.125, 0.9375, 1.0625, 0.875)
+
+class Effort(IntEnum):
+    GLANCE = 0  # one step, which only float64 arithmetic can resolve
+    QUICK = 1  # four
+    SPARSE = 2  # a dozen, over the useful range
+    FULL = 3  # every scale, from well above the input's own down to its last place
 
 
 def power_of_two(value: float) -> float:
     return math.ldexp(1.0, math.frexp(value)[1] - 1)
 
 
-def _powers_of_two(values: Array) -> Array:
+def powers_of_two(values: Array) -> Array:
     """Rounds each magnitude down to a power of two by clearing its sign and mantissa."""
     kind, mask = (np.uint32, 0xFF << 23) if values.itemsize == 4 else (np.uint64, 0x7FF << 52)
     bits: Array = values.view(kind)
@@ -38,6 +46,17 @@ def signed_weights(rng: np.random.Generator, size: int) -> Array:
     return np.asarray(bits.view(np.float32))
 
 
+def huge_entries(values: Array) -> Array:
+    """Flags constants such as a mask's -1e9, which say nothing of their neighbours' scale."""
+    sizes = np.abs(values)
+    if peak(sizes) >= limits.MASK_SIZE:
+        octaves = np.unique(powers_of_two(np.fmax(sizes[np.isfinite(sizes)], 1).astype(float)))
+        gaps = (octaves[1:] >= limits.MASK_GAP * octaves[:-1]) & (octaves[1:] >= limits.MASK_SIZE)
+        if gaps.any():
+            return np.asarray(sizes >= octaves[1:][gaps][0])
+    return np.zeros(values.shape, bool)
+
+
 @dataclass(frozen=True)
 class Direction:
     """A vector, and the landmarks of the steps that make sense along it."""
@@ -45,101 +64,111 @@ class Direction:
     vector: Array
     unit: float  # moves the input by about its natural scale
     own: float  # moves the input by about its own magnitude
-    top: float
-    quantum: float  # the smallest step; all others are multiples of it
+    top: float  # the largest step that is worth taking
     entry: int | None = None  # set if the vector is one-hot
 
-    def masked(self, keep: Array) -> Direction:
-        return replace(self, vector=self.vector * keep)
+    def smallest_step(self, eps: float) -> float:
+        """Moves the input by its last place. All other steps are multiples of it."""
+        return self.own * eps
 
-    def quick_steps(self, eps: float) -> tuple[float, ...]:
-        """Three steps for the slope, and a far finer one that exposes noise and aliasing."""
-        exponents = (-3, -4, -5, -12) if eps > 1e-10 else (-7, -8, -9, -17)
-        unit = max(self.unit, self.quantum * 2.0 ** -exponents[2] * 4)
-        return self._snap([unit * 2.0**e for e in exponents])
-
-    def sparse_steps(self, eps: float) -> tuple[float, ...]:
-        """A dozen steps that span the useful range."""
-        top = min(self.top, self.unit * 2)
-        bottom = max(self.quantum, self.unit * (2.0**-17 if eps > 1e-10 else 2.0**-29))
-        stride = 2 if eps > 1e-10 else 3
-        count = max(int(math.log2(top / bottom)) // stride + 1, 4)
-        return self._snap([bottom * 2.0 ** (stride * k) for k in reversed(range(count))])
-
-    def close_steps(self, eps: float) -> tuple[float, ...]:
-        """Closely spaced steps from the unit down, of which a caller takes a run."""
-        exponents = range(0, -20, -1) if eps > 1e-10 else range(0, -40, -2)
-        return tuple(self.unit * 2.0**e * _MANTISSAS[e % len(_MANTISSAS)] for e in exponents)
-
-    def full_steps(self) -> tuple[float, ...]:
-        """Every scale from well above the input's own down to its last place."""
-        steps, step = [], max(self.top, 64 * self.quantum)
-        while step >= self.quantum:
+    def steps(self, effort: Effort, eps: float) -> tuple[float, ...]:
+        """From coarse to fine."""
+        single = eps >= EPS32
+        if effort == Effort.GLANCE:
+            return self.at([limits.GLANCE_STEP], eps)
+        if effort == Effort.QUICK:
+            return self.at(limits.QUICK_STEPS_32 if single else limits.QUICK_STEPS_64, eps)
+        if effort == Effort.SPARSE:
+            return self.at(limits.SPARSE_STEPS_32 if single else limits.SPARSE_STEPS_64, eps)
+        smallest, dense = self.smallest_step(eps), 2.0**-limits.DENSE_OCTAVES
+        steps, step = [], max(self.top, smallest / dense)
+        while step >= smallest:
             steps.append(step)
-            near_own = self.own * 2.0**-13 < step <= self.own * 4
-            dense = near_own or step > self.top * 2.0**-13 or step <= 8 * self.quantum
-            step /= 2 if dense else 4 if step < self.own * 2.0**24 else 16
-        return self._snap(steps)
+            near_own = self.own * dense < step <= self.own * 4
+            step /= 2 if near_own or step > self.top * dense or step <= 8 * smallest else 4
+        return self._snapped(steps, eps)
 
-    def _snap(self, steps: list[float]) -> tuple[float, ...]:
-        uneven = (step * _MANTISSAS[k % len(_MANTISSAS)] for k, step in enumerate(steps))
-        snapped = {max(round(step / self.quantum), 1) * self.quantum for step in uneven}
-        return tuple(sorted(snapped, reverse=True))
+    def at(self, exponents: Iterable[int], eps: float) -> tuple[float, ...]:
+        """These powers of two of the unit, raised if the input has no digits for the third."""
+        powers = [2.0**exponent for exponent in exponents]
+        unit = max(self.unit, 4 * self.smallest_step(eps) / powers[:3][-1])
+        return self._snapped([unit * power for power in powers], eps)
+
+    def _snapped(self, steps: list[float], eps: float) -> tuple[float, ...]:
+        smallest, mantissas = self.smallest_step(eps), limits.MANTISSAS
+        uneven = (step * mantissas[k % len(mantissas)] for k, step in enumerate(steps))
+        return tuple(sorted({max(round(s / smallest), 1) * smallest for s in uneven}, reverse=True))
+
+
+class TensorScale:
+    """The natural scale of one tensor's entries."""
+
+    def __init__(self, values: Array) -> None:
+        self.movable = np.isfinite(values)
+        self.values = values if self.movable.all() else np.where(self.movable, values, 0)
+        self.huge = huge_entries(self.values)
+        ordinary = self.values[~self.huge] if self.huge.any() else self.values
+        sample = thinned(ordinary).astype(np.float64)
+        if not sample.any():
+            sample = thinned(ordinary[ordinary != 0]).astype(np.float64)
+        self.all_zero, self.typical, self.shrink = not sample.size, 1.0, 1.0
+        if sample.size:
+            size = max(
+                _middle(np.abs(sample[sample != 0])), float(np.finfo(np.float32).tiny) / EPS32
+            )
+            spread = limits.SPREADS * _middle(np.abs(sample - _middle(sample)))
+            if spread:
+                self.shrink = power_of_two(min(max(spread / size, 1 / limits.LARGEST_OFFSET), 1))
+            self.typical = power_of_two(2 * size) * self.shrink
+
+    def units(self, relative: bool = False) -> Array:
+        """Each entry's own scale. Unless `relative`, none is below the tensor's typical one."""
+        own = powers_of_two(self.values) * self.values.dtype.type(self.shrink)
+        if not relative or self.all_zero:
+            np.maximum(own, self.typical, out=own)
+        return np.asarray(own)
 
 
 class Scales:
-    """The natural scale of every input entry, and directions built from it."""
+    """Directions that suit the scale of every input entry."""
 
     def __init__(self, layout: Layout, x: Array) -> None:
-        self.layout = layout
-        self.movable = np.isfinite(x)
-        self.x = x if self.movable.all() else np.where(self.movable, x, 0)
-        self.relative = np.empty_like(x)  # follows each entry's size; 0 at zeros
-        self.even = np.empty_like(x)  # never below the tensor's typical scale
-        for block in layout.blocks:
-            values = self.x[block.span]
-            typical, shrink = _typical_scale(values)
-            self.relative[block.span] = _powers_of_two(values) * shrink
-            np.maximum(self.relative[block.span], typical, out=self.even[block.span])
-            if not values.any():
-                self.relative[block.span] = typical
+        self.layout, self.x = layout, x
+        self.of = {block: TensorScale(x[block.span]) for block in layout.blocks}
+
+    @cached_property
+    def units(self) -> Array:
+        return (
+            self.layout.pack([])
+            if not self.of
+            else np.concatenate([scale.units() for scale in self.of.values()])
+        )
 
     def along_entry(self, entry: int) -> Direction:
-        dtype = self.layout.find(entry).real_dtype
-        size, unit = abs(float(self.x[entry])), float(self.even[entry])
-        if size > np.finfo(dtype).tiny * 2.0**30:
-            quantum, own = float(np.spacing(dtype.type(size))), power_of_two(size)
-        else:
-            # Zero has no last place; this stops short of where its square would underflow.
-            quantum, own = min(2.0**-40 if dtype.itemsize == 4 else 2.0**-64, unit * 2.0**-20), unit
-        top = 16 * max(own, unit, 1.0)
-        return Direction(self.layout.one_hot(entry), unit, own, top, quantum, entry)
+        scale, size = self.of[self.layout.find(entry)], abs(float(self.x[entry]))
+        normal = size > float(np.finfo(self.x.dtype).tiny) / EPS32
+        unit = max(power_of_two(size) * scale.shrink if normal else 0.0, scale.typical)
+        own = power_of_two(size) if normal else min(unit, 1.0) * 2.0**limits.ZERO_SCALE
+        top = 2.0**limits.TOP_STEP * max(own, unit, 1.0)
+        return Direction(self.layout.one_hot(entry), unit, own, top, entry)
 
-    def along(self, weights: Array, units: Array, unit: float = 1.0) -> Direction:
-        """A dense direction; `weights` have at most four mantissa bits and are 0 where fixed."""
-        vector = weights * units
-        moved = np.flatnonzero(thinned(vector))
-        if not moved.size:
-            moved, x, scale = np.flatnonzero(vector)[:4096], self.x, units
-        else:
-            x, scale = thinned(self.x), thinned(units)
-        ratio = max(float(np.max(np.abs(x[moved]) / scale[moved], initial=0.0)), 1.0)
-        quantum = power_of_two(ratio) * self.layout.eps * 16
-        smallest = float(np.median(scale[moved])) if moved.size else 1.0
-        return Direction(vector, unit, 1.0, 16 * max(1.0, 1 / power_of_two(smallest)), quantum)
+    def along(self, parts: Iterable[tuple[Block, Array, float]]) -> Direction:
+        """A dense direction from each tensor's `signed_weights` times units, and a power of two."""
+        vector, own, smallest = np.zeros_like(self.x), 1.0, 1.0
+        for block, values, factor in parts:
+            scale = self.of[block]
+            np.multiply(values, factor, out=vector[block.span], casting="same_kind")
+            # The weights have four bits, which the smallest step must leave room for.
+            own, smallest = max(own, 16 / scale.shrink / abs(factor)), min(smallest, scale.typical)
+        return Direction(vector, 1.0, own, 2.0**limits.TOP_STEP / smallest)
 
-
-def _typical_scale(values: Array) -> tuple[float, float]:
-    """A tensor's typical scale, and how far an offset makes its magnitudes overstate it."""
-    sample = thinned(values).astype(np.float64)
-    if not sample.any():
-        sample = values[values != 0][:4096].astype(np.float64)
-    if not sample.size:
-        return 1.0, 1.0
-    size = max(_middle(np.abs(sample[sample != 0])), 1e-30)
-    spread = 8 * _middle(np.abs(sample - _middle(sample)))
-    shrink = power_of_two(min(max(spread / size, 2.0**-9), 1.0)) if spread else 1.0
-    return power_of_two(2 * size) * shrink, shrink
+    def random(self, rng: np.random.Generator, block: Block, among: Array | None = None) -> Array:
+        """Random steps of natural size for one tensor, or for the entries flagged in `among`."""
+        scale = self.of[block]
+        values = scale.units()
+        values *= signed_weights(rng, block.size)
+        among = scale.movable if among is None else among & scale.movable
+        return values if among.all() else np.asarray(values * among)
 
 
 def _middle(values: Array) -> float:

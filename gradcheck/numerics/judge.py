@@ -1,121 +1,165 @@
-"""Runs the whole comparison of autodiff with finite differences, for every input."""
+"""Runs the whole comparison of autodiff with a true slope, for every input."""
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from gradcheck.numerics.diagnose import diagnose
-from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.extent import survey
-from gradcheck.numerics.gauge import Gauge
-from gradcheck.numerics.non_finite import judge_non_finite
-from gradcheck.numerics.outcome import Fault, Outcome
-from gradcheck.numerics.prober import Prober
-from gradcheck.numerics.problem import Array, Block, norm, peak
-from gradcheck.numerics.table import compare_tables
-from gradcheck.numerics.truth import MeasuredTruth
+from gradcheck import clock
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.claims import Claims
+from gradcheck.numerics.compare import Ruling
+from gradcheck.numerics.confirm import Inquiry, confirm
+from gradcheck.numerics.explain.causes import diagnose
+from gradcheck.numerics.explain.evidence import Evidence
+from gradcheck.numerics.explain.extent import survey
+from gradcheck.numerics.layout import Array, Layout
+from gradcheck.numerics.outcome import Fault, Obstacle, Outcome
+from gradcheck.numerics.probe import Probe
+from gradcheck.numerics.prober import Prober, is_zero
+from gradcheck.numerics.reference import judge_against
+from gradcheck.numerics.table import judge_tables
 
-# By default every column is measured only up to these sizes.
-_SMALL_INPUT, _FEW_TENSORS, _SMALL_OUTPUT, _TINY_INPUT = 512, 16, 2048, 16
-_LARGEST_TABLE = 1 << 22
+
+def is_small(inputs: Layout, outputs: Layout) -> bool:
+    """Whether every input entry is moved alone by default."""
+    few = inputs.size <= limits.SMALL_INPUT and len(inputs.blocks) <= limits.FEW_TENSORS
+    return few and (outputs.size <= limits.SMALL_OUTPUT or inputs.size <= limits.TINY_INPUT)
 
 
 def judge(
-    gauge: Gauge,
-    blocks: list[Block],
-    seed: Array,
-    first_derivative: Array,
-    exhaustive: bool | None,
-) -> tuple[list[Outcome], bool]:
-    """Outcomes for the non-empty `blocks`, and whether every column was measured.
+    inquiry: Inquiry, first: Array, exhaustive: bool, reference: Claims | None = None
+) -> list[Outcome]:
+    """An outcome for each input that has entries, also if time runs out.
 
-    `first_derivative` is the pull or push of a dense `seed`. It shows where autodiff breaks down.
+    `first` is the pull or push of a dense vector. It shows where autodiff breaks down.
     """
-    outcomes = [Outcome(block) for block in blocks]
-    inputs, outputs = gauge.x.size, gauge.y.size
-    free, excluded = np.zeros(inputs, bool), np.zeros(outputs, bool)
-    for block in blocks:
-        free[block.span] = gauge.scales.movable[block.span]
-    broken = ~np.isfinite(first_derivative)
-    if gauge.problem.forward_mode:
-        excluded = broken
-        if broken.any():
-            judge_non_finite(gauge, outcomes, free, broken)
-    elif (broken & free).any():
-        judge_non_finite(gauge, outcomes, broken & free, ~excluded)
-        free &= ~broken
-
-    pending = [o for o in outcomes if o.fault is None and free[o.block.span].any()]
-    if exhaustive is None:
-        small = inputs <= _SMALL_INPUT and len(blocks) <= _FEW_TENSORS
-        exhaustive = small and (outputs <= _SMALL_OUTPUT or inputs <= _TINY_INPUT)
-    opening = None if gauge.problem.forward_mode else (seed, first_derivative)
-    prober = Prober(gauge, free, excluded, opening)
-    if not pending:
-        pass
-    elif not exhaustive:
-        prober.examine(pending)
-    elif outputs <= max(_SMALL_OUTPUT, inputs) and inputs * outputs <= _LARGEST_TABLE:
-        compare_tables(gauge, pending, excuse_non_finite=bool(broken.any()))
-    else:
-        for outcome in pending:
-            prober.examine_columns(outcome)
-
-    for outcome in outcomes:
-        block = outcome.block
-        if not outcome.left_out_entries and not outcome.left_out and outcome.fault is None:
-            held = ~free[block.span]
-            outcome.left_out = int(block.entries(held).sum()) if held.any() else 0
-            if outcome.left_out:
-                outcome.obstacle = outcome.obstacle or outcome.non_finite or "non_finite"
-        if outcome.fault is not None:
-            truth = MeasuredTruth(gauge)
-            survey(truth, block, outcome.fault)
-            diagnose(truth, block, outcome.fault)
-    _confirm_zeros(gauge, outcomes)
-    return outcomes, exhaustive
-
-
-def _confirm_zeros(gauge: Gauge, outcomes: list[Outcome]) -> None:
-    """A slope lost in noise counts as zero only if autodiff finds nothing but rounding too."""
-    candidates = [outcome for outcome in outcomes if outcome.zero and outcome.fault is None]
-    if not candidates:
-        return
-    problem, units = gauge.problem, gauge.scales.even * gauge.scales.movable
-    cotangent = signed_weights(gauge.rng, gauge.y.size).astype(problem.outputs.dtype)
-    tangent = signed_weights(gauge.rng, gauge.x.size) * units
-
-    def responses(x: Array, factor: float, among: list[Outcome]) -> list[Array]:
-        if not problem.forward_mode:
-            gradient = problem.pull(cotangent * factor, x) * units / factor
-            return [gradient[outcome.block.span] for outcome in among]
-        masks = np.zeros((len(among), x.size), bool)
-        for mask, outcome in zip(masks, among, strict=True):
-            mask[outcome.block.span] = True
-        return [problem.push(tangent * mask * factor, x) / factor for mask in masks]
-
-    largest = max(map(peak, responses(gauge.x, 1.0, outcomes)))
-    here = [np.nan_to_num(r, posinf=0, neginf=0) for r in responses(gauge.x, 1.0, candidates)]
-    noise = np.zeros(len(candidates))
-    for factor in (1.1, 0.7, 1.3, 0.9) if any(r.any() for r in here) else ():
-        nearby = gauge.at(signed_weights(gauge.rng, units.size) * units, 64 * gauge.eps)
-        pairs = zip(here, responses(nearby, factor, candidates), strict=True)
-        noise = np.fmax(noise, [norm(a - b) for a, b in pairs])
-    for outcome, response, own_noise in zip(candidates, here, noise, strict=True):
-        negligible = peak(response) <= 64 * gauge.eps * largest
-        outcome.zero = bool(negligible or norm(response) <= 4 * own_noise)
-
-
-def judge_empty_output(gauge: Gauge, blocks: list[Block], gradient: Array) -> list[Outcome]:
-    """With nothing in the output, every gradient must be exactly zero."""
-    outcomes = [Outcome(block, compared=True, zero=True) for block in blocks]
-    for outcome in () if gauge.problem.forward_mode else outcomes:
-        block, wrong = outcome.block, gradient[outcome.block.span] != 0
-        if wrong.any():
-            entry = block.start + int(wrong.argmax())
-            fault = Fault(entry, 0, float(gradient[entry]), 0.0, 0.0, gauge.y)
-            fault.count = int(block.entries(wrong).sum())
-            fault.cause = "unknown" if np.isfinite(fault.analytic) else "non_finite"
-            fault.explanation = "the output is empty, so the gradient must be zero"
-            outcome.convict(fault, 0.0)
+    claims = inquiry.claims
+    outcomes = [Outcome(block) for block in claims.problem.inputs.blocks if block.size]
+    if not claims.problem.outputs.size:
+        return [_with_no_output(outcome, claims, first) for outcome in outcomes]
+    limit = limits.worst_resolution(claims.problem.eps)
+    try:
+        if reference is None:
+            _measure(inquiry, outcomes, first, exhaustive)
+        else:
+            judge_against(claims, reference, outcomes, inquiry.slack, inquiry.rng)
+        for outcome in outcomes:
+            if outcome.ruling(limit) == Ruling.UNRESOLVED:
+                outcome.zero = is_zero(inquiry, outcome)
+        evidence = Evidence(inquiry)
+        for outcome in outcomes:
+            if outcome.fault is not None:
+                clock.doing(f"explaining the fault in '{outcome.block.name}'")
+                survey(evidence.about(outcome), outcome.block, outcome.fault)
+                diagnose(evidence.about(outcome), outcome.block, outcome.fault)
+    except clock.OutOfTime:
+        for outcome in outcomes:
+            if outcome.ruling(limit) == Ruling.UNRESOLVED:
+                outcome.obstacle = Obstacle.TIME
+        if not any(outcome.fault or outcome.obstacle == Obstacle.TIME for outcome in outcomes):
+            outcomes[-1].own_resolution, outcomes[-1].obstacle = math.inf, Obstacle.TIME
     return outcomes
+
+
+def _measure(inquiry: Inquiry, outcomes: list[Outcome], first: Array, exhaustive: bool) -> None:
+    claims, problem = inquiry.claims, inquiry.claims.problem
+    free, excluded = np.isfinite(problem.x), np.zeros(problem.outputs.size, bool)
+    if (broken := ~np.isfinite(first)).any() and claims.forward_mode:
+        _judge_non_finite(inquiry, outcomes, free, excluded := broken)
+    elif broken.any():
+        _judge_non_finite(inquiry, outcomes, broken & free, ~excluded)
+        free &= ~broken
+    fixed = ~free
+    pending = [o for o in outcomes if o.fault is None and free[o.block.span].any()]
+    inputs, outputs = problem.inputs.size, problem.outputs.size
+    if not exhaustive:
+        _probe(inquiry, pending, free, excluded)
+    elif outputs > max(limits.SMALL_OUTPUT, inputs) or inputs * outputs > limits.LARGEST_TABLE:
+        for outcome in pending:
+            Prober(inquiry, free, excluded).examine_columns(outcome)
+    elif pending:
+        judge_tables(inquiry, pending, free, bool(broken.any()))
+    for outcome in outcomes:
+        span = outcome.block.span
+        if outcome.fault is None and not free[span].all():
+            outcome.leave_out(fixed[span], outcome.non_finite or Obstacle.NON_FINITE)
+            outcome.leave_out(~free[span], Obstacle.KINK)
+
+
+def _probe(inquiry: Inquiry, outcomes: list[Outcome], free: Array, excluded: Array) -> None:
+    """Huge constants move apart from their neighbours, whose slopes they would drown."""
+    scales = inquiry.claims.scales.of
+    masked = [outcome for outcome in outcomes if scales[outcome.block].huge.any()]
+    huge = np.concatenate([scale.huge for scale in scales.values()]) & free if masked else False
+    ordinary = free & ~huge if masked else free
+    Prober(inquiry, ordinary, excluded).examine(outcomes)
+    for outcome in (outcome for outcome in masked if outcome.fault is None):
+        free[outcome.block.span] = (ordinary | huge)[outcome.block.span]
+        part = Outcome(outcome.block)
+        Prober(inquiry, np.array(huge), excluded).examine([part])
+        if part.fault is not None:
+            vars(outcome).update(vars(part))
+        elif part.own_resolution > limits.WORST_RESOLUTION and not is_zero(inquiry, part):
+            outcome.leave_out(scales[outcome.block].huge, Obstacle.NOISE)
+
+
+def _judge_non_finite(
+    inquiry: Inquiry, outcomes: list[Outcome], entries: Array, outputs: Array
+) -> None:
+    """`entries` and `outputs` flag the inputs and outputs between which autodiff broke down.
+
+    One kink excuses all of them: zero times infinity spreads NaN far from where it arose.
+    """
+    claims, oracle, rng = inquiry.claims, inquiry.oracle.unheld(), inquiry.rng
+    inquiry = Inquiry(claims, oracle, inquiry.slack, rng)
+    affected = [outcome for outcome in outcomes if entries[outcome.block.span].any()]
+    parts = [
+        (o.block, claims.scales.random(rng, o.block, entries[o.block.span]), 1.0) for o in affected
+    ]
+    effort = oracle.efforts[-1]
+    on_kink = bool(parts) and not oracle.slopes(claims.scales.along(parts), effort).smooth.all()
+    for number, outcome in enumerate(affected):
+        outcome.non_finite = Obstacle.KINK
+        if on_kink:
+            continue
+        if (
+            sum(o.fault is not None for o in affected) >= limits.MOST_TRACED_IN_A_MODEL
+            and number >= limits.MOST_TRACED
+        ):
+            outcome.suspect, outcome.non_finite = True, None
+            continue
+        entry = outcome.block.start + int(entries[outcome.block.span].argmax())
+        probe = Probe(inquiry, [outcome.block], claims.scales.along_entry(entry), effort)
+        everything = claims.opening * probe.weights()
+        hearing = confirm(inquiry, everything, probe.direction)
+        if hearing.obstacle or not probe.slope.smooth.all():
+            outcome.non_finite = hearing.obstacle or Obstacle.KINK
+            continue
+        output = int(np.where(outputs, np.abs(probe.slope.value), -1).argmax())
+        upstream = claims.problem.outputs.one_hot(output)
+        if not np.isfinite(analytic := claims.slope(upstream, probe.direction.vector)):
+            hearing.analytic = analytic
+        # A finite value here means that it overflows only for some upstream gradients.
+        outcome.non_finite = Obstacle.NON_FINITE if np.isfinite(hearing.analytic) else None
+        if outcome.non_finite is None:
+            hearing.numeric, hearing.bound = (
+                float(a[output]) for a in (probe.slope.value, probe.slope.bound)
+            )
+            fault = hearing.as_fault(upstream, entry, output)
+            fault.wrong = None if claims.forward_mode else entries[outcome.block.span]
+            outcome.convict(fault, hearing.bound)
+
+
+def _with_no_output(outcome: Outcome, claims: Claims, gradient: Array) -> Outcome:
+    """With nothing in the output, every gradient must be exactly zero."""
+    block, outcome.zero = outcome.block, True
+    if not claims.forward_mode and (wrong := gradient[block.span] != 0).any():
+        entry = block.start + int(wrong.argmax())
+        fault = Fault(entry, 0, float(gradient[entry]), 0.0, 0.0, claims.opening)
+        fault.count = int(block.entries(wrong).sum())
+        fault.cause = "unknown" if np.isfinite(fault.analytic) else "non_finite"
+        fault.explanation = "the output is empty, so the gradient must be zero"
+        outcome.convict(fault, 0.0)
+    return outcome

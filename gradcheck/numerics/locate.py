@@ -1,131 +1,118 @@
-"""Narrows a failed probe to one output and one input entry, by bisection."""
+"""Narrows a failed probe to one output and one input entry."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from gradcheck.numerics.confirm import Ruling
-from gradcheck.numerics.directions import Direction
-from gradcheck.numerics.gauge import Effort, Gauge, projection, sparse_dot
-from gradcheck.numerics.outcome import Fault
-from gradcheck.numerics.problem import Array, dot, norm
-from gradcheck.numerics.slopes import Ladder, Slopes, Windows, extrapolation_weights
-
-_BISECTED = 64  # among more outputs than this, guessing the place saves backward passes
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.confirm import Hearing, Inquiry, confirm
+from gradcheck.numerics.differences import Slope
+from gradcheck.numerics.directions import Direction, Effort
+from gradcheck.numerics.layout import Array, dot, norm, only
+from gradcheck.numerics.outcome import Obstacle, Outcome
 
 
-def fault_at(ruling: Ruling, cotangent: Array, entry: int, output: int) -> Fault:
-    """A confirmed ruling as a Jacobian entry: per unit of that output's upstream gradient."""
-    weight = float(cotangent[output]) or 1.0
-    fault = Fault(
-        entry,
-        output,
-        ruling.analytic / weight,
-        ruling.numeric / weight,
-        ruling.bound / abs(weight),
-        cotangent,
-        [(step, error / abs(weight)) for step, error in ruling.curve],
-    )
-    if np.count_nonzero(cotangent) > 1:
-        fault.remark = "it shows only with an upstream gradient on several outputs at once"
-    return fault
+def _bisect(places: Array, guess: int, excess: Callable[[Array], tuple[float, float]]) -> int:
+    """The place that disagrees most. `excess(places)` is their summed gap, and its tolerance.
 
+    Most faults spoil most entries, so the largest one is tried first.
+    """
 
-def _only(vector: Array, kept: Array) -> Array:
-    out = np.zeros_like(vector)
-    if kept[-1] - kept[0] == len(kept) - 1:
-        out[kept[0] : kept[-1] + 1] = vector[kept[0] : kept[-1] + 1]
-    else:
-        out[kept] = vector[kept]
-    return out
+    def severity(gap: float, tolerance: float) -> float:
+        return math.inf if math.isnan(gap) else abs(gap) / max(tolerance, np.finfo(float).tiny)
 
-
-def _excess(gap: float, bound: float) -> float:
-    return math.inf if math.isnan(gap) else abs(gap) / (bound + 1e-300)
-
-
-def narrow_cotangent(gauge: Gauge, cotangent: Array, direction: Direction, slopes: Slopes) -> Array:
-    """The single output of `cotangent` that disagrees most. Costs no finite differences."""
-    numeric = np.where(cotangent != 0, cotangent * slopes.value, 0)
-    spread = np.where(cotangent != 0, cotangent * slopes.bound, 0)
-    support = np.flatnonzero(cotangent)
-
-    def gap(kept: Array) -> float:
-        analytic = gauge.analytic(_only(cotangent, kept), direction.vector)
-        return analytic - float(numeric[kept].sum(dtype=np.float64))
-
-    def around_centre() -> Array:
-        """A lone wrong output gives its place away when a ramp weighs the outputs."""
-        ramp = np.zeros_like(cotangent)
-        ramp[support] = np.linspace(-1, 1, len(support), dtype=ramp.dtype)
-        tilted = gauge.analytic(cotangent * ramp, direction.vector) - dot(numeric, ramp)
-        place = float(np.clip(np.nan_to_num(np.divide(tilted, whole)), -1, 1))
-        centre, reach = round((place + 1) / 2 * (len(support) - 1)), len(support) // 128
-        return support[max(centre - reach, 0) : centre + reach + 1]
-
-    whole, linear = gap(support), None
-    while len(support) > _BISECTED:
-        near = around_centre()
-        if not abs((near_gap := gap(near)) - whole) < abs(whole) / 4:
-            break
-        support, whole = near, near_gap
-    while len(support) > 1:
-        left, right = np.array_split(support, 2)
-        left_gap = gap(left)
-        # A linear backward pass gives the other half for free.
-        right_gap = whole - left_gap if linear else gap(right)
+    if len(places) == 1 or severity(*excess(np.array([guess]))) > limits.DECISIVE:
+        return guess
+    (whole, tolerance), linear = excess(places), None
+    while len(places) > 1:
+        left, right = np.array_split(places, 2)
+        first = excess(left)
+        # A linear claim gives the other half for free.
+        rest = math.sqrt(max(tolerance**2 - first[1] ** 2, (first[1] * limits.EXPLAINS) ** 2))
+        second = (whole - first[0], rest) if linear else excess(right)
         if linear is None:
-            linear = abs(left_gap + right_gap - whole) < 1e-2 * abs(whole)
-        if _excess(left_gap, norm(spread[left])) >= _excess(right_gap, norm(spread[right])):
-            support, whole = left, left_gap
-        else:
-            support, whole = right, right_gap
-    return _only(cotangent, support)
+            linear = abs(first[0] + second[0] - whole) < limits.EXPLAINS * abs(whole)
+        places, (whole, tolerance) = (
+            (left, first)
+            if abs(first[0]) >= abs(second[0]) or math.isnan(first[0])
+            else (right, second)
+        )
+    return int(places[0])
 
 
-def narrow_direction(gauge: Gauge, cotangent: Array, direction: Direction, effort: Effort) -> int:
+def narrow_upstream(inquiry: Inquiry, upstream: Array, direction: Direction, slope: Slope) -> Array:
+    """`upstream` on the one output that disagrees most. It costs no finite differences."""
+    used = upstream != 0
+    terms = np.where(used, upstream * slope.value, 0)
+    tolerances = np.where(used, upstream * slope.tolerance(inquiry.allowance), 0)
+
+    def excess(outputs: Array) -> tuple[float, float]:
+        claim = inquiry.claims.slope(only(upstream, outputs), direction.vector)
+        return claim - float(terms[outputs].sum(dtype=np.float64)), norm(tolerances[outputs])
+
+    guess = int(np.where(used, np.abs(terms), -1).argmax())
+    return only(upstream, np.array([_bisect(np.flatnonzero(used), guess, excess)]))
+
+
+def narrow_direction(
+    inquiry: Inquiry, upstream: Array, direction: Direction, effort: Effort
+) -> int:
     """The input entry of `direction` whose slope disagrees most, for one weighted sum."""
-    support = np.flatnonzero(direction.vector)
-    if len(support) == 1:
-        return int(support[0])
-    problem, project = gauge.problem, projection(cotangent, gauge.y)
-    gradient = None if problem.forward_mode else problem.pull(cotangent, gauge.x)
+    used, vector = upstream != 0, direction.vector
 
-    def changes(vector: Array, steps: tuple[float, ...], sign: int) -> Array:
-        return np.array([project(problem.evaluate(gauge.at(vector, sign * t))) for t in steps])
+    def excess(entries: Array) -> tuple[float, float]:
+        part = replace(direction, vector=only(vector, entries))
+        slope = inquiry.oracle.slopes(part, effort)
+        gap = inquiry.claims.slope(upstream, part.vector) - dot(upstream[used], slope.value[used])
+        return gap, norm((upstream * slope.tolerance(inquiry.allowance))[used])
 
-    quick = effort == Effort.QUICK
-    steps = direction.quick_steps(gauge.eps) if quick else direction.full_steps()
-    up, down = (changes(direction.vector, steps, sign)[:, None] for sign in (1, -1))
-    level = np.array([norm(cotangent * gauge.y)])
-    windows = Windows(Ladder(steps, up, down, level, direction.quantum), gauge.eps)
-    value, bound = windows.best()
-    window = int(np.abs(windows.bound[:, 0] - bound[0]).argmin()) if np.isfinite(bound[0]) else 0
+    sizes = np.nan_to_num(np.abs(inquiry.claims.gradient(upstream) * vector), nan=np.inf)
+    return _bisect(np.flatnonzero(vector), int(np.where(vector != 0, sizes, -1).argmax()), excess)
 
-    def analytic(vector: Array) -> float:
-        if gradient is None:
-            return gauge.analytic(cotangent, vector)
-        return sparse_dot(vector, gradient)
 
-    # The cheapest stencil that is accurate enough: usually one central difference.
-    claimed = analytic(direction.vector)
-    for first in (2, 1, 0):
-        used = slice(window + first, window + 3)
-        h = np.array(steps[used])
-        weights = extrapolation_weights(h) / (2 * h)
-        estimate = dot(weights, (up - down)[used, 0])
-        if abs(estimate - value[0]) + bound[0] < abs(claimed - value[0]) / 64:
-            break
-    whole = claimed - estimate
-    while len(support) > 1:
-        left, right = np.array_split(support, 2)
-        vector = _only(direction.vector, left)
-        odd = changes(vector, steps[used], 1) - changes(vector, steps[used], -1)
-        left_gap = analytic(vector) - dot(weights, odd)
-        if _excess(left_gap, 1.0) >= _excess(whole - left_gap, 1.0):
-            support, whole = left, left_gap
-        else:
-            support, whole = right, whole - left_gap
-    return int(support[0])
+def trace(
+    inquiry: Inquiry,
+    outcome: Outcome,
+    upstream: Array,
+    direction: Direction,
+    slope: Slope,
+    effort: Effort,
+) -> tuple[Obstacle | None, int, int]:
+    """Follows a disagreement to an entry, and convicts `outcome` if it survives a closer look.
+
+    Returns what stood in the way, if anything did, with that entry and output.
+    """
+    narrowed = narrow_upstream(inquiry, upstream, direction, slope)
+    output = int(np.abs(narrowed).argmax())
+    entry = narrow_direction(inquiry, narrowed, direction, effort)
+    single = inquiry.claims.scales.along_entry(entry)
+    row = abs(float(narrowed[output] * slope.value[output] / direction.vector[entry]))
+    known = limits.PLACES_OF_A_SUM * inquiry.claims.problem.eps * row
+    at_entry = confirm(inquiry, narrowed, single, known)
+    if at_entry.obstacle:
+        return at_entry.obstacle, entry, output
+    shown, together = narrowed, None
+    # A bent upstream gradient needs all its entries; a faint fault needs many inputs.
+    if not at_entry.is_fault and (wider := confirm(inquiry, upstream, single, known)).is_fault:
+        at_entry, shown = wider, upstream
+    if not at_entry.is_fault and direction.entry is None:
+        together = confirm(inquiry, upstream, direction)
+    if (together or at_entry).is_fault:
+        _convict(outcome, at_entry, together, shown, (entry, output))
+    return None, entry, output
+
+
+def _convict(
+    outcome: Outcome, at_entry: Hearing, together: Hearing | None, shown: Array, at: tuple[int, int]
+) -> None:
+    fault = at_entry.as_fault(shown, *at)
+    outcome.convict(fault, (at_entry.tolerance + at_entry.slack) / abs(float(shown[at[1]])))
+    if together is not None:
+        fault.remark = "each entry alone is within noise, but together they are wrong"
+        scale = max(abs(together.numeric), abs(together.analytic))
+        outcome.error = abs(together.analytic - together.numeric) / scale
+        outcome.tolerance = together.tolerance / scale

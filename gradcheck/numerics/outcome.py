@@ -4,10 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from enum import StrEnum
 
-from gradcheck.numerics.problem import Array, Block
+import numpy as np
 
-WORST_RESOLUTION = 1e-2  # that a pass may have
+from gradcheck.numerics.compare import Comparison, Ruling, rule
+from gradcheck.numerics.layout import Array, Block
+from gradcheck.numerics.oracles import Oracle
+
+
+class Obstacle(StrEnum):
+    """Why something was not compared. The values are reason codes."""
+
+    KINK = "kink"
+    NON_FINITE = "non_finite"
+    NOISE = "noise"
+    TIME = "time"
 
 
 @dataclass
@@ -19,8 +31,8 @@ class Fault:
     analytic: float
     numeric: float
     uncertainty: float
-    cotangent: Array  # shows it
-    curve: list[tuple[float, float]] = field(default_factory=list)
+    upstream: Array  # shows it
+    curve: list[tuple[float, float]] = field(default_factory=list)  # (step, discrepancy)
     wrong: Array | None = None  # flags over the input's flat places, where all are known
     region: Array | None = None  # flags over its entries, outside which all is right
     sample: list[int] = field(default_factory=list)  # entries that were found wrong
@@ -29,44 +41,56 @@ class Fault:
     cause: str = "unknown"
     explanation: str = ""
     remark: str = ""
+    relative_error: float = 0.0  # set where it is small and even, so that an `rtol` may be due
 
 
-@dataclass
+@dataclass(eq=False)
 class Outcome:
     block: Block
     resolution: float = math.inf
-    measured_resolution: float = math.inf  # without the user's overrides
+    own_resolution: float = math.inf  # without the user's slack
     error: float = 0.0
     tolerance: float = 0.0
     scale: float = 0.0
     largest_error: float = 0.0  # which may be far from failing
-    compared: bool = False
+    largest_slope: float = math.inf  # that the measurements allow, along a step of natural size
+    swing: float = 0.0  # how far the outputs were seen to change over such a step
     zero: bool = False
     suspect: bool = False  # disagrees like other inputs that were confirmed wrong
     left_out: int = 0
     left_out_entries: list[int] = field(default_factory=list)
-    obstacle: str = ""  # why entries were left out: a reason code
-    non_finite: str = ""  # why a non-finite gradient was not held against it: a reason code
+    obstacle: Obstacle | None = None
+    non_finite: Obstacle | None = None  # why a non-finite gradient was not held against it
     fault: Fault | None = None
+    truth: Oracle | None = None  # the gradient that convicted it, if it was no measurement
 
-    def record(self, error: float, tolerance: float, scale: float) -> None:
-        """Keeps the comparison that came closest to failing."""
-        if not (scale > 0 and 0 < tolerance < math.inf):
+    def ruling(self, worst_resolution: float) -> Ruling:
+        resolution = math.inf if self.non_finite else 0.0 if self.zero else self.own_resolution
+        return rule(self.fault is not None or self.suspect, resolution, worst_resolution)
+
+    def credit(self, comparison: Comparison, floor: float = 0.0) -> None:
+        """Notes what a comparison would have shown, if errors below `floor` are not pursued."""
+        self.resolution = min(self.resolution, comparison.resolution + floor)
+        self.own_resolution = min(self.own_resolution, comparison.own_resolution + floor)
+        if not math.isfinite(comparison.resolution):
             return
-        self.largest_error = max(self.largest_error, error / scale)
-        if not self.tolerance or not error / tolerance <= self.error / self.tolerance:
-            self.error, self.tolerance, self.scale = error / scale, tolerance / scale, scale
+        self.largest_error = max(self.largest_error, comparison.largest_error)
+        error, tolerance = comparison.error, max(comparison.tolerance, comparison.error)
+        if not self.tolerance or error * self.tolerance > self.error * tolerance:
+            self.error, self.tolerance, self.scale = error, tolerance, comparison.scale
 
-    def resolve(self, signal: float, gap: float, tolerance: float, override: float) -> None:
-        """Notes what a comparison would have shown. Counting its gap keeps that honest."""
-        self.compared = True
-        if signal > 0:
-            self.resolution = min(self.resolution, (tolerance + override + gap) / signal)
-            measured = (tolerance + max(gap - override, 0.0)) / signal
-            self.measured_resolution = min(self.measured_resolution, measured)
+    def leave_out(self, places: Array, obstacle: Obstacle) -> None:
+        """`places` flags the input's flat places."""
+        if places.any():
+            known = np.zeros(self.block.size, bool)
+            known[np.array(self.left_out_entries, int) - self.block.start] = True
+            self.left_out -= int(self.block.entries(known).sum())
+            self.left_out += int(self.block.entries(known | places).sum())
+            self.left_out_entries = (self.block.start + np.flatnonzero(known | places)).tolist()
+            self.obstacle = self.obstacle or obstacle
 
     def convict(self, fault: Fault, tolerance: float, scale: float = 0.0) -> None:
-        self.fault, self.compared = fault, True
+        self.fault = fault
         finite = [abs(v) for v in (fault.analytic, fault.numeric, scale) if math.isfinite(v)]
         self.scale = max(finite, default=0.0) or 1.0
         gap = abs(fault.analytic - fault.numeric)

@@ -1,4 +1,4 @@
-"""One direction's measured slopes, compared with autodiff under a cotangent."""
+"""One direction's measured slopes, compared with autodiff under an upstream gradient."""
 
 from __future__ import annotations
 
@@ -7,95 +7,96 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradcheck.numerics.directions import Direction
-from gradcheck.numerics.gauge import Effort, Gauge, sparse_dot, typical_bound
-from gradcheck.numerics.outcome import WORST_RESOLUTION
-from gradcheck.numerics.problem import Array, Block, norm, peak
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.claims import Claims
+from gradcheck.numerics.compare import Comparison, compare
+from gradcheck.numerics.confirm import Inquiry
+from gradcheck.numerics.directions import Direction, Effort, powers_of_two
+from gradcheck.numerics.layout import Array, Block, norm, peak, sparse_dot, thinned
 
 
 @dataclass
-class Comparison:
-    cotangent: Array
-    gradient: Array | None  # reverse mode only
-    shares: list[float]  # each input's part of autodiff's slope
-    gap: float
-    tolerance: float
-    override: float
-    scale: float
+class Trial:
+    """A probe under one upstream gradient."""
 
-    @property
-    def agrees(self) -> bool:
-        return self.gap <= self.tolerance + self.override
+    probe: Probe
+    upstream: Array
+    claim: float
+    measured: float
+    bound: float
+    slack: float
+    scale: float  # of a sum of these slopes under random signs, or of the sum itself if larger
+    shares: dict[Block, float]  # each tensor's part of autodiff's slope
+    mostly_rounding: bool  # of autodiff, so that more steps would not help
 
-    @property
-    def rough(self) -> bool:
-        """Too imprecise for a pass, and with no clear disagreement either."""
-        imprecise = self.tolerance > WORST_RESOLUTION / 2 * self.scale
-        return imprecise and self.gap <= 4 * self.tolerance + self.override
+    def comparison(self, signal: float | None = None) -> Comparison:
+        signal = self.scale if signal is None else signal
+        return compare(self.claim, self.measured, self.bound, self.slack, signal)
 
 
 class Probe:
-    """One direction, measured, and compared under any number of cotangents."""
-
     def __init__(
-        self, gauge: Gauge, direction: Direction, effort: Effort, excluded: Array | bool = False
+        self, inquiry: Inquiry, blocks: list[Block], direction: Direction, effort: Effort
     ) -> None:
-        self.gauge, self.direction, self.effort = gauge, direction, effort
-        self.slopes = slopes = gauge.slopes(direction, effort)
-        usable = np.isfinite(slopes.bound) & ~(slopes.kink | excluded)
-        self.live = slopes.value != 0  # one that wakes only at a long step has no noise either
-        typical = typical_bound(slopes.bound, usable & self.live, 0.1)  # most may be on kinks
-        if typical:
-            usable &= slopes.bound <= np.maximum(1e-2 * np.abs(slopes.value), 1e3 * typical)
-        self.usable = usable
-        if not usable.all():
-            slopes.value[~usable] = slopes.bound[~usable] = 0
+        self.inquiry, self.blocks, self.direction, self.effort = inquiry, blocks, direction, effort
+        self.slope = slope = inquiry.oracle.slopes(direction, effort)
+        self.usable = slope.smooth.copy()
+        for output in inquiry.claims.problem.outputs.blocks:
+            value, bound, usable = (a[output.span] for a in (slope.value, slope.bound, self.usable))
+            # Most outputs may be on kinks, so a low quantile stands for the sound ones.
+            if typical := _quantile(bound, usable & (value != 0), 0.1):
+                noisy = bound > limits.NOISY_OUTPUT * typical
+                usable &= ~noisy | (bound <= limits.WORST_RESOLUTION * np.abs(value))
+        self.exclude(~self.usable)
 
-    def cotangent(self) -> Array:
-        return self.gauge.cotangent(self.slopes.bound, self.usable, self.live)
+    def exclude(self, outputs: Array) -> None:
+        if outputs.any():
+            self.usable &= ~outputs
+            self.slope.value[outputs] = self.slope.bound[outputs] = 0
 
-    def compare(
-        self,
-        cotangent: Array,
-        blocks: list[Block],
-        aligned: bool = False,
-        gradient: Array | None = None,
-    ) -> Comparison:
-        """`aligned` says that the cotangent's signs are not independent of the direction's."""
-        gauge, vector = self.gauge, self.direction.vector
-        terms, errors = cotangent * self.slopes.value, cotangent * self.slopes.bound
-        numeric, scale = float(terms.sum(dtype=np.float64)), norm(terms)
-        if gradient is None and not gauge.problem.forward_mode:
-            gradient = gauge.problem.pull(cotangent, gauge.x)
-        shares = claimed_shares(gauge, cotangent, vector, blocks, gradient)
-        scale = max(scale, abs(numeric))
-        # Errors under independent random signs add in quadrature; under aligned ones they may not.
-        tolerance = 2 * norm(errors) + 128 * gauge.eps * scale
-        if aligned:
-            tolerance += float(np.abs(errors).sum(dtype=np.float64))
-        override = summed_override(gauge, cotangent, vector, scale)
-        gap = abs(sum(shares) - numeric)
-        gap = math.inf if math.isnan(gap) else gap
-        return Comparison(cotangent, gradient, shares, gap, tolerance, override, scale)
+    def weights(self) -> Array:
+        """Each output tensor weighs the same, and within it a noisy output weighs less.
+
+        None weighs more than the typical live one: a dead output has no noise, a lucky one seems
+        to have none, and either would otherwise take all the weight.
+        """
+        slope, problem = self.slope, self.inquiry.claims.problem
+        sizes = np.abs(slope.value) * self.inquiry.allowance + slope.bound
+        for output in problem.outputs.blocks:
+            part = sizes[output.span]
+            typical = _quantile(part, slope.value[output.span] != 0, 0.5)
+            np.maximum(part, typical or peak(sizes) or 1.0, out=part)
+        weights = powers_of_two(np.maximum(sizes.min() / sizes, problem.eps**2))
+        return np.asarray(weights * self.usable, problem.outputs.dtype)
+
+    def trial(self, upstream: Array, claims: Claims | None = None) -> Trial:
+        inquiry, vector = self.inquiry, self.direction.vector
+        claims = claims or inquiry.claims
+        terms = upstream * self.slope.value
+        measured = float(terms.sum(dtype=np.float64))
+        gradient, shares, rounding = claims.gradient(upstream), {}, []
+        for block in self.blocks:
+            shares[block] = sparse_dot(vector[block.span], gradient[block.span])
+            scattered = norm(
+                np.nan_to_num(thinned(vector[block.span]) * thinned(gradient[block.span]))
+            )
+            scattered *= math.sqrt(block.size / thinned(vector[block.span]).size)
+            rounding += [limits.NOISE_MARGIN * claims.noise(block) * scattered]
+            rounding += [2 * claims.problem.eps * max(abs(shares[block]), scattered)]
+        claim = claims.slope(upstream, vector) if claims.forward_mode else sum(shares.values())
+        if len(shares) == 1:
+            shares = dict.fromkeys(shares, claim)
+        scale = max(norm(terms), abs(measured))
+        # Errors under independent random signs add in quadrature.
+        noise, own = 2 * norm(upstream * self.slope.bound), norm(np.array(rounding))
+        faintest = scale / math.sqrt(len(shares))
+        bound = noise + own + limits.SUSPICION * inquiry.allowance * faintest
+        sums = limits.NOISE_MARGIN * norm(upstream) * peak(vector) if inquiry.slack.atol else 0.0
+        slack = float(inquiry.slack.of(limits.NOISE_MARGIN * scale, sums))
+        return Trial(self, upstream, claim, measured, bound, slack, scale, shares, own > noise)
 
 
-def claimed_shares(
-    gauge: Gauge, cotangent: Array, vector: Array, blocks: list[Block], gradient: Array | None
-) -> list[float]:
-    """Each input's part of autodiff's slope. Reverse mode reads it from `gradient`."""
-    if gauge.problem.forward_mode or gradient is None:
-        return [gauge.analytic(cotangent, _within(vector, block)) for block in blocks]
-    return [sparse_dot(vector[block.span], gradient[block.span]) for block in blocks]
-
-
-def summed_override(gauge: Gauge, cotangent: Array, vector: Array, scale: float) -> float:
-    """What the user's `rtol` and `atol` allow in a sum of many slopes."""
-    if not gauge.rtol and not gauge.atol:
-        return 0.0
-    return gauge.rtol * 3 * scale + gauge.atol * 3 * norm(cotangent) * peak(vector)
-
-
-def _within(vector: Array, block: Block) -> Array:
-    out = np.zeros_like(vector)
-    out[block.span] = vector[block.span]
-    return out
+def _quantile(values: Array, among: Array, share: float) -> float:
+    sample = thinned(values)[thinned(among)]
+    sample = sample if sample.size > limits.SAMPLE**2 else thinned(values[among])
+    return float(np.sort(sample)[int(share * sample.size)]) if sample.size else 0.0

@@ -1,310 +1,291 @@
-"""Compares a large Jacobian along a few directions, in linear time and memory.
+"""Judges a large Jacobian along a few directions, in linear time and memory.
 
-All inputs move together at first. More is spent only on those that disagree, or whose share of
-the slope was too small to judge.
+Tensors of like strength move together, each with an equal share of the slope. More is spent only
+on those that disagree, or whose share was too small to judge.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from gradcheck.numerics.confirm import confirm
-from gradcheck.numerics.directions import Direction, power_of_two, signed_weights
-from gradcheck.numerics.focus import Focus
-from gradcheck.numerics.gauge import Effort, Gauge, sparse_dot
-from gradcheck.numerics.locate import fault_at, narrow_cotangent, narrow_direction
-from gradcheck.numerics.outcome import WORST_RESOLUTION, Outcome
-from gradcheck.numerics.probe import Comparison, Probe
-from gradcheck.numerics.problem import Array, Block, peak, thinned
-
-# Inputs that are traced to an entry. In a model, one fault spoils every tensor upstream of it.
-_MOST_LOCATED, _MOST_LOCATED_IN_A_MODEL = 8, 3
-_MOST_STORED = 1 << 27  # outputs times steps that a full ladder may hold in memory
-_FEW_TENSORS = 3  # beyond this, the tensors' shares of a probe are balanced
-_MANY_TENSORS = 16  # beyond this, float32 settles for the resolution that a pass needs
+from gradcheck import clock
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.confirm import Inquiry
+from gradcheck.numerics.directions import Direction, Effort, power_of_two, signed_weights
+from gradcheck.numerics.layout import EPS32, Array, Block, dot, norm
+from gradcheck.numerics.locate import trace
+from gradcheck.numerics.opinion import convict_by_second_opinion
+from gradcheck.numerics.outcome import Obstacle, Outcome
+from gradcheck.numerics.probe import Probe, Trial
 
 
 class Prober:
-    def __init__(
-        self, gauge: Gauge, free: Array, excluded: Array, opening: tuple[Array, Array] | None
-    ) -> None:
-        """`free` flags the input entries that may move, `excluded` the outputs to ignore.
+    def __init__(self, inquiry: Inquiry, free: Array, excluded: Array) -> None:
+        """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
+        self.inquiry, self.claims, self.free, self.excluded = (
+            inquiry,
+            inquiry.claims,
+            free,
+            excluded,
+        )
+        self.efforts = inquiry.oracle.efforts
+        self.limit = limits.worst_resolution(self.claims.problem.eps)
+        self.in_a_model = len(self.claims.problem.inputs.blocks) > limits.MOST_TRACED
+        self.to_trace = limits.MOST_TRACED_IN_A_MODEL if self.in_a_model else limits.MOST_TRACED
+        # No pass is possible any more, so each further tensor gets one look and no second.
+        self.decided = False
+        self.opinion_asked = False
+        self._upstreams: tuple[Array, Array] | None = None
 
-        `opening` is a cotangent whose gradient is known already.
-        """
-        self.opening = opening
-        self.gauge, self.free, self.excluded = gauge, free, excluded
-        few = len(gauge.problem.inputs.blocks) <= _MOST_LOCATED
-        self.to_locate = _MOST_LOCATED if few else _MOST_LOCATED_IN_A_MODEL
-        affordable = gauge.y.size * 80 <= _MOST_STORED
-        self.most_effort = Effort.FULL if affordable else Effort.SPARSE
-        self._focused: set[int] = set()  # tensors, by where they start
-        # One of many tensors stayed unresolved even alone. No pass is possible then, and the
-        # same effort for each weaker one would take thousands of evaluations.
-        self._hopeless = False
-
-    def examine(self, group: list[Outcome], effort: Effort = Effort.QUICK) -> None:
-        trials, lost = self._probe(group, effort)
-        failed = [trial for trial in trials if not trial[1].agrees]
-        if self._hopeless and all(c.rough for _, c in failed or trials):
-            self._note(group, trials, lost, doubted=bool(failed))
-            return
-        if failed and not self.to_locate:
-            _suspect(group)
-            return
-        if failed and len(group) > 1:
-            del trials, failed
-            for half in _halves(group):
-                self.examine(half, effort)
-            return
-        if failed and self._convict(group[0], *failed[0]):
-            return
-        if failed and effort < self.most_effort:
-            self.examine(group, Effort(effort + 1))
-            return
-        self._note(group, trials, lost, doubted=bool(failed))
-        guide = trials[0][1].cotangent
-        del trials, failed
-        self._follow_up(group, effort, lost, guide)
+    def examine(self, outcomes: list[Outcome]) -> None:
+        single = self.inquiry.oracle.function.eps >= EPS32
+        spread = limits.GROUP_SPREAD_32 if single else limits.GROUP_SPREAD_64
+        silent = [o for o in outcomes if self.claims.is_only_noise(o.block)]
+        rest = sorted((o for o in outcomes if o not in silent), key=self._strength, reverse=True)
+        while rest:
+            group = [o for o in rest if self._strength(o) * spread >= self._strength(rest[0])]
+            rest = rest[len(group) :]
+            self._examine(sorted(group, key=lambda o: o.block.start), self.efforts[0])
+        self._examine(silent, self.efforts[0])
 
     def examine_columns(self, outcome: Outcome) -> None:
         """Every entry on its own, where the outputs are too many for a table."""
         block, kinks = outcome.block, np.zeros(outcome.block.size, bool)
+        slopes = []
         for entry in (block.start + np.flatnonzero(self.free[block.span])).tolist():
-            for effort in sorted({Effort.QUICK, self.most_effort}):
-                probe = Probe(self.gauge, self.gauge.entry_direction(entry), effort, self.excluded)
-                cotangent = probe.cotangent()
-                live = cotangent * probe.slopes.moved * -128
-                trials = [(probe, probe.compare(u, [block])) for u in (cotangent, live)]
-                failed = [trial for trial in trials if not trial[1].agrees]
-                precise = trials[1][1].tolerance < self.gauge.goal * trials[1][1].scale
-                if precise and probe.usable.all() and not failed:
+            for effort in self.efforts:
+                probe = self._probe([block], self.claims.scales.along_entry(entry), effort)
+                trials = self._trials(probe)
+                rough = trials[0].bound > self.inquiry.goal * trials[0].scale > 0
+                if probe.usable.all() and not rough:
                     break
-            if failed and self._convict(outcome, *failed[0]):
+            for trial in [t for t in trials if t.comparison().disagrees][:1]:
+                trace(self.inquiry, outcome, trial.upstream, probe.direction, probe.slope, effort)
+            if outcome.fault is not None:
                 return
-            kinks[entry - block.start] = probe.slopes.kink.any()
-            self._note([outcome], trials, 0, doubted=bool(failed))
-        outcome.left_out = int(block.entries(kinks).sum())
-        outcome.left_out_entries = (block.start + np.flatnonzero(kinks)).tolist()
-        if kinks.any():
-            outcome.obstacle = "kink"
-            outcome.compared &= not kinks.all() or outcome.resolution < 1
+            kinks[entry - block.start] = not probe.slope.smooth.all()
+            slopes.append(
+                norm(np.abs(probe.slope.value) + probe.slope.bound) * probe.direction.unit
+            )
+            self._credit([outcome], trials)
+        outcome.largest_slope = math.inf if kinks.all() else math.hypot(*slopes)
+        outcome.leave_out(kinks, Obstacle.KINK)
 
-    def _probe(
-        self, group: list[Outcome], effort: Effort
-    ) -> tuple[list[tuple[Probe, Comparison]], int]:
-        """Two directions under several cotangents, and how many outputs neither could use."""
-        gauge, blocks = self.gauge, [outcome.block for outcome in group]
-        moving = np.zeros(gauge.x.size, bool)
+    def _strength(self, outcome: Outcome) -> float:
+        return self.claims.strength(outcome.block)
+
+    def _examine(self, group: list[Outcome], effort: Effort, attempt: int = 0) -> None:
+        group = [outcome for outcome in group if outcome.fault is None and not outcome.suspect]
+        if not group:
+            return
+        clock.doing(f"probing {len(group)} of {len(self.claims.scales.of)} tensors")
+        trials, lost = self._measure([outcome.block for outcome in group], effort)
+        failed = next((trial for trial in trials if trial.comparison().disagrees), None)
+        if failed is not None and self._pursue(group, failed, attempt):
+            return
+        self._credit(group, trials)
+        self._count_left_out(group, trials, lost)
+        steps_help = not trials[-1].mostly_rounding
+        del trials, failed
+        if not self.decided:
+            self._follow_up(group, effort, lost, steps_help)
+
+    def _probe(self, blocks: list[Block], direction: Direction, effort: Effort) -> Probe:
+        probe = Probe(self.inquiry, blocks, direction, effort)
+        probe.exclude(self.excluded)
+        return probe
+
+    def _trials(self, probe: Probe) -> list[Trial]:
+        # Backward passes are reused for as long as every output is sharp at a first glance.
+        plain = probe.effort == self.efforts[0] == Effort.GLANCE and probe.usable.all()
+        upstreams = self._upstreams if plain else None
+        upstreams = upstreams or self.claims.upstreams(self.inquiry.rng, probe.weights())
+        self._upstreams = upstreams if plain else None
+        small, large = map(probe.trial, upstreams)
+        return [small, large] if math.isfinite(large.claim) else [small]  # it may overflow
+
+    def _random(self, blocks: list[Block], effort: Effort, among: Array) -> Probe:
+        scales, rng = self.claims.scales, self.inquiry.rng
+        silent = self.claims.is_only_noise(blocks[0])
+        factors = self._equalisers([1.0 if silent else self.claims.strength(b) for b in blocks])
+        parts = (
+            (block, scales.random(rng, block, among[block.span]), factor)
+            for block, factor in zip(blocks, factors, strict=True)
+        )
+        return self._probe(blocks, scales.along(parts), effort)
+
+    def _equalisers(self, shares: list[float]) -> list[float]:
+        """Factors that bring each share down to the faintest. Many of them add up, so less."""
+        least = min((share for share in shares if share > 0), default=1.0)
+        crowd = math.sqrt(len(shares)) if self.efforts[0] > Effort.GLANCE else 1.0
+        return [power_of_two((least / share if share > 0 else 1.0) / crowd) for share in shares]
+
+    def _measure(self, blocks: list[Block], effort: Effort) -> tuple[list[Trial], Array]:
+        """A random direction and one that follows the gradient, and the outputs that both lost."""
+        first = self._random(blocks, effort, self.free)
+        trials = self._trials(first)
+        if any(t.comparison().disagrees for t in trials) or self.claims.is_only_noise(blocks[0]):
+            return trials, ~first.usable
+        # Along the gradient's signs every entry's share adds up, which resolves a common factor.
+        # Steps relative to each entry stay inside the domain.
+        scales, rng, parts, shares = self.claims.scales, self.inquiry.rng, [], []
+        guide = self.claims.gradient(trials[0].upstream)
         for block in blocks:
-            moving[block.span] = self.free[block.span]
-        # The effects of many tensors add up, so each takes a smaller step.
-        unit = 1 / power_of_two(math.sqrt(max(len(group) / 3, 1.0)))
-        direction = gauge.random_direction(moving, unit)
-        first = Probe(gauge, direction, effort, self.excluded)
-        # Small here and large below: a backward pass must be linear at any size.
-        trials = [(first, first.compare(first.cotangent() * 2.0**-12, blocks))]
-        if trials[0][1].agrees and self.opening and first.usable.all():
-            trials.append((first, first.compare(self.opening[0], blocks, gradient=self.opening[1])))
-        elif trials[0][1].agrees:
-            trials.append((first, first.compare(first.cotangent(), blocks)))
-        self.opening = None
-        if not trials[-1][1].agrees:
-            return trials, 0
-
-        # Following the gradient's signs makes every entry's share add up, which resolves a
-        # common factor even in a small tensor. Steps relative to each entry stay in the domain.
-        guide, gradient = trials[0][1].cotangent, trials[0][1].gradient
-        if gradient is None:
-            gradient = gauge.problem.pull(guide, gauge.x)
-        weights = signed_weights(gauge.rng, moving.size)
-        np.copysign(weights, gradient, out=weights, where=gradient != 0, casting="same_kind")
-        weights *= moving
-        units = gauge.scales.relative
-        if len(blocks) > _FEW_TENSORS:
-            units = self._balanced(blocks, weights, gradient, most=1 / unit)
-        direction = gauge.scales.along(weights, units, unit)
-        second = Probe(gauge, direction, effort, self.excluded)
-        aligned = np.copysign(second.cotangent(), guide) * -128
-        trials.append(
-            (second, second.compare(aligned, blocks, aligned=len(blocks) <= _FEW_TENSORS))
-        )
-        if first.usable.all():
-            return trials, 0
-        trials.append((second, second.compare(second.cotangent(), blocks)))
-        # Zeros stay still in the second direction, so it vouches only for outputs that moved.
-        vouched = second.usable & (second.slopes.moved | gauge.x[moving].all())
-        return trials, int(np.count_nonzero(~(first.usable | vouched)))
-
-    def _balanced(self, blocks: list[Block], weights: Array, gradient: Array, most: float) -> Array:
-        """Units that give every tensor a like share of the slope. Turns half of `weights` round.
-
-        The shares then cancel, so that the steps can stay long.
-        """
-        units = self.gauge.scales.relative.copy()
-        shares = [
-            abs(sparse_dot((weights[b.span] * units[b.span]), gradient[b.span])) for b in blocks
+            values = scales.of[block].units(relative=True)
+            values *= signed_weights(rng, block.size)
+            gradient = guide[block.span]
+            np.copysign(values, gradient, out=values, where=gradient != 0, casting="same_kind")
+            parts.append(values if self.free[block.span].all() else values * self.free[block.span])
+            shares.append(abs(dot(parts[-1], np.nan_to_num(gradient, posinf=0.0, neginf=0.0))))
+        # With unequal shares of both signs, two faults are unlikely to cancel.
+        factors = [
+            f * sign
+            for f, sign in zip(
+                self._equalisers(shares), rng.choice([-1, 1], len(shares)), strict=True
+            )
         ]
-        level = float(np.quantile([share for share in shares if share > 0] or [1.0], 0.25))
-        signs = self.gauge.rng.permutation(len(blocks)) % 2 * 2 - 1
-        for block, share, sign in zip(blocks, shares, signs.tolist(), strict=True):
-            factor = min(max(1.5 * level / share, 2.0**-6), most) if share > 0 else 1.0
-            units[block.span] *= power_of_two(factor)
-            weights[block.span] *= sign
-        return units
+        direction = scales.along(zip(blocks, parts, factors, strict=True))
+        del parts, guide
+        second = self._probe(blocks, direction, effort)
+        upstream = trials[-1].upstream
+        if (upstream[~second.usable] != 0).any():
+            upstream = upstream * second.usable
+        trials.append(second.trial(upstream))
+        if (second.usable & ~first.usable).any():
+            trials.insert(0, self._trials(second)[0])
+        # Zeros stay still in the second direction, so it vouches only for outputs that moved.
+        return trials, ~(first.usable | second.usable & (second.slope.value != 0))
 
-    def _note(
-        self, group: list[Outcome], trials: list[tuple[Probe, Comparison]], lost: int, doubted: bool
-    ) -> None:
-        gauge = self.gauge
-        kinked = any(probe.slopes.kink.any() for probe, _ in trials) or self.excluded.any()
-        unexplained = max(c.gap / (c.scale or 1.0) for _, c in trials) if doubted else 0.0
-        usable = [(probe, c) for probe, c in trials if probe.usable.any()]
-        limit = 1e-2 * max(peak(thinned(gauge.level)), peak(thinned(gauge.scales.even)))
-        silent = all(
-            c.scale <= c.tolerance * 4 and peak(probe.slopes.bound) <= limit for probe, c in usable
-        )
-        for position, outcome in enumerate(group):
-            outcome.left_out, outcome.zero = (0 if position else lost), silent and bool(usable)
-            outcome.obstacle = "kink" if kinked else "noise" if lost else ""
-            for probe, c in usable:
-                self._credit(outcome, abs(c.shares[position]), c, probe.direction, unexplained)
-
-    def _credit(
-        self, outcome: Outcome, share: float, c: Comparison, along: Direction, unexplained: float
-    ) -> None:
-        """Notes the error in one input's `share` that a comparison would have shown."""
-        floor = 2 * self.gauge.allowance  # `confirm` would excuse anything smaller
-        tolerance = 2 * c.tolerance + max(floor, unexplained) * share
-        tolerance += float(self.gauge.excusable(share, c.tolerance, along))
-        outcome.resolve(share, c.gap, tolerance, c.override)
-        outcome.record(c.gap, max(c.tolerance + c.override, c.gap), c.scale)
-
-    def _follow_up(self, group: list[Outcome], effort: Effort, lost: int, guide: Array) -> None:
-        gauge, tensors = self.gauge, len(self.gauge.problem.inputs.blocks)
-        if effort == Effort.QUICK and lost > 0.005 * gauge.y.size:
-            self.examine(group, Effort.SPARSE)
-            return
-        if not gauge.single and any(o.measured_resolution > 4 * gauge.goal for o in group):
-            gauge.look_inside()
-        enough = 4 * gauge.goal if effort == Effort.QUICK or not gauge.single else WORST_RESOLUTION
-        if gauge.single and tensors > _MANY_TENSORS:
-            enough = WORST_RESOLUTION
-        if tensors > _FEW_TENSORS:
-            fresh = [o for o in _unresolved(group, enough) if o.block.start not in self._focused]
-            self._focus(Focus(gauge, self.free, guide), fresh, enough)
-            self._focused.update(outcome.block.start for outcome in fresh)
-        if not (weak := _unresolved(group, enough)):
-            return
-        if len(weak) < 0.75 * len(group):
-            self.examine(weak, effort)
-        elif effort < self.most_effort:
-            self.examine(weak, Effort(effort + 1))
-        elif len(weak) < 0.9 * len(group):
-            self.examine(weak, effort)
-        elif len(weak) > 1 and not all(outcome.zero for outcome in weak):
-            for part in _halves(sorted(weak, key=lambda outcome: outcome.measured_resolution)):
-                if not self._hopeless:
-                    self.examine(part, effort)
-        elif weak[0].obstacle == "kink" and self._hold_special_entries(weak[0].block):
-            held = int(np.count_nonzero(~self.free[weak[0].block.span]))
-            self.examine(weak)
-            weak[0].left_out, weak[0].obstacle = weak[0].left_out + held, "kink"
-        elif tensors > _MANY_TENSORS and not weak[0].zero:
-            self._hopeless |= weak[0].measured_resolution > WORST_RESOLUTION
-
-    def _focus(self, focus: Focus, group: list[Outcome], enough: float) -> bool:
-        """Aims at weak tensors for as long as that pays. False if one is beyond its reach."""
-        while reachable := focus.aim(group):
-            self._read_focused(focus, reachable, enough)
-            before, group = len(group), _unresolved(group, enough)
-            if len(group) > 0.9 * before:
-                parts = _halves(_unresolved(reachable, max(enough, WORST_RESOLUTION)))
-                alone = len(reachable) == 1 and bool(parts)
-                return not alone and all(self._focus(focus, part, enough) for part in parts)
-        return True
-
-    def _read_focused(self, focus: Focus, group: list[Outcome], enough: float) -> None:
-        direction, comparison = focus.compare([outcome.block for outcome in group], enough)
-        if not comparison.agrees and not self.to_locate:
-            _suspect(group)
-            return
-        if not comparison.agrees and len(group) > 1:
+    def _pursue(self, group: list[Outcome], failed: Trial, attempt: int) -> bool:
+        """Follows up a disagreement. False if it comes to nothing, and the trials stand."""
+        effort, probe = failed.probe.effort, failed.probe
+        if not self.opinion_asked and not self.claims.forward_mode:
+            self.opinion_asked = True
+            if convict_by_second_opinion(self.inquiry, group, failed):
+                self.decided, self.opinion_asked = True, False
+                self._examine(group, effort)
+                return True
+        if not self.to_trace:
+            for outcome in group:
+                outcome.suspect = True
+            return True
+        if len(group) > 1:
             for half in _halves(group):
-                self._read_focused(focus, half, enough)
+                self._examine(half, effort)
+            return True
+        (outcome,) = group
+        clock.doing(f"tracing a disagreement in '{outcome.block.name}'")
+        obstacle, entry, output = trace(
+            self.inquiry, outcome, failed.upstream, probe.direction, probe.slope, effort
+        )
+        if outcome.fault is not None:
+            self.to_trace, self.decided = self.to_trace - 1, self.in_a_model
+        elif obstacle and attempt < limits.ATTEMPTS:
+            self.free[entry] = False
+            self._examine(group, effort, attempt + 1)
+        elif not obstacle and effort < self.efforts[-1] and not failed.mostly_rounding:
+            self._examine(group, Effort(effort + 1), attempt)
+        else:
+            outcome.obstacle = obstacle
+            return False
+        return True
+
+    def _credit(self, group: list[Outcome], trials: list[Trial]) -> None:
+        # What `confirm` would excuse, and any disagreement that it did excuse, costs resolution.
+        doubts = [t.comparison().error for t in trials if t.comparison().disagrees]
+        floor = 2 * self.inquiry.allowance + max(doubts, default=0.0)
+        for trial in trials:
+            closest, doubled = trial.comparison(), replace(trial, bound=2 * trial.bound)
+            for outcome in group:
+                own = doubled.comparison(abs(trial.shares[outcome.block]))
+                reach = {"resolution": own.resolution, "own_resolution": own.own_resolution}
+                outcome.credit(replace(closest, scale=self._strength(outcome), **reach), floor)
+
+    def _count_left_out(self, group: list[Outcome], trials: list[Trial], lost: Array) -> None:
+        probe = next(trial.probe for trial in reversed(trials[:2]))
+        slope, count = probe.slope, int(np.count_nonzero(lost))
+        kinked = bool(slope.ties) or not slope.smooth.all() or self.excluded.any()
+        for outcome in group:
+            outcome.swing = max(outcome.swing, slope.swing)
+            outcome.left_out = (count + slope.ties) * (outcome is group[0])
+            if kinked or count:
+                outcome.obstacle = Obstacle.KINK if kinked else Obstacle.NOISE
+            # Where kinks hide a part, the rest being zero says nothing.
+            alone = len(group) == 1 or self.claims.is_only_noise(outcome.block)
+            if alone and not count:
+                shrunk = probe.direction.own * self.claims.scales.of[outcome.block].shrink / 16
+                reach = norm(np.abs(slope.value) + slope.bound) * shrunk
+                outcome.largest_slope = min(outcome.largest_slope, reach)
+
+    def _follow_up(
+        self, group: list[Outcome], effort: Effort, lost: Array, steps_help: bool
+    ) -> None:
+        last = effort == self.efforts[-1]
+        if lost.mean() > limits.LOST_OUTPUTS and effort < Effort.SPARSE:
+            self._examine(group, Effort(effort + 1))
             return
-        if not comparison.agrees:
-            probe = Probe(self.gauge, direction, self.most_effort, self.excluded)
-            if self._convict(group[0], probe, comparison):
-                return
-        for outcome, share in zip(group, comparison.shares, strict=True):
-            self._credit(outcome, abs(share), comparison, direction, 0.0)
+        if (lost & ~self.excluded).any():
+            self._revisit(group, effort, lost & ~self.excluded)
+        enough = self.inquiry.goal if effort <= Effort.QUICK and steps_help else self.limit
+        if self.efforts[0] > Effort.GLANCE and self.in_a_model:  # float32 has little to gain
+            enough = self.limit
+        weak = [o for o in group if o.own_resolution > enough and not is_zero(self.inquiry, o)]
+        if len(weak) < limits.PROGRESS * len(group):
+            self._examine(weak, effort)
+        elif not last and steps_help:
+            self._examine(weak, Effort(effort + 1))
+        elif len(weak) > 1:
+            for half in _halves(sorted(weak, key=lambda outcome: outcome.own_resolution)):
+                if not self.decided:
+                    self._examine(half, self.efforts[0])
+        elif self.in_a_model:
+            self.decided |= weak[0].own_resolution > self.limit
 
-    def _hold_special_entries(self, block: Block) -> bool:
-        """Holds zeros and ties still, where their kinks spoil every output. False if no use."""
-        x = self.gauge.x[block.span]
+    def _revisit(self, group: list[Outcome], effort: Effort, lost: Array) -> None:
+        """One entry on a kink spoils a whole output, so parts of the input move without it."""
+        x, rng = self.claims.problem.x, self.inquiry.rng
         _, inverse, counts = np.unique(x, return_inverse=True, return_counts=True)
-        free = self.free[block.span] & (x != 0) & (counts[inverse] == 1)
-        if not free.any() or (free == self.free[block.span]).all():
-            return False
-        self.free[block.span] = free
-        return True
+        plain = (x != 0) & (counts[inverse] == 1)
+        number = rng.integers(limits.KINK_PARTS, size=x.size)
+        parts = [number == k for k in range(limits.KINK_PARTS)]
+        for among in parts if plain.all() or not plain.any() else [plain, *parts]:
+            probe = self._random([outcome.block for outcome in group], effort, self.free & among)
+            probe.exclude(~lost)
+            if not probe.usable.any() or not probe.direction.vector.any():
+                continue
+            trials = self._trials(probe)
+            failed = next((trial for trial in trials if trial.comparison().disagrees), None)
+            for outcome in group if failed is not None else ():
+                own = self._random([outcome.block], effort, self.free & among)
+                own.exclude(~lost)
+                for trial in [t for t in self._trials(own) if t.comparison().disagrees][:1]:
+                    trace(self.inquiry, outcome, trial.upstream, own.direction, own.slope, effort)
+                if outcome.fault is not None:
+                    return
+            if among is plain and failed is None and lost.all():
+                self._credit(group, trials)
+                group[0].left_out = int(np.count_nonzero(~plain))
+            if among is plain and (probe.usable == lost).all():
+                return
 
-    def _convict(self, outcome: Outcome, probe: Probe, comparison: Comparison) -> bool:
-        """Traces a disagreement to an entry. False if it does not survive a closer look."""
-        gauge, direction = self.gauge, probe.direction
-        narrowed = narrow_cotangent(gauge, comparison.cotangent, direction, probe.slopes)
-        output = int(np.abs(narrowed).argmax())
-        entry = narrow_direction(gauge, narrowed, direction, probe.effort)
-        single = gauge.entry_direction(entry)
-        one_hot = gauge.problem.outputs.one_hot(output)
-        slack = 16 * gauge.eps * abs(float(probe.slopes.value[output] / direction.vector[entry]))
-        at_entry = confirm(gauge, one_hot, single, slack)
-        if at_entry.kind == "kink":
-            self.excluded[output] = gauge.y.size > 1
-            self.free[entry] = direction.entry is not None
-            outcome.obstacle = "kink"
-            return False
-        ruling, cotangent, remark = at_entry, one_hot, ""
-        # A bent upstream gradient needs its own cotangent; a faint fault needs many entries.
-        for wider, along in (
-            (narrowed, single),
-            (narrowed, direction),
-            (comparison.cotangent, direction),
-        ):
-            if ruling.kind == "fault":
-                break
-            ruling = confirm(gauge, wider, along)
-            if along is single:
-                at_entry, cotangent = ruling, wider
-            else:
-                remark = "each entry alone is within noise, but together they are wrong"
-        if ruling.kind != "fault":
-            return False
-        fault = fault_at(at_entry, cotangent, entry, output)
-        fault.remark = remark
-        override = float(gauge.override(np.array(fault.numeric)))
-        outcome.convict(fault, at_entry.tolerance / abs(float(cotangent[output])) + override)
-        if remark:
-            scale = max(abs(ruling.numeric), abs(ruling.analytic))
-            outcome.error = abs(ruling.analytic - ruling.numeric) / scale
-            outcome.tolerance = ruling.tolerance / scale
-        self.to_locate = max(self.to_locate - 1, 0)
-        return True
+
+def is_zero(inquiry: Inquiry, outcome: Outcome) -> bool:
+    """Whether autodiff and the slope are both zero, at a scale that is small beside the rest."""
+    claims, block = inquiry.claims, outcome.block
+    others = max(
+        (claims.strength(b) for b in claims.scales.of if not claims.is_only_noise(b)), default=0.0
+    )
+    beside = max(others / float(np.abs(claims.opening).max()), outcome.swing)
+    alone = limits.ZERO_ALONE * claims.scales.of[block].typical
+    negligible = limits.places_of_a_run(claims.problem.eps) * max(others, alone)
+    silent = claims.is_only_noise(block) or claims.strength(block) <= negligible
+    small = max(limits.worst_resolution(claims.problem.eps) * beside, alone)
+    return silent and outcome.largest_slope <= small
 
 
 def _halves(group: list[Outcome]) -> list[list[Outcome]]:
     middle = len(group) // 2
     return [half for half in (group[:middle], group[middle:]) if half]
-
-
-def _suspect(group: list[Outcome]) -> None:
-    for outcome in group:
-        outcome.suspect = outcome.compared = True
-
-
-def _unresolved(group: list[Outcome], enough: float) -> list[Outcome]:
-    open_ones = (outcome for outcome in group if outcome.fault is None and not outcome.suspect)
-    return [outcome for outcome in open_ones if outcome.measured_resolution > enough]

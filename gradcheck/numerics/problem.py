@@ -1,155 +1,86 @@
-"""What the numerics know of a function: flat inputs, flat outputs and three operations."""
+"""What the numerics know of a function and of its autodiff derivative."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
-
-EPS32 = float(np.finfo(np.float32).eps)
-_RUN = 128
-_NARROW_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-
-
-def epsilon(dtype: Any) -> float:
-    """The spacing of `dtype` just above 1."""
-    return _NARROW_EPS.get(np.dtype(dtype).name) or float(np.finfo(dtype).eps)
-
-
-@dataclass(frozen=True)
-class Block:
-    """One tensor's place in a flat array. A complex entry takes two places."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    start: int
-
-    @property
-    def width(self) -> int:
-        return 2 if self.dtype.kind == "c" else 1
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.width
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + self.size)
-
-    @property
-    def real_dtype(self) -> np.dtype[Any]:
-        return np.finfo(self.dtype).dtype if self.width == 2 else self.dtype
-
-    def index(self, flat: int) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index((flat - self.start) // self.width, self.shape)))
-
-    def part(self, flat: int) -> str:
-        return ("real", "imag")[(flat - self.start) % 2] if self.width == 2 else ""
-
-    def entries(self, flags: Array) -> Array:
-        """Turns a flag for each flat place into a flag for each entry of the tensor."""
-        return np.asarray(flags.reshape(-1, self.width).any(axis=1).reshape(self.shape))
-
-
-class Layout:
-    """Packs several tensors into one real vector, and back."""
-
-    def __init__(self, tensors: Iterable[tuple[str, Sequence[int], Any]]) -> None:
-        self.blocks: list[Block] = []
-        self.size = 0
-        for name, shape, dtype in tensors:
-            self.blocks.append(Block(name, tuple(shape), np.dtype(dtype), self.size))
-            self.size += self.blocks[-1].size
-        wide = any(block.real_dtype.itemsize > 4 for block in self.blocks)
-        self.dtype = np.dtype(np.float64 if wide else np.float32)
-        self.eps = max((epsilon(block.dtype) for block in self.blocks), default=0.0)
-
-    def pack(self, arrays: Sequence[Array]) -> Array:
-        """The result may share memory with `arrays`: treat it as read-only."""
-        parts = [
-            np.ravel(array).view(block.real_dtype) if block.width == 2 else np.ravel(array)
-            for block, array in zip(self.blocks, arrays, strict=True)
-        ]
-        parts = [part.astype(self.dtype, copy=False) for part in parts]
-        return parts[0] if len(parts) == 1 else np.concatenate([*parts, np.zeros(0, self.dtype)])
-
-    def unpack(self, flat: Array) -> list[Array]:
-        return [
-            flat[block.span]
-            .astype(block.real_dtype, copy=False)
-            .view(block.dtype)
-            .reshape(block.shape)
-            for block in self.blocks
-        ]
-
-    def find(self, flat: int) -> Block:
-        return next(block for block in self.blocks if flat < block.span.stop)
-
-    def one_hot(self, flat: int, value: float = 1.0) -> Array:
-        vector = np.zeros(self.size, self.dtype)
-        vector[flat] = value
-        return vector
-
-
-@dataclass(frozen=True)
-class Anatomy:
-    """What the ops inside a function say about staircases in its output."""
-
-    eps: float = 0.0  # of the narrowest float type that the inputs pass through
-    has_steps: bool = True  # it may be discontinuous on purpose
-    draws_random: bool = False
-    rounds: bool = False  # it has an op, such as floor, that makes a whole staircase
-    undifferentiated_level: float = 0.0  # for a derivative, the size of the function's own values
+from gradcheck.numerics.layout import Array, Layout
+from gradcheck.numerics.thresholds import TINY_JUMP
 
 
 class Problem(Protocol):
-    """A function and its autodiff derivative, over flat real arrays."""
+    """A function and the derivative under test, over flat real arrays."""
 
     inputs: Layout
     outputs: Layout
     x: Array
+    eps: float  # the last place of the narrowest type that the function works in
     forward_mode: bool  # whether `push` or `pull` is the derivative under test
 
     def evaluate(self, x: Array) -> Array:
         """The outputs at `x`; NaN where `x` is outside the domain."""
 
-    def pull(self, cotangent: Array, x: Array) -> Array:
+    def pull(self, upstream: Array, x: Array) -> Array:
         """The vector-Jacobian product at `x`."""
 
     def push(self, tangent: Array, x: Array) -> Array:
         """The Jacobian-vector product at `x`."""
 
-    def anatomy(self) -> Anatomy:
-        """Costs a trace of the function, so it is asked for only when in doubt."""
+    def guide(self, upstream: Array) -> Array:
+        """A gradient to choose directions by: `pull`, wherever that is a real backward pass."""
+
+    def roundings(self, upstream: Array, opened: bool) -> Iterable[Array]:
+        """How far the gradient (if `opened`, the second opinion) moves as its steps round."""
+
+    def backward_draws_anew(self) -> bool:
+        """Whether the backward pass draws random numbers that the forward pass did not."""
+
+    @property
+    def has_second_opinion(self) -> bool: ...
+
+    def second_opinion(self, upstream: Array) -> Array:
+        """The gradient by another route. It is trusted only once a probe has measured it."""
 
 
-def dot(a: Array, b: Array) -> float:
-    """A dot product summed in float64. Large float32 ones go in short runs, which is faster."""
-    if a.size > 1 << 15 and a.dtype == b.dtype == np.float32:
-        whole = a.size // _RUN * _RUN
-        runs = np.einsum("ij,ij->i", a[:whole].reshape(-1, _RUN), b[:whole].reshape(-1, _RUN))
-        if 1e-25 < np.abs(runs).max() < np.inf:  # else float32 may have lacked the range
-            return float(runs.sum(dtype=np.float64)) + dot(a[whole:], b[whole:])
-    return float(np.einsum("i,i->", a, b, dtype=np.float64))
+class Function(Protocol):
+    """What can be differenced: the real function, or a replay of it."""
+
+    y: Array
+    eps: float  # of the arithmetic that `changes` is done in
+    largest_rounding: float  # the share of an output's swing up to which a jump is rounding
+    costly: bool
+
+    def changes(self, vector: Array, steps: Sequence[float]) -> Array:
+        """A row for each step: how far the outputs move. NaN outside the domain."""
 
 
-def norm(a: Array) -> float:
-    return math.sqrt(dot(a, a))
+class Replay(Function, Protocol):
+    def held(self, in_custom_rules: bool) -> HeldReplay:
+        """The same, with each entry that a step would take across a kink kept on its branch."""
 
 
-def peak(a: Array) -> float:
-    """The largest finite magnitude, or 0."""
-    if math.isfinite(largest := float(np.abs(a).max(initial=0.0))):
-        return largest
-    return float(np.max(np.abs(a), initial=0.0, where=np.isfinite(a)))
+class HeldReplay(Function, Protocol):
+    has_kinks: bool  # whether any of its ops can have one
+    ties: int  # how many entries the latest `changes` held
+    all_tied: bool  # if so, nothing was left to measure
+    ties_in_custom_rules: int  # whose side of the kink is the rule's own choice
 
 
-def thinned(a: Array, count: int = 4096) -> Array:
-    """An even sample of a large array. The odd stride avoids locking onto one channel."""
-    return a if a.size <= count else a[:: (a.size // count) | 1]
+@dataclass
+class RealFunction:
+    evaluate: Callable[[Array], Array]
+    x: Array
+    y: Array
+    eps: float
+    largest_rounding: float = TINY_JUMP
+    costly: bool = False
+
+    def changes(self, vector: Array, steps: Sequence[float]) -> Array:
+        rows = np.empty((len(steps), self.y.size), self.y.dtype)
+        for row, step in zip(rows, steps, strict=True):
+            np.subtract(self.evaluate(self.x + vector * self.x.dtype.type(step)), self.y, out=row)
+        return rows

@@ -1,243 +1,203 @@
-"""Compares a small Jacobian entry by entry."""
+"""Judges a small Jacobian, whose every column is measured."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from gradcheck.numerics.confirm import confirm
-from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.gauge import ALLOWANCE_64, Effort, Gauge
-from gradcheck.numerics.locate import fault_at, narrow_cotangent
-from gradcheck.numerics.outcome import Outcome
-from gradcheck.numerics.problem import Array, peak
-
-# A backward pass must be linear: for upstream gradients of either sign, large or small.
-_UPSTREAM_SIZES = (1.0, -128.0, 2.0**-12)
-
-
-def analytic_jacobian(gauge: Gauge) -> Array:
-    problem = gauge.problem
-    if problem.forward_mode:
-        tangents = map(problem.inputs.one_hot, range(problem.inputs.size))
-        return np.stack([problem.push(v, gauge.x) for v in tangents], axis=1).astype(np.float64)
-    cotangents = map(problem.outputs.one_hot, range(problem.outputs.size))
-    return np.stack([problem.pull(u, gauge.x) for u in cotangents]).astype(np.float64)
+from gradcheck import clock
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import compare
+from gradcheck.numerics.confirm import Inquiry, confirm
+from gradcheck.numerics.differences import Slope
+from gradcheck.numerics.directions import Effort, powers_of_two
+from gradcheck.numerics.layout import Array, Block, norm, peak
+from gradcheck.numerics.locate import narrow_upstream
+from gradcheck.numerics.oracles import Differences
+from gradcheck.numerics.outcome import Obstacle, Outcome
 
 
-def compare_tables(gauge: Gauge, outcomes: list[Outcome], excuse_non_finite: bool) -> None:
-    analytic = analytic_jacobian(gauge)
-    tables = [
-        _Table(gauge, outcome, analytic[:, outcome.block.span], excuse_non_finite)
-        for outcome in outcomes
-    ]
+def measure_columns(oracle: Differences, block: Block, among: Array, precision: float) -> Slope:
+    """The slopes of all outputs (rows) in the flagged entries of one tensor (columns).
+
+    A column gets more steps until its error is below `precision` of its neighbours' scale.
+    """
+    shape, units = (oracle.level.size, block.size), oracle.scales.of[block].units()
+    table = Slope(np.zeros(shape), np.zeros(shape), np.ones(shape, bool))
+    pending = among.copy()
+    efforts = (
+        oracle.efforts if Effort.FULL not in oracle.efforts else [*oracle.efforts[:-2], Effort.FULL]
+    )
+    for effort in efforts:
+        still = np.zeros(block.size, bool)
+        for k in np.flatnonzero(pending).tolist():
+            slope = oracle.slopes(oracle.scales.along_entry(block.start + k), effort)
+            oracle.columns[block.start + k], table.swing = slope, max(table.swing, slope.swing)
+            table.value[:, k], table.bound[:, k], table.smooth[:, k] = (
+                slope.value, slope.bound, slope.smooth
+            )  # fmt: skip
+            still[k] = not slope.value.any() and not slope.swing
+        size = np.abs(table.value) * units
+        column = np.where(still, peak(size), size.max(axis=0, initial=0.0))
+        row = size.max(axis=1, keepdims=True, initial=0.0)
+        scale = np.where(size > 0, np.minimum(row, column), column)
+        rough = ~(table.bound * units <= precision * scale).all(axis=0)
+        # A column that one tiny step leaves still may be on a staircase.
+        pending &= rough | (still & (effort == Effort.GLANCE))
+    return table
+
+
+def judge_tables(inquiry: Inquiry, outcomes: list[Outcome], free: Array, broken: bool) -> None:
+    """`broken` says that autodiff is known not to be finite everywhere."""
+    tables = [_Table(inquiry, outcome, free[outcome.block.span]) for outcome in outcomes]
+    upstreams: tuple[Array, ...] = ()
+    if not inquiry.claims.forward_mode:
+        # Each output weighs the same, however faint or noisy it is.
+        sizes = np.max([table.row_sizes() for table in tables], axis=0)
+        least = peak(sizes) * inquiry.claims.problem.eps
+        sizes = np.where(sizes > least, sizes, peak(sizes) or 1.0)
+        upstreams = inquiry.claims.upstreams(inquiry.rng, powers_of_two(sizes.min() / sizes))
     for table in tables:
-        table.measure()
-        table.settle()
-        table.summarize()
-    if not gauge.problem.forward_mode:
-        bound = np.max([table.output_bounds() for table in tables], axis=0)
-        moved = np.any([table.value.any(axis=1) for table in tables], axis=0)
-        weights = np.abs(gauge.cotangent(bound, np.isfinite(bound), moved))
-        signs = np.sign(signed_weights(gauge.rng, weights.size))
-        for size in _UPSTREAM_SIZES:
-            cotangent = weights * signs * size
-            gradient = gauge.problem.pull(cotangent, gauge.x)
-            for table in tables:
-                table.check_linearity(cotangent, gradient)
+        clock.doing(f"comparing every entry of '{table.block.name}'")
+        if not upstreams or not table.agrees_in_sum(upstreams):
+            table.compare_entries(broken)
+            table.check_linearity(upstreams)
 
 
 class _Table:
-    """The Jacobian of all outputs (rows) by one input's entries (columns), both ways."""
+    """The Jacobian of all outputs (rows) by one input's entries (columns)."""
 
-    def __init__(self, gauge: Gauge, outcome: Outcome, analytic: Array, excuse: bool) -> None:
-        self.gauge, self.outcome, self.block = gauge, outcome, outcome.block
-        self.value, self.bound, self.tolerance = np.zeros((3, *analytic.shape))
-        self.unnoticed = np.zeros(analytic.shape)  # errors that would prompt no closer look
-        self.kink = np.zeros(analytic.shape, bool)
-        self.skipped = ~gauge.scales.movable[self.block.span] | (excuse & ~np.isfinite(analytic))
-        self.analytic = np.where(self.skipped, 0, analytic)
-        self.units = gauge.scales.even[self.block.span].astype(np.float64)
-        self.size = np.nan_to_num(np.abs(self.analytic), nan=0.0, posinf=0.0)
-        # Each output's largest response, as a slope in each column's units.
-        reach = np.where(gauge.x[self.block.span] != 0, gauge.scales.relative[self.block.span], 0)
-        response = (self.size * np.where(reach > 0, reach, self.units)).max(axis=1, keepdims=True)
-        self.row_scale = response / self.units
-        # Autodiff rounds at the scale of the row, or of the column within one output tensor.
-        self.neighbours = self.row_scale.copy()
-        for output in gauge.problem.outputs.blocks:
-            near = self.neighbours[output.span]
-            if output.width == 2:
-                near[...] = np.maximum(near[::2], near[1::2]).repeat(2, axis=0)
-            np.maximum(near, self.size[output.span].max(axis=0, initial=0.0) / 4, out=near)
+    def __init__(self, inquiry: Inquiry, outcome: Outcome, free: Array) -> None:
+        self.inquiry, self.outcome, self.block, self.free = inquiry, outcome, outcome.block, free
+        clock.doing(f"moving each entry of '{self.block.name}'")
+        self.true = measure_columns(
+            inquiry.oracle, self.block, free, inquiry.goal / limits.DECISIVE
+        )
+        self.units = inquiry.claims.scales.of[self.block].units()
+        self.kink, self.skipped = ~self.true.smooth, np.tile(~free, (len(self.true.value), 1))
+        self.true.value[self.kink] = self.true.bound[self.kink] = 0
+        self.tolerance = self.true.tolerance(inquiry.allowance)
+        self.claimed = self.true.value
+        sizes = (np.abs(self.true.value) + self.true.bound) * self.units
+        outcome.largest_slope, outcome.swing = norm(sizes.ravel()), self.true.swing
 
-    @property
-    def left_out(self) -> Array:
-        return np.asarray(self.kink | self.skipped)
+    def row_sizes(self) -> Array:
+        sizes = np.abs(self.true.value) + self.true.bound / self.inquiry.goal
+        return np.asarray((sizes * self.units).max(axis=1))
 
-    def _excess(self, columns: int | slice = slice(None)) -> Array:
-        """Each discrepancy as a multiple of what is allowed."""
-        at = (slice(None), columns)
-        gap = np.abs(self.analytic[at] - self.value[at])
-        excess = gap / (self.tolerance[at] + self.gauge.override(self.value[at]) + 1e-300)
-        return np.where(self.kink[at] | self.skipped[at], 0, np.nan_to_num(excess, nan=np.inf))
+    def agrees_in_sum(self, upstreams: tuple[Array, ...]) -> bool:
+        """Most gradients are right, and two backward passes show it as well as one for each row."""
+        if self.kink.any() or self.skipped.any():
+            return False
+        inquiry, true = self.inquiry, self.true
+        suspicion = true.tolerance(inquiry.allowance * limits.SUSPICION)
+        for upstream in upstreams:
+            weights = upstream.astype(np.float64)
+            claimed = inquiry.claims.gradient(upstream)[self.block.span]
+            bound = np.linalg.norm(weights[:, None] * suspicion, axis=0)
+            if (comparison := compare(claimed, weights @ true.value, bound)).disagrees:
+                return False
+        entries = compare(true.value, true.value, self.tolerance + true.bound)
+        slack = compare(true.value, true.value, 0.0, inquiry.slack.of(true.value)).resolution
+        self.outcome.credit(comparison, entries.resolution)
+        self.outcome.resolution += slack
+        self.outcome.scale = entries.scale
+        return True
 
-    def _slack(self, column: int) -> Array:
-        # An exact zero is a dropped term, not a rounded one.
-        share = np.maximum(16 * self.gauge.eps, ALLOWANCE_64 * (self.size[:, column] > 0))
-        return np.asarray(share * self.neighbours[:, column])
-
-    def _read(self, column: int, effort: Effort) -> Array:
-        entry = self.block.start + column
-        slopes = self.gauge.slopes(self.gauge.entry_direction(entry), effort)
-        self.gauge.columns[entry] = slopes
-        value, bound = slopes.value.astype(np.float64), slopes.bound.astype(np.float64)
-        self.value[:, column], self.bound[:, column] = value, bound
-        self.tolerance[:, column] = self.gauge.tolerance(value, bound) + self._slack(column)
-        self.kink[:, column] = slopes.kink
-        return slopes.moved
-
-    def measure(self) -> None:
-        whole_scale, reach = peak(self.size * self.units), np.full(self.block.size, np.inf)
-        for column in np.flatnonzero(~self.skipped.all(axis=0)).tolist():
-            moved = self._read(column, Effort.QUICK)
-            size = np.abs(self.value[:, column])
-            column_scale = peak(size) if moved.any() else whole_scale / self.units[column]
-            row_scale = np.maximum(self.row_scale[:, column], size)
-            scale = np.where(moved, np.minimum(row_scale, column_scale), column_scale)
-            # A still output may hide a slope below its own rounding, which matters unless
-            # this entry is seen to act elsewhere.
-            precise = self.bound[:, column] <= self.gauge.goal * scale
-            if moved.any():
-                precise |= ~moved & (self.size[:, column] == 0)
-            excess = self._excess(column)
-            if precise.all():
-                self.unnoticed[:, column] = self.tolerance[:, column] + self.bound[:, column]
-                reach[column] = self._reach(column)
-            if not precise.all() or ((excess > 0.5) & (excess < 4)).any():
-                self._read(column, Effort.FULL)
-            if not precise.all():
-                reach[column] = self._reach(column)
-        self._sharpen(reach)
-
-    def _reach(self, column: int) -> float:
-        """The smallest relative error that the column's present reading would show."""
-        needed = self.tolerance[:, column] + 2 * self.bound[:, column]
-        seen = ~(self.kink[:, column] | self.skipped[:, column]) & (self.value[:, column] != 0)
-        return float(np.min(needed / np.abs(self.value[:, column]), where=seen, initial=np.inf))
-
-    def _sharpen(self, reach: Array) -> None:
-        """Spends full ladders on the most telling columns, if the quick ones resolve little.
-
-        The choice ignores autodiff's values, so that a faulty gradient would get the same look.
-        """
-        measured = reach[np.isfinite(reach)]
-        if not measured.size or np.median(measured) <= self.gauge.goal:
-            return
-        # Among noisy columns, a sharp quick reading is luck, and promises nothing.
-        quick = np.asarray(self.unnoticed.any(axis=0))
-        self.unnoticed[:, quick] = np.inf
-        for column in np.argsort(reach)[: min(3, measured.size)].tolist():
-            if quick[column]:
-                self.unnoticed[:, column] = 0
-                self._read(column, Effort.FULL)
-            if self._reach(column) <= self.gauge.goal:
-                return
-
-    def settle(self) -> None:
-        """Takes each disagreement to `confirm`, worst first, until one turns out a fault."""
-        pending = self._excess() > 1
-        while pending.any() and self.outcome.fault is None:
-            gap = np.nan_to_num(np.abs(self.analytic - self.value), nan=np.inf)
-            worst = np.where(pending, gap, -1).argmax()
-            row, column = map(int, np.unravel_index(worst, gap.shape))
+    def compare_entries(self, broken: bool) -> None:
+        inquiry, outcome, true = self.inquiry, self.outcome, self.true
+        claimed = inquiry.claims.jacobian[:, self.block.span]
+        self.skipped |= broken & ~np.isfinite(claimed)
+        self.claimed = np.where(self.skipped | self.kink, true.value, claimed)
+        known = self._rounding_beside_neighbours()
+        self.tolerance += known
+        if self._wrong().any():
+            upstream, opened = inquiry.claims.opening, not self.claimed.any()
+            noise = inquiry.claims.rounding(upstream, None, opened)[self.block.span]
+            self.tolerance += noise / peak(upstream)
+        pending = self._wrong()
+        while pending.any() and outcome.fault is None:
+            gap = np.nan_to_num(np.abs(self.claimed - true.value), nan=np.inf)
+            row, column = divmod(int(np.where(pending, gap, -1).argmax()), self.block.size)
             pending[row, column] = False
-            entry = self.block.start + column
-            cotangent = self.gauge.problem.outputs.one_hot(row)
-            slack, scale = self._slack(column)[row], self.row_scale[row, column]
-            direction = self.gauge.entry_direction(entry)
-            ruling = confirm(self.gauge, cotangent, direction, float(slack), float(scale))
-            if ruling.kind == "fault" and self._jumps(column):
-                self.kink[:, column] = True  # autodiff may have taken the other side's branch
-            elif ruling.kind == "fault":
-                fault = fault_at(ruling, cotangent, entry, row)
-                fault.wrong = np.asarray((self._excess() > 1).any(axis=0))
-                override = float(self.gauge.override(np.array(ruling.numeric)))
-                self.outcome.convict(fault, ruling.tolerance + override, peak(self.value))
-            elif ruling.kind == "agrees":
-                if ruling.bound > 2 * self.bound[row, column]:
-                    self._read(column, Effort.FULL)
-                self.value[row, column], self.bound[row, column] = ruling.numeric, ruling.bound
-                self.tolerance[row, column] = ruling.tolerance
-            elif ruling.kind == "overflow":
-                self.skipped[row, column], self.outcome.non_finite = True, "non_finite"
-            else:
-                x = self.gauge.x[self.block.span]
-                self.kink[row, x == x[column]] = True  # all that share the tie
-                if not np.isfinite(ruling.analytic):
-                    self.outcome.non_finite = "kink"
-            pending &= self._excess() > 1
-
-    def _jumps(self, column: int) -> bool:
-        return bool(self.gauge.columns[self.block.start + column].jumps)
-
-    def summarize(self) -> None:
-        outcome, left_out = self.outcome, self.left_out
-        columns = np.asarray(left_out.any(axis=0))
-        outcome.left_out = int(self.block.entries(columns).sum())
-        outcome.left_out_entries = (self.block.start + np.flatnonzero(columns)).tolist()
-        if columns.any():
-            outcome.obstacle = "kink" if self.kink.any() else "non_finite"
+            self._hear(row, column, float(known[row, column]))
+            pending &= self._wrong()
+        left_out = self.kink | self.skipped
+        outcome.leave_out(self.kink.any(axis=0), Obstacle.KINK)
+        outcome.leave_out(self.skipped.any(axis=0), Obstacle.NON_FINITE)
         if outcome.fault is not None:
             return
-        signal = np.where(left_out, 0, self.size)
-        if columns.all() and not (signal > self.tolerance).any():
+        signal = np.where(left_out, 0, np.minimum(np.abs(self.claimed), np.abs(true.value)))
+        if left_out.any(axis=0).all() and not (signal > self.tolerance).any():
+            outcome.largest_slope = np.inf  # the entries that matter are the ones left out
             return
-        gap = np.where(left_out, 0, np.abs(self.analytic - self.value))
-        override = self.gauge.override(self.value)
-        # A second look may find more noise.
-        needed = np.maximum(self.tolerance + 2 * self.bound, self.unnoticed)
-        for column in np.flatnonzero(signal.any(axis=0)).tolist():
-            at, direction = (
-                (slice(None), column),
-                self.gauge.entry_direction(self.block.start + column),
-            )
-            needed[at] += self.gauge.excusable(signal[at], self.bound[at], direction)
-        best = np.where(signal > 0, (needed + gap) / signal, np.inf).argmin()
-        outcome.resolve(*(float(a.flat[best]) for a in (signal, gap, needed, override)))
-        excess = self._excess()
-        worst = excess.argmax() if excess.any() else best
-        allowed = float(self.tolerance.flat[worst] + override.flat[worst])
-        outcome.record(float(gap.flat[worst]), allowed, peak(signal))
-        outcome.largest_error = peak(gap) / (peak(signal) or np.inf)
-        silent = ((np.abs(self.value) <= self.tolerance) | left_out).all()
-        quiet = peak(np.where(left_out, 0, self.bound) * self.units) <= 1e-2 * max(
-            peak(self.gauge.level), peak(self.units)
-        )
-        outcome.zero = bool(silent and quiet)
+        claimed = np.where(left_out, true.value, self.claimed)
+        slack = inquiry.slack.of(true.value)
+        outcome.credit(compare(claimed, true.value, self.tolerance + true.bound, slack, signal))
+        limit = limits.worst_resolution(inquiry.claims.problem.eps)
+        if outcome.own_resolution <= limit:
+            noisy = ~left_out & (self.tolerance > np.maximum(signal, limit * peak(signal)))
+            outcome.leave_out(noisy.any(axis=0), Obstacle.NOISE)
 
-    def output_bounds(self) -> Array:
-        return np.asarray(np.where(self.left_out, 0, self.bound * self.units).max(axis=1))
+    def _wrong(self) -> Array:
+        slack = self.inquiry.slack.of(self.true.value)
+        wrong = compare(self.claimed, self.true.value, self.tolerance, slack).wrong
+        return np.asarray(wrong & ~self.kink & ~self.skipped)
 
-    def check_linearity(self, cotangent: Array, gradient: Array) -> None:
+    def _rounding_beside_neighbours(self) -> Array:
+        """A kernel rounds at the scale of an entry's row, or of its column in one output tensor."""
+        problem = self.inquiry.claims.problem
+        size = np.abs(self.true.value)
+        natural = (size * self.units).max(axis=1, keepdims=True) / self.units
+        neighbours = np.minimum(size.max(axis=1, keepdims=True), natural)
+        for output in problem.outputs.blocks:
+            near = neighbours[output.span]
+            if output.width == 2:
+                near[...] = np.maximum(near[::2], near[1::2]).repeat(2, axis=0)
+            np.maximum(near, size[output.span].max(axis=0, initial=0.0) / 4, out=near)
+        # An exact zero is a dropped term, not one with a constant in float32.
+        share = limits.ALLOWANCE_64 * (self.claimed != 0)
+        return np.asarray(np.maximum(share, limits.PLACES_OF_A_SUM * problem.eps) * neighbours)
+
+    def _hear(self, row: int, column: int, known: float) -> None:
+        inquiry, outcome, entry = self.inquiry, self.outcome, self.block.start + column
+        problem, at = inquiry.claims.problem, (row, column)
+        upstream = problem.outputs.one_hot(row)
+        hearing = confirm(inquiry, upstream, inquiry.claims.scales.along_entry(entry), known)
+        if hearing.is_fault:
+            fault = hearing.as_fault(upstream, entry, row)
+            fault.wrong = np.asarray(self._wrong().any(axis=0))
+            outcome.convict(fault, hearing.tolerance + hearing.slack, peak(self.true.value))
+        elif hearing.obstacle == Obstacle.NON_FINITE:
+            self.skipped[at], outcome.non_finite = True, hearing.obstacle
+        elif hearing.obstacle:
+            self.kink[at] = True
+            if not np.isfinite(hearing.analytic):
+                outcome.non_finite = hearing.obstacle
+        else:
+            self.true.value[at], self.true.bound[at] = hearing.numeric, hearing.bound
+            self.tolerance[at] = hearing.tolerance
+
+    def check_linearity(self, upstreams: tuple[Array, ...]) -> None:
         """One-hot upstream gradients cannot show a backward pass that bends them."""
-        if self.outcome.fault is not None:
-            return
-        weights = cotangent.astype(np.float64)
-        allowed = np.abs(weights) @ (self.tolerance + self.gauge.override(self.value))
-        gap = np.abs(gradient[self.block.span] - weights @ self.analytic)
-        excess = np.nan_to_num(gap / (allowed + 1e-300), nan=np.inf)
-        excess[self.left_out.any(axis=0)] = 0
-        for column in np.argsort(-excess)[:3].tolist():
-            if excess[column] <= 1:
-                return
-            entry = self.block.start + column
-            direction = self.gauge.entry_direction(entry)
-            narrowed = narrow_cotangent(self.gauge, cotangent, direction, self.gauge.columns[entry])
-            for candidate in (narrowed, cotangent):
-                ruling = confirm(self.gauge, candidate, direction)
-                if ruling.kind == "fault":
-                    row = int(np.abs(candidate * (np.abs(self.value[:, column]) + 1e-30)).argmax())
-                    fault = fault_at(ruling, candidate, entry, row)
-                    fault.wrong = excess > 1
-                    self.outcome.convict(fault, ruling.tolerance / abs(float(candidate[row])))
+        inquiry, whole = self.inquiry, ~(self.kink | self.skipped).any(axis=0)
+        allowed = self.tolerance + inquiry.slack.of(self.true.value)
+        for upstream in upstreams if self.outcome.fault is None else ():
+            weights = upstream.astype(np.float64)
+            expected = weights @ self.claimed
+            claimed = inquiry.claims.gradient(upstream)[self.block.span]
+            usable = whole & np.isfinite(claimed)  # a large upstream gradient may overflow
+            comparison = compare(
+                np.where(usable, claimed, expected), expected, abs(weights) @ allowed
+            )
+            if not comparison.disagrees:
+                continue
+            entry = self.block.start + comparison.entry
+            direction = inquiry.claims.scales.along_entry(entry)
+            column = inquiry.oracle.columns[entry]
+            for shown in (narrow_upstream(inquiry, upstream, direction, column), upstream):
+                if (hearing := confirm(inquiry, shown, direction)).is_fault:
+                    row = int(np.lexsort([abs(shown), abs(shown * column.value)])[-1])
+                    fault = hearing.as_fault(shown, entry, row)
+                    fault.wrong = comparison.wrong
+                    self.outcome.convict(fault, hearing.tolerance / abs(float(shown[row])))
                     return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,14 +10,14 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from gradcheck.autodiff.backends import lacks_kernel
 from gradcheck.autodiff.call import bind
+from gradcheck.autodiff.failures import CANNOT_RUN, lacks_kernel, refuses_16_bits
 from gradcheck.autodiff.private import NARROW
 from gradcheck.checks.backends import check_backends
 from gradcheck.checks.determinism import check_determinism
 from gradcheck.checks.gradients import check
 from gradcheck.checks.no_gradient import check_no_gradient
-from gradcheck.checks.precision import DIFFERENT_DRAWS, check_precision
+from gradcheck.checks.precision import check_precision
 from gradcheck.checks.verdicts import cannot_run
 from gradcheck.errors import UsageError
 from gradcheck.recording import recorded
@@ -133,8 +132,8 @@ def _run(case: Case, overrides: dict[str, Any]) -> Result:
             results.append(_check(case, args, overrides))
             if results[-1].reason_code not in ("kink", "noise", "non_finite"):
                 break
-    except Exception as error:
-        refuses_type = case.dtype in NARROW and re.search("float16|half", str(error))
+    except CANNOT_RUN as error:
+        refuses_type = case.dtype in NARROW and refuses_16_bits(error)
         if not lacks_kernel(error) and not refuses_type:
             raise
         return cannot_run(f"in {case.dtype}", error)
@@ -165,13 +164,13 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     fn = subject(op.fn, op.inputs, case.dtype, args, seed)
     options: dict[str, Any] = {"backend": case.backend, "seed": seed}
     if case.check == "no_gradient":
-        return check_no_gradient(fn, args, op.no_gradient, **options)
+        return check_no_gradient(fn, args, None, op.no_gradient, **options)
     if op.no_gradient:
         with bind(fn, args) as call:
             excluded = call.select("no_gradient", op.no_gradient, integers=True)
             options["wrt"] = [leaf.name for leaf in call.leaves if leaf not in excluded]
         if not options["wrt"] or not call.outputs:
-            return check_no_gradient(fn, args, op.no_gradient, case.backend, seed)
+            return check_no_gradient(fn, args, None, op.no_gradient, case.backend, seed)
     if case.check == "determinism":
         return check_determinism(fn, args, **options)
     options |= overrides
@@ -200,7 +199,7 @@ def _check_narrow(case: Case, fn: Any, args: Arguments, options: dict[str, Any])
     order = max(case.op.order, case.settings.order)
     options = {**options, "order": order, "modes": case.modes}
     result = check_precision(fn, args, dtype=case.dtype, narrow=[], **options)
-    if result.reason == DIFFERENT_DRAWS:
+    if result.details.get("draws_differ"):
         return amended(result, reason_code="unsupported")
     if result.reason_code != "non_finite":
         return result

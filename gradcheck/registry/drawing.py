@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from gradcheck.autodiff import nests
 from gradcheck.autodiff.twins import numpy_dtype
 from gradcheck.errors import UsageError
-from gradcheck.numerics.problem import Array
+from gradcheck.numerics.layout import Array
 from gradcheck.registry.specs import ArraySpec, IndexSpec, Spec
 
 # Takes one of the options. The first is the simplest, which is where Hypothesis shrinks to.

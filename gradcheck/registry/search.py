@@ -15,10 +15,11 @@ from hypothesis import strategies as st
 
 from gradcheck.autodiff import nests
 from gradcheck.autodiff.call import as_arguments
+from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
 from gradcheck.checks.gradients import check
-from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK, severity
+from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK, not_finite_on_kink, severity
 from gradcheck.errors import UsageError, require_callable, require_count
-from gradcheck.numerics.agreement import widen
+from gradcheck.numerics.layout import widen
 from gradcheck.recording import recorded
 from gradcheck.registry import drawing
 from gradcheck.registry.specs import dtype_name
@@ -133,7 +134,7 @@ class _Log:
     def _check(self, args: Arguments) -> bool:
         try:
             self._results.append(result := self._check_one(args))
-        except Exception as error:  # the example is outside the domain, unless all of them are
+        except OUTSIDE_DOMAIN as error:  # the example is outside the domain, unless all of them are
             self._errors.append(error)
             return False
         if result.details.get("raised_by_library") and not all(a.size for a in _arrays(args)):
@@ -157,7 +158,7 @@ class _Log:
         notes = [
             f"{count} examples: " + ", ".join(f"{n} {what}" for what, n in tally.most_common())
         ]
-        unguarded = [r for r in results if NOT_FINITE_ON_KINK in (r.reason or "")]
+        unguarded = [r for r in results if not_finite_on_kink(r)]
         if unguarded:
             where = _show(min((result.args for result in unguarded), key=complexity))
             notes.append(f"notice: {NOT_FINITE_ON_KINK}, such as {where}")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from gradcheck.report.entries import STATUSES, Entry, Report, finite, headroom, status
-from gradcheck.text import listing, short
+from gradcheck.text import listing, round_up, short
 
 _Key = TypeVar("_Key", bound=Hashable)
 _LAST_PLACE = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
@@ -44,12 +43,6 @@ def close_to_failing(report: Report) -> list[Entry]:
     return sorted(close, key=headroom)
 
 
-def _round_up(value: float) -> float:
-    """To 1, 2 or 5 times a power of ten."""
-    exponent = math.floor(math.log10(value := min(max(value, 1e-300), 1e300)))
-    return next(v for k in (1, 2, 5, 10) if (v := float(f"{k}e{exponent}")) >= value)
-
-
 def _largest_error(entry: Entry) -> float:
     return max(
         entry["error"] or 0.0, finite((entry.get("details") or {}).get("largest_error")) or 0.0
@@ -64,8 +57,8 @@ def recommendations(report: Report) -> list[dict[str, Any]]:
     for (op, dtype), entries in sorted(grouped(passed, lambda e: (e["op"], e["dtype"])).items()):
         errors = [max(_largest_error(entry), last_place(dtype)) for entry in entries]
         scales = [entry.get("scale") or 1.0 for entry in entries]
-        rtol = _round_up(_MARGIN * max(errors))
-        atol = _round_up(_MARGIN * max(e * s for e, s in zip(errors, scales, strict=True)))
+        rtol = round_up(_MARGIN * max(errors))
+        atol = round_up(_MARGIN * max(e * s for e, s in zip(errors, scales, strict=True)))
         used = {key: max(entry.get(key) or 0.0 for entry in entries) for key in ("rtol", "atol")}
         rows.append(
             {

@@ -11,10 +11,10 @@ import numpy as np
 from gradcheck.autodiff import nests
 from gradcheck.autodiff.backends import Derivative
 from gradcheck.autodiff.call import Call, Program
-from gradcheck.autodiff.emitter import Emitter, UnwritableError, Verbatim
 from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.errors import UsageError
 from gradcheck.numerics.outcome import Fault
+from gradcheck.reproduce.emitter import Emitter, UnwritableError, Verbatim
 from gradcheck.result import Finding
 from gradcheck.text import format_entry, printable
 
@@ -161,7 +161,7 @@ def reproduction(
     name = "call" if program is call else "first_derivative"
     position = [leaf.name for leaf in program.leaves].index(finding.input)
     value, mode = program.leaves[position].value, "forward" if problem.forward_mode else "reverse"
-    cotangent = np.ones(problem.outputs.size) if fault is None else fault.cotangent
+    cotangent = np.ones(problem.outputs.size) if fault is None else fault.upstream
     if reference is None:
         step = _step(finding, value)
         expected = f"(moved({step!r}) - moved({-step!r})) / {2 * step * finding.upstream!r}"

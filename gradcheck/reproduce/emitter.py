@@ -20,11 +20,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradcheck.autodiff import private, source
+from gradcheck.autodiff import private
 from gradcheck.autodiff.discovery import is_library
 from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
+from gradcheck.reproduce import source
 
 _NAMESPACES = (
     "tf", "tf.nn", "tf.math", "tf.linalg", "tf.image", "tf.signal", "tf.raw_ops", "tf.sparse",

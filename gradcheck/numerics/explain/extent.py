@@ -7,20 +7,21 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradcheck.numerics.explain.evidence import Evidence
+from gradcheck.numerics.layout import Array, Block
 from gradcheck.numerics.outcome import Fault
-from gradcheck.numerics.problem import Array, Block
-from gradcheck.numerics.truth import Truth
+from gradcheck.numerics.thresholds import SAMPLE
 
-_SAMPLE = 6
 _MAP_SIDE = 48
 
 
-def survey(truth: Truth, block: Block, fault: Fault) -> None:
+def survey(evidence: Evidence, block: Block, fault: Fault) -> None:
     """Fills in the fault's count, pattern and a sample of wrong entries."""
     if fault.wrong is not None:
         wrong = fault.wrong.copy()
         wrong[fault.entry - block.start] = True
-        others = truth.rng.permutation(block.start + np.flatnonzero(wrong))[: 4 * _SAMPLE]
+        places = block.start + np.flatnonzero(wrong)
+        others = evidence.rng.choice(places, min(len(places), 4 * SAMPLE), replace=False)
         fault.sample = list(dict.fromkeys([fault.entry, *others.tolist()]))
         fault.region = block.entries(wrong)
         fault.count, fault.where = int(fault.region.sum()), describe(fault.region)
@@ -28,32 +29,34 @@ def survey(truth: Truth, block: Block, fault: Fault) -> None:
     fault.sample = [fault.entry]
     fault.region = region = np.zeros(block.shape, bool)
     region[block.index(fault.entry)] = True
-    if not fault.remark and not truth.disagrees(block, ~region):
+    if not fault.remark and not evidence.disagrees(block, ~region):
         fault.count, fault.where = 1, "one entry"
         return
     region[...] = True
-    tried, wrong_count = _sample(truth, block, fault, region)
+    tried, wrong_count = _sample(evidence, block, fault, region)
     if wrong_count == tried or fault.remark:
         fault.where = f"all {tried} that were sampled" if wrong_count == tried else "all over"
         return
     for axis in range(region.ndim):
-        _trim(lambda among: truth.disagrees(block, among), region, axis, block.index(fault.entry))
+        _trim(
+            lambda among: evidence.disagrees(block, among), region, axis, block.index(fault.entry)
+        )
     for rim in _rims(block.shape) if region.sum() > region.size / 4 else ():
-        if rim[block.index(fault.entry)] and not truth.disagrees(block, region & ~rim):
+        if rim[block.index(fault.entry)] and not evidence.disagrees(block, region & ~rim):
             region &= rim
             break
-    tried, wrong_count = _sample(truth, block, fault, region)
+    tried, wrong_count = _sample(evidence, block, fault, region)
     where = "all over" if region.all() else f"within {describe(region)}"
     fault.where = f"{where} ({wrong_count} of {tried} sampled there)"
 
 
-def _sample(truth: Truth, block: Block, fault: Fault, region: Array) -> tuple[int, int]:
+def _sample(evidence: Evidence, block: Block, fault: Fault, region: Array) -> tuple[int, int]:
     """Measures a few entries of the region; returns how many, and how many were wrong."""
     places = block.start + np.flatnonzero(np.repeat(region.ravel(), block.width))
-    entries = truth.rng.choice(places, min(_SAMPLE, len(places)), replace=False).tolist()
-    cotangent = truth.cotangent(entries)
-    value, bound = truth.gradient(cotangent, entries)
-    wrong = ~(np.abs(truth.claimed(cotangent, entries) - value) <= bound)
+    entries = evidence.rng.choice(places, min(SAMPLE, len(places)), replace=False).tolist()
+    upstream = evidence.upstreams(entries)[0]
+    value, bound = evidence.true(upstream, entries)
+    wrong = ~(np.abs(evidence.claimed(upstream, entries) - value) <= bound)
     fault.sample += [e for e in itertools.compress(entries, wrong) if e not in fault.sample]
     return len(entries), int(wrong.sum())
 

@@ -1,0 +1,97 @@
+"""Looks at the ops of a backward pass: how they round, and whether they draw random numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradcheck import clock
+from gradcheck.autodiff import op_kinds
+from gradcheck.autodiff.nests import is_differentiable, to_numpy
+from gradcheck.autodiff.replay import WIDER, wide
+from gradcheck.autodiff.trace import Step, operations, recording
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import Array, epsilon, widen
+
+_SMALLEST_FLOAT16 = 2.0**-24
+
+
+class BackwardPass:
+    """One recorded forward and backward pass."""
+
+    def __init__(self, differentiate: Callable[[], tuple[Sequence[Any], Sequence[Any]]]) -> None:
+        """`differentiate` returns outputs, which are the last thing before the backward pass."""
+        with recording() as steps:
+            outputs, self.gradients = differentiate()
+        ops, last = operations(steps), set(map(id, outputs))
+        end = max((k + 1 for k, op in enumerate(ops) if last & set(map(id, op.outputs))), default=0)
+        self._forward, self._backward = ops[:end], ops[end:]
+
+    def draws(self) -> tuple[bool, bool]:
+        """Whether it draws random numbers, and whether any differ from the forward pass's."""
+
+        def drawn(ops: list[Step]) -> set[bytes]:
+            random = (op for op in ops if op_kinds.is_random(op.name))
+            floats = (t for op in random for t in op.outputs if t.dtype.is_floating)
+            return {to_numpy(tensor).tobytes() for tensor in floats}
+
+        backward = drawn(self._backward)
+        return bool(backward), bool(backward - drawn(self._forward))
+
+    def roundings(self, count: int) -> Iterator[list[Array | None]]:
+        """How far the gradients move when every result is off by a last place or two.
+
+        The forward pass is not run again, so every activation stays on its side of its kink.
+        """
+        rng, read = np.random.default_rng(0), {id(t) for op in self._backward for t in op.inputs}
+        saved = [op for op in self._forward if _rounds(op) and read & set(map(id, op.outputs))]
+        last_use = {id(t): op for op in self._backward for t in op.inputs}
+        last_use |= dict.fromkeys(map(id, self.gradients))  # type: ignore[arg-type]
+        for number in range(count):
+            values = {}
+            for op in saved:
+                results = op.outputs if number else _correctly_rounded(op)
+                values |= {id(t): _nudged(y, rng) for t, y in zip(op.outputs, results, strict=True)}
+            for op in self._backward:
+                if op.repeatable and any(is_differentiable(t.dtype) for t in op.outputs):
+                    clock.tick()
+                    try:
+                        results = op.run(*(values.get(id(t), t) for t in op.inputs))
+                    except tf.errors.InvalidArgumentError:  # a guard in the backward pass
+                        results = op.outputs
+                    for t, y in zip(op.outputs, results, strict=True):
+                        if is_differentiable(t.dtype) or t.dtype == tf.variant:
+                            values[id(t)] = _nudged(y, rng) if _rounds(op) else y
+                for tensor in op.inputs:
+                    if last_use[id(tensor)] is op:
+                        values.pop(id(tensor), None)
+            yield [
+                None if g is None else widen(to_numpy(values.get(id(g), g))) - widen(to_numpy(g))
+                for g in self.gradients
+            ]
+
+
+def _rounds(op: Step) -> bool:
+    widens = op.name == "Cast" and op.outputs[0].dtype.size >= op.inputs[0].dtype.size
+    return op.repeatable and op.name not in op_kinds.EXACT and not widens
+
+
+def _correctly_rounded(op: Step) -> list[Any]:
+    """A kernel can lose digits inside itself, as cross-entropy does in `probability - label`."""
+    try:
+        exact = op.retyped(WIDER)(*map(wide, op.inputs))
+    except tf.errors.OpError:  # no float64 kernel
+        return op.outputs
+    pairs = zip(exact, op.outputs, strict=True)
+    return [tf.cast(y, t.dtype) if t.dtype in WIDER and y.shape == t.shape else t for y, t in pairs]
+
+
+def _nudged(tensor: Any, rng: np.random.Generator) -> Any:
+    if not is_differentiable(tensor.dtype):
+        return tensor
+    places = float(rng.choice(limits.RESULT_NUDGES))
+    nudged = tensor * tf.constant(1 + places * epsilon(tensor.dtype.as_numpy_dtype), tensor.dtype)
+    return nudged + places * _SMALLEST_FLOAT16 if tensor.dtype == tf.float16 else nudged

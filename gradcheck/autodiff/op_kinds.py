@@ -1,0 +1,107 @@
+"""What gradcheck knows of particular ops. An op that is not listed is simply run."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+# Their results depend on shapes alone.
+READ_NO_VALUES = frozenset(
+    ["Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"]
+)
+# They hand a value on, and no gradient back.
+STOP_GRADIENTS = frozenset({"StopGradient", "PreventGradient"})
+# Linear on each side of a kink, or nearly so.
+KINKED = frozenset(
+    [
+        "Relu",
+        "Relu6",
+        "LeakyRelu",
+        "Selu",
+        "Abs",
+        "Maximum",
+        "Minimum",
+        "ClipByValue",
+        "Max",
+        "Min",
+        "TopKV2",
+        "NthElement",
+        "MaxPool",
+        "MaxPoolV2",
+        "MaxPool3D",
+        "MaxPoolWithArgmax",
+        "SegmentMax",
+        "SegmentMin",
+        "SegmentMaxV2",
+        "SegmentMinV2",
+        "UnsortedSegmentMax",
+        "UnsortedSegmentMin",
+        "TensorScatterMax",
+        "TensorScatterMin",
+        "Dilation2D",
+    ]
+)
+STAIRCASES = frozenset({"Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "TruncateDiv"})
+# They only move or choose values, and so round nothing.
+EXACT = (
+    (KINKED - {"LeakyRelu", "Selu", "Dilation2D"})
+    | STOP_GRADIENTS
+    | frozenset(
+        [
+            "Identity",
+            "IdentityN",
+            "ReadVariableOp",
+            "Reshape",
+            "Transpose",
+            "ExpandDims",
+            "Squeeze",
+            "StridedSlice",
+            "Slice",
+            "Pack",
+            "Unpack",
+            "ConcatV2",
+            "Split",
+            "SplitV",
+            "GatherV2",
+            "GatherNd",
+            "Tile",
+            "BroadcastTo",
+            "Neg",
+            "Pad",
+            "PadV2",
+            "ReverseV2",
+            "Select",
+            "SelectV2",
+            "Fill",
+            "EnsureShape",
+            "ZerosLike",
+            "OnesLike",
+            "_EagerConst",
+        ]
+    )
+)
+# They draw from a global stream, and no float input enters the result.
+GLOBAL_DRAWS = frozenset(
+    {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "Multinomial"}
+)
+_ROUNDING = ("Floor", "Ceil", "Round", "Rint", "Mod", "Truncate", "FakeQuant", "Quantize")
+_STEPPING = (
+    "Sign", "CropAndResize", "ImageProjective", "Angle", "Atan2", "ReluGrad", "Relu6Grad",
+    "LeakyReluGrad", "SeluGrad", "MaxPoolGrad", "MaxPool3DGrad", "Dilation2DBackprop",
+)  # fmt: skip
+
+
+def is_built_in(op_type: str) -> bool:
+    return hasattr(tf.raw_ops, op_type)
+
+
+def is_random(op_type: str) -> bool:
+    return any(word in op_type for word in ("Random", "Rng", "TruncatedNormal", "Multinomial"))
+
+
+def rounds(op_type: str) -> bool:
+    """Whether it makes a whole staircase on purpose."""
+    return op_type.startswith(_ROUNDING)
+
+
+def may_jump(op_type: str) -> bool:
+    return op_type.startswith(_STEPPING)

@@ -1,0 +1,250 @@
+"""Replays a proved recording in float64, pinned to the activations that were recorded.
+
+Each op is run on the moved inputs, and a constant is added: its recorded output, less its float64
+output at the recorded inputs. The replay so passes exactly through the real run, on the same side
+of every kink, and is free of float32 rounding around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradcheck import clock
+from gradcheck.autodiff import op_kinds
+from gradcheck.autodiff.holding import Holder
+from gradcheck.autodiff.nests import is_differentiable, to_numpy
+from gradcheck.autodiff.proof import Proof
+from gradcheck.autodiff.sealed import magnified
+from gradcheck.autodiff.trace import Kind, Step
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import EPS64, Array, Layout, epsilon, peak, widen
+
+WIDER = {
+    tf.float16: tf.float64,
+    tf.bfloat16: tf.float64,
+    tf.float32: tf.float64,
+    tf.complex64: tf.complex128,
+}
+Moved = list[Any]  # one tensor's values, at each of the steps that are being taken
+
+
+def wide(tensor: Any) -> Any:
+    return tf.raw_ops.Cast(x=tensor, DstT=WIDER[tensor.dtype]) if tensor.dtype in WIDER else tensor
+
+
+class Node:
+    """One step of the replay."""
+
+    def __init__(self, step: Step, in_custom_rule: bool, keep: bool) -> None:
+        """With `keep`, the float64 inputs and pins stay in memory between runs."""
+        self.step, self.in_custom_rule, self._keep = step, in_custom_rule, keep
+        self.run = step.retyped(WIDER) if step.repeatable else None  # None once it proves sealed
+        narrow = any(t.dtype in WIDER for t in (*step.inputs, *step.outputs))
+        self._exact = not narrow or step.name in op_kinds.EXACT
+        self._inputs: dict[int, Any] = {}
+        self._pins: list[Any] | None = None
+
+    def recorded(self, position: int) -> Any:
+        tensor = self._inputs.get(position)
+        tensor = wide(self.step.inputs[position]) if tensor is None else tensor
+        self._inputs |= {position: tensor} if self._keep else {}
+        return tensor
+
+    def pins(self) -> list[Any] | None:
+        """What to add to each output, or None if the op has no float64 arithmetic."""
+        if self.run is None or self._exact or self._pins is not None:
+            return self.run and (self._pins or [None] * len(self.step.outputs))
+        try:
+            exact = self.run(*map(self.recorded, range(len(self.step.inputs))))
+        except tf.errors.OpError:  # no kernel
+            exact = []
+        pins = [
+            _pin(*pair, self.step.inputs) for pair in zip(self.step.outputs, exact, strict=False)
+        ]
+        if not pins or any(pin is False for pin in pins):
+            self.run = None
+            return None
+        self._exact, self._pins = all(pin is None for pin in pins), pins if self._keep else None
+        return pins
+
+    def replay(
+        self, given: list[Moved | None], count: int, rng: np.random.Generator
+    ) -> list[Moved]:
+        """The outputs at each step. `given` has None for the inputs that stay."""
+        if (pins := self.pins()) is not None and self.run is not None:
+            columns = [moved or [self.recorded(k)] * count for k, moved in enumerate(given)]
+            try:
+                rows = [self.run(*inputs) for inputs in zip(*columns, strict=True)]
+            except (tf.errors.NotFoundError, tf.errors.UnimplementedError):  # no kernel
+                self.run = None
+            else:
+                return [
+                    list(values) if pin is None else [tf.raw_ops.AddV2(x=y, y=pin) for y in values]
+                    for values, pin in zip(zip(*rows, strict=True), pins, strict=True)
+                ]
+        rows = [magnified(self.step, [m and m[k] for m in given], rng) for k in range(count)]
+        return [list(values) for values in zip(*rows, strict=True)]
+
+
+def _pin(recorded: Any, exact: Any, inputs: list[Any]) -> Any:
+    """None where there is nothing to add, and False where the op computes something else."""
+    if exact.dtype != WIDER.get(recorded.dtype, recorded.dtype) or exact.shape != recorded.shape:
+        return False
+    if not is_differentiable(recorded.dtype):
+        return None if np.array_equal(recorded, exact) else False
+    values = to_numpy(wide(recorded))
+    pin = values - to_numpy(exact)
+    if not (largest := float(np.abs(pin).max(initial=0.0))):
+        return None
+    if not np.isfinite(largest):  # an overflow stays one, whatever is added to it
+        pin = np.where(np.isfinite(pin), pin, np.where(np.isfinite(to_numpy(exact)), values, 0))
+    rounding = min(limits.OTHER_ARITHMETIC * epsilon(recorded.dtype.as_numpy_dtype), 1 / 4)
+    # After a cancellation, as in the mean of centred values, it rounds at the scale of its inputs.
+    scales = (peak(widen(to_numpy(t))) for t in (recorded, *inputs) if is_differentiable(t.dtype))
+    return tf.constant(pin) if any(peak(pin) <= rounding * scale for scale in scales) else False
+
+
+def flatten(steps: Sequence[Step], in_rule: bool = False) -> Iterator[tuple[Step, bool]]:
+    """The steps to run, each with whether it lies in the body of a custom gradient."""
+    for step in steps:
+        opened = step.kind == Kind.CUSTOM_GRADIENT and step.children
+        yield from flatten(step.children, True) if opened else [(step, in_rule)]
+
+
+class Replay:
+    eps = EPS64
+
+    def __init__(
+        self, proof: Proof, inputs: Layout, outputs: Layout, largest_rounding: float
+    ) -> None:
+        self.recording, self.inputs, self.largest_rounding = (
+            proof.recording,
+            inputs,
+            largest_rounding,
+        )
+        steps = list(flatten(proof.steps))
+        sizes = [t.shape.num_elements() for step, _ in steps for t in step.outputs]
+        self._largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
+        self.costly = sum(sizes) + limits.OP_OVERHEAD * len(steps) > limits.COSTLY_WORK
+        keep = sum(sizes) + inputs.size <= limits.LARGEST_KEPT
+        self.nodes = [Node(step, in_rule, keep) for step, in_rule in steps]
+        self._last_use = {id(t): n for n in self.nodes for t in n.step.inputs}
+        self._last_use |= dict.fromkeys(map(id, self.recording.outputs))  # type: ignore[arg-type]
+        self._outputs = Layout(
+            (b.name, b.shape, np.complex128 if b.width == 2 else np.float64) for b in outputs.blocks
+        )
+        self.y = self._outputs.pack([np.asarray(to_numpy(wide(t))) for t in self.recording.outputs])
+        self._recorded, self._rng = self.y, np.random.default_rng(0)
+        self.y = self.y.copy()
+        for block, tensor in zip(outputs.blocks, self.recording.outputs, strict=True):
+            self.y[block.span] *= id(tensor) in self.recording.varying  # a constant rounds nothing
+
+    @property
+    def has_sealed_steps(self) -> bool:
+        return any(node.pins() is None for node in self.nodes)
+
+    def held(self, in_custom_rules: bool) -> HeldReplay:
+        return HeldReplay(self, in_custom_rules)
+
+    def changes(self, vector: Array, steps: Sequence[float], holder: Holder | None = None) -> Array:
+        rows = np.zeros((len(steps), self.y.size))
+        batch = 2 * max(limits.LARGEST_KEPT // self._largest, 1)  # a step stays with its mirror
+        for start in range(0, len(steps), batch):
+            self._fill(rows[start : start + batch], vector, steps[start : start + batch], holder)
+        return rows
+
+    def _fill(
+        self, rows: Array, vector: Array, steps: Sequence[float], holder: Holder | None
+    ) -> None:
+        try:
+            moved = self.follow(vector, steps, holder)
+        except tf.errors.OpError:  # outside the domain, at one step at least
+            rows[...] = np.nan
+            for k in range(len(steps)) if len(steps) > 1 else ():
+                rows[k] = 0
+                self._fill(rows[k : k + 1], vector, steps[k : k + 1], holder)
+            return
+        for block, tensor in zip(self._outputs.blocks, self.recording.outputs, strict=True):
+            for row, value in zip(rows, moved(tensor) or (), strict=False):
+                flat = np.ravel(to_numpy(value)).view(np.float64)
+                fits = flat.size == block.size
+                row[block.span] = flat - self._recorded[block.span] if fits else np.nan
+
+    def follow(
+        self,
+        vector: Array,
+        steps: Sequence[float],
+        holder: Holder | None = None,
+        seen: Callable[[Any, Moved], None] | None = None,
+    ) -> Callable[[Any], Moved | None]:
+        """Runs all `steps` side by side. Returns how to look up an output's values at them.
+
+        Any other tensor is dropped after its last use, so `seen` is shown each as it is made.
+        """
+        values: dict[int, Moved | None] = {}
+
+        def moved(tensor: Any) -> Moved | None:
+            if id(tensor) not in values and (origin := self.recording.origins.get(id(tensor))):
+                values[id(tensor)] = self._moved_leaf(*origin, vector, steps)
+            return values.get(id(tensor))
+
+        for node in self.nodes:
+            given = [moved(tensor) for tensor in node.step.inputs]
+            if any(given):
+                clock.tick()
+                found = node.replay(given, len(steps), self._rng)
+                found = holder.hold(node, given, found) if holder else found
+                for tensor, each in zip(node.step.outputs, found, strict=True):
+                    values[id(tensor)] = each if id(tensor) in self._last_use else None
+                    if seen is not None:
+                        seen(tensor, each)
+            for tensor in node.step.inputs:
+                if self._last_use[id(tensor)] is node:
+                    values.pop(id(tensor), None)
+        return moved
+
+    def _moved_leaf(
+        self, position: int, tensor: Any, vector: Array, steps: Sequence[float]
+    ) -> Moved | None:
+        block = self.inputs.blocks[position]
+        if not (part := vector[block.span]).any():
+            return None
+        base, change = to_numpy(tensor), part.astype(np.float64)
+        change = (change.view(np.complex128) if block.width == 2 else change).reshape(block.shape)
+        return [tf.constant(change * step + base) for step in steps]
+
+    def gradients(self, upstream: Sequence[Any]) -> list[Any]:
+        """A second opinion: TensorFlow's rules for the recorded ops, and no other rule or stop."""
+        origins, values = list(self.recording.origins.values()), {}
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch([tensor for _, tensor in origins])
+            for step in (node.step for node in self.nodes):
+                given = [values.get(id(tensor), tensor) for tensor in step.inputs]
+                found = given if step.name in op_kinds.STOP_GRADIENTS else step.run(*given)
+                values.update(zip(map(id, step.outputs), found, strict=True))
+            outputs = [tf.identity(values.get(id(t), t)) for t in self.recording.outputs]
+        totals: list[Any] = [None] * len(self.inputs.blocks)
+        for (k, _), part in zip(
+            origins, tape.gradient(outputs, [t for _, t in origins], list(upstream)), strict=True
+        ):
+            if part is not None:
+                part = tf.convert_to_tensor(part)
+                totals[k] = part if totals[k] is None else totals[k] + part
+        return totals
+
+
+class HeldReplay(Holder):
+    def __init__(self, replay: Replay, in_custom_rules: bool) -> None:
+        super().__init__(in_custom_rules)
+        self._replay, self.y, self.eps = replay, replay.y, replay.eps
+        self.largest_rounding, self.costly = replay.largest_rounding, replay.costly
+        self.has_kinks = any(self.can_hold(node.step) for node in replay.nodes)
+
+    def changes(self, vector: Array, steps: Sequence[float]) -> Array:
+        if len(steps) > 1:  # a lone step only looks between those of a ladder
+            self.start()
+        return self._replay.changes(vector, steps, self)

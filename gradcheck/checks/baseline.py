@@ -1,0 +1,97 @@
+"""The expected side of a comparison of two runs, with how far rounding alone moves it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
+from gradcheck.autodiff.runs import Slot
+from gradcheck.checks.comparison import Pair, differ, usual_rounding
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import compare, local_scale
+from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
+from gradcheck.numerics.noise import jitter, moves, typical
+
+Run = Callable[[Sequence[Array], Sequence[Array]], list[Array]]  # (point, upstream) -> tensors
+
+
+class Baseline:
+    def __init__(
+        self, run: Run, point: Sequence[Array], upstream: Sequence[Array], rng: np.random.Generator
+    ) -> None:
+        self._run, self._point, self._upstream, self._rng = run, point, upstream, rng
+        self.expected = run(point, upstream)
+        floats = [array for array in (*point, *self.expected) if is_inexact(array)]
+        self.eps = max((epsilon(array.dtype) for array in floats), default=0.0)
+
+    def _vary(self, change: Callable[[Array], Array]) -> list[Array]:
+        upstream = [jitter(u, 2 * self.eps, self._rng) for u in self._upstream]
+        try:
+            return self._run([change(array) for array in self._point], upstream)
+        except OUTSIDE_DOMAIN:
+            return []
+
+    @cached_property
+    def _scaled(self) -> list[list[Array]]:
+        """A common factor keeps ties and zeros, where a jump would pass for noise."""
+        places = limits.INPUT_NUDGES_16 if limits.is_half(self.eps) else limits.INPUT_NUDGES
+        factors = [1 + k * self.eps for k in places]
+        return [
+            self._vary(lambda a, f=f: np.asarray(widen(a) * f).astype(a.dtype)) for f in factors
+        ]  # type: ignore[misc]
+
+    @cached_property
+    def _jittered(self) -> list[list[Array]]:
+        size = self.eps * (1 if limits.is_half(self.eps) else limits.ALLOWANCE_PLACES)
+        return [
+            self._vary(lambda a: jitter(a, size, self._rng)) for _ in range(limits.JITTERED_RUNS)
+        ]
+
+    def _moves(self, runs: list[list[Array]], k: int) -> Array:
+        expected = self.expected[k]
+        return moves(expected, [run[k] for run in runs if run and run[k].shape == expected.shape])
+
+    def repeats(self) -> bool:
+        again = self._run(self._point, self._upstream)
+        return not any(differ(a, b, self.eps) for a, b in zip(again, self.expected, strict=True))
+
+    def pairs(
+        self, slots: Sequence[Slot], actual: Sequence[Array], inner_eps: Callable[[], float]
+    ) -> list[Pair]:
+        """`inner_eps` is the precision inside the function, asked for only after a mismatch."""
+        pairs = []
+        for k, (slot, got, expected) in enumerate(zip(slots, actual, self.expected, strict=True)):
+            pairs.append(pair := Pair(slot, got, expected, 0.0))
+            if got.shape != expected.shape or not is_inexact(expected):
+                continue
+            pair.allowed = usual_rounding(expected, self.eps)
+            # Noise is measured only where it could explain something, or hide a zero.
+            if compare(got, expected, pair.allowed).disagrees or slot.is_gradient:
+                pair.allowed = self._allowed(k)
+            if compare(got, expected, pair.allowed).disagrees:
+                self.eps = max(self.eps, inner_eps())
+                self._allow_for_independent_rounding(k, pair)
+        return pairs
+
+    def _allowed(self, k: int) -> Array:
+        """A jump shows on one side only, so it widens the bound of its own entries alone."""
+        moved, expected = self._moves(self._scaled, k), self.expected[k]
+        noise = np.maximum(
+            moved.max(axis=0), limits.NOISE_MARGIN * typical(moved.min(axis=0), expected)
+        )
+        gain = limits.RUN_MARGIN_16 if limits.is_half(self.eps) else limits.RUN_MARGIN
+        return np.asarray(usual_rounding(expected, self.eps) + gain * noise)
+
+    def _allow_for_independent_rounding(self, k: int, pair: Pair) -> None:
+        """That brings about noise, which is steady, and kinks, which only some runs cross."""
+        moved = self._moves(self._jittered, k)
+        steady = np.sort(moved, axis=0)[len(moved) // 4]
+        steady = limits.RUN_MARGIN * np.maximum(steady, typical(steady, pair.expected))
+        noise = np.minimum(steady, limits.ROUGH * local_scale(pair.expected))
+        allowed = self._allowed(k) + noise
+        gap = np.abs(widen(pair.actual) - widen(pair.expected))
+        on_kink = (gap > allowed) & (gap <= limits.GAP_MARGIN * moved.max(axis=0))
+        pair.left_out, pair.allowed = int(on_kink.sum()), np.where(on_kink, 2 * gap, allowed)

@@ -1,0 +1,179 @@
+"""Judges one derivative of one program, by the best source of a slope that it allows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gradcheck import clock
+from gradcheck.autodiff.call import Program
+from gradcheck.autodiff.failures import UnsupportedError
+from gradcheck.autodiff.flat import FlatProblem
+from gradcheck.checks.verdicts import RANDOM_REMEDY, conclude, inconclusive
+from gradcheck.errors import UsageError
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.claims import Claims
+from gradcheck.numerics.compare import Slack, compare, local_scale
+from gradcheck.numerics.confirm import Inquiry
+from gradcheck.numerics.directions import signed_weights
+from gradcheck.numerics.judge import is_small, judge
+from gradcheck.numerics.layout import Array
+from gradcheck.numerics.oracles import Differences, HeldDifferences
+from gradcheck.numerics.outcome import Outcome
+from gradcheck.reproduce.script import reproduction
+from gradcheck.result import Result, Verdict, amended, with_script
+from gradcheck.text import short
+
+_REPEATS = 24  # a few random bits, such as dropout on three entries, can repeat by chance
+
+
+@dataclass(frozen=True)
+class Options:
+    order: int = 1
+    modes: tuple[str, ...] = ("reverse",)
+    backend: str = "eager"
+    exhaustive: bool | None = None
+    slack: Slack = field(default_factory=Slack)
+    seed: int = 0
+
+
+def judge_derivative(
+    problem: FlatProblem,
+    reference: Program | None,
+    label: str,
+    options: Options,
+    kinks: Sequence[Array] = (),
+) -> Result:
+    """Flags in `kinks`, which has an array for each input, the entries that it leaves out."""
+    result, outcomes = _judge(problem, reference, label, options)
+    for outcome in outcomes if kinks else ():
+        flags = kinks[problem.inputs.blocks.index(outcome.block)]
+        for entry in outcome.left_out_entries if outcome.obstacle != "noise" else ():
+            flags[outcome.block.index(entry)] = True
+    if reference is not None:
+        findings = [replace(f, labels=("autodiff", "reference")) for f in result.findings]
+        notes = [note for note in result.notes if "`reference=`" not in note]
+        result = amended(result, findings=findings, notes=notes)
+    if rtol := result.details.pop("suggested_rtol", None):
+        result = _with_tested_rtol(result, rtol, problem, reference, options)
+    if not result.findings:
+        return result
+    finding = result.findings[0]
+    fault = next((o.fault for o in outcomes if o.block.name == finding.input), None)
+    writer = functools.partial(reproduction, problem, options.backend, finding, fault, reference)
+    return with_script(result, writer)
+
+
+def _with_tested_rtol(
+    result: Result, rtol: float, problem: FlatProblem, reference: Program | None, options: Options
+) -> Result:
+    slack = replace(options.slack, rtol=rtol)
+    if not _judge(problem, reference, "", replace(options, slack=slack))[0]:
+        return result
+    note = f"if so small an error is deliberate, this check passes with rtol={short(rtol, 1)}"
+    details = {**result.details, "suggested_rtol": rtol}
+    return amended(result, notes=[*result.notes, note], details=details)
+
+
+def _judge(
+    problem: FlatProblem, reference: Program | None, label: str, options: Options
+) -> tuple[Result, list[Outcome]]:
+    exhaustive = options.exhaustive
+    if exhaustive and problem.inputs.size > limits.LARGEST_EXHAUSTIVE:
+        raise UsageError(
+            f"exhaustive=True would move {problem.inputs.size:,} entries one by one, above the "
+            f"limit of {limits.LARGEST_EXHAUSTIVE:,}: leave it out, or narrow the check with `wrt`"
+        )
+    exhaustive = is_small(problem.inputs, problem.outputs) if exhaustive is None else exhaustive
+    rng = np.random.default_rng(options.seed)
+    try:
+        claims, first = _open(problem, rng)
+        other = reference and _open_reference(FlatProblem(reference, "eager", "reverse"), claims)
+    except UnsupportedError as error:
+        where = f"{label} mode, backend '{options.backend}'"
+        return inconclusive("unsupported", f"TensorFlow cannot run this in {where}: {error}"), []
+    if not np.isfinite(problem.y).all():
+        name = problem.outputs.find(int(np.isfinite(problem.y).argmin())).name
+        why = f"'{name}' is not finite at this point. Choose inputs inside the domain"
+        return inconclusive("non_finite", why), []
+    clock.doing("recording the function")
+    small = problem.x.size <= limits.SMALL_INPUT
+    if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
+        return inconclusive("random", RANDOM_REMEDY), []
+    best: tuple[Result, list[Outcome]] | None = None
+    for oracle, pinned in _oracles(problem, exhaustive, rng):
+        inquiry = Inquiry(claims, oracle, options.slack, rng, pinned)
+        outcomes = judge(inquiry, first, exhaustive, other)
+        result = conclude(problem, outcomes, label, exhaustive and other is None)
+        decided = result.verdict != Verdict.INCONCLUSIVE or result.reason_code == "time"
+        best = (result, outcomes) if decided or best is None else best
+        if decided or other is not None or result.reason_code != "noise":
+            break
+    assert best is not None
+    if not best[0] and best[0].reason_code != "time" and _is_by_chance(problem, small):
+        return inconclusive("random", RANDOM_REMEDY), []
+    return best
+
+
+def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array]:
+    """Autodiff's side, and its first derivative along a dense vector."""
+    upstream = signed_weights(rng, problem.outputs.size).astype(problem.outputs.dtype, copy=False)
+    if problem.forward_mode:
+        tangent = signed_weights(rng, problem.inputs.size).astype(problem.inputs.dtype)
+        return Claims(problem, problem.scales, (upstream, None)), problem.first_derivative(tangent)
+    for scale in limits.LOSS_SCALES_16:
+        first = problem.first_derivative(opening := upstream * scale)
+        if np.isfinite(first).all() or not limits.is_half(problem.eps):
+            break
+    return Claims(
+        problem, problem.scales, (opening, first if problem.guides_itself else None)
+    ), first
+
+
+def _open_reference(problem: FlatProblem, claims: Claims) -> Claims:
+    first = problem.first_derivative(claims.opening)
+    if problem.defects:
+        why = next(iter(problem.defects.values())).explanation
+        raise UsageError(f"reference has no usable gradient ({why}): pass one that has")
+    return Claims(problem, claims.scales, (claims.opening, first))
+
+
+def _oracles(
+    problem: FlatProblem, exhaustive: bool, rng: np.random.Generator
+) -> Iterator[tuple[Differences, bool]]:
+    """Best first, each with whether it is pinned. A later one is tried if noise defeats one."""
+    replay, scales = problem.replay, problem.scales
+    # A sealed step blurs its own kinks, which a small function can afford to measure directly.
+    directly = replay is None or (problem.x.size <= limits.SMALL_INPUT and replay.has_sealed_steps)
+    if directly:
+        yield Differences(problem.real_function(), scales, rng), False
+    if replay is not None:
+        kind = Differences if exhaustive else HeldDifferences
+        yield kind(replay, scales, rng), problem.replay_is_pinned
+        if not directly and not replay.costly and replay.has_sealed_steps:
+            yield Differences(problem.real_function(), scales, rng), False
+
+
+def _is_by_chance(problem: FlatProblem, small: bool) -> bool:
+    draws = problem.program.root.draws
+    # A backward pass that repeats the forward pass's draws is right, but did not get the held ones.
+    try:
+        if draws and draws.first and problem.backward_draws == (True, False):
+            return True
+        return small and _varies(
+            problem, _REPEATS if problem.replay is None or problem.ops.draws_random else 2
+        )
+    except clock.OutOfTime:
+        return False
+
+
+def _varies(problem: FlatProblem, repeats: int) -> bool:
+    """Whether repeats differ by more than a changing order of summation explains."""
+    base = problem.evaluate(problem.x)
+    allowed = limits.DECISIVE * limits.places_of_a_run(problem.eps) * local_scale(base)
+    return any(
+        compare(problem.evaluate(problem.x), base, allowed).disagrees for _ in range(repeats)
+    )

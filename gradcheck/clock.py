@@ -1,0 +1,67 @@
+"""The time limit of a running check, and its progress on a terminal."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from gradcheck.text import printable
+
+_QUIET_SECONDS, _REFRESH_SECONDS = 3.0, 0.5
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, so that no handler in the user's function can take it for its own."""
+
+
+@dataclass
+class _Clock:
+    title: str
+    start: float
+    deadline: float
+    next_line: float
+    doing: str = "running the function"
+    shown: bool = False
+
+
+_running: ContextVar[_Clock | None] = ContextVar("gradcheck_clock", default=None)
+
+
+@contextmanager
+def running(title: str, time_limit: float | None) -> Iterator[None]:
+    """A check inside another shares its progress line, and stops no later than it."""
+    now, outer = time.monotonic(), _running.get()
+    terminal = sys.stderr is not None and sys.stderr.isatty()
+    clock = outer or _Clock(title, now, math.inf, now + _QUIET_SECONDS if terminal else math.inf)
+    deadline, token = clock.deadline, _running.set(clock)
+    clock.deadline = min(deadline, math.inf if time_limit is None else now + time_limit)
+    try:
+        yield
+    finally:
+        clock.deadline = deadline
+        _running.reset(token)
+        if clock.shown and outer is None:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def doing(what: str) -> None:
+    if clock := _running.get():
+        clock.doing = what
+
+
+def tick() -> None:
+    """Marks a place at which work can stop in good order."""
+    if (clock := _running.get()) is None:
+        return
+    now = time.monotonic()
+    if now >= clock.deadline:
+        raise OutOfTime
+    if now >= clock.next_line:
+        clock.next_line, clock.shown = now + _REFRESH_SECONDS, True
+        line = printable(f"gradcheck {clock.title}, {now - clock.start:.0f} s: {clock.doing}")
+        print(f"\r\x1b[K{line[:79]}", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,144 @@
+"""Reads a slope and its error bound, for each output, from differences at several steps.
+
+Three neighbouring steps make a window. Richardson extrapolation of the odd differences gives
+the window's slope, and of the even differences half the gap between its one-sided slopes.
+What a window cannot explain is noise, and noise seen at one step is assumed at all coarser ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import Array
+
+
+@dataclass
+class Slope:
+    """What every source of a slope gives, with an entry for each output."""
+
+    value: Array
+    bound: Array  # on the error of `value`; infinite where nothing could be measured
+    smooth: Array  # false on a kink, jump, pole or domain edge
+    swing: float = 0.0  # the largest change seen, at steps up to the natural scale
+    ties: int = 0  # entries inside the function that were held on their kinks
+
+    def tolerance(self, allowance: float = 0.0) -> Array:
+        """How far a right gradient may lie from it."""
+        size = np.abs(self.value)
+        margin = np.where(self.bound > size / 2, limits.SLOW_CONVERGENCE, 2.0)
+        return np.asarray(margin * self.bound + allowance * size)
+
+
+@dataclass
+class Ladder:
+    """Changes of each output (columns) at each step (rows, coarse to fine), both ways."""
+
+    steps: tuple[float, ...]
+    up: Array
+    down: Array
+    level: Array  # magnitude of the outputs themselves
+    eps: float
+    smallest_step: float  # moves the input by its last place
+
+    def columns(self, which: slice) -> Ladder:
+        up, down, level = self.up[:, which], self.down[:, which], self.level[which]
+        return Ladder(self.steps, up, down, level, self.eps, self.smallest_step)
+
+
+def central(ladder: Ladder, row: int = 0) -> tuple[Array, Array]:
+    """The slope at one tiny step. Curvature, noise and kinks all show in the even difference."""
+    up, down, width = ladder.up[row], ladder.down[row], 2 * ladder.steps[row]
+    odd = up - down
+    bound = np.abs(up + down)
+    bound *= limits.GAP_MARGIN
+    bound += ladder.eps * (ladder.level + np.abs(odd))
+    bound[np.isnan(bound)] = np.inf
+    odd[np.isinf(bound)] = 0
+    return odd / width, bound / width
+
+
+def extrapolation_weights(steps: Array) -> Array:
+    """Weights that take values at `steps`, even in the step, to their limit at 0."""
+    squares = (steps / steps[0]) ** 2
+    return np.array([np.prod([b / (b - a) for b in squares if b != a]) for a in squares], float)
+
+
+@lru_cache(maxsize=512)
+def _stencils(relative_steps: tuple[float, ...]) -> Array:
+    """For the slope, its excess over a lower-order estimate, and the gap: windows by steps."""
+    steps = np.array(relative_steps)
+    slope, truncation, gap = stencils = np.zeros((3, len(steps) - 2, len(steps)))
+    for w in range(len(steps) - 2):
+        h = steps[w : w + 3]
+        slope[w, w : w + 3] = extrapolation_weights(h) / h
+        truncation[w] = slope[w]
+        truncation[w, w + 1 : w + 3] -= extrapolation_weights(h[1:]) / h[1:]
+        ratio = h / h[2]
+        gap[w, w : w + 3] = np.linalg.solve(np.stack([ratio**0, ratio, ratio**3]), [1, 0, 0]) / h
+    return stencils / 2
+
+
+def with_finer(ufunc: np.ufunc, rows: Array) -> Array:
+    """Row w of the result combines row w with all finer ones."""
+    if rows.shape[1] <= len(rows):
+        return np.asarray(ufunc.accumulate(rows[::-1], axis=0)[::-1])
+    out = rows.copy()  # `accumulate` is slow on long rows
+    for w in reversed(range(len(out) - 1)):
+        ufunc(out[w], out[w + 1], out=out[w])
+    return out
+
+
+def finer_noise(residual: Array) -> Array:
+    """For each window, the largest residual of the finer ones; the last three share theirs."""
+    count = len(residual)
+    last = count - 1 if count < 6 else count - 3
+    return np.asarray(with_finer(np.maximum, residual)[np.minimum(np.arange(count) + 1, last)])
+
+
+class Windows:
+    """Every window's estimate and bound, for the outputs of one ladder."""
+
+    def __init__(self, ladder: Ladder, hidden_noise: Array | float = 0.0) -> None:
+        self.ladder, dtype, first = ladder, ladder.up.dtype, ladder.steps[0]
+        # Work in units of the first step, so that float32 neither overflows nor underflows.
+        stencils = _stencils(tuple(step / first for step in ladder.steps))
+        slope_gain, truncation_gain, self.gap_gain = (
+            2 * np.linalg.norm(stencils, axis=2, keepdims=True)
+        ).astype(dtype)
+        slope, truncation, gap = stencils.astype(dtype)
+        odd, even = ladder.up - ladder.down, ladder.up + ladder.down
+        outside = None
+        if not np.isfinite(odd).all():
+            outside = with_finer(np.logical_or, ~(np.isfinite(odd) & np.isfinite(even)))
+            odd, even = np.where(outside, 0, odd), np.where(outside, 0, even)
+        value, self.gap = slope @ odd, gap @ even
+        truncated, gapped = np.abs(truncation @ odd), np.abs(self.gap)
+        rounding = (np.abs(odd[2:]) + np.abs(even[2:]) + ladder.level) * (ladder.eps / 4)
+        self.floor = np.maximum(rounding, hidden_noise + np.finfo(dtype).tiny)
+        self.odd_noise = truncated / truncation_gain
+        noise = finer_noise(np.maximum(self.odd_noise, gapped / self.gap_gain))
+        # Rounding can drift steadily, by up to a last place of the input over the whole window.
+        drift = np.minimum(ladder.smallest_step / np.array(ladder.steps[:-2]), limits.MOST_DRIFT)
+        bound = np.maximum(noise, self.floor) * (limits.NOISE_MARGIN * slope_gain)
+        bound += limits.TRUNCATION_MARGIN * truncated + limits.GAP_MARGIN * gapped
+        bound += np.abs(value) * (4 * ladder.eps + drift[:, None]).astype(dtype)
+        if outside is not None:
+            bound[outside[:-2]] = np.inf
+        self.value, self.bound = value / first, bound / first
+
+    def best(self) -> tuple[Array, Array]:
+        """The tightest estimate that no finer window contradicts."""
+        # Within a few last places of the input, rounding can look like a steady, other slope.
+        coarseness = 4 * self.ladder.smallest_step / np.array(self.ladder.steps[2:])
+        reach = limits.VETO * self.bound
+        reach += coarseness[:, None].astype(reach.dtype) * np.abs(self.value)
+        low = with_finer(np.maximum, self.value - reach)
+        high = with_finer(np.minimum, self.value + reach)
+        trusted = (self.value + self.bound >= low) & (self.value - self.bound <= high)
+        bounds = np.where(trusted, self.bound, np.inf)
+        chosen = (bounds.argmin(axis=0), np.arange(bounds.shape[1]))
+        return self.value[chosen], bounds[chosen]

@@ -1,0 +1,1 @@
+"""Says where the wrong entries of a confirmed fault lie, and what kind of mistake it is."""

@@ -1,0 +1,316 @@
+"""Names the kind of mistake behind a fault, by testing each hypothesis on fresh samples."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import signed_weights
+from gradcheck.numerics.explain.evidence import Evidence
+from gradcheck.numerics.explain.factors import axis_groups, name_factor
+from gradcheck.numerics.layout import Array, Block, Layout, norm, peak
+from gradcheck.numerics.outcome import Fault
+
+Prediction = tuple[Array, Array] | None  # values at the sampled entries, and their bounds
+Diagnosis = tuple[str, str] | None  # cause and explanation
+
+
+def diagnose(evidence: Evidence, block: Block, fault: Fault) -> None:
+    if not math.isfinite(fault.analytic):
+        fault.cause = "non_finite"
+        fault.explanation = "the function is differentiable here, yet autodiff is not finite"
+        return
+    case = _Case(evidence, block, fault)
+    tests = [case.missing, case.sign, case.scale]
+    if evidence.thorough:
+        tests = [case.fresh_randomness, case.upstream, case.missing, case.conjugate, case.sign]
+        tests += [case.scale, case.broadcast, case.repeated_indices]
+        tests += [
+            lambda: case.transposed() and _Case(evidence, block, fault, True).transposed(),
+            case.dropped_outputs,
+            case.inexact,
+        ]
+    for test in tests:
+        if found := test():
+            fault.cause, fault.explanation = found
+            return
+
+
+def _map_blocks(layout: Layout, flat: Array, change: Callable[[Array], Array]) -> Array:
+    return layout.pack([np.ascontiguousarray(change(part)) for part in layout.unpack(flat)])
+
+
+class _Case:
+    def __init__(
+        self, evidence: Evidence, block: Block, fault: Fault, widely: bool = False
+    ) -> None:
+        """`widely` samples right entries too, for a hypothesis about the whole tensor."""
+        self.evidence, self.block, self.fault = evidence, block, fault
+        self.outputs = evidence.problem.outputs
+        self.output = self.outputs.find(fault.output)
+        self.entries = fault.sample or [fault.entry]
+        if widely:
+            others = evidence.rng.choice(block.size, min(block.size, limits.SAMPLE), replace=False)
+            self.entries = list(dict.fromkeys([*self.entries, *(block.start + others).tolist()]))
+        self.upstreams = evidence.upstreams(self.entries)
+        self.claims = np.array([evidence.claimed(u, self.entries) for u in self.upstreams])
+        self.right, self.bounds = np.stack(
+            [evidence.true(u, self.entries) for u in self.upstreams], axis=1
+        )
+
+    def holds(self, predict: Callable[[Array], Prediction]) -> bool:
+        """Whether `predict` matches autodiff everywhere, and sharply enough to mean it."""
+        sharp = False
+        for upstream, claim, right in zip(self.upstreams, self.claims, self.right, strict=True):
+            prediction = predict(upstream)
+            if prediction is None or not (np.abs(claim - prediction[0]) <= prediction[1]).all():
+                return False
+            sharp |= bool((np.abs(claim - right) > limits.DECISIVE * prediction[1]).any())
+        return sharp
+
+    def _true(self, upstream: Array, factor: Array | float = 1.0) -> Prediction:
+        value, bound = self.evidence.true(upstream, self.entries)
+        return value * factor, bound * np.maximum(np.abs(factor), 1)
+
+    def fresh_randomness(self) -> Diagnosis:
+        if self.evidence.problem.backward_draws_anew():
+            return "random_mask", (
+                "the backward pass draws other random numbers than the forward pass did "
+                "(dropout inside keras.remat or tf.recompute_grad?)"
+            )
+        return None
+
+    def upstream(self) -> Diagnosis:
+        """A linear backward pass commutes with sums and with scaling."""
+        evidence, (first, second), shown = self.evidence, self.upstreams, self.fault.upstream
+        if evidence.claims.forward_mode:
+            return None
+
+        def claimed(upstream: Array, factor: float = 1.0) -> Array:
+            return evidence.claimed(upstream * factor, self.entries) / factor
+
+        fixed = np.array_equal(*self.claims) and self.claims.any()
+        if fixed and np.array_equal(claimed(first, 2) * 2, self.claims[0]):
+            return "upstream", "the backward pass ignores the upstream gradient"
+
+        def differs(got: Array, expected: Array, upstream: Array) -> bool:
+            true, bound = evidence.true(upstream, self.entries)
+            error = max(norm(got - true), norm(expected - true))
+            noise = limits.places_of_a_run(evidence.problem.eps) * norm(expected) + norm(bound)
+            return norm(got - expected) > max(error / limits.DECISIVE, noise)
+
+        at_fault = claimed(shown)
+        small = limits.SMALL_UPSTREAM**2 / peak(shown)
+        gentle = claimed(shown, 1.0 if limits.is_half(evidence.problem.eps) else small)
+        if differs(gentle, at_fault, shown):
+            true, bound = evidence.true(shown, self.entries)
+            if (np.abs(gentle - true) <= bound).all() and norm(at_fault) < norm(true):
+                return "upstream", (
+                    "the backward pass clips the upstream gradient: "
+                    "it is right for a small one, and too small for a large one"
+                )
+        elif not differs(claimed(shown, -1), at_fault, shown) and not differs(
+            claimed(first + second), self.claims.sum(axis=0), first + second
+        ):
+            return None
+        return "upstream", "the backward pass is not linear in the upstream gradient"
+
+    def missing(self) -> Diagnosis:
+        if self.fault.analytic != 0 or self.claims.any():
+            return None
+        where = self.fault.where
+        if any(part in where for part in ("block", "row", "column", "slice")):
+            return "missing", f"autodiff gives zero in {where}, where the function has a slope"
+        return "missing", "autodiff gives zero or None where the function has a slope"
+
+    def conjugate(self) -> Diagnosis:
+        flips = np.array([-1.0 if self.block.part(i) == "imag" else 1.0 for i in self.entries])
+        if self.block.width == 1 and all(b.width == 1 for b in self.outputs.blocks):
+            return None
+
+        def conjugated(u: Array) -> Array:
+            return _map_blocks(self.outputs, u, np.conj)
+
+        variants: list[Callable[[Array], Prediction]] = [
+            lambda u: self._true(conjugated(u), flips),
+            lambda u: self._true(u, flips),
+            lambda u: self._true(conjugated(u)),
+        ]
+        # For a purely imaginary derivative a lost sign looks the same: another point decides.
+        if not any(map(self.holds, variants)) or (self.sign() and self._factor_elsewhere(-1.0)):
+            return None
+        return "conjugate", "a complex conjugate is missing, or one too many"
+
+    def sign(self) -> Diagnosis:
+        if self.holds(lambda u: self._true(u, -1.0)):
+            return "sign", "autodiff gives the negative of the true value"
+        return None
+
+    def scale(self) -> Diagnosis:
+        weights = np.nan_to_num(self.right / (self.bounds + np.finfo(float).tiny), posinf=0.0)
+        if not weights.any():
+            return None
+        weights = (weights / peak(weights)) ** 2
+        ratios = np.where(weights > 0, self.claims / self.right, 0)
+        factor = float(np.sum(weights * ratios) / weights.sum())
+        if factor == 0 or not self.holds(lambda u: self._true(u, factor)):
+            return None
+        # Any one number is a multiple of another, so the factor must recur.
+        everywhere = self.fault.count == math.prod(self.block.shape)
+        if len(self.entries) < 2 and not everywhere:
+            return None
+        recurs = self._factor_elsewhere(factor) if self.evidence.thorough else None
+        if recurs is False or (recurs is None and len(self.entries) < 3):
+            return None
+        precision = float(np.nanmin(np.abs(self.bounds / self.right)))
+        which = "every entry" if everywhere else "every wrong entry"
+        if self.fault.count is None or self.fault.count > len(self.entries):
+            which = f"each of {len(self.entries)} sampled entries"
+        return "scale", f"{which} is {name_factor(factor, precision, self.block, self.output)}"
+
+    def _factor_elsewhere(self, factor: float) -> bool | None:
+        if (found := self.evidence.elsewhere(self.entries[:3])) is None:
+            return None
+        claimed, value, bound = found
+        if not (np.abs(value * (factor - 1)) > 2 * bound).any():
+            return None
+        return bool((np.abs(claimed - factor * value) <= 2 * bound * max(abs(factor), 1)).all())
+
+    def transposed(self) -> Diagnosis:
+        if self.holds(self._jacobian_transposed):
+            return "transposed", "the backward pass applies the Jacobian, not its transpose"
+        shape, block = self.block.shape, self.block
+        if len(shape) >= 2:
+            places = np.arange(block.start, block.span.stop).reshape(*shape, block.width)
+            backwards = places.reshape(*shape[:-2], shape[-1], shape[-2], block.width)
+            for order in (places.swapaxes(-2, -3), backwards.swapaxes(-2, -3)):
+                sources = order.ravel()[np.array(self.entries) - block.start].tolist()
+                if self.holds(lambda u, at=sources: self.evidence.true(u, at)):  # type: ignore[misc]
+                    return "transposed", "the gradient has its last two axes swapped"
+
+        def swap(part: Array) -> Array:
+            return part.swapaxes(-1, -2).reshape(part.shape) if part.ndim > 1 else part
+
+        if self.holds(lambda u: self._true(_map_blocks(self.outputs, u, swap))):
+            return "transposed", "the upstream gradient has its last two axes swapped"
+        return None
+
+    def _jacobian_transposed(self, upstream: Array) -> Prediction:
+        if self.output.size != self.block.size:
+            return None
+        value, bound = self.evidence.along(self.block, upstream[self.output.span])
+        at = np.array(self.entries) - self.block.start + self.output.start
+        return value[at], bound[at]
+
+    def _fed(self, entry: int) -> Array:
+        """Flags the outputs that one entry acts on."""
+        value, bound = self.evidence.column(entry)
+        return np.asarray(np.abs(value) > bound)
+
+    def broadcast(self) -> Diagnosis:
+        """Autodiff takes one slice of the upstream gradient, where the input feeds them all."""
+        output = self.output
+        if output.size <= self.block.size:
+            return None
+        fed = output.entries(self._fed(self.fault.entry)[output.span])
+        for axes, end in itertools.product(axis_groups(len(output.shape)), (0, -1)):
+            others = tuple(a for a in range(fed.ndim) if a not in axes)
+            if min(fed.shape[a] for a in axes) < 2 or fed.any(axis=others).mean() <= 0.5:
+                continue
+            if not self._broadcast_along(axes):
+                continue
+            kept = np.zeros(output.shape, bool)
+            kept[tuple(end if a in axes else slice(None) for a in range(kept.ndim))] = True
+            mask = np.ones(self.outputs.size, bool)
+            mask[output.span] = np.repeat(kept.ravel(), output.width)
+            if self.holds(lambda u, mask=mask: self._true(u * mask)):  # type: ignore[misc]
+                where = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
+                return "broadcast", f"one slice is taken where a sum over output {where} is needed"
+        return None
+
+    def _broadcast_along(self, axes: tuple[int, ...]) -> bool:
+        """Whether the input lacks `axes` of the output, rather than being indexed along them."""
+        shape, span = self.output.shape, self.output.span
+        rest = [n for a, n in enumerate(shape) if a not in axes and n > 1]
+        own = [n for n in self.block.shape if n > 1]
+        lacks = len(self.block.shape) < len(shape) or 1 in self.block.shape
+        if own == rest[len(rest) - len(own) :] or (lacks and set(own) <= set(rest)):
+            return True
+        slices = (self._fed(k)[span].reshape(shape[0], -1).any(axis=1) for k in self.entries)
+        return bool(own) and own[-1:] == rest[-1:] and axes == (0,) and all(map(np.all, slices))
+
+    def repeated_indices(self) -> Diagnosis:
+        """Each wrong entry is copied to several outputs, and only one copy is counted."""
+        fed = np.flatnonzero(self._fed(self.entries[0]))
+        if len(fed) < 2:
+            return None
+        for end in (-1, 0):
+
+            def one_use(u: Array, end: int = end) -> Prediction:
+                terms = []
+                for entry, claim in zip(
+                    self.entries, self.evidence.claimed(u, self.entries), strict=True
+                ):
+                    value, bound = self.evidence.column(entry)
+                    uses = np.flatnonzero(np.abs(value) > bound)
+                    if len(uses) < 2:
+                        return None
+                    terms.append((u[uses[end]] * value[uses[end]], 2 * bound[uses[end]]))
+                    if not abs(claim - terms[-1][0]) <= terms[-1][1]:
+                        return None  # before the other columns are measured
+                return np.array(terms)[:, 0], np.array(terms)[:, 1]
+
+            if self.holds(one_use) and self._feeds_alone(self.entries[0], fed):
+                return "repeated_indices", "an entry used several times is overwritten, not summed"
+        return None
+
+    def _feeds_alone(self, entry: int, outputs: Array) -> bool:
+        values = signed_weights(self.evidence.rng, self.block.size)
+        values[entry - self.block.start] = 0
+        value, bound = self.evidence.along(self.block, values)
+        return bool((np.abs(value) <= bound)[outputs].all())
+
+    def dropped_outputs(self) -> Diagnosis:
+        """Nothing comes back from one output entry, or from the tail of an axis that holds it."""
+        output, fault = self.output, self.fault
+        if self.evidence.claimed(fault.upstream, self.entries).any() or len(self.entries) < 2:
+            return None
+        kept = self.outputs.one_hot(fault.output) == 0
+        if self.holds(lambda u: self._true(u * kept)):
+            return "missing", "the upstream gradient of one output entry is dropped"
+        for axis, known in enumerate(output.index(fault.output)):
+            position = np.zeros(self.outputs.size, int) - 1
+            grid = np.indices(output.shape)[axis]
+            position[output.span] = np.repeat(grid.ravel(), output.width)
+            starts, upstream = range(known + 1), self.upstreams[0]
+            while len(starts) > 1:  # the first slice from which on nothing comes back
+                middle = starts[(len(starts) - 1) // 2]
+                dead = not self.evidence.claimed(
+                    upstream * (position >= middle), self.entries
+                ).any()
+                starts = range(starts[0], middle + 1) if dead else range(middle + 1, starts[-1] + 1)
+            if starts[0] and self.holds(lambda u, k=position < starts[0]: self._true(u * k)):  # type: ignore[misc]
+                tail = f"from {starts[0]} on along output axis {axis}"
+                return "missing", f"the upstream gradient is dropped {tail}"
+        return None
+
+    def inexact(self) -> Diagnosis:
+        """A small error that is spread over the entries, as an iterative solver leaves."""
+        size = math.prod(self.block.shape)
+        if self.fault.count is not None and self.fault.count < size / 2 or size < 2:
+            return None
+        errors = np.abs(self.claims - self.right) / np.abs(self.right).max(axis=1, keepdims=True)
+        at_fault = (
+            abs(self.fault.analytic / self.fault.numeric - 1) if self.fault.numeric else np.inf
+        )
+        if not max(errors.max(), at_fault) <= limits.SOLVER_ERROR:
+            return None
+        self.fault.relative_error = float(max(errors.max(), at_fault))
+        return "inexact", (
+            f"each of {len(self.entries)} sampled entries is off by at most {errors.max():.1e} of "
+            "the largest, as an iterative solver or a series leaves it"
+        )

@@ -1,0 +1,123 @@
+"""Samples of autodiff and of the truth, to explain a fault that is already confirmed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.confirm import Inquiry
+from gradcheck.numerics.differences import Slope
+from gradcheck.numerics.directions import Effort, Scales, signed_weights
+from gradcheck.numerics.layout import Array, Block, peak
+from gradcheck.numerics.oracles import Differences, Oracle, Referenced
+from gradcheck.numerics.outcome import Outcome
+from gradcheck.numerics.probe import Probe
+from gradcheck.numerics.problem import RealFunction
+
+
+class Evidence:
+    def __init__(self, inquiry: Inquiry) -> None:
+        self.inquiry, self.claims, self.rng = inquiry, inquiry.claims, inquiry.rng
+        self.problem, self.truth = inquiry.claims.problem, inquiry.oracle
+        outputs = self.problem.outputs
+        # Shared by all the faults of a check, so that they share the backward passes too.
+        size = peak(inquiry.claims.opening)
+        self._upstreams = [
+            outputs.rounded(signed_weights(self.rng, outputs.size) * size) for _ in range(2)
+        ]
+        self.thorough = True  # whether hypotheses that cost further passes are worth testing
+
+    truth: Oracle
+
+    def about(self, outcome: Outcome) -> Evidence:
+        view = copy.copy(self)
+        view.truth = outcome.truth or self.inquiry.oracle
+        view.thorough = (
+            bool(outcome.fault and outcome.fault.curve)
+            or not self.inquiry.oracle.function.costly
+            and len(self.problem.inputs.blocks) <= limits.MOST_TRACED
+        )
+        return view
+
+    def claimed(self, upstream: Array, entries: Sequence[int]) -> Array:
+        return self.claims.entries(upstream, entries)
+
+    def true(self, upstream: Array, entries: Sequence[int]) -> tuple[Array, Array]:
+        """The right gradient at `entries`, and how far autodiff may lie from it."""
+        slope = self.truth.gradient(upstream, entries)
+        rounding = limits.PLACES_OF_A_SUM * self.problem.eps * peak(slope.value)
+        bound = slope.bound + self.inquiry.allowance * np.abs(slope.value) + rounding
+        return slope.value, np.where(slope.smooth, bound, np.inf)
+
+    def along(self, block: Block, values: Array) -> tuple[Array, Array]:
+        """The right slope of every output as one tensor moves by `values`, with its tolerance."""
+        unit = self.claims.scales.of[block].typical
+        direction = self.claims.scales.along([(block, values * unit, 1.0)])
+        slope = self.truth.slopes(
+            direction,
+            max(
+                self.inquiry.oracle.efforts[0],
+                Effort.QUICK * (not self.inquiry.oracle.function.costly),
+            ),
+        )  # type: ignore[arg-type]
+        return slope.value / unit, self._tolerance(slope) / unit
+
+    def column(self, entry: int) -> tuple[Array, Array]:
+        if isinstance(self.truth, Referenced) and self.truth.measured is None:
+            slope = self.truth.slopes(self.claims.scales.along_entry(entry), Effort.QUICK)
+        else:
+            slope = self.inquiry.oracle.column(entry)
+        return slope.value, self._tolerance(slope)
+
+    def _tolerance(self, slope: Slope) -> Array:
+        return np.where(slope.smooth, slope.tolerance(self.inquiry.allowance), np.inf)
+
+    def upstreams(self, entries: Sequence[int]) -> list[Array]:
+        """Two random upstream gradients, which weigh only outputs that are smooth in `entries`."""
+        if isinstance(self.truth, Referenced):
+            return self._upstreams
+        smooth = np.all([self.inquiry.oracle.column(entry).smooth for entry in entries], axis=0)
+        return self._upstreams if smooth.all() else [u * smooth for u in self._upstreams]
+
+    def disagrees(self, block: Block, among: Array) -> bool:
+        """Whether anything is wrong among the flagged entries of one input."""
+        scales = self.claims.scales
+        values = scales.random(self.rng, block, np.repeat(among.ravel(), block.width))
+        if not values.any():
+            return False
+        direction = scales.along([(block, values, 1.0)])
+        probe = Probe(self.inquiry, [block], direction, self.inquiry.oracle.efforts[0])
+        return probe.trial(self._upstreams[0] * probe.weights()).comparison().disagrees
+
+    def elsewhere(self, entries: Sequence[int]) -> tuple[Array, Array, Array] | None:
+        """Autodiff's gradient at a nearby point, with the right one and its tolerance."""
+        if self.problem.x.size > limits.SMALL_INPUT or self._nearby is None:
+            return None
+        upstream, x = self._upstreams[0], self._nearby.scales.x
+        vectors = [self.problem.inputs.one_hot(entry) for entry in entries]
+        claimed = np.array([self.claims.slope(upstream, vector, x) for vector in vectors])
+        if isinstance(self.truth, Referenced) and self.truth.measured is None:
+            value = np.array([self.truth.reference.slope(upstream, v, x) for v in vectors])
+            slope = Slope(value, np.zeros(len(entries)), np.isfinite(value))
+        else:
+            slope = self._nearby.gradient(upstream, entries)
+        return claimed, slope.value, self._tolerance(slope)
+
+    @cached_property
+    def _nearby(self) -> Differences | None:
+        problem = self.problem
+        moves = [self.claims.scales.random(self.rng, block) for block in problem.inputs.blocks]
+        moves = np.concatenate(moves)
+        x = problem.inputs.rounded(
+            problem.x
+            + np.where(problem.x, np.sign(moves) * np.minimum(abs(moves), abs(problem.x)), moves)
+            / 4
+        )
+        if not np.isfinite(y := problem.evaluate(x)).all():
+            return None
+        function = RealFunction(problem.evaluate, x, y, problem.eps)
+        return Differences(function, Scales(problem.inputs, x), self.rng)

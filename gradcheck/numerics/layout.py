@@ -1,0 +1,149 @@
+"""Tensors as one flat real vector, and arithmetic on such vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+EPS32, EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
+_RUN = 128
+_NARROW_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+def epsilon(dtype: Any) -> float:
+    """The spacing of `dtype` just above 1."""
+    return _NARROW_EPS.get(np.dtype(dtype).name) or float(np.finfo(dtype).eps)
+
+
+@dataclass(frozen=True)
+class Block:
+    """One tensor's place in a flat array. A complex entry takes two places."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    start: int
+
+    @property
+    def width(self) -> int:
+        return 2 if self.dtype.kind == "c" else 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.width
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+    @property
+    def real_dtype(self) -> np.dtype[Any]:
+        return np.finfo(self.dtype).dtype if self.width == 2 else self.dtype
+
+    def index(self, flat: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index((flat - self.start) // self.width, self.shape)))
+
+    def part(self, flat: int) -> str:
+        return ("real", "imag")[(flat - self.start) % 2] if self.width == 2 else ""
+
+    def entries(self, flags: Array) -> Array:
+        """Turns a flag for each flat place into a flag for each entry of the tensor."""
+        return np.asarray(flags.reshape(-1, self.width).any(axis=1).reshape(self.shape))
+
+
+class Layout:
+    """Packs several tensors into one real vector, and back."""
+
+    def __init__(self, tensors: Iterable[tuple[str, Sequence[int], Any]]) -> None:
+        self.blocks: list[Block] = []
+        self.size = 0
+        for name, shape, dtype in tensors:
+            self.blocks.append(Block(name, tuple(shape), np.dtype(dtype), self.size))
+            self.size += self.blocks[-1].size
+        wide = any(block.real_dtype.itemsize > 4 for block in self.blocks)
+        self.dtype = np.dtype(np.float64 if wide else np.float32)
+        self.eps = max((epsilon(block.dtype) for block in self.blocks), default=0.0)
+
+    def pack(self, arrays: Sequence[Array]) -> Array:
+        """The result may share memory with `arrays`: treat it as read-only."""
+        parts = [
+            np.ravel(array).view(block.real_dtype) if block.width == 2 else np.ravel(array)
+            for block, array in zip(self.blocks, arrays, strict=True)
+        ]
+        parts = [part.astype(self.dtype, copy=False) for part in parts]
+        return parts[0] if len(parts) == 1 else np.concatenate([*parts, np.zeros(0, self.dtype)])
+
+    def unpack(self, flat: Array) -> list[Array]:
+        return [
+            flat[block.span]
+            .astype(block.real_dtype, copy=False)
+            .view(block.dtype)
+            .reshape(block.shape)
+            for block in self.blocks
+        ]
+
+    def rounded(self, flat: Array) -> Array:
+        """`flat` with the values that its tensors' own types can hold."""
+        return self.pack(self.unpack(flat))
+
+    def find(self, flat: int) -> Block:
+        return next(block for block in self.blocks if flat < block.span.stop)
+
+    def one_hot(self, flat: int, value: float = 1.0) -> Array:
+        vector = np.zeros(self.size, self.dtype)
+        vector[flat] = value
+        return vector
+
+
+def dot(a: Array, b: Array) -> float:
+    """A dot product summed in float64. Large float32 ones go in short runs, which is faster."""
+    if a.size > 1 << 15 and a.dtype == b.dtype == np.float32:
+        whole = a.size // _RUN * _RUN
+        runs = np.einsum("ij,ij->i", a[:whole].reshape(-1, _RUN), b[:whole].reshape(-1, _RUN))
+        if 1e-25 < np.abs(runs).max() < np.inf:  # else float32 may have lacked the range
+            return float(runs.sum(dtype=np.float64)) + dot(a[whole:], b[whole:])
+    return float(np.einsum("i,i->", a, b, dtype=np.float64))
+
+
+def sparse_dot(weights: Array, values: Array) -> float:
+    """A dot product that ignores non-finite values where the weight is zero."""
+    total = dot(weights, values)
+    return total if math.isfinite(total) else dot(weights, np.where(weights != 0, values, 0))
+
+
+def norm(a: Array) -> float:
+    return math.sqrt(dot(a, a))
+
+
+def peak(a: Array) -> float:
+    """The largest finite magnitude, or 0."""
+    if math.isfinite(largest := float(np.abs(a).max(initial=0.0))):
+        return largest
+    return float(np.max(np.abs(a), initial=0.0, where=np.isfinite(a)))
+
+
+def thinned(a: Array, count: int = 4096) -> Array:
+    """An even sample of a large array. The odd stride avoids locking onto one channel."""
+    return a if a.size <= count else a[:: (a.size // count) | 1]
+
+
+def only(vector: Array, kept: Array | slice) -> Array:
+    """`vector` with zeros everywhere but at `kept`."""
+    out = np.zeros_like(vector)
+    out[kept] = vector[kept]
+    return out
+
+
+def is_inexact(array: Array) -> bool:
+    return array.dtype.kind in "fc" or array.dtype.name == "bfloat16"
+
+
+def widen(values: Array) -> Array:
+    values = np.asarray(values)
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)

@@ -1,0 +1,34 @@
+"""Measures rounding noise from runs that differ in their last places."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradcheck.numerics.directions import huge_entries, signed_weights
+from gradcheck.numerics.layout import Array, widen
+
+
+def jitter(values: Array, amount: float, rng: np.random.Generator) -> Array:
+    """`values`, each moved by about `amount` of itself."""
+    wide = widen(values)
+    factor = 1 + amount * signed_weights(rng, wide.size).astype(np.float64).reshape(wide.shape)
+    return np.asarray(wide * factor).astype(values.dtype)
+
+
+def moves(base: Array, variants: Sequence[Array]) -> Array:
+    """How far each entry lies from `base`, along a first axis of at least one variant."""
+    with np.errstate(all="ignore"):
+        return np.nan_to_num([np.abs(widen(v) - widen(base)) for v in variants or [base]], posinf=0)
+
+
+def typical(moved: Array, base: Array) -> float:
+    """One entry's own samples are few, and its neighbours went through the same arithmetic."""
+    return float(np.quantile(moved[~huge_entries(widen(base))], 0.75)) if base.size else 0.0
+
+
+def spread(base: Array, variants: Sequence[Array]) -> Array:
+    """How far each entry moves among `variants`, and at least the typical amount."""
+    own = moves(base, variants).max(axis=0)
+    return np.asarray(np.maximum(own, typical(own, base)))

@@ -1,0 +1,272 @@
+"""The sources of a true slope: direct differences, a replay's differences, or a reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.claims import Claims
+from gradcheck.numerics.differences import Ladder, Slope, Windows, central
+from gradcheck.numerics.directions import Direction, Effort, Scales
+from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
+from gradcheck.numerics.problem import Function, Replay
+from gradcheck.numerics.smoothness import hidden_noise, is_smooth, is_too_rough, slopes_add
+
+_CHUNK = 1 << 15  # outputs read at once: keeps temporaries in cache
+
+
+class Oracle(Protocol):
+    def slopes(self, direction: Direction, effort: Effort) -> Slope:
+        """The slope of every output along `direction`."""
+
+    def gradient(self, upstream: Array, entries: Sequence[int]) -> Slope:
+        """The slope of the weighted sum of the outputs, in each of `entries`."""
+
+
+@dataclass
+class Reading:
+    """One weighted sum's slope, measured as well as a disagreement with a claim requires."""
+
+    slope: Slope
+    step: float  # the finest that still tells the slope from the claim
+    curve: list[tuple[float, float]] = field(default_factory=list)  # (step, central difference)
+
+
+class Differences:
+    """Finite differences of a function, real or replayed."""
+
+    def __init__(self, function: Function, scales: Scales, rng: np.random.Generator) -> None:
+        self.function, self.scales, self.rng = function, scales, rng
+        self.level = np.abs(function.y)
+        full = not function.costly and function.y.size <= limits.LARGEST_LADDER
+        first = Effort.QUICK if function.eps >= EPS32 else Effort.GLANCE
+        self.efforts = [e for e in Effort if first <= e <= (Effort.FULL if full else Effort.SPARSE)]
+        self.columns: dict[int, Slope] = {}
+
+    def slopes(self, direction: Direction, effort: Effort) -> Slope:
+        return self._read(self.function, direction, effort)
+
+    def at_steps(self, direction: Direction, steps: tuple[float, ...]) -> Slope:
+        value, bound = Windows(self._climb(self.function, direction, steps)).best()
+        return Slope(value, bound, np.isfinite(bound))
+
+    def unheld(self) -> Differences:
+        return Differences(self.function, self.scales, self.rng)
+
+    def _climb(
+        self,
+        function: Function,
+        direction: Direction,
+        steps: tuple[float, ...],
+        upstream: Array | None = None,
+    ) -> Ladder:
+        """Of every output, or of their sum under `upstream`."""
+        both = [sign * step for step in steps for sign in (1, -1)]
+        if upstream is None:
+            rows, level = function.changes(direction.vector, both), self.level
+        else:
+            rows = self._weighted(function, upstream, direction.vector, both)[:, None]
+            level = np.array([norm(upstream * self.level)])
+        smallest = direction.smallest_step(function.eps)
+        return Ladder(steps, rows[::2], rows[1::2], level, function.eps, smallest)
+
+    @staticmethod
+    def _weighted(function: Function, upstream: Array, vector: Array, steps: list[float]) -> Array:
+        used, batch = np.flatnonzero(upstream), 2 * max(limits.LARGEST_KEPT // upstream.size, 1)
+        parts = (
+            function.changes(vector, steps[k : k + batch]) for k in range(0, len(steps), batch)
+        )
+        return np.concatenate([rows[:, used] @ upstream[used].astype(float) for rows in parts])
+
+    def _read(self, function: Function, direction: Direction, effort: Effort) -> Slope:
+        ladder = self._climb(function, direction, direction.steps(effort, function.eps))
+        if effort == Effort.GLANCE:
+            value, bound = central(ladder)
+            return Slope(value, bound, np.isfinite(bound))
+        parts = []
+        for start in range(0, max(self.level.size, 1), _CHUNK):
+            span = slice(start, start + _CHUNK)
+            windows = Windows(part := ladder.columns(span))
+            if effort > Effort.QUICK:
+
+                def change(step: float, span: slice = span) -> Array:
+                    return np.asarray(function.changes(direction.vector, [step])[0, span])
+
+                noise = hidden_noise(windows, change, function.largest_rounding)
+                windows = Windows(part, noise) if noise.any() else windows
+            value, bound = windows.best()
+            if effort == Effort.QUICK:  # flat at the finest step alone: it may be a staircase
+                flat = (part.up[-1] == 0) & (part.down[-1] == 0)
+                bound = np.fmax(bound, flat * np.abs(windows.value[0]))
+            parts.append((value, bound, is_smooth(windows, value, bound)))
+        near = np.array(ladder.steps) <= 2 * direction.unit
+        swing = max(peak(ladder.up[near]), peak(ladder.down[near]))
+        return Slope(*map(np.concatenate, zip(*parts, strict=True)), swing)  # type: ignore[call-arg, misc]
+
+    def column(self, entry: int) -> Slope:
+        """The slopes in one entry, with as much effort as it takes to see them sharply."""
+        if entry not in self.columns:
+            direction = self.scales.along_entry(entry)
+            for effort in self.efforts[:3]:
+                self.columns[entry] = slope = self.slopes(direction, effort)
+                if slope.bound.max(initial=0.0) <= limits.SHARP * peak(slope.value):
+                    break
+                if effort == Effort.QUICK and not slope.swing:
+                    break
+        return self.columns[entry]
+
+    def gradient(self, upstream: Array, entries: Sequence[int]) -> Slope:
+        columns, used = [self.column(entry) for entry in entries], upstream != 0
+        value = np.array([dot(upstream[used], column.value[used]) for column in columns])
+        bound = np.array([norm(upstream[used] * column.tolerance()[used]) for column in columns])
+        return Slope(value, bound, np.array([column.smooth[used].all() for column in columns]))
+
+    def weighted(self, direction: Direction, upstream: Array, claim: float) -> Reading:
+        return self._full_reading(self.function, direction, upstream, claim)
+
+    def _full_reading(
+        self, function: Function, direction: Direction, upstream: Array, claim: float
+    ) -> Reading:
+        effort = Effort.SPARSE if function.costly else Effort.FULL
+        ladder = self._climb(function, direction, direction.steps(effort, function.eps), upstream)
+
+        def change(step: float) -> Array:
+            return self._weighted(function, upstream, direction.vector, [step])
+
+        # An output that never moves may have saturated at the scale of its neighbours.
+        still = not (ladder.up.any() or ladder.down.any())
+        noise = np.array([still * function.eps / 4 * peak(upstream) * (peak(self.level) or 1.0)])
+        windows = Windows(ladder, noise)
+        # The rounding of one type may hide the coarser staircase of another.
+        while (more := hidden_noise(windows, change, function.largest_rounding)) > noise:
+            windows = Windows(ladder, noise := more)
+        value, bound = windows.best()
+        smooth = is_smooth(windows, value, bound) & (not is_too_rough(windows, direction.unit))
+        gap = abs(claim - value[0]) if np.isfinite(claim) else abs(value[0])
+        telling = windows.bound[:, 0] <= max(gap * limits.EXPLAINS, bound[0])
+        step = ladder.steps[int(np.flatnonzero(telling).max(initial=0)) + 2]
+        return Reading(Slope(value, bound, smooth), step, _curve(ladder))
+
+    def is_tie(
+        self, direction: Direction, upstream: Array, step: float, threshold: float, edges: bool
+    ) -> bool:
+        """Whether the slope along `direction` changes as soon as other entries move too."""
+
+        def change(vector: Array, t: float) -> float:
+            return float(self._weighted(self.function, upstream, vector, [t])[0])
+
+        step = max(step, limits.JUMP_PLACES * direction.smallest_step(self.function.eps))
+        steps = {step}
+        if direction.entry is not None and self.scales.x[direction.entry] == 0:
+            # Steps from zero are so fine that an iterative kernel may take them for zero.
+            steps.add(max(step, direction.unit * 2.0 ** limits.SECOND_GLANCES[0]))
+        others = list(self._other_directions(direction))
+        return not all(
+            slopes_add(change, direction.vector, others, t, threshold, edges) for t in steps
+        )
+
+    def _other_directions(self, direction: Direction) -> Iterator[Array]:
+        scales, entry = self.scales, direction.entry
+        for _ in range(limits.ATTEMPTS):
+            other = np.concatenate([scales.random(self.rng, block) for block in scales.of])
+            other = np.clip(other / direction.unit, -peak(direction.vector), peak(direction.vector))
+            if entry is not None:
+                other[entry] = 0
+            yield other
+        if (
+            entry is not None
+            and (tied := (scales.x == scales.x[entry]) | (scales.x == 0)).sum() > 1
+        ):
+            # All one way; and apart by position, which is how sorting and selection break ties.
+            yield np.abs(other) * tied
+            yield (2 * np.sign(np.arange(other.size) - entry) * tied).astype(other.dtype)
+
+
+class HeldDifferences(Differences):
+    """Differences of a replay, in which a kink costs only its own entries.
+
+    The whole function is asked first, since kinked steps can make a smooth whole. Only outputs
+    that it bends are read from the replay with its tied entries held.
+    """
+
+    function: Replay
+
+    def slopes(self, direction: Direction, effort: Effort) -> Slope:
+        replay = self.function.held(in_custom_rules=True)
+        held = self._read(replay, direction, effort)
+        ties, all_tied = replay.ties, replay.all_tied
+        if not ties:
+            return held
+        free = self._read(self.function, direction, effort)
+        better = ~free.smooth | (free.bound > limits.HELD_GAIN * held.bound)
+        if all_tied or not better.any():
+            return replace(free, smooth=free.smooth & ~better)
+        parts = ((held.value, free.value), (held.bound, free.bound), (held.smooth, free.smooth))
+        value, bound, smooth = (np.where(better, *part) for part in parts)
+        return Slope(value, bound, smooth, free.swing, ties if effort == Effort.GLANCE else 0)
+
+    def weighted(self, direction: Direction, upstream: Array, claim: float) -> Reading:
+        if reading := self._two_glances(self.function, direction, upstream):
+            return reading
+        held = self.function.held(in_custom_rules=True)
+        reading = self._two_glances(held, direction, upstream) if held.has_kinks else None
+        if reading is None or held.all_tied:
+            return super().weighted(direction, upstream, claim)
+        if held.ties_in_custom_rules:  # the rule may take either side of its kink
+            steps = direction.steps(Effort.GLANCE, held.eps)
+            ladder = self._climb(self.function.held(False), direction, steps, upstream)
+            reading.slope.bound += np.abs(central(ladder)[0] - reading.slope.value)
+        return reading
+
+    def _two_glances(
+        self, function: Function, direction: Direction, upstream: Array
+    ) -> Reading | None:
+        """A reading from two steps far apart, if both are sharp and they agree."""
+        steps = direction.at(limits.SECOND_GLANCES, function.eps)
+        ladder = self._climb(function, direction, steps, upstream)
+        (coarse, coarse_bound), (fine, fine_bound) = central(ladder, 0), central(ladder, -1)
+        apart = np.abs(coarse - fine)
+        if not coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
+            return None
+        slope = Slope(fine, fine_bound + np.minimum(apart, coarse_bound), np.ones(1, bool))
+        return Reading(slope, steps[-1], _curve(ladder))
+
+    def is_tie(
+        self, direction: Direction, upstream: Array, step: float, threshold: float, edges: bool
+    ) -> bool:
+        # A dense probe has held every tie already, but it says nothing about a NaN.
+        worth_asking = edges or self.scales.x.size <= limits.SMALL_INPUT
+        return worth_asking and super().is_tie(direction, upstream, step, threshold, edges)
+
+
+class Referenced:
+    """Another gradient, taken as the truth. `measured` stands in where that has no answer."""
+
+    def __init__(self, reference: Claims, measured: Oracle | None = None) -> None:
+        self.reference, self.measured = reference, measured
+
+    def gradient(self, upstream: Array, entries: Sequence[int]) -> Slope:
+        value = self.reference.entries(upstream, entries)
+        block = self.reference.problem.inputs.find(entries[0])
+        rounding = self.reference.usual_rounding(upstream, block)
+        return Slope(value, np.full(value.shape, rounding), np.isfinite(value))
+
+    def slopes(self, direction: Direction, effort: Effort) -> Slope:
+        if self.measured is not None:
+            return self.measured.slopes(direction, effort)
+        problem = self.reference.problem
+        count = problem.outputs.size
+        if count > limits.MOST_REFERENCE_ROWS or count * problem.x.size > limits.LARGEST_TABLE:
+            return Slope(np.zeros(count), np.full(count, np.inf), np.zeros(count, bool))
+        rows = self.reference.jacobian
+        bound = limits.PLACES_OF_A_SUM * problem.eps * (np.abs(rows) @ np.abs(direction.vector))
+        return Slope(rows @ direction.vector, bound, np.isfinite(bound))
+
+
+def _curve(ladder: Ladder) -> list[tuple[float, float]]:
+    slopes = (ladder.up - ladder.down)[:, 0] / (2 * np.array(ladder.steps))
+    return list(zip(ladder.steps, slopes.tolist(), strict=True))

@@ -1,0 +1,141 @@
+"""Tells kinks, jumps and ties from smooth change, and real steps from those of rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.differences import Windows, finer_noise, with_finer
+from gradcheck.numerics.layout import Array, peak
+
+
+def is_smooth(windows: Windows, value: Array, bound: Array) -> Array:
+    """Flags the outputs that have a derivative at the point itself, as far as the steps show."""
+    if len(windows.ladder.steps) < limits.FEWEST_STEPS_FOR_KINKS:
+        return np.asarray(np.isfinite(bound))
+    return np.asarray(np.isfinite(bound) & ~_bends(windows) & ~_is_singular(windows, value, bound))
+
+
+def _bends(windows: Windows) -> Array:
+    """The gap between the one-sided slopes stays the same at ever finer steps."""
+    gap, size = windows.gap, np.abs(windows.gap)
+    noise = np.maximum(finer_noise(windows.odd_noise), windows.floor)
+    slack = 2 * limits.NOISE_MARGIN * windows.gap_gain * noise
+    low, high = with_finer(np.maximum, gap - slack), with_finer(np.minimum, gap + slack)
+    leeway = 2 * limits.STEADY * size
+    lasts = (gap + leeway >= low) & (gap - leeway <= high) & (size > 2 * slack)
+    steady = np.abs(np.diff(gap, axis=0)) < limits.STEADY * size[:-1]
+    return np.asarray((steady[1:] & steady[:-1] & lasts[:-2]).any(axis=0))
+
+
+def _is_singular(windows: Windows, value: Array, bound: Array) -> Array:
+    """At the five finest steps the change follows a power below 1: a jump, cusp or pole."""
+    ladder, found = windows.ladder, np.zeros(len(value), bool)
+    unresolved = bound > np.abs(value) / limits.SLOW_CONVERGENCE
+    log_steps = np.diff(np.log(ladder.steps[-5:]))[:, None]
+    for side in (ladder.up, ladder.down):
+        power = np.log(side[-4:] / side[-5:-1]) / log_steps
+        regular = power.max(axis=0) < limits.SINGULAR_POWER
+        regular &= np.ptp(power, axis=0) < limits.STEADY
+        last = np.abs(side[-1])
+        large = last > limits.TINY_JUMP * np.fmax.reduce(np.abs(side), axis=0)
+        found |= regular & (last > limits.JUMP_PLACES * windows.floor[-1]) & (unresolved | large)
+    return found
+
+
+def is_too_rough(windows: Windows, unit: float) -> bool:
+    """One output changes wildly between all steps, which then give a slope near zero."""
+    ladder, steps = windows.ladder, np.array(windows.ladder.steps)
+    near = steps <= max(unit, 2.0**limits.TOP_STEP)  # far out it may grow at will
+    swing = max(peak(ladder.up[near]), peak(ladder.down[near]))
+    if swing <= limits.JUMP_PLACES * ladder.eps * min(unit, 1):  # a constant, up to rounding
+        return False
+    value, bound = (float(a[0]) for a in windows.best())
+    calm = windows.bound[:, 0] * steps[2:] <= limits.ROUGH * max(swing, float(ladder.level[0]))
+    return bound > abs(value) / 2 and not (windows.bound[calm, 0] <= bound).any()
+
+
+def hidden_noise(
+    windows: Windows, change: Callable[[float], Array], largest_rounding: float
+) -> Array:
+    """The rounding that the finest steps hide, for each output. `change(t)` evaluates a step.
+
+    Below the last place of some inner value a function looks flat, with no noise at all. So does
+    a ReLU beside its kink, and so does `floor`. Rounding leaves the flat part by a jump, which a
+    kink does not, and by a smaller jump than `floor` does.
+    """
+    ladder, (value, bound) = windows.ladder, windows.best()
+    apart = np.abs(windows.value - value)
+    conflict = np.where(apart > limits.DECISIVE * (windows.bound + bound), apart, 0).max(axis=0)
+    steps = np.array([*ladder.steps, *(-step for step in ladder.steps)])[:, None]
+    changes, rounding = np.concatenate([ladder.up, ladder.down]), ladder.eps * ladder.level
+    departure = np.nan_to_num(np.abs(changes - steps * value), nan=0.0, posinf=0.0)
+    margin = limits.SLOW_CONVERGENCE
+    left_line = departure > np.abs(steps) * (conflict / margin + 2 * bound) + margin * rounding
+    flat = (ladder.up[-1] == 0) & (ladder.down[-1] == 0) & (np.abs(value) <= bound)
+    left_line |= flat & (departure > 0) & (changes != 0)
+    onset = np.where(left_line, np.abs(steps), np.inf).argmin(axis=0)
+    size = departure[onset, np.arange(len(onset))]
+    # One output alone is worth a closer look even if it moves only one way.
+    both_ways = ladder.up.any(axis=0) & ladder.down.any(axis=0) | (value.size == 1)
+    doubtful = left_line.any(axis=0) & ((conflict > 0) | flat & both_ways)
+    doubtful &= size > np.maximum(2 * rounding, margin * windows.floor[-1])  # else allowed for
+    doubtful &= size < largest_rounding * np.fmax.reduce(np.abs(changes), axis=0)
+    for j in np.flatnonzero(doubtful)[:1].tolist():
+
+        def off_line(t: float, j: int = j) -> float:
+            return float(change(t)[j]) - float(value[j]) * t
+
+        if _leaves_by_a_jump(off_line, float(steps[onset[j], 0]), ladder.smallest_step):
+            return np.where(doubtful, size / 4, 0).astype(value.dtype)
+    return np.zeros_like(value)
+
+
+def _leaves_by_a_jump(departure: Callable[[float], float], step: float, smallest: float) -> bool:
+    """Bisects the departure from the line: a jump keeps its size, anything else shrinks."""
+    near, far = (0.0, 0.0), (step, departure(step))
+    whole = abs(far[1])
+    for _ in range(limits.BISECTIONS):
+        t = round((near[0] + far[0]) / 2 / smallest) * smallest
+        if t in (near[0], far[0]):
+            break
+        middle = (t, departure(t))
+        if abs(middle[1] - near[1]) >= abs(far[1] - middle[1]):
+            far = middle
+        else:
+            near = middle
+    return abs(far[1] - near[1]) > whole * limits.JUMP_SHARE
+
+
+def slopes_add(
+    change: Callable[[Array, float], float],
+    vector: Array,
+    others: Iterable[Array],
+    step: float,
+    threshold: float,
+    edges_count: bool,
+) -> bool:
+    """Whether the slope along `vector` stays the same while the input moves along `others` too.
+
+    At a tie it need not: the median of (1, 1, 1) has slope 0 in every entry, from both sides.
+    """
+
+    def excess(other: Array, t: float) -> float:
+        return (change(other + vector, t) - change(other, t) - change(vector, t)) / t
+
+    for other in others:
+        for t in (step, -step):
+            first = excess(other, t)
+            if np.isnan(first) and edges_count:
+                return False
+            if not abs(first) > threshold:
+                continue
+            # Curvature grows with the step and noise shrinks with it; a kink does neither.
+            # A jump shrinks too, but exactly in proportion.
+            rest = np.array([excess(other, factor * t) for factor in limits.TIE_STEPS])
+            for scaled in (rest, rest * limits.TIE_STEPS):
+                if (np.abs(scaled - first) < 2 * limits.STEADY * abs(first)).all():
+                    return False
+    return True
