@@ -24,7 +24,7 @@ from gradcheck.autodiff.proof import Proof
 from gradcheck.autodiff.replay import Moved, Replay, flatten
 from gradcheck.autodiff.trace import Step
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, dot, norm
+from gradcheck.numerics.layout import EPS64, Array, dot, norm, peak
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Jump:
 
     size: Array
     scale: Array
+    noise: float = 0.0  # that the tangents' own rounding brings
     not_finite: bool = False  # it receives a finite gradient, and hands on one that is not
     unusable: bool = False  # its backward pass raises, or gives the wrong shape or type
 
@@ -58,7 +59,7 @@ def _real(values: Any) -> Array:
 class Attribution:
     def __init__(self, problem: FlatProblem, proof: Proof, vectors: Sequence[Array]) -> None:
         self.problem, self.steps, self.recording = problem, proof.steps, proof.recording
-        self._vectors = vectors
+        self._vectors, self._noise = vectors, dict[int, float]()
         replay = Replay(proof, problem.inputs, problem.outputs, 0.0)
         self._tangents = [self._follow(replay, vector) for vector in vectors]
 
@@ -68,6 +69,7 @@ class Attribution:
         def seen(tensor: Any, moved: Moved) -> None:
             if is_differentiable(tensor.dtype) and moved[0].shape == moved[1].shape == tensor.shape:
                 tangent = _real((moved[0] - moved[1]) / (2 * step))
+                self._noise[id(tensor)] = EPS64 * peak(_real(moved[0])) / step
                 tangents[id(tensor)] = tangent.astype(self.problem.inputs.dtype)
 
         replay.follow(vector, [step, -step], replay.held(in_custom_rules=True), seen)
@@ -142,6 +144,9 @@ class Attribution:
                     if tangent is not None:
                         jump.size[k] += sign * dot(values, tangent)
                         jump.scale[k] = np.hypot(jump.scale[k], norm(values * tangent))
+            for tensor, gradient in zip([*step.outputs, *tensors], [*given, *found], strict=False):
+                if gradient is not None:
+                    jump.noise += self._noise.get(id(tensor), 0.0) * norm(_real(gradient))
             sweep.jumps[step] = jump
         for key, (position, _) in self.recording.origins.items():
             totals[position] = totals[position] + to_numpy(received.get(key, 0 * totals[position]))

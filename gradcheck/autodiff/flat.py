@@ -93,7 +93,8 @@ class FlatProblem:
     def real_function(self) -> RealFunction:
         largest = self.ops.largest_rounding(complete=self.replay is not None)
         costly = self.ops.work + self.inputs.size > limits.COSTLY_WORK
-        return RealFunction(self.evaluate, self.x, self.evaluate(self.x), self.eps, largest, costly)
+        y = self.y if self.replay_is_pinned else self.evaluate(self.x)
+        return RealFunction(self.evaluate, self.x, y, self.eps, largest, costly)
 
     def _matches(self, recording: Recording, y: Array) -> bool:
         rounding = min(limits.OTHER_ARITHMETIC * self.eps, 1 / 4) * local_scale(y)

@@ -7,6 +7,7 @@ of every kink, and is free of float32 rounding around it.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -86,8 +87,9 @@ class Node:
                     list(values) if pin is None else [tf.raw_ops.AddV2(x=y, y=pin) for y in values]
                     for values, pin in zip(zip(*rows, strict=True), pins, strict=True)
                 ]
-        rows = [magnified(self.step, [m and m[k] for m in given], rng) for k in range(count)]
-        return [list(values) for values in zip(*rows, strict=True)]
+        pairs = [[m and m[k : k + 2] for m in given] for k in range(0, count, 2)]
+        rows = [magnified(self.step, pair, rng) for pair in pairs]
+        return [list(itertools.chain(*values))[:count] for values in zip(*rows, strict=True)]
 
 
 def _pin(recorded: Any, exact: Any, inputs: list[Any]) -> Any:
@@ -132,6 +134,8 @@ class Replay:
         self.costly = sum(sizes) + limits.OP_OVERHEAD * len(steps) > limits.COSTLY_WORK
         keep = sum(sizes) + inputs.size <= limits.LARGEST_KEPT
         self.nodes = [Node(step, in_rule, keep) for step, in_rule in steps]
+        for node in self.nodes if keep else ():
+            node.pins()
         self._last_use = {id(t): n for n in self.nodes for t in n.step.inputs}
         self._last_use |= dict.fromkeys(map(id, self.recording.outputs))  # type: ignore[arg-type]
         self._outputs = Layout(
@@ -144,8 +148,9 @@ class Replay:
             self.y[block.span] *= id(tensor) in self.recording.varying  # a constant rounds nothing
 
     @property
-    def has_sealed_steps(self) -> bool:
-        return any(node.pins() is None for node in self.nodes)
+    def blurred(self) -> bool:
+        """Known for certain only once each op has been tried in float64, as a first run does."""
+        return any(node.run is None for node in self.nodes)
 
     def held(self, in_custom_rules: bool) -> HeldReplay:
         return HeldReplay(self, in_custom_rules)
@@ -243,6 +248,10 @@ class HeldReplay(Holder):
         self._replay, self.y, self.eps = replay, replay.y, replay.eps
         self.largest_rounding, self.costly = replay.largest_rounding, replay.costly
         self.has_kinks = any(self.can_hold(node.step) for node in replay.nodes)
+
+    @property
+    def blurred(self) -> bool:
+        return self._replay.blurred
 
     def changes(self, vector: Array, steps: Sequence[float]) -> Array:
         if len(steps) > 1:  # a lone step only looks between those of a ladder

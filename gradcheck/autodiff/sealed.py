@@ -23,13 +23,14 @@ def _layout(tensors: Sequence[Any]) -> tuple[Layout, Array]:
     return layout, layout.pack([to_numpy(tensor) for tensor in tensors])
 
 
-def magnified(step: Step, moved: Sequence[Any], rng: np.random.Generator) -> list[Any]:
-    """The outputs in float64, for inputs that have `moved` (or None) by less than it can see.
+def magnified(step: Step, pairs: Sequence[Any], rng: np.random.Generator) -> list[list[Any]]:
+    """The outputs in float64 at a step and at its mirror image, both too small for it to see.
 
-    The change is magnified until the step's own type resolves it, and the result scaled down.
-    That result's error bound is added with random signs, so the replay is as noisy as it is.
+    `pairs` has those two values of each input, or None. The change is magnified until the step's
+    own type resolves it, and the result is scaled down. Its error bound is added to both sides
+    alike, where the caller's differences read it as noise.
     """
-    at = [k for k, m in enumerate(moved) if m is not None and is_differentiable(m.dtype)]
+    at = [k for k, pair in enumerate(pairs) if pair and is_differentiable(pair[0].dtype)]
     results = [k for k, tensor in enumerate(step.outputs) if is_differentiable(tensor.dtype)]
     inputs, x = _layout([step.inputs[k] for k in at])
     outputs, y = _layout([step.outputs[k] for k in results])
@@ -44,30 +45,40 @@ def magnified(step: Step, moved: Sequence[Any], rng: np.random.Generator) -> lis
         except OUTSIDE_DOMAIN:
             return np.full_like(y, np.nan)
 
-    changes = [
-        np.ravel(to_numpy(moved[k]) - widen(to_numpy(step.inputs[k]))).view(float) for k in at
-    ]
-    scales, shift = Scales(inputs, x), np.zeros(y.size)
-    size = max(
-        (peak(c / s.units()) for c, s in zip(changes, scales.of.values(), strict=True)), default=0.0
+    function = RealFunction(evaluate, x, y, max(inputs.eps, outputs.eps))
+    oracle = Differences(function, Scales(inputs, x), rng)
+    up, down = (_flat([pairs[k][side] for k in at]) - x for side in (0, -1))
+    odd, bound = (
+        _response(oracle, (up - down) / 2 if len(pairs[at[0]]) > 1 else up) if at else (0, 0)
     )
-    if not all(np.isfinite(change).all() for change in changes):
-        shift[:] = np.nan
-    elif size and y.size:
-        oracle = Differences(
-            RealFunction(evaluate, x, y, max(inputs.eps, outputs.eps)), scales, rng
-        )
-        direction = scales.along(
-            (b, c / size, 1.0) for b, c in zip(inputs.blocks, changes, strict=True)
-        )
-        slope = oracle.at_steps(direction, direction.at(limits.SEALED_STEPS, oracle.function.eps))
-        if not norm(slope.bound) <= limits.ALLOWANCE_32 * norm(slope.value):
-            slope = oracle.slopes(direction, Effort.SPARSE)
-        shift = size * (slope.value + slope.bound.astype(float) * signed_weights(rng, y.size))
-    found = list(step.outputs)
+    even = bound * signed_weights(rng, y.size)
+    if (
+        at
+        and len(pairs[at[0]]) > 1
+        and not peak(up + down) <= limits.allowance(function.eps) * peak(up)
+    ):
+        even = even + _response(oracle, (up + down) / 2)[0]  # a kink further up
+    found = [[tensor, tensor] for tensor in step.outputs]
     for k, block in zip(results, outputs.blocks, strict=True):
         recorded = widen(to_numpy(step.outputs[k]))
-        found[k] = tf.constant(
-            recorded + shift[block.span].view(recorded.dtype).reshape(block.shape)
-        )
+        shifts = ((even + sign * odd)[block.span].view(recorded.dtype) for sign in (1, -1))
+        found[k] = [tf.constant(recorded + shift.reshape(block.shape)) for shift in shifts]
     return found
+
+
+def _flat(tensors: Sequence[Any]) -> Array:
+    return np.concatenate([np.zeros(0), *(np.ravel(to_numpy(t)).view(float) for t in tensors)])
+
+
+def _response(oracle: Differences, change: Array) -> tuple[Array, Array]:
+    """How far the outputs move with a tiny change of the inputs, and how far off that may be."""
+    scales, eps, outputs = oracle.scales, oracle.function.eps, oracle.level.size
+    size = max(peak(change[b.span] / scale.units()) for b, scale in scales.of.items())
+    if not size or not outputs or not np.isfinite(change).all():
+        return np.full(outputs, 0 * change.sum()), np.zeros(outputs)
+    direction = scales.along((block, change[block.span] / size, 1.0) for block in scales.of)
+    steps = direction.at(limits.LONG_STEPS, eps) + direction.steps(Effort.QUICK, eps)
+    slope = oracle.at_steps(direction, steps)
+    if not norm(slope.bound) <= limits.allowance(eps) * norm(slope.value):
+        slope = oracle.slopes(direction, Effort.SPARSE)
+    return size * slope.value.astype(float), size * slope.bound.astype(float)

@@ -164,7 +164,7 @@ class _Inquest:
         flow = np.max([jump.scale for jump in sweep.jumps.values()], axis=0, initial=0.0)
         for step in (step for step in self.proof.steps if step in sweep.jumps and step in again):
             jump, other = sweep.jumps[step], again[step].size / limits.OTHER_ROUNDING
-            least = limits.SUSPICION * limits.allowance(eps) * jump.scale
+            least = limits.SUSPICION * limits.allowance(eps) * jump.scale + jump.noise
             least += limits.DECISIVE * np.minimum(abs(jump.size - other), eps**0.5 * flow)
             if step.name in op_kinds.STOP_GRADIENTS:  # it has no products before it to go by
                 least += limits.ROUGH * largest + limits.places_of_a_run(eps) * flow

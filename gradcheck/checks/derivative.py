@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -103,19 +103,18 @@ def _judge(
     small = problem.x.size <= limits.SMALL_INPUT
     if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
         return inconclusive("random", RANDOM_REMEDY), []
-    best: tuple[Result, list[Outcome]] | None = None
-    for oracle, pinned in _oracles(problem, exhaustive, rng):
-        inquiry = Inquiry(claims, oracle, options.slack, rng, pinned)
-        outcomes = judge(inquiry, first, exhaustive, other)
-        result = conclude(problem, outcomes, label, exhaustive and other is None)
-        decided = result.verdict != Verdict.INCONCLUSIVE or result.reason_code == "time"
-        best = (result, outcomes) if decided or best is None else best
-        if decided or other is not None or result.reason_code != "noise":
-            break
-    assert best is not None
-    if not best[0] and best[0].reason_code != "time" and _is_by_chance(problem, small):
+    inquiry = _inquiry(problem, claims, options, exhaustive, rng)
+    outcomes = judge(inquiry, first, exhaustive, other)
+    result = conclude(problem, outcomes, label, exhaustive and other is None)
+    doubtful = result.reason_code in ("noise", "kink") or (result and result.left_out and small)
+    if doubtful and inquiry.oracle.function.blurred and inquiry.witness and other is None:
+        again = judge(replace(inquiry, oracle=inquiry.witness, pinned=False), first, exhaustive)
+        direct = conclude(problem, again, label, exhaustive)
+        if direct.verdict != Verdict.INCONCLUSIVE or (not result and direct.reason_code != "noise"):
+            result, outcomes = direct, again
+    if not result and result.reason_code != "time" and _is_by_chance(problem, small):
         return inconclusive("random", RANDOM_REMEDY), []
-    return best
+    return result, outcomes
 
 
 def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array]:
@@ -141,20 +140,21 @@ def _open_reference(problem: FlatProblem, claims: Claims) -> Claims:
     return Claims(problem, claims.scales, (claims.opening, first))
 
 
-def _oracles(
-    problem: FlatProblem, exhaustive: bool, rng: np.random.Generator
-) -> Iterator[tuple[Differences, bool]]:
-    """Best first, each with whether it is pinned. A later one is tried if noise defeats one."""
-    replay, scales = problem.replay, problem.scales
-    # A sealed step blurs its own kinks, which a small function can afford to measure directly.
-    directly = replay is None or (problem.x.size <= limits.SMALL_INPUT and replay.has_sealed_steps)
-    if directly:
-        yield Differences(problem.real_function(), scales, rng), False
-    if replay is not None:
-        kind = Differences if exhaustive else HeldDifferences
-        yield kind(replay, scales, rng), problem.replay_is_pinned
-        if not directly and not replay.costly and replay.has_sealed_steps:
-            yield Differences(problem.real_function(), scales, rng), False
+def _inquiry(
+    problem: FlatProblem,
+    claims: Claims,
+    options: Options,
+    exhaustive: bool,
+    rng: np.random.Generator,
+) -> Inquiry:
+    """By the replay if one was proved, and else by differences of the real function."""
+    replay, real = problem.replay, problem.real_function()
+    direct = Differences(real, problem.scales, rng)
+    if replay is None:
+        return Inquiry(claims, direct, options.slack, rng)
+    oracle = (Differences if exhaustive else HeldDifferences)(replay, problem.scales, rng)
+    witness = None if real.costly else direct
+    return Inquiry(claims, oracle, options.slack, rng, problem.replay_is_pinned, witness)
 
 
 def _is_by_chance(problem: FlatProblem, small: bool) -> bool:

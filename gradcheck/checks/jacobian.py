@@ -98,7 +98,7 @@ def _numeric(problem: FlatProblem, delta: float | None) -> Array:
             matrix[:, entry] = (up - down) / (2 * delta)
         return matrix
     replay = problem.replay
-    exact = replay is not None and not replay.has_sealed_steps
+    exact = replay is not None and not replay.blurred
     function = replay if replay and exact else problem.real_function()
     oracle = Differences(function, problem.scales, np.random.default_rng(0))
     for block in problem.inputs.blocks:

@@ -125,8 +125,11 @@ class Claims:
             factor = 1 + (limits.OTHER_ROUNDING - 1) * places
             x = problem.x * problem.x.dtype.type(1 + places * problem.inputs.eps)
             found.append(self.slope(upstream * factor, vector, x) / factor)
-        finite = [slope for slope in found if np.isfinite(slope)]
-        return 2 * float(np.ptp(finite)) if finite else 0.0
+        if not np.isfinite(found).all():
+            return 0.0
+        # A steady trend is the function's own curvature.
+        trend = np.polynomial.Polynomial.fit(limits.NUDGES, found, 1)(np.array(limits.NUDGES))
+        return limits.NOISE_MARGIN * float(np.ptp(found - trend))
 
     @property
     def underflow(self) -> float:

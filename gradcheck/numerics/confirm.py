@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Inquiry:
     slack: Slack
     rng: np.random.Generator
     pinned: bool = False  # the oracle passes through the very activations that autodiff sees
+    witness: Differences | None = None  # the real function, if the oracle blurs a part of it
 
     @property
     def allowance(self) -> float:
@@ -83,7 +84,7 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
     if finite and hearing.is_fault:
         # Where autodiff has no path at all, the true path's rounding is what must be exceeded.
         hearing.tolerance += float(claims.rounding(upstream, vector, opened=not analytic))
-    if finite and hearing.is_fault and not inquiry.pinned:
+    if finite and hearing.is_fault and (not inquiry.pinned or vector.size <= limits.SMALL_INPUT):
         hearing.tolerance += claims.scatter(upstream, vector)
     if finite and hearing.is_fault:
         hearing.tolerance += _narrow_feature(inquiry, upstream, direction, reading.step, hearing)
@@ -92,6 +93,12 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         threshold = max(gap * limits.EXPLAINS, limits.NOISE_MARGIN * bound)
         if oracle.is_tie(direction, upstream, reading.step, threshold, edges=not finite):
             hearing.obstacle = Obstacle.KINK
+    if hearing.is_fault and oracle.function.blurred and inquiry.witness:
+        direct = confirm(replace(inquiry, oracle=inquiry.witness), upstream, direction, known)
+        tells = direct.tolerance < abs(analytic - numeric) or not finite
+        return (
+            direct if tells or (direct.obstacle and vector.size <= limits.SMALL_INPUT) else hearing
+        )
     return hearing
 
 

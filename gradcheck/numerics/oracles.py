@@ -42,10 +42,18 @@ class Differences:
     def __init__(self, function: Function, scales: Scales, rng: np.random.Generator) -> None:
         self.function, self.scales, self.rng = function, scales, rng
         self.level = np.abs(function.y)
-        full = not function.costly and function.y.size <= limits.LARGEST_LADDER
-        first = Effort.QUICK if function.eps >= EPS32 else Effort.GLANCE
-        self.efforts = [e for e in Effort if first <= e <= (Effort.FULL if full else Effort.SPARSE)]
         self.columns: dict[int, Slope] = {}
+
+    @property
+    def efforts(self) -> list[Effort]:
+        function = self.function
+        first = Effort.QUICK if function.eps >= EPS32 else Effort.GLANCE
+        last = (
+            Effort.SPARSE
+            if function.costly or function.y.size > limits.LARGEST_LADDER
+            else Effort.FULL
+        )
+        return [e for e in Effort if first <= e <= (Effort.QUICK if function.blurred else last)]
 
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
         return self._read(self.function, direction, effort)
@@ -126,12 +134,26 @@ class Differences:
         return Slope(value, bound, np.array([column.smooth[used].all() for column in columns]))
 
     def weighted(self, direction: Direction, upstream: Array, claim: float) -> Reading:
-        return self._full_reading(self.function, direction, upstream, claim)
+        reading = self.function.blurred and self._two_glances(self.function, direction, upstream)
+        return reading or self._full_reading(self.function, direction, upstream, claim)
+
+    def _two_glances(
+        self, function: Function, direction: Direction, upstream: Array
+    ) -> Reading | None:
+        """A reading from two steps far apart, if both are sharp and they agree."""
+        steps = direction.at(limits.SECOND_GLANCES, function.eps)
+        ladder = self._climb(function, direction, steps, upstream)
+        (coarse, coarse_bound), (fine, fine_bound) = central(ladder, 0), central(ladder, -1)
+        apart = np.abs(coarse - fine)
+        if not coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
+            return None
+        slope = Slope(fine, fine_bound + np.minimum(apart, coarse_bound), np.ones(1, bool))
+        return Reading(slope, steps[-1], _curve(ladder))
 
     def _full_reading(
         self, function: Function, direction: Direction, upstream: Array, claim: float
     ) -> Reading:
-        effort = Effort.SPARSE if function.costly else Effort.FULL
+        effort = Effort.SPARSE if function.costly or function.blurred else Effort.FULL
         ladder = self._climb(function, direction, direction.steps(effort, function.eps), upstream)
 
         def change(step: float) -> Array:
@@ -221,19 +243,6 @@ class HeldDifferences(Differences):
             ladder = self._climb(self.function.held(False), direction, steps, upstream)
             reading.slope.bound += np.abs(central(ladder)[0] - reading.slope.value)
         return reading
-
-    def _two_glances(
-        self, function: Function, direction: Direction, upstream: Array
-    ) -> Reading | None:
-        """A reading from two steps far apart, if both are sharp and they agree."""
-        steps = direction.at(limits.SECOND_GLANCES, function.eps)
-        ladder = self._climb(function, direction, steps, upstream)
-        (coarse, coarse_bound), (fine, fine_bound) = central(ladder, 0), central(ladder, -1)
-        apart = np.abs(coarse - fine)
-        if not coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
-            return None
-        slope = Slope(fine, fine_bound + np.minimum(apart, coarse_bound), np.ones(1, bool))
-        return Reading(slope, steps[-1], _curve(ladder))
 
     def is_tie(
         self, direction: Direction, upstream: Array, step: float, threshold: float, edges: bool

@@ -54,6 +54,10 @@ class Function(Protocol):
     largest_rounding: float  # the share of an output's swing up to which a jump is rounding
     costly: bool
 
+    @property
+    def blurred(self) -> bool:
+        """Whether a part of it is itself measured, and so hides its kinks and its noise."""
+
     def changes(self, vector: Array, steps: Sequence[float]) -> Array:
         """A row for each step: how far the outputs move. NaN outside the domain."""
 
@@ -78,6 +82,7 @@ class RealFunction:
     eps: float
     largest_rounding: float = TINY_JUMP
     costly: bool = False
+    blurred = False
 
     def changes(self, vector: Array, steps: Sequence[float]) -> Array:
         rows = np.empty((len(steps), self.y.size), self.y.dtype)

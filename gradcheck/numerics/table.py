@@ -81,7 +81,9 @@ class _Table:
         outcome.largest_slope, outcome.swing = norm(sizes.ravel()), self.true.swing
 
     def row_sizes(self) -> Array:
-        sizes = np.abs(self.true.value) + self.true.bound / self.inquiry.goal
+        sizes = np.abs(self.true.value) + self.true.bound / (
+            self.inquiry.allowance * limits.EXPLAINS
+        )
         return np.asarray((sizes * self.units).max(axis=1))
 
     def agrees_in_sum(self, upstreams: tuple[Array, ...]) -> bool:
@@ -97,6 +99,8 @@ class _Table:
             if (comparison := compare(claimed, weights @ true.value, bound)).disagrees:
                 return False
         entries = compare(true.value, true.value, self.tolerance + true.bound)
+        if comparison.resolution > inquiry.goal:
+            return False
         slack = compare(true.value, true.value, 0.0, inquiry.slack.of(true.value)).resolution
         self.outcome.credit(comparison, entries.resolution)
         self.outcome.resolution += slack
