@@ -110,7 +110,9 @@ class Program:
             elif twin is None and op.hidden == "numpy":
                 fn = through_numpy(*IN_NUMPY[op.name])
             if twin is None and op.hidden == "function":
-                fn = self.compiled.setdefault((id(op), faulty), tf.function(fn, autograph=False))
+                if (id(op), faulty) not in self.compiled:
+                    self.compiled[id(op), faulty] = tf.function(fn, autograph=False)
+                fn = self.compiled[id(op), faulty]
             values.append(fn(*args))
         y = values[-1]
         endings = {"all": y, "rows": tf.reduce_sum(y * y, 1), "mean": tf.reduce_mean(y * y)}

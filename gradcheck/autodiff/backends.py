@@ -12,7 +12,7 @@ import tensorflow as tf
 from gradcheck import clock
 from gradcheck.autodiff.call import Call, Leaf, Program
 from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.private import with_autograph
+from gradcheck.autodiff.private import eager_tensor, with_autograph
 from gradcheck.autodiff.state import assign, copies_of
 from gradcheck.autodiff.tape import AbstractGradientTape
 from gradcheck.numerics.directions import signed_weights
@@ -87,10 +87,10 @@ class Engine:
         call.state.restore()
         for leaf, value in zip(self.program.leaves, point, strict=True):
             if leaf.variable is None:
-                tensors.append(tf.constant(value))
+                tensors.append(eager_tensor(value))
             elif value is not leaf.value:
                 for copy in copies_of(leaf.variable):
-                    assign(copy, tf.constant(value))
+                    assign(copy, eager_tensor(value))
         return tensors
 
     def values(self, point: Sequence[Array]) -> list[Array]:
@@ -106,7 +106,7 @@ class Engine:
 
         The forward pass runs again each time: a backward pass may depend on what it left behind.
         """
-        inputs = self.load(point), [tf.constant(seed) for seed in seeds]
+        inputs = self.load(point), list(map(eager_tensor, seeds))
         if self.backend == "eager":
             outputs, found = self.differentiate(*inputs)
         else:

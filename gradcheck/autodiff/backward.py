@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,12 +12,11 @@ import tensorflow as tf
 from gradcheck import clock
 from gradcheck.autodiff import op_kinds
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
+from gradcheck.autodiff.private import binary_op
 from gradcheck.autodiff.replay import WIDER, wide
 from gradcheck.autodiff.trace import Step, operations, recording
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array, epsilon, widen
-
-_SMALLEST_FLOAT16 = 2.0**-24
 
 
 class BackwardPass:
@@ -89,9 +89,16 @@ def _correctly_rounded(op: Step) -> list[Any]:
     return [tf.cast(y, t.dtype) if t.dtype in WIDER and y.shape == t.shape else t for y, t in pairs]
 
 
+@functools.cache
+def _nudge(places: int, dtype: Any) -> tuple[Any, Any]:
+    """A factor, and a term for what underflow loses. Only float16 is not flushed to zero."""
+    kind = dtype.real_dtype.as_numpy_dtype
+    lost = {tf.float16: 2.0**-24, tf.float64: 2.0**-1022}.get(dtype.real_dtype, 2.0**-126)
+    return tf.constant(1 + places * epsilon(kind), dtype), tf.constant(places * lost, dtype)
+
+
 def _nudged(tensor: Any, rng: np.random.Generator) -> Any:
-    if not is_differentiable(tensor.dtype):
+    if not is_differentiable(dtype := tensor.dtype):
         return tensor
-    places = float(rng.choice(limits.RESULT_NUDGES))
-    nudged = tensor * tf.constant(1 + places * epsilon(tensor.dtype.as_numpy_dtype), tensor.dtype)
-    return nudged + places * _SMALLEST_FLOAT16 if tensor.dtype == tf.float16 else nudged
+    factor, term = _nudge(limits.RESULT_NUDGES[rng.integers(len(limits.RESULT_NUDGES))], dtype)
+    return binary_op("AddV2", dtype)(*binary_op("Mul", dtype)(tensor, factor), term)[0]

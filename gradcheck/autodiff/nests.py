@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff.discovery import is_library
-from gradcheck.autodiff.private import keras_mask, set_keras_mask
+from gradcheck.autodiff.private import keras_mask, numbers_of, set_keras_mask
 from gradcheck.errors import UsageError
 
 DEEPEST = 100
@@ -62,9 +63,7 @@ def _parts(nest: Any) -> _Parts | None:
         return None
     if isinstance(nest, tf.TensorArray):
         items = [(".stack()", nest.stack())]
-        return items, lambda v: tf.TensorArray(
-            v[0].dtype, len(v[0]), clear_after_read=False
-        ).unstack(v[0])
+        return items, lambda values: _tensor_array(*values)
     if not isinstance(nest, tf.experimental.ExtensionType) and not isinstance(
         nest, types.SimpleNamespace
     ):
@@ -79,6 +78,12 @@ def _parts(nest: Any) -> _Parts | None:
         ):
             return None  # a layer's tensors are its weights
     return _attributes(nest)
+
+
+def _tensor_array(stacked: Any) -> Any:
+    if not is_array(stacked):  # the leaves are only being listed
+        return stacked
+    return tf.TensorArray(stacked.dtype, stacked.shape[0], clear_after_read=False).unstack(stacked)
 
 
 def _attributes(record: Any) -> _Parts:
@@ -130,6 +135,7 @@ def is_array(value: Any) -> bool:
     return isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor | tf.IndexedSlices)
 
 
+@functools.cache
 def is_differentiable(dtype: Any) -> bool:
     if isinstance(dtype, np.dtype):
         return dtype.kind in "fc" or dtype.name == "bfloat16"
@@ -139,12 +145,9 @@ def is_differentiable(dtype: Any) -> bool:
 
 def to_numpy(value: Any) -> np.ndarray[Any, Any]:
     """A tensor's or variable's numbers, perhaps without a copy: treat them as read-only."""
-    if is_variable(value):
-        return np.asarray(value.numpy())
-    # NumPy cannot take a bfloat16 scalar from a tensor directly.
-    return np.asarray(
-        value.numpy() if isinstance(value, tf.Tensor) and not value.shape.rank else value
-    )
+    if isinstance(value, tf.Tensor):
+        return numbers_of(value)
+    return np.asarray(value.numpy() if is_variable(value) else value)
 
 
 def values_of(value: Any) -> Any:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
@@ -84,15 +85,31 @@ def _typed_attributes(op_type: str) -> frozenset[str]:
 def op_runner(op_type: str, attrs: dict[str, Any], outputs: int) -> Callable[..., list[Any]]:
     """Runs a recorded op again on other tensors, eagerly and visibly to tapes and listeners."""
     flat = tuple(item for pair in attrs.items() if pair[1] is not None for item in pair)
-    name = op_type.encode()
+    name, reported = op_type.encode(), tuple(item for pair in attrs.items() for item in pair)
 
     def run(*inputs: Any) -> list[Any]:
         results: list[Any] = execute.execute(name, outputs, list(inputs), flat, context.context())
         if execute.must_record_gradient():
-            execute.record_gradient(op_type, list(inputs), flat, results)
+            execute.record_gradient(op_type, list(inputs), reported, results)
         return results
 
     return run
+
+
+def eager_tensor(values: Any) -> Any:
+    """`tf.constant` of a NumPy array, at a fifth of the cost."""
+    return ops.EagerTensor(values, context.context().device_name, None)
+
+
+def numbers_of(tensor: Any) -> np.ndarray[Any, Any]:
+    """`tensor.numpy()`, as an array and without a copy."""
+    return np.asarray(tensor._numpy())
+
+
+@functools.cache
+def binary_op(op_type: str, dtype: Any) -> Callable[..., list[Any]]:
+    """Without the dispatch of `tf.add` and its like, which costs more than a small op."""
+    return op_runner(op_type, {"T": dtype.as_datatype_enum}, 1)
 
 
 def around_custom_gradients(around: Callable[..., Any]) -> AbstractContextManager[None]:

@@ -16,8 +16,10 @@ import tensorflow as tf
 
 from gradcheck import clock
 from gradcheck.autodiff import op_kinds
+from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
 from gradcheck.autodiff.holding import Holder
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
+from gradcheck.autodiff.private import binary_op, eager_tensor
 from gradcheck.autodiff.proof import Proof
 from gradcheck.autodiff.sealed import magnified
 from gradcheck.autodiff.trace import Kind, Step
@@ -34,7 +36,7 @@ Moved = list[Any]  # one tensor's values, at each of the steps that are being ta
 
 
 def wide(tensor: Any) -> Any:
-    return tf.raw_ops.Cast(x=tensor, DstT=WIDER[tensor.dtype]) if tensor.dtype in WIDER else tensor
+    return eager_tensor(widen(to_numpy(tensor))) if tensor.dtype in WIDER else tensor
 
 
 class Node:
@@ -46,6 +48,8 @@ class Node:
         self.run = step.retyped(WIDER) if step.repeatable else None  # None once it proves sealed
         narrow = any(t.dtype in WIDER for t in (*step.inputs, *step.outputs))
         self._exact = not narrow or step.name in op_kinds.EXACT
+        if self.run is None and not narrow:  # it is in float64 already
+            self.run = step.body or step.run
         self._inputs: dict[int, Any] = {}
         self._pins: list[Any] | None = None
 
@@ -83,13 +87,17 @@ class Node:
             except (tf.errors.NotFoundError, tf.errors.UnimplementedError):  # no kernel
                 self.run = None
             else:
-                return [
-                    list(values) if pin is None else [tf.raw_ops.AddV2(x=y, y=pin) for y in values]
-                    for values, pin in zip(zip(*rows, strict=True), pins, strict=True)
-                ]
+                return list(map(_pinned, zip(*rows, strict=True), pins))
         pairs = [[m and m[k : k + 2] for m in given] for k in range(0, count, 2)]
         rows = [magnified(self.step, pair, rng) for pair in pairs]
         return [list(itertools.chain(*values))[:count] for values in zip(*rows, strict=True)]
+
+
+def _pinned(values: Sequence[Any], pin: Any) -> Moved:
+    if pin is None:
+        return list(values)
+    add = binary_op("AddV2", pin.dtype)
+    return [add(value, pin)[0] for value in values]
 
 
 def _pin(recorded: Any, exact: Any, inputs: list[Any]) -> Any:
@@ -107,7 +115,7 @@ def _pin(recorded: Any, exact: Any, inputs: list[Any]) -> Any:
     rounding = min(limits.OTHER_ARITHMETIC * epsilon(recorded.dtype.as_numpy_dtype), 1 / 4)
     # After a cancellation, as in the mean of centred values, it rounds at the scale of its inputs.
     scales = (peak(widen(to_numpy(t))) for t in (recorded, *inputs) if is_differentiable(t.dtype))
-    return tf.constant(pin) if any(peak(pin) <= rounding * scale for scale in scales) else False
+    return eager_tensor(pin) if any(peak(pin) <= rounding * scale for scale in scales) else False
 
 
 def flatten(steps: Sequence[Step], in_rule: bool = False) -> Iterator[tuple[Step, bool]]:
@@ -123,11 +131,8 @@ class Replay:
     def __init__(
         self, proof: Proof, inputs: Layout, outputs: Layout, largest_rounding: float
     ) -> None:
-        self.recording, self.inputs, self.largest_rounding = (
-            proof.recording,
-            inputs,
-            largest_rounding,
-        )
+        self.recording, self.inputs = proof.recording, inputs
+        self.largest_rounding = largest_rounding
         steps = list(flatten(proof.steps))
         sizes = [t.shape.num_elements() for step, _ in steps for t in step.outputs]
         self._largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
@@ -159,7 +164,8 @@ class Replay:
         rows = np.zeros((len(steps), self.y.size))
         batch = 2 * max(limits.LARGEST_KEPT // self._largest, 1)  # a step stays with its mirror
         for start in range(0, len(steps), batch):
-            self._fill(rows[start : start + batch], vector, steps[start : start + batch], holder)
+            span = slice(start, start + batch)
+            self._fill(rows[span], vector[span] if vector.ndim > 1 else vector, steps[span], holder)
         return rows
 
     def _fill(
@@ -167,11 +173,12 @@ class Replay:
     ) -> None:
         try:
             moved = self.follow(vector, steps, holder)
-        except tf.errors.OpError:  # outside the domain, at one step at least
+        except OUTSIDE_DOMAIN:  # at one step at least
             rows[...] = np.nan
             for k in range(len(steps)) if len(steps) > 1 else ():
                 rows[k] = 0
-                self._fill(rows[k : k + 1], vector, steps[k : k + 1], holder)
+                own = vector[k] if vector.ndim > 1 else vector
+                self._fill(rows[k : k + 1], own, steps[k : k + 1], holder)
             return
         for block, tensor in zip(self._outputs.blocks, self.recording.outputs, strict=True):
             for row, value in zip(rows, moved(tensor) or (), strict=False):
@@ -216,11 +223,12 @@ class Replay:
         self, position: int, tensor: Any, vector: Array, steps: Sequence[float]
     ) -> Moved | None:
         block = self.inputs.blocks[position]
-        if not (part := vector[block.span]).any():
+        if not (part := vector[..., block.span]).any():
             return None
         base, change = to_numpy(tensor), part.astype(np.float64)
-        change = (change.view(np.complex128) if block.width == 2 else change).reshape(block.shape)
-        return [tf.constant(change * step + base) for step in steps]
+        change = change.view(np.complex128) if block.width == 2 else change
+        changes = np.broadcast_to(change, (len(steps), base.size)).reshape(-1, *block.shape)
+        return [eager_tensor(c * step + base) for c, step in zip(changes, steps, strict=True)]
 
     def gradients(self, upstream: Sequence[Any]) -> list[Any]:
         """A second opinion: TensorFlow's rules for the recorded ops, and no other rule or stop."""

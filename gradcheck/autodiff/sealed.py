@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
+from gradcheck.autodiff.private import eager_tensor
 from gradcheck.autodiff.trace import Step
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Effort, Scales, signed_weights
@@ -36,9 +36,11 @@ def magnified(step: Step, pairs: Sequence[Any], rng: np.random.Generator) -> lis
     outputs, y = _layout([step.outputs[k] for k in results])
 
     def evaluate(point: Array) -> Array:
-        given = dict(zip(at, map(tf.constant, inputs.unpack(point)), strict=True))
+        given = dict(zip(at, map(eager_tensor, inputs.unpack(point)), strict=True))
         try:
-            found = step.run(*(given.get(k, tensor) for k, tensor in enumerate(step.inputs)))
+            found = (step.body or step.run)(
+                *(given.get(k, tensor) for k, tensor in enumerate(step.inputs))
+            )
             return outputs.pack(
                 [to_numpy(found[k]).reshape(step.outputs[k].shape) for k in results]
             )
@@ -48,21 +50,16 @@ def magnified(step: Step, pairs: Sequence[Any], rng: np.random.Generator) -> lis
     function = RealFunction(evaluate, x, y, max(inputs.eps, outputs.eps))
     oracle = Differences(function, Scales(inputs, x), rng)
     up, down = (_flat([pairs[k][side] for k in at]) - x for side in (0, -1))
-    odd, bound = (
-        _response(oracle, (up - down) / 2 if len(pairs[at[0]]) > 1 else up) if at else (0, 0)
-    )
+    paired = bool(at) and len(pairs[at[0]]) > 1
+    odd, bound = _response(oracle, (up - down) / 2 if paired else up)
     even = bound * signed_weights(rng, y.size)
-    if (
-        at
-        and len(pairs[at[0]]) > 1
-        and not peak(up + down) <= limits.allowance(function.eps) * peak(up)
-    ):
+    if paired and not peak(up + down) <= limits.allowance(function.eps) * peak(up):
         even = even + _response(oracle, (up + down) / 2)[0]  # a kink further up
     found = [[tensor, tensor] for tensor in step.outputs]
     for k, block in zip(results, outputs.blocks, strict=True):
         recorded = widen(to_numpy(step.outputs[k]))
         shifts = ((even + sign * odd)[block.span].view(recorded.dtype) for sign in (1, -1))
-        found[k] = [tf.constant(recorded + shift.reshape(block.shape)) for shift in shifts]
+        found[k] = [eager_tensor(recorded + shift.reshape(block.shape)) for shift in shifts]
     return found
 
 
@@ -73,7 +70,7 @@ def _flat(tensors: Sequence[Any]) -> Array:
 def _response(oracle: Differences, change: Array) -> tuple[Array, Array]:
     """How far the outputs move with a tiny change of the inputs, and how far off that may be."""
     scales, eps, outputs = oracle.scales, oracle.function.eps, oracle.level.size
-    size = max(peak(change[b.span] / scale.units()) for b, scale in scales.of.items())
+    size = peak(change / scales.units)
     if not size or not outputs or not np.isfinite(change).all():
         return np.full(outputs, 0 * change.sum()), np.zeros(outputs)
     direction = scales.along((block, change[block.span] / size, 1.0) for block in scales.of)

@@ -35,6 +35,7 @@ class Step:
     outputs: list[Any] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict)
     again: Callable[..., list[Any]] | None = None  # runs what is no op, on other inputs
+    body: Callable[..., list[Any]] | None = None  # the same, where no gradient is wanted
     children: list[Step] = field(default_factory=list)  # the body of a custom gradient
     source: str | None = None
     layers: tuple[Any, ...] = ()  # that were running, outermost first
@@ -113,17 +114,24 @@ class _Recorder:
             self._layers = outer
 
     def custom_gradient(self, original: Any, f: Any, args: Any, kwargs: Any) -> Any:
-        def again(*tensors: Any) -> list[Any]:
+        def apply(function: Any, tensors: Sequence[Any]) -> Any:
+            if not kwargs and all(isinstance(arg, tf.Tensor) for arg in args):
+                return function(*tensors)
             rest = iter(tensors)
             given = tf.nest.map_structure(
                 lambda leaf: next(rest) if isinstance(leaf, tf.Tensor) else leaf,
                 (args, kwargs),
                 expand_composites=True,
             )
-            return _tensors(tf.custom_gradient(f)(*given[0], **given[1]))
+            return function(*given[0], **given[1])
+
+        def body(*tensors: Any) -> list[Any]:
+            results = tf.nest.flatten(apply(f, tensors)[0], expand_composites=True)
+            return list(map(tf.convert_to_tensor, results))
 
         name = getattr(f, "__name__", type(f).__name__)
-        step = Step(Kind.CUSTOM_GRADIENT, name, _tensors((args, kwargs)), again=again)
+        step = Step(Kind.CUSTOM_GRADIENT, name, _tensors((args, kwargs)), body=body)
+        step.again = lambda *tensors: _tensors(apply(tf.custom_gradient(f), tensors))
         step.source = source_of(f) if self._places else None
         if self._places and is_library(getattr(f, "__module__", None)):
             step.source = _calling_line() or step.source

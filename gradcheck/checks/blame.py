@@ -251,7 +251,7 @@ class _Inquest:
         return texts + ["Python control flow hides some of its steps"] * (not self.proof.same_path)
 
     def by_depth(self) -> list[dict[str, Any]]:
-        """For each layer from the first, the disagreement that has built up on the way back to it."""
+        """For each layer from the first, the disagreement that has built up on the way back."""
         rows: list[dict[str, Any]] = []
         total = np.zeros(2)
         flow = np.max([jump.scale for jump in self.first.jumps.values()], axis=0, initial=0.0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Scales, signed_weights
-from gradcheck.numerics.layout import EPS32, Array, Block, dot, norm, peak, sparse_dot
+from gradcheck.numerics.layout import EPS32, Array, Block, dot, norm, peak, sparse_dot, underflow
 from gradcheck.numerics.problem import Problem
 
 _REMEMBERED = 3  # gradients, each as large as the input
@@ -50,9 +50,8 @@ class Claims:
         problem = self.problem
         if self.forward_mode:
             return sparse_dot(upstream, problem.push(vector, problem.x if x is None else x))
-        return sparse_dot(
-            vector, self.gradient(upstream) if x is None else problem.pull(upstream, x)
-        )
+        gradient = self.gradient(upstream) if x is None else problem.pull(upstream, x)
+        return sparse_dot(vector, gradient)
 
     def entries(self, upstream: Array, entries: Sequence[int]) -> Array:
         if not self.forward_mode:
@@ -121,9 +120,10 @@ class Claims:
         The user's own point is not among them, so a fault at that very point is no scatter.
         """
         problem, found = self.problem, []
+        signs = np.sign(signed_weights(np.random.default_rng(0), problem.x.size))
         for places in limits.NUDGES:
             factor = 1 + (limits.OTHER_ROUNDING - 1) * places
-            x = problem.x * problem.x.dtype.type(1 + places * problem.inputs.eps)
+            x = problem.x * (1 + signs.astype(problem.x.dtype) * (places * problem.inputs.eps))
             found.append(self.slope(upstream * factor, vector, x) / factor)
         if not np.isfinite(found).all():
             return 0.0
@@ -133,9 +133,7 @@ class Claims:
 
     @property
     def underflow(self) -> float:
-        """Gradients this small lose their digits in the backward pass, or are flushed to zero."""
-        kind = np.float32 if self.problem.eps >= EPS32 else np.float64
-        return float(np.finfo(kind).tiny / np.finfo(kind).eps)
+        return underflow(np.float32 if self.problem.eps >= EPS32 else np.float64)
 
 
 def _finite_norm(values: Array) -> float:

@@ -42,6 +42,7 @@ class Comparison:
     largest_error: float  # which may be far from failing
     resolution: float  # the smallest e for which `actual` times 1 + e would have disagreed
     own_resolution: float  # the same without the user's slack
+    undecided: int = 0  # entries within their bound that may be wrong like the others
 
     @property
     def disagrees(self) -> bool:
@@ -85,7 +86,11 @@ def compare(
     error, tolerance = float(gap.flat[entry]) / scale, float(allowed.flat[entry]) / scale
     resolutions = float(reach.min()), float(own.min())
     wrong = np.asarray(gap > allowed)
-    return Comparison(wrong, entry, error, tolerance, scale, peak(gap) / scale, *resolutions)
+    # An entry that is off by a like share of itself may still be too faint to be called wrong.
+    like = float(np.median(gap[wrong] / (size + gap)[wrong])) / 2 if wrong.any() else math.inf
+    undecided = int(np.count_nonzero(~wrong & (gap > size * min(like, 1.0)))) if like < 1 else 0
+    largest = peak(gap) / scale
+    return Comparison(wrong, entry, error, tolerance, scale, largest, *resolutions, undecided)
 
 
 def _gaps(actual: Array, expected: Array) -> Array:

@@ -69,14 +69,19 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
     """
     claims, oracle, vector = inquiry.claims, inquiry.oracle, direction.vector
     analytic = claims.slope(upstream, vector)
-    reading = oracle.weighted(direction, upstream, analytic)
+    reading, witness = oracle.quick_reading(direction, upstream), None
+    if oracle.function.blurred and inquiry.witness:
+        witness = replace(inquiry, oracle=inquiry.witness)
+        if reading is None:
+            return confirm(witness, upstream, direction, known)
+    reading = reading or oracle.full_reading(direction, upstream, analytic)
     numeric, bound = float(reading.slope.value[0]), float(reading.slope.bound[0])
     tolerance = float(reading.slope.tolerance(inquiry.allowance)[0]) + known
     tolerance += claims.underflow * peak(vector)
     terms = float(np.abs(upstream).sum() * np.abs(vector).sum()) if inquiry.slack.atol else 0.0
     slack = float(inquiry.slack.of(numeric, terms))
     hearing = Hearing(analytic, numeric, bound, tolerance, slack, curve=reading.curve)
-    finite = math.isfinite(analytic)
+    finite, small = math.isfinite(analytic), vector.size <= limits.SMALL_INPUT
     if not reading.slope.smooth[0]:
         hearing.obstacle = Obstacle.KINK
     elif not finite and abs(numeric) * limits.PLACES_OF_A_SUM > np.finfo(vector.dtype).max:
@@ -84,7 +89,7 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
     if finite and hearing.is_fault:
         # Where autodiff has no path at all, the true path's rounding is what must be exceeded.
         hearing.tolerance += float(claims.rounding(upstream, vector, opened=not analytic))
-    if finite and hearing.is_fault and (not inquiry.pinned or vector.size <= limits.SMALL_INPUT):
+    if finite and hearing.is_fault and (small or not inquiry.pinned):
         hearing.tolerance += claims.scatter(upstream, vector)
     if finite and hearing.is_fault:
         hearing.tolerance += _narrow_feature(inquiry, upstream, direction, reading.step, hearing)
@@ -93,12 +98,10 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         threshold = max(gap * limits.EXPLAINS, limits.NOISE_MARGIN * bound)
         if oracle.is_tie(direction, upstream, reading.step, threshold, edges=not finite):
             hearing.obstacle = Obstacle.KINK
-    if hearing.is_fault and oracle.function.blurred and inquiry.witness:
-        direct = confirm(replace(inquiry, oracle=inquiry.witness), upstream, direction, known)
+    if hearing.is_fault and witness:
+        direct = confirm(witness, upstream, direction, known)
         tells = direct.tolerance < abs(analytic - numeric) or not finite
-        return (
-            direct if tells or (direct.obstacle and vector.size <= limits.SMALL_INPUT) else hearing
-        )
+        return direct if tells or (direct.obstacle and small) else hearing
     return hearing
 
 

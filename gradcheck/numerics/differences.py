@@ -48,17 +48,21 @@ class Ladder:
         up, down, level = self.up[:, which], self.down[:, which], self.level[which]
         return Ladder(self.steps, up, down, level, self.eps, self.smallest_step)
 
+    def central(self, row: int = 0) -> tuple[Array, Array]:
+        return central(self.up[row], self.down[row], self.steps[row], self.level, self.eps)
 
-def central(ladder: Ladder, row: int = 0) -> tuple[Array, Array]:
+
+def central(
+    up: Array, down: Array, step: Array | float, level: Array, eps: float
+) -> tuple[Array, Array]:
     """The slope at one tiny step. Curvature, noise and kinks all show in the even difference."""
-    up, down, width = ladder.up[row], ladder.down[row], 2 * ladder.steps[row]
     odd = up - down
     bound = np.abs(up + down)
     bound *= limits.GAP_MARGIN
-    bound += ladder.eps * (ladder.level + np.abs(odd))
+    bound += eps * (level + np.abs(odd))
     bound[np.isnan(bound)] = np.inf
     odd[np.isinf(bound)] = 0
-    return odd / width, bound / width
+    return odd / (2 * step), bound / (2 * step)
 
 
 def extrapolation_weights(steps: Array) -> Array:

@@ -14,7 +14,9 @@ from functools import cached_property
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS32, Array, Block, Layout, peak, thinned
+from gradcheck.numerics.layout import EPS32, Array, Block, Layout, peak, thinned, underflow
+
+Steps = tuple[float, ...]  # from coarse to fine
 
 
 class Effort(IntEnum):
@@ -71,8 +73,7 @@ class Direction:
         """Moves the input by its last place. All other steps are multiples of it."""
         return self.own * eps
 
-    def steps(self, effort: Effort, eps: float) -> tuple[float, ...]:
-        """From coarse to fine."""
+    def steps(self, effort: Effort, eps: float) -> Steps:
         single = eps >= EPS32
         if effort == Effort.GLANCE:
             return self.at([limits.GLANCE_STEP], eps)
@@ -113,9 +114,7 @@ class TensorScale:
             sample = thinned(ordinary[ordinary != 0]).astype(np.float64)
         self.all_zero, self.typical, self.shrink = not sample.size, 1.0, 1.0
         if sample.size:
-            size = max(
-                _middle(np.abs(sample[sample != 0])), float(np.finfo(np.float32).tiny) / EPS32
-            )
+            size = max(_middle(np.abs(sample[sample != 0])), underflow(np.float32))
             spread = limits.SPREADS * _middle(np.abs(sample - _middle(sample)))
             if spread:
                 self.shrink = power_of_two(min(max(spread / size, 1 / limits.LARGEST_OFFSET), 1))
@@ -138,11 +137,7 @@ class Scales:
 
     @cached_property
     def units(self) -> Array:
-        return (
-            self.layout.pack([])
-            if not self.of
-            else np.concatenate([scale.units() for scale in self.of.values()])
-        )
+        return np.concatenate([self.x[:0], *(scale.units() for scale in self.of.values())])
 
     def along_entry(self, entry: int) -> Direction:
         scale, size = self.of[self.layout.find(entry)], abs(float(self.x[entry]))

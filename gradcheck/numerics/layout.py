@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,15 @@ _RUN = 128
 _NARROW_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
+@functools.cache
 def epsilon(dtype: Any) -> float:
     """The spacing of `dtype` just above 1."""
     return _NARROW_EPS.get(np.dtype(dtype).name) or float(np.finfo(dtype).eps)
+
+
+def underflow(dtype: Any) -> float:
+    """Numbers this small lose their digits in a sum of products, or are flushed to zero."""
+    return float(np.finfo(dtype).tiny / np.finfo(dtype).eps)
 
 
 @dataclass(frozen=True)
@@ -30,15 +37,15 @@ class Block:
     dtype: np.dtype[Any]
     start: int
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         return 2 if self.dtype.kind == "c" else 1
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape) * self.width
 
-    @property
+    @functools.cached_property
     def span(self) -> slice:
         return slice(self.start, self.start + self.size)
 
@@ -80,13 +87,8 @@ class Layout:
         return parts[0] if len(parts) == 1 else np.concatenate([*parts, np.zeros(0, self.dtype)])
 
     def unpack(self, flat: Array) -> list[Array]:
-        return [
-            flat[block.span]
-            .astype(block.real_dtype, copy=False)
-            .view(block.dtype)
-            .reshape(block.shape)
-            for block in self.blocks
-        ]
+        parts = ((b, flat[b.span].astype(b.real_dtype, copy=False)) for b in self.blocks)
+        return [part.view(block.dtype).reshape(block.shape) for block, part in parts]
 
     def rounded(self, flat: Array) -> Array:
         """`flat` with the values that its tensors' own types can hold."""

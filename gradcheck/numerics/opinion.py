@@ -45,7 +45,7 @@ def convict_by_second_opinion(inquiry: Inquiry, group: list[Outcome], failed: Tr
     trace(inquiry, first, upstream * column.smooth, direction, column, probe.effort)
     if first.fault is None:
         return False
-    first.fault.wrong = found[first].wrong
+    first.fault.wrong, first.fault.undecided = found[first].wrong, found[first].undecided
     for outcome in wrong:
         if outcome is not first:
             entry = outcome.block.start + found[outcome].entry

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -11,7 +12,7 @@ import numpy as np
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.claims import Claims
 from gradcheck.numerics.differences import Ladder, Slope, Windows, central
-from gradcheck.numerics.directions import Direction, Effort, Scales
+from gradcheck.numerics.directions import Direction, Effort, Scales, Steps
 from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
 from gradcheck.numerics.problem import Function, Replay
 from gradcheck.numerics.smoothness import hidden_noise, is_smooth, is_too_rough, slopes_add
@@ -48,17 +49,23 @@ class Differences:
     def efforts(self) -> list[Effort]:
         function = self.function
         first = Effort.QUICK if function.eps >= EPS32 else Effort.GLANCE
-        last = (
-            Effort.SPARSE
-            if function.costly or function.y.size > limits.LARGEST_LADDER
-            else Effort.FULL
-        )
-        return [e for e in Effort if first <= e <= (Effort.QUICK if function.blurred else last)]
+        large = function.costly or function.y.size > limits.LARGEST_LADDER
+        last = Effort.QUICK if function.blurred else Effort.SPARSE if large else Effort.FULL
+        return [effort for effort in Effort if first <= effort <= last]
 
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
         return self._read(self.function, direction, effort)
 
-    def at_steps(self, direction: Direction, steps: tuple[float, ...]) -> Slope:
+    def glances(self, entries: Array) -> Slope:
+        """A glance along each of a few entries (columns), all in one run."""
+        function, directions = self.function, map(self.scales.along_entry, entries.tolist())
+        steps = np.array([each.steps(Effort.GLANCE, function.eps)[0] for each in directions])
+        vectors = np.repeat(entries, 2)[:, None] == np.arange(self.scales.x.size)
+        rows = function.changes(vectors, np.outer(steps, [1, -1]).ravel().tolist())
+        value, bound = central(rows[::2], rows[1::2], steps[:, None], self.level, function.eps)
+        return Slope(value.T, bound.T, np.isfinite(bound.T))
+
+    def at_steps(self, direction: Direction, steps: Steps) -> Slope:
         value, bound = Windows(self._climb(self.function, direction, steps)).best()
         return Slope(value, bound, np.isfinite(bound))
 
@@ -66,11 +73,7 @@ class Differences:
         return Differences(self.function, self.scales, self.rng)
 
     def _climb(
-        self,
-        function: Function,
-        direction: Direction,
-        steps: tuple[float, ...],
-        upstream: Array | None = None,
+        self, function: Function, direction: Direction, steps: Steps, upstream: Array | None = None
     ) -> Ladder:
         """Of every output, or of their sum under `upstream`."""
         both = [sign * step for step in steps for sign in (1, -1)]
@@ -85,15 +88,14 @@ class Differences:
     @staticmethod
     def _weighted(function: Function, upstream: Array, vector: Array, steps: list[float]) -> Array:
         used, batch = np.flatnonzero(upstream), 2 * max(limits.LARGEST_KEPT // upstream.size, 1)
-        parts = (
-            function.changes(vector, steps[k : k + batch]) for k in range(0, len(steps), batch)
-        )
+        starts = range(0, len(steps), batch)
+        parts = (function.changes(vector, steps[k : k + batch]) for k in starts)
         return np.concatenate([rows[:, used] @ upstream[used].astype(float) for rows in parts])
 
     def _read(self, function: Function, direction: Direction, effort: Effort) -> Slope:
         ladder = self._climb(function, direction, direction.steps(effort, function.eps))
         if effort == Effort.GLANCE:
-            value, bound = central(ladder)
+            value, bound = ladder.central()
             return Slope(value, bound, np.isfinite(bound))
         parts = []
         for start in range(0, max(self.level.size, 1), _CHUNK):
@@ -113,7 +115,8 @@ class Differences:
             parts.append((value, bound, is_smooth(windows, value, bound)))
         near = np.array(ladder.steps) <= 2 * direction.unit
         swing = max(peak(ladder.up[near]), peak(ladder.down[near]))
-        return Slope(*map(np.concatenate, zip(*parts, strict=True)), swing)  # type: ignore[call-arg, misc]
+        value, bound, smooth = map(np.concatenate, zip(*parts, strict=True))
+        return Slope(value, bound, smooth, swing)
 
     def column(self, entry: int) -> Slope:
         """The slopes in one entry, with as much effort as it takes to see them sharply."""
@@ -133,9 +136,10 @@ class Differences:
         bound = np.array([norm(upstream[used] * column.tolerance()[used]) for column in columns])
         return Slope(value, bound, np.array([column.smooth[used].all() for column in columns]))
 
-    def weighted(self, direction: Direction, upstream: Array, claim: float) -> Reading:
-        reading = self.function.blurred and self._two_glances(self.function, direction, upstream)
-        return reading or self._full_reading(self.function, direction, upstream, claim)
+    def quick_reading(self, direction: Direction, upstream: Array) -> Reading | None:
+        """Of a weighted sum. None unless it is sharp, or if a ladder would cost little more."""
+        blurred = self.function.blurred
+        return self._two_glances(self.function, direction, upstream) if blurred else None
 
     def _two_glances(
         self, function: Function, direction: Direction, upstream: Array
@@ -143,16 +147,15 @@ class Differences:
         """A reading from two steps far apart, if both are sharp and they agree."""
         steps = direction.at(limits.SECOND_GLANCES, function.eps)
         ladder = self._climb(function, direction, steps, upstream)
-        (coarse, coarse_bound), (fine, fine_bound) = central(ladder, 0), central(ladder, -1)
+        (coarse, coarse_bound), (fine, fine_bound) = ladder.central(0), ladder.central(-1)
         apart = np.abs(coarse - fine)
         if not coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
             return None
         slope = Slope(fine, fine_bound + np.minimum(apart, coarse_bound), np.ones(1, bool))
         return Reading(slope, steps[-1], _curve(ladder))
 
-    def _full_reading(
-        self, function: Function, direction: Direction, upstream: Array, claim: float
-    ) -> Reading:
+    def full_reading(self, direction: Direction, upstream: Array, claim: float) -> Reading:
+        function = self.function
         effort = Effort.SPARSE if function.costly or function.blurred else Effort.FULL
         ladder = self._climb(function, direction, direction.steps(effort, function.eps), upstream)
 
@@ -178,9 +181,7 @@ class Differences:
     ) -> bool:
         """Whether the slope along `direction` changes as soon as other entries move too."""
 
-        def change(vector: Array, t: float) -> float:
-            return float(self._weighted(self.function, upstream, vector, [t])[0])
-
+        change = functools.partial(self._weighted, self.function, upstream)
         step = max(step, limits.JUMP_PLACES * direction.smallest_step(self.function.eps))
         steps = {step}
         if direction.entry is not None and self.scales.x[direction.entry] == 0:
@@ -199,10 +200,7 @@ class Differences:
             if entry is not None:
                 other[entry] = 0
             yield other
-        if (
-            entry is not None
-            and (tied := (scales.x == scales.x[entry]) | (scales.x == 0)).sum() > 1
-        ):
+        if entry is not None and (tied := np.isin(scales.x, [0, scales.x[entry]])).sum() > 1:
             # All one way; and apart by position, which is how sorting and selection break ties.
             yield np.abs(other) * tied
             yield (2 * np.sign(np.arange(other.size) - entry) * tied).astype(other.dtype)
@@ -231,17 +229,17 @@ class HeldDifferences(Differences):
         value, bound, smooth = (np.where(better, *part) for part in parts)
         return Slope(value, bound, smooth, free.swing, ties if effort == Effort.GLANCE else 0)
 
-    def weighted(self, direction: Direction, upstream: Array, claim: float) -> Reading:
+    def quick_reading(self, direction: Direction, upstream: Array) -> Reading | None:
         if reading := self._two_glances(self.function, direction, upstream):
             return reading
         held = self.function.held(in_custom_rules=True)
         reading = self._two_glances(held, direction, upstream) if held.has_kinks else None
         if reading is None or held.all_tied:
-            return super().weighted(direction, upstream, claim)
+            return None
         if held.ties_in_custom_rules:  # the rule may take either side of its kink
             steps = direction.steps(Effort.GLANCE, held.eps)
             ladder = self._climb(self.function.held(False), direction, steps, upstream)
-            reading.slope.bound += np.abs(central(ladder)[0] - reading.slope.value)
+            reading.slope.bound += np.abs(ladder.central()[0] - reading.slope.value)
         return reading
 
     def is_tie(

@@ -34,6 +34,7 @@ class Fault:
     upstream: Array  # shows it
     curve: list[tuple[float, float]] = field(default_factory=list)  # (step, discrepancy)
     wrong: Array | None = None  # flags over the input's flat places, where all are known
+    undecided: int = 0  # further places that may be wrong
     region: Array | None = None  # flags over its entries, outside which all is right
     sample: list[int] = field(default_factory=list)  # entries that were found wrong
     count: int | None = None

@@ -59,7 +59,10 @@ class Function(Protocol):
         """Whether a part of it is itself measured, and so hides its kinks and its noise."""
 
     def changes(self, vector: Array, steps: Sequence[float]) -> Array:
-        """A row for each step: how far the outputs move. NaN outside the domain."""
+        """A row for each step: how far the outputs move. NaN outside the domain.
+
+        `vector` may have a row for each step too.
+        """
 
 
 class Replay(Function, Protocol):
@@ -86,6 +89,7 @@ class RealFunction:
 
     def changes(self, vector: Array, steps: Sequence[float]) -> Array:
         rows = np.empty((len(steps), self.y.size), self.y.dtype)
-        for row, step in zip(rows, steps, strict=True):
-            np.subtract(self.evaluate(self.x + vector * self.x.dtype.type(step)), self.y, out=row)
+        vectors = np.broadcast_to(vector, (len(steps), self.x.size))
+        for row, along, step in zip(rows, vectors, steps, strict=True):
+            np.subtract(self.evaluate(self.x + along * self.x.dtype.type(step)), self.y, out=row)
         return rows

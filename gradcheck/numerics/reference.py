@@ -125,6 +125,7 @@ def convict_entry(
     )
     uncertainty = reference.usual_rounding(shown, block) / abs(float(shown[output]))
     fault = Fault(entry, output, analytic, numeric, uncertainty, shown, wrong=comparison.wrong)
+    fault.undecided = comparison.undecided
     if np.count_nonzero(shown) > 1:
         fault.remark = "these values are for an upstream gradient on all outputs at once"
     outcome.convict(fault, 0.0)

@@ -70,26 +70,34 @@ def hidden_noise(
     apart = np.abs(windows.value - value)
     conflict = np.where(apart > limits.DECISIVE * (windows.bound + bound), apart, 0).max(axis=0)
     steps = np.array([*ladder.steps, *(-step for step in ladder.steps)])[:, None]
-    changes, rounding = np.concatenate([ladder.up, ladder.down]), ladder.eps * ladder.level
+    changes = np.concatenate([ladder.up, ladder.down])
     departure = np.nan_to_num(np.abs(changes - steps * value), nan=0.0, posinf=0.0)
     margin = limits.SLOW_CONVERGENCE
-    left_line = departure > np.abs(steps) * (conflict / margin + 2 * bound) + margin * rounding
+    left_line = departure > np.abs(steps) * (conflict / margin + 2 * bound)
     flat = (ladder.up[-1] == 0) & (ladder.down[-1] == 0) & (np.abs(value) <= bound)
-    left_line |= flat & (departure > 0) & (changes != 0)
-    onset = np.where(left_line, np.abs(steps), np.inf).argmin(axis=0)
-    size = departure[onset, np.arange(len(onset))]
     # One output alone is worth a closer look even if it moves only one way.
     both_ways = ladder.up.any(axis=0) & ladder.down.any(axis=0) | (value.size == 1)
-    doubtful = left_line.any(axis=0) & ((conflict > 0) | flat & both_ways)
-    doubtful &= size > np.maximum(2 * rounding, margin * windows.floor[-1])  # else allowed for
-    doubtful &= size < largest_rounding * np.fmax.reduce(np.abs(changes), axis=0)
-    for j in np.flatnonzero(doubtful)[:1].tolist():
+    left_line = left_line & (conflict > 0) | flat & both_ways & (changes != 0)
+    telling = departure > margin * windows.floor[-1]  # else it is allowed for
+    telling &= departure < largest_rounding * np.fmax.reduce(np.abs(changes), axis=0)
+    onsets = [np.where(left_line & telling, np.abs(steps), np.inf).argmin(axis=0)]
+    if value.size == 1:  # where no coarse window is sharp, a stair still dwarfs all before it
+        finer = with_finer(np.maximum, np.maximum(*np.split(departure, 2)))
+        abrupt = departure * limits.EXPLAINS > np.tile(np.vstack([finer[1:], finer[-1:]]), (2, 1))
+        left_line |= abrupt
+        onsets[:0] = sorted(
+            np.argwhere((abrupt & telling)[:, 0]), key=lambda k: -departure[k[0], 0]
+        )
+    for onset in onsets:
+        at = onset, np.arange(len(onset))
+        doubtful = (left_line & telling)[at]
+        for j in np.flatnonzero(doubtful)[:1].tolist():
 
-        def off_line(t: float, j: int = j) -> float:
-            return float(change(t)[j]) - float(value[j]) * t
+            def off_line(t: float, j: int = j) -> float:
+                return float(change(t)[j]) - float(value[j]) * t
 
-        if _leaves_by_a_jump(off_line, float(steps[onset[j], 0]), ladder.smallest_step):
-            return np.where(doubtful, size / 4, 0).astype(value.dtype)
+            if _leaves_by_a_jump(off_line, float(steps[onset[j], 0]), ladder.smallest_step):
+                return np.where(doubtful, departure[at] / 4, 0).astype(value.dtype)
     return np.zeros_like(value)
 
 
@@ -99,7 +107,7 @@ def _leaves_by_a_jump(departure: Callable[[float], float], step: float, smallest
     whole = abs(far[1])
     for _ in range(limits.BISECTIONS):
         t = round((near[0] + far[0]) / 2 / smallest) * smallest
-        if t in (near[0], far[0]):
+        if t in (near[0], far[0]) or abs(far[1] - near[1]) <= whole * limits.JUMP_SHARE:
             break
         middle = (t, departure(t))
         if abs(middle[1] - near[1]) >= abs(far[1] - middle[1]):
@@ -110,7 +118,7 @@ def _leaves_by_a_jump(departure: Callable[[float], float], step: float, smallest
 
 
 def slopes_add(
-    change: Callable[[Array, float], float],
+    change: Callable[[Array, list[float]], Array],
     vector: Array,
     others: Iterable[Array],
     step: float,
@@ -122,20 +130,22 @@ def slopes_add(
     At a tie it need not: the median of (1, 1, 1) has slope 0 in every entry, from both sides.
     """
 
-    def excess(other: Array, t: float) -> float:
-        return (change(other + vector, t) - change(other, t) - change(vector, t)) / t
+    def excess(other: Array, steps: list[float], alone: Array) -> Array:
+        return np.asarray(change(other + vector, steps) - change(other, steps) - alone)
 
+    both, factors = [step, -step], np.array(limits.TIE_STEPS)
+    alone = change(vector, both)
     for other in others:
-        for t in (step, -step):
-            first = excess(other, t)
-            if np.isnan(first) and edges_count:
-                return False
+        excesses = excess(other, both, alone) / both
+        if edges_count and np.isnan(excesses).any():
+            return False
+        for t, first in zip(both, excesses, strict=True):
             if not abs(first) > threshold:
                 continue
             # Curvature grows with the step and noise shrinks with it; a kink does neither.
             # A jump shrinks too, but exactly in proportion.
-            rest = np.array([excess(other, factor * t) for factor in limits.TIE_STEPS])
-            for scaled in (rest, rest * limits.TIE_STEPS):
+            rest = np.concatenate([excess(other, [s], change(vector, [s])) for s in t * factors])
+            for scaled in (rest / (t * factors), rest / t):
                 if (np.abs(scaled - first) < 2 * limits.STEADY * abs(first)).all():
                     return False
     return True

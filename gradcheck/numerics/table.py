@@ -24,18 +24,19 @@ def measure_columns(oracle: Differences, block: Block, among: Array, precision: 
     shape, units = (oracle.level.size, block.size), oracle.scales.of[block].units()
     table = Slope(np.zeros(shape), np.zeros(shape), np.ones(shape, bool))
     pending = among.copy()
-    efforts = (
-        oracle.efforts if Effort.FULL not in oracle.efforts else [*oracle.efforts[:-2], Effort.FULL]
-    )
-    for effort in efforts:
-        still = np.zeros(block.size, bool)
-        for k in np.flatnonzero(pending).tolist():
-            slope = oracle.slopes(oracle.scales.along_entry(block.start + k), effort)
-            oracle.columns[block.start + k], table.swing = slope, max(table.swing, slope.swing)
-            table.value[:, k], table.bound[:, k], table.smooth[:, k] = (
-                slope.value, slope.bound, slope.smooth
-            )  # fmt: skip
-            still[k] = not slope.value.any() and not slope.swing
+    for effort in (e for e in oracle.efforts if e != Effort.SPARSE or e == oracle.efforts[-1]):
+        still, columns = np.zeros(block.size, bool), np.flatnonzero(pending)
+        batch = max(limits.LARGEST_KEPT // max(oracle.scales.x.size, shape[0]), 1)
+        batch = batch if effort == Effort.GLANCE else 1
+        for k in (columns[start : start + batch] for start in range(0, len(columns), batch)):
+            if effort == Effort.GLANCE:
+                slope = oracle.glances(block.start + k)
+            else:
+                slope = oracle.slopes(oracle.scales.along_entry(block.start + int(k[0])), effort)
+            for part in ("value", "bound", "smooth"):
+                getattr(table, part)[:, k] = getattr(slope, part).reshape(-1, len(k))
+            table.swing = max(table.swing, slope.swing)
+            still[k] = ~table.value[:, k].any(axis=0) & (not slope.swing)
         size = np.abs(table.value) * units
         column = np.where(still, peak(size), size.max(axis=0, initial=0.0))
         row = size.max(axis=1, keepdims=True, initial=0.0)
@@ -43,6 +44,9 @@ def measure_columns(oracle: Differences, block: Block, among: Array, precision: 
         rough = ~(table.bound * units <= precision * scale).all(axis=0)
         # A column that one tiny step leaves still may be on a staircase.
         pending &= rough | (still & (effort == Effort.GLANCE))
+    for k in np.flatnonzero(among).tolist():
+        parts = (a[:, k].copy() for a in (table.value, table.bound, table.smooth))
+        oracle.columns[block.start + k] = Slope(next(parts), next(parts), next(parts))
     return table
 
 
@@ -58,9 +62,13 @@ def judge_tables(inquiry: Inquiry, outcomes: list[Outcome], free: Array, broken:
         upstreams = inquiry.claims.upstreams(inquiry.rng, powers_of_two(sizes.min() / sizes))
     for table in tables:
         clock.doing(f"comparing every entry of '{table.block.name}'")
-        if not upstreams or not table.agrees_in_sum(upstreams):
+        if upstreams and table.agrees_in_sum(upstreams):
+            continue
+        if inquiry.claims.problem.outputs.size > limits.TINY_INPUT:
+            table.compare_sums(upstreams[:1], only_if_all_wrong=True)  # a pass for each row is dear
+        if table.outcome.fault is None:
             table.compare_entries(broken)
-            table.check_linearity(upstreams)
+            table.compare_sums(upstreams)
 
 
 class _Table:
@@ -69,9 +77,8 @@ class _Table:
     def __init__(self, inquiry: Inquiry, outcome: Outcome, free: Array) -> None:
         self.inquiry, self.outcome, self.block, self.free = inquiry, outcome, outcome.block, free
         clock.doing(f"moving each entry of '{self.block.name}'")
-        self.true = measure_columns(
-            inquiry.oracle, self.block, free, inquiry.goal / limits.DECISIVE
-        )
+        precision = inquiry.goal / limits.DECISIVE
+        self.true = measure_columns(inquiry.oracle, self.block, free, precision)
         self.units = inquiry.claims.scales.of[self.block].units()
         self.kink, self.skipped = ~self.true.smooth, np.tile(~free, (len(self.true.value), 1))
         self.true.value[self.kink] = self.true.bound[self.kink] = 0
@@ -81,9 +88,7 @@ class _Table:
         outcome.largest_slope, outcome.swing = norm(sizes.ravel()), self.true.swing
 
     def row_sizes(self) -> Array:
-        sizes = np.abs(self.true.value) + self.true.bound / (
-            self.inquiry.allowance * limits.EXPLAINS
-        )
+        sizes = np.abs(self.true.value) + self.true.bound / self.inquiry.allowance / limits.EXPLAINS
         return np.asarray((sizes * self.units).max(axis=1))
 
     def agrees_in_sum(self, upstreams: tuple[Array, ...]) -> bool:
@@ -181,7 +186,7 @@ class _Table:
             self.true.value[at], self.true.bound[at] = hearing.numeric, hearing.bound
             self.tolerance[at] = hearing.tolerance
 
-    def check_linearity(self, upstreams: tuple[Array, ...]) -> None:
+    def compare_sums(self, upstreams: tuple[Array, ...], only_if_all_wrong: bool = False) -> None:
         """One-hot upstream gradients cannot show a backward pass that bends them."""
         inquiry, whole = self.inquiry, ~(self.kink | self.skipped).any(axis=0)
         allowed = self.tolerance + inquiry.slack.of(self.true.value)
@@ -190,10 +195,10 @@ class _Table:
             expected = weights @ self.claimed
             claimed = inquiry.claims.gradient(upstream)[self.block.span]
             usable = whole & np.isfinite(claimed)  # a large upstream gradient may overflow
-            comparison = compare(
-                np.where(usable, claimed, expected), expected, abs(weights) @ allowed
-            )
-            if not comparison.disagrees:
+            claimed = np.where(usable, claimed, expected)
+            comparison = compare(claimed, expected, abs(weights) @ allowed)
+            spared = ~comparison.wrong & ((claimed != 0) | self.true.value.any(axis=0) | ~usable)
+            if not comparison.disagrees or only_if_all_wrong and spared.any():
                 continue
             entry = self.block.start + comparison.entry
             direction = inquiry.claims.scales.along_entry(entry)

@@ -85,7 +85,7 @@ STEADY = 0.15  # a gap or a power that changes by less than this from step to st
 SINGULAR_POWER = 0.9  # a change that follows a lower power of the step has no slope
 JUMP_PLACES = 256  # a smaller jump is rounding
 TINY_JUMP = 2.0**-11  # of an output's swing: taken for rounding, unless the function has steps
-BISECTIONS = 9  # after which a kink's change has shrunk 500-fold, and a jump's has not
+BISECTIONS = 24  # an exponential on its way to overflow looks like a jump for a dozen
 JUMP_SHARE = 1 / 24  # of its change, that a jump keeps through them
 ROUGH = 2.0**-10  # noise above this share of an output is structure too fine to measure
 TIE_STEPS = (2.0, 5.0, 0.125)  # multiples of a step, at all of which a tie must show alike
@@ -124,6 +124,7 @@ HELD_GAIN = 16  # how much sharper a held reading must be, to replace the free o
 # Explanations
 
 SAMPLE = 6  # entries that are measured to test a hypothesis
+MOST_UNCOUNTED = 0.1  # of the wrong entries, for their count to be given as an estimate
 DECISIVE = 4  # bounds by which a hypothesis must differ from the truth to mean something
 SOLVER_ERROR = 2.5e-3  # the largest even error for which an `rtol` is suggested
 RTOL_MARGIN = 4  # of a suggested `rtol` over the largest error seen

@@ -10,7 +10,7 @@ import numpy as np
 from gradcheck.numerics.explain.evidence import Evidence
 from gradcheck.numerics.layout import Array, Block
 from gradcheck.numerics.outcome import Fault
-from gradcheck.numerics.thresholds import SAMPLE
+from gradcheck.numerics.thresholds import MOST_UNCOUNTED, SAMPLE
 
 _MAP_SIDE = 48
 
@@ -25,6 +25,11 @@ def survey(evidence: Evidence, block: Block, fault: Fault) -> None:
         fault.sample = list(dict.fromkeys([fault.entry, *others.tolist()]))
         fault.region = block.entries(wrong)
         fault.count, fault.where = int(fault.region.sum()), describe(fault.region)
+        if fault.undecided > MOST_UNCOUNTED * fault.count:
+            fault.count, fault.where = None, f"in {fault.count} places or more ({fault.where})"
+        elif fault.undecided:
+            doubt = f"the count is an estimate: {fault.undecided} more are too faint to tell"
+            fault.remark = "; ".join(filter(None, (fault.remark, doubt)))
         return
     fault.sample = [fault.entry]
     fault.region = region = np.zeros(block.shape, bool)
