@@ -9,16 +9,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradcheck import v1
     from gradcheck.autodiff.devices import use_logical_cpus
     from gradcheck.autodiff.tape import AbstractGradientTape
     from gradcheck.checks.backends import check_backends
     from gradcheck.checks.blame import blame
+    from gradcheck.checks.contexts import check_contexts
     from gradcheck.checks.determinism import check_determinism
     from gradcheck.checks.gradients import assert_gradients, check
-    from gradcheck.checks.jacobian import compute_gradient
+    from gradcheck.checks.jacobian import compute_gradient, max_error
     from gradcheck.checks.precision import check_precision
     from gradcheck.checks.replicas import check_replicas
     from gradcheck.checks.reversible import check_reversible
+    from gradcheck.checks.train_step import check_train_step
     from gradcheck.checks.values import check_values
     from gradcheck.errors import GradientError, InconclusiveError, UsageError
     from gradcheck.registry.declaration import KnownFault, Tolerance, register
@@ -34,9 +37,11 @@ _MODULES = {
     "autodiff.tape": ["AbstractGradientTape"],
     "checks.backends": ["check_backends"],
     "checks.blame": ["blame"],
+    "checks.contexts": ["check_contexts"],
     "checks.determinism": ["check_determinism"],
     "checks.gradients": ["assert_gradients", "check"],
-    "checks.jacobian": ["compute_gradient"],
+    "checks.jacobian": ["compute_gradient", "max_error"],
+    "checks.train_step": ["check_train_step"],
     "checks.precision": ["check_precision"],
     "checks.replicas": ["check_replicas"],
     "checks.reversible": ["check_reversible"],
@@ -66,21 +71,27 @@ __all__ = [
     "blame",
     "check",
     "check_backends",
+    "check_contexts",
     "check_determinism",
     "check_precision",
     "check_replicas",
     "check_reversible",
+    "check_train_step",
     "check_values",
     "compute_gradient",
     "indices",
     "mask",
+    "max_error",
     "register",
     "search",
     "use_logical_cpus",
+    "v1",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "v1":
+        return importlib.import_module("gradcheck.v1")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"gradcheck.{module}"), name)

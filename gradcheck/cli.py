@@ -65,18 +65,35 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("-n", metavar="WORKERS", type=workers, help="a number, or 'auto'")
         sub.add_argument("--seed", metavar="N", type=_count, help="seed for inputs and probes")
         sub.add_argument("--examples", metavar="N", type=_count, help="examples for each search")
+        sub.add_argument("--time-limit", metavar="SECONDS", type=float, help="for each check")
         sub.add_argument("-q", "--quiet", action="store_true", help="no line for each passing case")
     run.add_argument("--coverage", action="store_true", help="list your gradients that never ran")
     report.add_argument("reports", nargs="+", metavar="REPORT.json")
     report.add_argument("--out", required=True, metavar="DIR")
     diff.add_argument("old", metavar="OLD.json")
     diff.add_argument("new", metavar="NEW.json")
+    diff.add_argument("--fail-on-vanished", action="store_true", help="also if a case is gone")
+    for sub in (run, listing, audit):
+        sub.epilog = f"Arguments after -- go to pytest. {_STATUSES}"
     return parser
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    rest: list[str] = []
+    if "--" in arguments and arguments[0] in ("run", "list", "audit"):
+        at = arguments.index("--")
+        arguments, rest = arguments[:at], arguments[at + 1 :]
+    options = _parser().parse_args(arguments)
+    while rest and hasattr(options, "paths") and not rest[0].startswith("-"):
+        options.paths.append(rest.pop(0))
+    options.for_pytest = rest
+    return options
 
 
 def _dispatch(options: argparse.Namespace) -> int:
     if options.command == "diff":
-        lines, regressed = compare_reports(read_report(options.old), read_report(options.new))
+        old, new = read_report(options.old), read_report(options.new)
+        lines, regressed = compare_reports(old, new, options.fail_on_vanished)
         print("\n".join(lines))
         return int(regressed)
     if options.command == "report":
@@ -95,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _dispatch(_parser().parse_args(argv))
+        return _dispatch(_parse(list(sys.argv[1:] if argv is None else argv)))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

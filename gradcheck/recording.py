@@ -15,6 +15,7 @@ from gradcheck.errors import require_time_limit
 from gradcheck.result import Result, Verdict, amended
 
 listeners: list[Callable[[Result], None]] = []
+default_time_limit: list[float | None] = [None]  # a test run pushes its own
 _local = threading.local()
 _P = ParamSpec("_P")
 _CHECK_NAMES = {"check": "gradient"}
@@ -45,7 +46,7 @@ def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
         start, limit = time.perf_counter(), require_time_limit(kwargs.get("time_limit"))
         subject = args[0] if args else kwargs.get("fn")
         name = str(getattr(subject, "__name__", type(subject).__name__))
-        with unrecorded() as nested, clock.running(name, limit):
+        with unrecorded() as nested, clock.running(name, limit or default_time_limit[-1]):
             try:
                 result = check(*args, **kwargs)
             except clock.OutOfTime:

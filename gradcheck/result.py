@@ -105,6 +105,11 @@ class Result:
 
     __repr__ = __str__  # so that `assert check(...)` explains itself
 
+    def _repr_html_(self) -> str:
+        from gradcheck.report.html import render_result  # Jinja is slow to import
+
+        return render_result(self)
+
     def raise_for_verdict(self) -> Result:
         """Raises `GradientError` on "fail" and `InconclusiveError` on "inconclusive"."""
         __tracebackhide__ = True

@@ -18,20 +18,23 @@ import pytest
 from gradcheck.errors import UsageError
 from gradcheck.report import terminal
 from gradcheck.report.entries import status
+from gradcheck.settings import SHARING_A_GPU
 from gradcheck.text import printable
-
-_NOT_SOURCE = {"build", "dist", "node_modules", "site-packages", "venv", "__pycache__"}
 
 
 def run_pytest(options: argparse.Namespace) -> int:
-    arguments = _targets(options) + _flags(options)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    arguments = _targets(options) + _flags(options) + options.for_pytest
+    for name, value in {"TF_CPP_MIN_LOG_LEVEL": "3", **SHARING_A_GPU}.items():
+        os.environ.setdefault(name, value)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _silenced() as (out, chatter):
         progress = _Progress(out, options)
         code = pytest.main(arguments, plugins=[progress])
         chatter.seek(0)
         lines = [line for line in chatter.read().splitlines() if line.strip()]
+    if progress.reporter is None and code == pytest.ExitCode.OK:  # such as pytest's --help
+        print("\n".join(lines))
+        return 2
     if progress.errors:
         raise UsageError(progress.errors[0])
     if code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR) and not progress.done:
@@ -45,7 +48,8 @@ def run_pytest(options: argparse.Namespace) -> int:
     print("\n".join([*terminal.failure_lines(report), "", *terminal.closing_lines(report)]))
     if progress.reporter.written:
         print(f"report: {printable(str(progress.reporter.folder / 'report.html'))}")
-    return 0 if code in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) else 1
+    passed = code in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+    return 0 if passed and progress.reporter.finished else 1
 
 
 def _complaint(lines: list[str]) -> str:
@@ -63,15 +67,14 @@ def _targets(options: argparse.Namespace) -> list[str]:
         folder = _locate(f"gradcheck.{name}")
         isolated = ["-c", os.devnull, f"--rootdir={folder}", f"--confcutdir={folder}"]
         selection = [] if getattr(options, "slow", False) else ["-m", "not gradcheck_slow"]
-        return [*map(str, _files(folder)), *isolated, *selection, f"--gradcheck-command={name}"]
+        return [str(folder), *isolated, *selection, f"--gradcheck-command={name}"]
     paths, files = [], []
     for text in options.paths:
         name, separator, case = text.partition("::")
         paths.append(path := _locate(name))
-        found = _files(path)
-        if not found:
+        if not path.is_dir() and path.suffix != ".py":
             raise UsageError(f"{text}: holds no tests and no registered ops")
-        files += [f"{file}{separator}{case}" for file in found]
+        files.append(f"{path}{separator}{case}")
     command = "paths:" + "\n".join(map(str, paths))
     return [*dict.fromkeys(files), f"--gradcheck-command={command}"]
 
@@ -95,32 +98,12 @@ def _locate(text: str) -> Path:
     raise UsageError(f"{text}: no such file, folder or module")
 
 
-def _files(path: Path) -> list[Path]:
-    """Test modules, and other modules that register ops. Nothing else in a folder is imported."""
-    if not path.is_dir():
-        return [path] if path.suffix == ".py" else []
-    found = []
-    for folder, folders, names in os.walk(path):
-        folders[:] = sorted(
-            name
-            for name in folders
-            if name[0] != "." and name not in _NOT_SOURCE
-            if not Path(folder, name, "pyvenv.cfg").exists()
-        )
-        for file in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
-            text = file.read_bytes()
-            registers = b"gradcheck" in text and b"register" in text and file.name != "conftest.py"
-            if registers or file.name.startswith("test_") or file.stem.endswith("_test"):
-                found.append(file)
-    return found
-
-
 def _flags(options: argparse.Namespace) -> list[str]:
     flags = ["-p", "no:cacheprovider", "--color=no"] + (["-k", options.k] if options.k else [])
     flags += [f"--gradcheck-with={extra}" for extras in options.extras or () for extra in extras]
-    for name in ("report", "seed", "shard", "examples"):
+    for name in ("report", "seed", "shard", "examples", "time_limit"):
         if (value := getattr(options, name, None)) is not None:
-            flags.append(f"--gradcheck-{name}={value}")
+            flags.append(f"--gradcheck-{name.replace('_', '-')}={value}")
     if options.command == "list":
         return [*flags, "--collect-only"]
     if options.command == "audit" or options.coverage:

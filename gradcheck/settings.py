@@ -16,6 +16,21 @@ from gradcheck.errors import (
 )
 
 BACKENDS = ("eager", "function", "graph", "xla")
+CONTEXTS = (
+    "dynamic_shapes", "reuse", "second_backward", "sparse_upstream", "unused_output", "no_tape",
+    "vectorized", "saved_model",
+)  # fmt: skip
+QUICK_CONTEXTS = CONTEXTS[:6]  # the others are slow, and meet TensorFlow's own limits
+FAULT_CLASSES = {
+    "wrong": "a wrong finite number at a smooth point",
+    "missing": "None or zero, without a word",
+    "raises": "the backward pass raises",
+    "precision": "digits are lost",
+    "singular": "NaN from an inner step of a smooth function",
+    "documented": "the docs say so, or state a precondition that the input breaks",
+}
+# For the processes that we start: by default, each would claim the whole card.
+SHARING_A_GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 MODES = ("reverse", "forward")
 DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 _ORDER_NAMES = {1: "gradient", 2: "second_order", 3: "third_order"}
@@ -32,10 +47,10 @@ class Settings:
     backends: tuple[str, ...] = ("eager", "function")
     modes: tuple[str, ...] = ("reverse",)
     order: int = 1
-    examples: int = 24
+    examples: int | None = None  # of each search; by default 24, and the long axes
     seed: int = 0
     report: str | None = None
-    time_limit: float | None = None  # of each case
+    time_limit: float | None = None  # of each check
     # From the command line: added to every op, whatever it declares.
     more_dtypes: tuple[str, ...] = ()
     more_backends: tuple[str, ...] = ()

@@ -34,5 +34,11 @@ class TestCase(parameterized.TestCase):
     def assertReplicasAgree(self, fn: Any, args: Any, **options: Any) -> Result:
         return gradcheck.check_replicas(fn, args, **options).raise_for_verdict()
 
+    def assertContexts(self, fn: Any, args: Any, **options: Any) -> Result:
+        return gradcheck.check_contexts(fn, args, **options).raise_for_verdict()
+
+    def assertTrainStep(self, model: Any, x: Any, y: Any = None, **options: Any) -> Result:
+        return gradcheck.check_train_step(model, x, y, **options).raise_for_verdict()
+
     def assertValues(self, actual: Any, expected: Any, **options: Any) -> Result:
         return gradcheck.check_values(actual, expected, **options).raise_for_verdict()

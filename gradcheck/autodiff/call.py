@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,11 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff import nests
+from gradcheck.autodiff.devices import full_float32
 from gradcheck.autodiff.discovery import reachable_variables
-from gradcheck.autodiff.draws import Draws
+from gradcheck.autodiff.draws import Draws, sparing_global_stream
 from gradcheck.autodiff.failures import lacks_rule
 from gradcheck.autodiff.layers import added_losses, is_layer, require_tensorflow_backend
 from gradcheck.autodiff.nests import to_numpy
+from gradcheck.autodiff.private import keras_global_seed
+from gradcheck.autodiff.signatures import LIST_HINT, argument_names, as_arguments, as_list, name_of
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
 from gradcheck.autodiff.trace import functions_opened
@@ -26,7 +27,6 @@ from gradcheck.errors import UsageError, require_callable
 from gradcheck.numerics.layout import Array
 
 LOSS = "added_losses"
-_LIST_HINT = "A model that takes a list is called as check(model, ([a, b],))"
 
 
 @dataclass(eq=False)
@@ -56,46 +56,6 @@ class Program(Protocol):
     def __call__(self, sources: Sequence[Any]) -> list[Any]: ...
 
 
-def name_of(fn: Any) -> str:
-    if isinstance(fn, functools.partial):
-        return name_of(fn.func)
-    return str(getattr(fn, "__name__", None) or type(fn).__name__)
-
-
-def as_arguments(args: Any) -> tuple[Any, ...]:
-    if isinstance(args, list | tuple):
-        return tuple(args)
-    if nests.is_array(args) or nests.is_variable(args):
-        return (args,)
-    raise UsageError(
-        f"args is a {type(args).__name__}: pass one array, or a tuple of positional arguments "
-        "such as (x,). Keyword arguments go in kwargs"
-    )
-
-
-def argument_names(fn: Any, count: int, keywords: Sequence[str] = ()) -> list[str]:
-    """Names for `count` positional arguments. Raises if they cannot fit the signature."""
-    layer = is_layer(fn)
-    try:
-        signature = inspect.signature(fn.call if layer else fn)
-    except (TypeError, ValueError):
-        return [f"args[{k}]" for k in range(count)]
-    try:
-        signature.bind(*range(count), **({} if layer else dict.fromkeys(keywords)))
-    except TypeError as error:
-        # A decorator may take other arguments than the function it wraps.
-        wrapper = inspect.isfunction(fn) and hasattr(fn, "__wrapped__")
-        if not wrapper and not (layer and keywords and "missing" in str(error)):
-            hint = f". {_LIST_HINT}" if count > 1 and "too many" in str(error) else ""
-            raise UsageError(
-                f"args do not fit {name_of(fn)}({', '.join(signature.parameters)}): {error}{hint}"
-            ) from None
-    parameters = signature.parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
-    return (names + [f"{rest}[{k}]" for k in range(count)])[:count]
-
-
 class Call:
     """`fn(*args, **kwargs)`, with the state that it touches. Use it through `bind`."""
 
@@ -115,7 +75,7 @@ class Call:
         self.names = argument_names(fn, len(self.args), list(self.kwargs))
         flag = dict(zip(self.names, self.args, strict=True)).get("training")
         if is_layer(fn) and nests.is_array(flag):
-            raise UsageError(f"args puts an array in the place of `training`. {_LIST_HINT}")
+            raise UsageError(f"args puts an array in the place of `training`. {LIST_HINT}")
         self.state, self.evaluations, self.narrowed = State(), 0, False
         self.skipped: list[str] = []
         self.leaves: list[Leaf] = []
@@ -270,6 +230,21 @@ class Call:
         filled = {name: nests.map_leaves(fill, given, name) for name, given in self._given.items()}
         return [filled[name] for name in self.names], {name: filled[name] for name in self.kwargs}
 
+    @property
+    def fixed_arrays(self) -> dict[str, Any]:
+        """The tensors among the arguments that are not differentiated by, by their paths."""
+        return {path: t for path, (leaf, t) in self._tensors.items() if leaf not in self.leaves}
+
+    @contextmanager
+    def with_arrays(self, tensors: Mapping[str, Any]) -> Iterator[None]:
+        """Puts other tensors in the places of some `fixed_arrays`, for a while."""
+        before = self._tensors
+        self._tensors = before | {path: (before[path][0], t) for path, t in tensors.items()}
+        try:
+            yield
+        finally:
+            self._tensors = before
+
     def cast_arguments(
         self, cast: Callable[[Array], Array], among: Sequence[Leaf] | None = None
     ) -> tuple[list[Any], dict[str, Any]]:
@@ -368,10 +343,6 @@ def _bits(dtype: np.dtype[Any]) -> int:
     return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
 
 
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
 @contextmanager
 def bind(
     fn: Any,
@@ -379,12 +350,18 @@ def bind(
     kwargs: Mapping[str, Any] | None = None,
     wrt: Any = None,
     variables: Any = None,
+    own_stream: bool = False,
 ) -> Iterator[Call]:
-    """A call whose variables are put back on leaving, also after an exception."""
+    """A call whose variables are put back on leaving, also after an exception.
+
+    With `own_stream`, so are the global random streams of TensorFlow and Keras.
+    """
     __tracebackhide__ = True
     call = Call(fn, args, kwargs)
     try:
-        call.discover(wrt, variables)
-        yield call
+        call.state.add(keras_global_seed() if own_stream else ())
+        with full_float32(), sparing_global_stream() if own_stream else nullcontext():
+            call.discover(wrt, variables)
+            yield call
     finally:
         call.state.restore()

@@ -1,10 +1,24 @@
-"""Finds devices for replicas."""
+"""Finds devices for replicas, and keeps a GPU's float32 whole."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import tensorflow as tf
 
 from gradcheck.errors import require_count
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Turns off TensorFloat-32, which leaves a GPU's matmuls and convolutions about 10 bits."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 def use_logical_cpus(count: int = 2) -> bool:

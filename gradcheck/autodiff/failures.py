@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+import traceback
 
 import tensorflow as tf
+
+from gradcheck.autodiff.discovery import is_library
 
 # At a point that gradcheck chose: a guard, or a kernel, refuses the value.
 OUTSIDE_DOMAIN = (tf.errors.OpError, ValueError, ArithmeticError, AssertionError)
@@ -44,6 +47,11 @@ def refuses_16_bits(error: BaseException) -> bool:
 def refuses_gradient_shape(error: BaseException) -> bool:
     """A graph checks the shape of each gradient as it is built."""
     return "between op input and calculated input gradient" in str(error)
+
+
+def passed_user_code(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return not all(is_library(frame.f_globals.get("__name__")) for frame, _ in frames)
 
 
 def subject_of(text: str) -> str:

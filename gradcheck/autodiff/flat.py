@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +13,6 @@ from gradcheck.autodiff import failures
 from gradcheck.autodiff.backends import Engine
 from gradcheck.autodiff.backward import BackwardPass
 from gradcheck.autodiff.call import Program
-from gradcheck.autodiff.discovery import is_library
 from gradcheck.autodiff.failures import CANNOT_RUN, OUTSIDE_DOMAIN, UnsupportedError
 from gradcheck.autodiff.inside import Ops
 from gradcheck.autodiff.nests import to_numpy
@@ -216,7 +214,7 @@ class FlatProblem:
                 self.defects[position] = Defect(
                     failures.subject_of(text),
                     f"the backward pass raises {text}",
-                    raised_by_library=not _passed_user_code(error),
+                    raised_by_library=not failures.passed_user_code(error),
                 )
             return False
         return True
@@ -229,11 +227,6 @@ def _conformed(
     if defects is not None:
         defects |= {k: defect for k, (_, defect) in enumerate(mended) if defect}
     return layout.pack([array for array, _ in mended])
-
-
-def _passed_user_code(error: BaseException) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return not all(is_library(frame.f_globals.get("__name__")) for frame, _ in frames)
 
 
 def _conform(gradient: Array | None, block: Block) -> tuple[Array, Defect | None]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -150,7 +151,7 @@ class Mirror:
         variables = batch.call.state.variables.values()
         self.stand_ins = {id(c): v for v in variables for c in copies_of(v) if c is not v}
         self._own_state = State()
-        if not self.stand_ins and (layer := layer_of(self.fn)) is not None:
+        if not self.stand_ins and isinstance(layer := layer_of(self.fn), keras.Layer):
             self._mirror(layer)
         self._run = (
             tf.function(self._on_replicas, autograph=False) if compiled else self._on_replicas

@@ -11,77 +11,28 @@ READ_NO_VALUES = frozenset(
 # They hand a value on, and no gradient back.
 STOP_GRADIENTS = frozenset({"StopGradient", "PreventGradient"})
 # Linear on each side of a kink, or nearly so.
-KINKED = frozenset(
-    [
-        "Relu",
-        "Relu6",
-        "LeakyRelu",
-        "Selu",
-        "Abs",
-        "Maximum",
-        "Minimum",
-        "ClipByValue",
-        "Max",
-        "Min",
-        "TopKV2",
-        "NthElement",
-        "MaxPool",
-        "MaxPoolV2",
-        "MaxPool3D",
-        "MaxPoolWithArgmax",
-        "SegmentMax",
-        "SegmentMin",
-        "SegmentMaxV2",
-        "SegmentMinV2",
-        "UnsortedSegmentMax",
-        "UnsortedSegmentMin",
-        "TensorScatterMax",
-        "TensorScatterMin",
-        "Dilation2D",
-    ]
-)
+KINKED = frozenset([
+    "Relu", "Relu6", "LeakyRelu", "Selu", "Abs", "Maximum", "Minimum", "ClipByValue", "Max", "Min",
+    "TopKV2", "NthElement", "MaxPool", "MaxPoolV2", "MaxPool3D", "MaxPoolWithArgmax", "SegmentMax",
+    "SegmentMin", "SegmentMaxV2", "SegmentMinV2", "UnsortedSegmentMax", "UnsortedSegmentMin",
+    "TensorScatterMax", "TensorScatterMin", "Dilation2D",
+])  # fmt: skip
 STAIRCASES = frozenset({"Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "TruncateDiv"})
 # They only move or choose values, and so round nothing.
-EXACT = (
-    (KINKED - {"LeakyRelu", "Selu", "Dilation2D"})
-    | STOP_GRADIENTS
-    | frozenset(
-        [
-            "Identity",
-            "IdentityN",
-            "ReadVariableOp",
-            "Reshape",
-            "Transpose",
-            "ExpandDims",
-            "Squeeze",
-            "StridedSlice",
-            "Slice",
-            "Pack",
-            "Unpack",
-            "ConcatV2",
-            "Split",
-            "SplitV",
-            "GatherV2",
-            "GatherNd",
-            "Tile",
-            "BroadcastTo",
-            "Neg",
-            "Pad",
-            "PadV2",
-            "ReverseV2",
-            "Select",
-            "SelectV2",
-            "Fill",
-            "EnsureShape",
-            "ZerosLike",
-            "OnesLike",
-            "_EagerConst",
-        ]
-    )
-)
+EXACT = (KINKED - {"LeakyRelu", "Selu", "Dilation2D"}) | STOP_GRADIENTS | frozenset([
+    "Identity", "IdentityN", "ReadVariableOp", "Reshape", "Transpose", "ExpandDims", "Squeeze",
+    "StridedSlice", "Slice", "Pack", "Unpack", "ConcatV2", "Split", "SplitV", "GatherV2",
+    "GatherNd", "Tile", "BroadcastTo", "Neg", "Pad", "PadV2", "ReverseV2", "Select", "SelectV2",
+    "Fill", "EnsureShape", "ZerosLike", "OnesLike", "_EagerConst",
+])  # fmt: skip
 # They draw from a global stream, and no float input enters the result.
 GLOBAL_DRAWS = frozenset(
     {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "Multinomial"}
+)
+# The same, from a seed that they are given.
+SEEDED_DRAWS = frozenset(
+    f"Stateless{name}V2"
+    for name in ("RandomUniform", "RandomUniformInt", "RandomNormal", "TruncatedNormal")
 )
 _ROUNDING = ("Floor", "Ceil", "Round", "Rint", "Mod", "Truncate", "FakeQuant", "Quantize")
 _STEPPING = (

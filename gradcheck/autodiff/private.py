@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
@@ -129,6 +130,29 @@ def with_autograph(fn: Any) -> Callable[..., Any]:
     return converted
 
 
+@contextmanager
+def keeping_op_seeds() -> Iterator[None]:
+    """Puts back the stream from which eager ops get their seeds after `tf.random.set_seed`."""
+    stream = getattr(context.context(), "_rng", None)
+    before = stream and stream.getstate()
+    try:
+        yield
+    finally:
+        if stream:
+            stream.setstate(before)
+
+
+def keras_global_seed() -> list[Any]:
+    """The state of the generator behind `keras.random` calls with no seed, if it exists yet."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    """Those that a built Keras optimizer updates when it is handed gradients alone."""
+    return list(optimizer._trainable_variables)
+
+
 def unused_keys(table: Any) -> list[Any]:
     """The keys that mark a dense hash table's empty and deleted buckets."""
     return [
@@ -195,6 +219,21 @@ def listening_to_gradients(listener: Callable[[str], None]) -> Iterator[None]:
 def sublayers(layer: Any) -> list[Any]:
     """The layer itself and every layer inside it."""
     return list(layer._flatten_layers())
+
+
+@contextmanager
+def keras_2_in_float32(layer: Any) -> Iterator[None]:
+    """Makes a mixed-precision `tf_keras` layer compute in float32, for a while."""
+    narrow = [
+        (part, part.dtype_policy) for part in sublayers(layer) if part.compute_dtype in NARROW
+    ]
+    try:
+        for part, _ in narrow:
+            part._set_dtype_policy("float32")
+        yield
+    finally:
+        for part, policy in narrow:
+            part._set_dtype_policy(policy)
 
 
 def copy_layer(layer: Any, widen: bool = False) -> Any:

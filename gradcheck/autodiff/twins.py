@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,7 +16,7 @@ from gradcheck.autodiff.backends import Engine, sources_of
 from gradcheck.autodiff.call import Call
 from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.layers import layer_of
-from gradcheck.autodiff.private import NARROW, copy_layer, sublayers
+from gradcheck.autodiff.private import NARROW, copy_layer, keras_2_in_float32, sublayers
 from gradcheck.autodiff.trace import operations, recording
 from gradcheck.errors import first_line
 from gradcheck.numerics.layout import Array
@@ -62,6 +63,18 @@ def to_float32(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.name in NARROW else array
 
 
+def _in_float32(fn: Any) -> Any:
+    layer = layer_of(fn)
+    if layer is None or isinstance(layer, keras.Layer):
+        return fn if layer is None else with_layer(fn, copy_layer(layer, widen=True))
+
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        with keras_2_in_float32(layer):
+            return fn(*args, **kwargs)
+
+    return twin
+
+
 @contextmanager
 def widened(call: Call, reference: Any = None) -> Iterator[Call]:
     """The float32 twin of a call, on the same (already rounded) values."""
@@ -73,9 +86,7 @@ def widened(call: Call, reference: Any = None) -> Iterator[Call]:
     with ExitStack() as stack:
         try:
             call.state.restore()
-            layer = layer_of(call.fn)
-            fn = call.fn if layer is None else with_layer(call.fn, copy_layer(layer, widen=True))
-            twin = stack.enter_context(call.counterpart(fn, to_float32))
+            twin = stack.enter_context(call.counterpart(_in_float32(call.fn), to_float32))
             still_narrow = computes_in(twin)
         except CANNOT_RUN as error:
             why = first_line(error, 160)

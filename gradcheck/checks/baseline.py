@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -38,10 +38,11 @@ class Baseline:
     def _scaled(self) -> list[list[Array]]:
         """A common factor keeps ties and zeros, where a jump would pass for noise."""
         places = limits.INPUT_NUDGES_16 if limits.is_half(self.eps) else limits.INPUT_NUDGES
-        factors = [1 + k * self.eps for k in places]
-        return [
-            self._vary(lambda a, f=f: np.asarray(widen(a) * f).astype(a.dtype)) for f in factors
-        ]  # type: ignore[misc]
+
+        def scaled(k: int, array: Array) -> Array:
+            return np.asarray(widen(array) * (1 + k * self.eps)).astype(array.dtype)
+
+        return [self._vary(partial(scaled, k)) for k in places]
 
     @cached_property
     def _jittered(self) -> list[list[Array]]:
@@ -59,7 +60,11 @@ class Baseline:
         return not any(differ(a, b, self.eps) for a, b in zip(again, self.expected, strict=True))
 
     def pairs(
-        self, slots: Sequence[Slot], actual: Sequence[Array], inner_eps: Callable[[], float]
+        self,
+        slots: Sequence[Slot],
+        actual: Sequence[Array],
+        inner_eps: Callable[[], float],
+        find_zeros: bool = True,
     ) -> list[Pair]:
         """`inner_eps` is the precision inside the function, asked for only after a mismatch."""
         pairs = []
@@ -69,7 +74,7 @@ class Baseline:
                 continue
             pair.allowed = usual_rounding(expected, self.eps)
             # Noise is measured only where it could explain something, or hide a zero.
-            if compare(got, expected, pair.allowed).disagrees or slot.is_gradient:
+            if compare(got, expected, pair.allowed).disagrees or (slot.is_gradient and find_zeros):
                 pair.allowed = self._allowed(k)
             if compare(got, expected, pair.allowed).disagrees:
                 self.eps = max(self.eps, inner_eps())

@@ -56,7 +56,10 @@ def blame(
     if result.verdict != Verdict.FAIL and not not_finite_on_kink(result):
         return result
     try:
-        with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
+        with (
+            bind(fn, args, kwargs, wrt, variables, own_stream=True) as call,
+            np.errstate(all="ignore"),
+        ):
             call.draws = Draws()
             return _with_culprits(result, call, options)
     except clock.OutOfTime:

@@ -48,7 +48,7 @@ def judge_derivative(
     kinks: Sequence[Array] = (),
 ) -> Result:
     """Flags in `kinks`, which has an array for each input, the entries that it leaves out."""
-    result, outcomes = _judge(problem, reference, label, options)
+    result, outcomes = judge_problem(problem, reference, label, options)
     for outcome in outcomes if kinks else ():
         flags = kinks[problem.inputs.blocks.index(outcome.block)]
         for entry in outcome.left_out_entries if outcome.obstacle != "noise" else ():
@@ -71,14 +71,14 @@ def _with_tested_rtol(
     result: Result, rtol: float, problem: FlatProblem, reference: Program | None, options: Options
 ) -> Result:
     slack = replace(options.slack, rtol=rtol)
-    if not _judge(problem, reference, "", replace(options, slack=slack))[0]:
+    if not judge_problem(problem, reference, "", replace(options, slack=slack))[0]:
         return result
     note = f"if so small an error is deliberate, this check passes with rtol={short(rtol, 1)}"
     details = {**result.details, "suggested_rtol": rtol}
     return amended(result, notes=[*result.notes, note], details=details)
 
 
-def _judge(
+def judge_problem(
     problem: FlatProblem, reference: Program | None, label: str, options: Options
 ) -> tuple[Result, list[Outcome]]:
     exhaustive = options.exhaustive

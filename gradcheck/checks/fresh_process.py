@@ -15,6 +15,7 @@ from gradcheck.checks.verdicts import inconclusive
 from gradcheck.errors import UsageError
 from gradcheck.reproduce.emitter import Emitter, UnwritableError
 from gradcheck.result import Result, amended
+from gradcheck.settings import SHARING_A_GPU
 
 _PROGRAM = """\
 {definitions}
@@ -53,7 +54,7 @@ def run_with_op_determinism(call: Call, **options: Any) -> Result:
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         process = subprocess.run(
             [sys.executable, str(program)],
-            env={**os.environ, "PYTHONPATH": path, "TF_DETERMINISTIC_OPS": "1"},
+            env={**SHARING_A_GPU, **os.environ, "PYTHONPATH": path, "TF_DETERMINISTIC_OPS": "1"},
             capture_output=True,
             text=True,
             errors="replace",

@@ -66,7 +66,7 @@ def check(
         require_callable("reference", reference)
     modes = require_choices("modes", modes, MODES)
     options = Options(order, modes, backend, exhaustive, require_slack(rtol, atol), seed)
-    with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
+    with bind(fn, args, kwargs, wrt, variables, own_stream=True) as call, np.errstate(all="ignore"):
         call.require_leaves()
         result = judge_call(call, reference, options)
     settings = {"modes": modes, "backend": backend, "seed": seed, "rtol": rtol, "atol": atol}
@@ -95,14 +95,14 @@ def judge_call(call: Call, reference: Any, options: Options) -> Result:
 
 
 def _judge_orders(call: Call, reference: Any, options: Options) -> Result:
-    call.draws = Draws() if options.backend == "eager" else None
+    before, call.draws = call.draws, (call.draws or Draws()) if options.backend == "eager" else None
     try:
         if reference is None:
             return merge(_climb(call, None, options))
         with call.counterpart(reference) as other:
             return merge(_climb(call, other, options))
     finally:
-        call.draws = None
+        call.draws = before
         call.state.restore()
 
 

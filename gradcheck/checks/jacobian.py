@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,6 +56,18 @@ def compute_gradient(
         for matrix in (analytic, numeric)
     )
     return first, second
+
+
+def max_error(theoretical: Sequence[Array], numerical: Sequence[Array]) -> Any:
+    """The largest difference between two lists of Jacobians. A NaN in either gives NaN."""
+    __tracebackhide__ = True
+    shapes = [[np.shape(matrix) for matrix in side] for side in (theoretical, numerical)]
+    if shapes[0] != shapes[1]:
+        raise UsageError(
+            f"theoretical has shapes {shapes[0]} and numerical {shapes[1]}: match them"
+        )
+    gaps = [np.abs(np.subtract(a, b)) for a, b in zip(theoretical, numerical, strict=True)]
+    return functools.reduce(np.maximum, (gap.max() for gap in gaps if gap.size), 0)
 
 
 def _analytic(problem: FlatProblem) -> Array:

@@ -12,12 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff.backends import Derivative, Engine, random_like
-from gradcheck.autodiff.call import Call, Program, as_list, bind
+from gradcheck.autodiff.call import Call, Program, bind
 from gradcheck.autodiff.failures import CANNOT_RUN, UnsupportedError
 from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.autodiff.private import NARROW
 from gradcheck.autodiff.rounding import NarrowRun
 from gradcheck.autodiff.runs import Slot, gradient_slots, or_zeros
+from gradcheck.autodiff.signatures import as_list
 from gradcheck.autodiff.trace import operations, recording
 from gradcheck.autodiff.twins import NoTwinError, computes_in, narrow_dtype, numpy_dtype, widened
 from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding

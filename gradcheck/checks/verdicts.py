@@ -23,7 +23,7 @@ RANDOM_REMEDY = (
     "fn gives different values for the same arguments. Use a stateless op, a Keras layer or a "
     "tf.random.Generator of your own, or name hidden state in `variables`"
 )
-_SURROGATE_HINT = (
+SURROGATE_HINT = (
     "if a tf.stop_gradient or a surrogate gradient is deliberate, "
     "pass `reference=`, or narrow the check with `wrt=`"
 )
@@ -89,6 +89,7 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
         "notes": [_left_out_note(outcome) for outcome in outcomes if outcome.left_out],
         "details": {
             "resolution_of_right": max((o.resolution for o in right), default=0.0),
+            "work": problem.ops.entries,
             "largest_error": max((o.largest_error for o in right), default=0.0),
         },
     }
@@ -100,7 +101,7 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
                 f"more is wrong among these, which were not told apart: {listing(suspects)}"
             )
         if any(f.cause in ("missing", "unknown", "scale") for f in findings):
-            fields["notes"].append(_SURROGATE_HINT)
+            fields["notes"].append(SURROGATE_HINT)
         faults = [outcome.fault for outcome in outcomes if outcome.fault is not None]
         if not suspects and len(faults) == len(findings) and all(f.relative_error for f in faults):
             rtol = round_up(limits.RTOL_MARGIN * max(fault.relative_error for fault in faults))

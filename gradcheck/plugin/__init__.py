@@ -7,17 +7,18 @@ from dataclasses import replace
 
 import pytest
 
-from gradcheck.errors import UsageError, require_count
+from gradcheck.errors import UsageError, require_count, require_time_limit
 from gradcheck.plugin.collection import Collection
 from gradcheck.plugin.listener import Listener
 from gradcheck.plugin.renewal import Rescheduling, Retiring
 from gradcheck.plugin.reporter import Reporter
+from gradcheck.plugin.startup import Announcing, Watching
 from gradcheck.report.files import require_writable
 from gradcheck.settings import Settings, read_settings
 
 _MARKERS = (
     "gradcheck: a case generated from a registered op",
-    "gradcheck_known_fault(reason, versions=''): a GradientError here is recorded, and expected",
+    "gradcheck_known_fault(reason, versions='', fault_class=None): expects a GradientError",
     "gradcheck_slow: a large case, which `gradcheck run` includes only with --slow",
 )
 EXTRAS = ("second-order", "forward", "float16", "bfloat16", "graph", "xla")
@@ -28,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--gradcheck-report", metavar="DIR", help="write report.json, .html and .md to DIR")
     add("--gradcheck-seed", metavar="N", type=int, help="seed for registered ops")
     add("--gradcheck-examples", metavar="N", type=int, help="examples for each search; 0 for none")
+    add("--gradcheck-time-limit", metavar="SECONDS", type=float, help="for each check")
     add("--gradcheck-shard", metavar="I/N", help="run only the I-th of N parts of the tests")
     add(
         "--gradcheck-with",
@@ -57,11 +59,18 @@ def pytest_configure(config: pytest.Config) -> None:
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(Collection(settings, shard), "gradcheck-collection")
-    config.pluginmanager.register(Listener(config), "gradcheck-listener")
+    config.pluginmanager.register(Listener(config, settings), "gradcheck-listener")
     if config.getoption("gradcheck_command"):  # which restarts its workers without limit
-        config.pluginmanager.register(Rescheduling() if controller else Retiring())
+        for plugin in _keepers_of_workers(config):
+            config.pluginmanager.register(plugin)
     if controller:
         config.pluginmanager.register(Reporter(config, settings, shard), "gradcheck-reporter")
+
+
+def _keepers_of_workers(config: pytest.Config) -> list[object]:
+    if (given := getattr(config, "workerinput", None)) is None:
+        return [Rescheduling(config), Watching(config)]
+    return [Announcing(given["gradcheck_note"]), *[Retiring()] * given["gradcheck_may_retire"]]
 
 
 def _settings(config: pytest.Config) -> Settings:
@@ -70,11 +79,12 @@ def _settings(config: pytest.Config) -> Settings:
     given = {key: config.getoption(f"gradcheck_{key}") for key in ("report", "seed", "examples")}
     for key in ("seed", "examples"):
         require_count(key, given[key] or 0, 0)
+    given["time_limit"] = require_time_limit(config.getoption("gradcheck_time_limit"))
     extras = config.getoption("gradcheck_with")
     return replace(
         settings,
         **{key: value for key, value in given.items() if value is not None},
-        order=2 if "second-order" in extras else settings.order,
+        order=max(settings.order, 1 + ("second-order" in extras)),
         modes=("reverse", "forward") if "forward" in extras else settings.modes,
         more_dtypes=tuple(extra for extra in extras if extra.endswith("16")),
         more_backends=tuple(extra for extra in extras if extra in ("graph", "xla")),
@@ -84,7 +94,7 @@ def _settings(config: pytest.Config) -> Settings:
 def parse_shard(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
-    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise UsageError(f"shard {text!r} will not do: write I/N with I from 1 to N, such as 1/4")
     return int(match[1]), int(match[2])

@@ -1,4 +1,4 @@
-"""Turns registered ops into tests, and chooses which tests run."""
+"""Finds registered ops, and chooses which tests run."""
 
 from __future__ import annotations
 
@@ -10,54 +10,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from gradcheck.errors import UsageError, first_line
-from gradcheck.recording import unrecorded
 from gradcheck.settings import Settings
-from gradcheck.text import printable
 
 if TYPE_CHECKING:
-    from gradcheck.registry.cases import Case
     from gradcheck.registry.declaration import Op
-
-
-class OpItem(pytest.Item):
-    def __init__(self, *, case: Case, siblings: list[Case], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.case, self._siblings = case, siblings
-        self.add_marker("gradcheck")
-        if fault := case.known_fault:
-            self.add_marker(
-                pytest.mark.gradcheck_known_fault(fault.reason, versions=fault.versions)
-            )
-
-    def runtest(self) -> None:
-        from gradcheck.registry.cases import run_case
-
-        __tracebackhide__ = True
-        result = run_case(self.case)
-        if result.reason_code == "unsupported":
-            others = (c for c in self._siblings if c is not self.case and c.check != "no_gradient")
-            with unrecorded():
-                if any(map(_can_run, others)):
-                    pytest.skip(str(result.reason))
-        result.raise_for_verdict()
-
-    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        if hasattr(excinfo.value, "result") or isinstance(excinfo.value, UsageError):
-            return f"{excinfo.value}\n\nregistered at {self.case.op.place}"
-        excinfo.traceback = excinfo.traceback.cut(path=__file__).filter(excinfo)
-        return excinfo.getrepr(style="short", tbfilter=False)
-
-    def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, int(self.case.op.place.rpartition(":")[2]) - 1, self.name
-
-
-def _can_run(case: Case) -> bool:
-    from gradcheck.registry.cases import run_case
-
-    try:
-        return run_case(case).reason_code != "unsupported"
-    except Exception:  # that case reports its own error
-        return True
 
 
 class Collection:
@@ -65,21 +21,29 @@ class Collection:
         self._settings, self._shard = settings, shard
         self._ops: dict[str, Op] = {}
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(self, file_path: Path, parent: Any) -> Generator[None, Any, Any]:
+        """The commands also take the modules that register ops. Nothing else is imported."""
+        found = yield
+        other = file_path.suffix == ".py" and file_path.name != "conftest.py"
+        if other and parent.config.getoption("gradcheck_command"):
+            taken, text = any(isinstance(c, pytest.Module) for c in found), file_path.read_bytes()
+            if not taken and b"gradcheck" in text and b"register" in text:
+                found.append(pytest.Module.from_parent(parent, path=file_path))
+        return found
+
     @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: Any) -> list[OpItem] | None:
+    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: Any) -> list[Any] | None:
         if name != "__gradcheck_ops__":
             return None
-        from gradcheck.registry.cases import cases_of
+        from gradcheck.plugin.op_tests import tests_of
         from gradcheck.registry.declaration import duplicate_message
 
         items = []
         for op in obj.values():
             if (first := self._ops.setdefault(op.name, op)).place != op.place:
                 raise UsageError(f"{op.place}: {duplicate_message(op, first)}")
-            cases = cases_of(op, self._settings)
-            for case in cases:
-                title = printable(case.id).replace("::", ":")
-                items.append(OpItem.from_parent(collector, name=title, case=case, siblings=cases))
+            items += tests_of(op, self._settings, collector)
         return items
 
     def pytest_exception_interact(self, node: Any, call: Any, report: Any) -> None:

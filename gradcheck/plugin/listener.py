@@ -14,12 +14,14 @@ import pytest
 
 from gradcheck import recording
 from gradcheck.errors import GradientError
-from gradcheck.report.entries import Entry, entry_of
+from gradcheck.report.entries import Entry, entry_of, entry_of_skip
 from gradcheck.result import Result
+from gradcheck.settings import FAULT_CLASSES, Settings
 
 
 class Listener:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._time_limit = settings.time_limit
         self._measure_coverage = config.getoption("gradcheck_coverage")
         self._entries: list[Entry] = []
         self._ran: set[str] = set()
@@ -39,6 +41,8 @@ class Listener:
         with contextlib.ExitStack() as stack:
             recording.listeners.append(hear)
             stack.callback(recording.listeners.remove, hear)
+            recording.default_time_limit.append(self._time_limit)
+            stack.callback(recording.default_time_limit.pop)
             if self._measure_coverage:
                 from gradcheck.autodiff.private import listening_to_gradients
 
@@ -52,6 +56,9 @@ class Listener:
         marker = item.get_closest_marker("gradcheck_known_fault") if call.when == "call" else None
         if marker is not None:
             _apply_known_fault(marker, call, report, entries)
+        if report.skipped and not self._count and (case := getattr(item, "gradcheck_case", None)):
+            why = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
+            entries.append(entry_of_skip(item.nodeid, case, why))
         for entry in entries:
             entry["test_outcome"] = "xfailed" if hasattr(report, "wasxfail") else report.outcome
         if entries:
@@ -83,6 +90,10 @@ def _apply_known_fault(marker: pytest.Mark, call: Any, report: Any, entries: lis
     if not isinstance(reason, str) or not reason.strip():
         report.outcome, report.longrepr = "failed", "gradcheck_known_fault needs a reason"
         return
+    if (fault_class := marker.kwargs.get("fault_class")) not in (None, *FAULT_CLASSES):
+        problem = f"fault_class={fault_class!r} is unknown: use one of {', '.join(FAULT_CLASSES)}"
+        report.outcome, report.longrepr = "failed", problem
+        return
     if versions := marker.kwargs.get("versions"):
         reason += f" (seen in {versions})"
     reproduced = call.excinfo is not None and call.excinfo.errisinstance(GradientError)
@@ -91,5 +102,6 @@ def _apply_known_fault(marker: pytest.Mark, call: Any, report: Any, entries: lis
     for entry in entries:
         if reproduced and entry["verdict"] == "fail":
             entry["known_fault"] = reason
+            entry |= {"fault_class": fault_class} if fault_class else {}
         elif report.passed:
             entry["unseen_fault"] = reason

@@ -2,6 +2,9 @@
 
 XLA keeps every function that it ever compiled, at some 25 maps each. At Linux's limit the process
 aborts, and whichever case was running would take the blame.
+
+Only the "load" and "worksteal" modes of pytest-xdist can hand a test to another worker. In the
+others no worker retires, and none that crashed is replaced, as it would get the same test again.
 """
 
 from __future__ import annotations
@@ -28,11 +31,18 @@ class Retiring:
     def __init__(self) -> None:
         self._gave_notice = False
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> None:
+        if maps_are_running_out():
+            self._gave_notice = True
+            runner: Any = item.config.pluginmanager.get_plugin("runner")
+            runner.pytest_runtest_teardown(item, None)  # the fixtures of module and session too
+
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         report = yield
-        if call.when == "teardown" and maps_are_running_out():
-            report.gradcheck_retiring = self._gave_notice = True
+        if self._gave_notice:
+            report.gradcheck_retiring = True
         return report
 
     @pytest.hookimpl(tryfirst=True)
@@ -44,8 +54,15 @@ class Retiring:
 class Rescheduling:
     """In the controller: hands that next test to another worker."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: pytest.Config) -> None:
         self._retiring: set[Any] = set()
+        self._possible = config.getoption("dist", "no") in ("load", "worksteal")
+        if not self._possible:
+            config.option.maxworkerrestart = "0"
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["gradcheck_may_retire"] = self._possible
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if getattr(report, "gradcheck_retiring", False):

@@ -13,7 +13,7 @@ import pytest
 
 import gradcheck
 from gradcheck.audit.excluded import EXCLUDED
-from gradcheck.report.entries import FORMAT, Entry, Report, entry_of_error
+from gradcheck.report.entries import FORMAT, Entry, Report, entry_of_error, with_completeness
 from gradcheck.report.files import write_report
 from gradcheck.report.terminal import closing_lines
 from gradcheck.settings import Settings
@@ -53,12 +53,28 @@ class Reporter:
         self._registered: dict[str, str] = {}
         self._ran: set[str] = set()
         self._used, self._complete, self._lost, self._next_save = False, False, False, 0.0
-        self.written = False
+        self._waiting: set[str] = set()  # the tests that were collected, and have not ended yet
+        self._collected = self.written = False
+
+    @property
+    def finished(self) -> bool:
+        return self._complete
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.pytest_xdist_node_collection_finished([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        if ids and not self._collected and not self._config.getoption("collectonly"):
+            self._waiting, self._collected = set(ids), True
+            self._save()  # so that an earlier run's report cannot pass for this one's
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         carried = json.loads(getattr(report, "gradcheck", "{}"))
         self._used |= bool(carried)
         self._lost |= _crashed(report)
+        if report.when == "call" or report.failed or report.skipped:
+            self._waiting.discard(report.nodeid)
         self._environment |= carried.get("environment", {})
         self._registered |= carried.get("registered", {})
         self._ran.update(carried.get("ran", ()))
@@ -75,10 +91,8 @@ class Reporter:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         stopped = session.shouldfail or session.shouldstop or exitstatus not in (0, 1, 5)
-        self._complete = not (stopped or self._lost)
-        ran_nothing = not self._entries and (
-            not self._complete or exitstatus == 5 and not self._shard
-        )
+        self._complete = not (stopped or self._lost or self._waiting)
+        ran_nothing = not (self._collected or self._lost or self._shard and self._complete)
         if not ran_nothing and not self._config.getoption("collectonly"):
             self._save()
 
@@ -108,7 +122,7 @@ class Reporter:
         }
         if self._config.getoption("gradcheck_coverage"):
             report["coverage"] = self._coverage()
-        return report
+        return with_completeness(report, self._complete)
 
     def _coverage(self) -> dict[str, Any]:
         audit = self._config.getoption("gradcheck_command") == "audit"

@@ -10,27 +10,29 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from gradcheck import clock
 from gradcheck.autodiff.call import bind
 from gradcheck.autodiff.failures import CANNOT_RUN, lacks_kernel, refuses_16_bits
 from gradcheck.autodiff.private import NARROW
 from gradcheck.checks.backends import check_backends
+from gradcheck.checks.contexts import judge_contexts
+from gradcheck.checks.derivative import Options
 from gradcheck.checks.determinism import check_determinism
 from gradcheck.checks.gradients import check
 from gradcheck.checks.no_gradient import check_no_gradient
 from gradcheck.checks.precision import check_precision
 from gradcheck.checks.verdicts import cannot_run
-from gradcheck.errors import UsageError
-from gradcheck.recording import recorded
+from gradcheck.errors import UsageError, require_slack
+from gradcheck.recording import out_of_time, recorded, unrecorded
 from gradcheck.registry import drawing
 from gradcheck.registry.declaration import KnownFault, Op
-from gradcheck.registry.search import Arguments, complexity, explore, from_strategy, run_search
+from gradcheck.registry.exploring import Arguments, explore
+from gradcheck.registry.search import check_example, complexity, from_strategy, run_search
 from gradcheck.registry.subject import subject
 from gradcheck.result import Result, Verdict, amended
-from gradcheck.settings import Settings
+from gradcheck.settings import Settings, order_name
 
 _ATTEMPTS = 3  # generic points tried, in case one lands on a kink or in noise
-# These try a few probes on each example first, and go entry by entry only if any doubt is left.
-_COSTLY_SEARCHES, _FEW_ENTRIES = ("search_forward", "search_second_order"), 5
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,11 @@ class Case:
     def known_fault(self) -> KnownFault | None:
         if self.example is not None:
             return self.op.known_faults[self.example]
-        checks = [self.check]
-        if self.check.endswith("second_order"):  # it stops at a wrong first derivative
-            checks += _first_orders(self.modes, search=self.check.startswith("search"))
+        checks, search = [self.check], self.check.startswith("search")
+        if self.order > 1:  # it stops at a wrong lower derivative
+            lower = _first_orders(self.modes) + _higher_orders(self.order - 1)
+            checks += map(_searching, lower) if search else lower
+        checks += ["gradient"] * (self.check == "contexts")
         pairs = itertools.product(checks, self.op.known_faults)
         return next((f for name, f in pairs if f.covers(name, self.dtype, self.backend)), None)
 
@@ -61,10 +65,23 @@ class Case:
     def modes(self) -> tuple[str, ...]:
         return self.op.modes or self.settings.modes
 
+    @property
+    def order(self) -> int:
+        names = _higher_orders(max(self.op.order, self.settings.order))
+        name = self.check.removeprefix("search_")
+        return names.index(name) + 2 if name in names else 1
 
-def _first_orders(modes: tuple[str, ...], search: bool = False) -> list[str]:
-    names = ["gradient" if mode == "reverse" else mode for mode in modes]
-    return [_searching(name) for name in names] if search else names
+    @property
+    def examples(self) -> int | None:
+        return self.settings.examples if self.op.examples is None else self.op.examples
+
+
+def _higher_orders(highest: int) -> list[str]:
+    return [order_name(order) for order in range(2, highest + 1)]
+
+
+def _first_orders(modes: tuple[str, ...]) -> list[str]:
+    return ["gradient" if mode == "reverse" else mode for mode in modes]
 
 
 def _searching(check: str) -> str:
@@ -75,16 +92,17 @@ def cases_of(op: Op, settings: Settings) -> list[Case]:
     dtypes = list(dict.fromkeys([*(op.dtypes or settings.dtypes), *settings.more_dtypes]))
     backends = list(dict.fromkeys([*(op.backends or settings.backends), *settings.more_backends]))
     derivatives = _first_orders(op.modes or settings.modes)
-    derivatives += ["second_order"] * (max(op.order, settings.order) == 2)
+    derivatives += _higher_orders(max(op.order, settings.order))
     wide = sorted((d for d in dtypes if d not in NARROW), key=lambda name: np.dtype(name).itemsize)
     matrix = [
         *itertools.product(derivatives, wide, backends),
         *itertools.product(["precision"], [d for d in dtypes if d in NARROW], backends),
         *itertools.product(["no_gradient"] * bool(op.no_gradient), dtypes, backends),
         ("determinism", (wide or dtypes)[0], backends[0]),
+        *[("contexts", (wide or dtypes)[-1], "eager")] * bool(op.contexts and "eager" in backends),
     ]
     varies = isinstance(op.inputs, st.SearchStrategy) or any(drawing.specs_in(op.inputs))
-    if varies and (settings.examples if op.examples is None else op.examples):
+    if varies and (settings.examples if op.examples is None else op.examples) != 0:
         searches = [_searching(name) for name in derivatives]
         widest = {name.startswith("complex"): name for name in wide}.values()
         compiled = [backend for backend in backends[1:] if backend == "xla"]
@@ -123,15 +141,16 @@ def _run(case: Case, overrides: dict[str, Any]) -> Result:
     op, seed = case.op, case.settings.seed
     try:
         if case.check.startswith("search"):
-            count = case.settings.examples if op.examples is None else op.examples
             return run_search(
-                lambda a: _check(case, a, overrides), op.inputs, case.dtype, count, seed
+                lambda a: _check(case, a, overrides), op.inputs, case.dtype, case.examples, seed
             )
         results = []
         for args in _examples(case):
             results.append(_check(case, args, overrides))
             if results[-1].reason_code not in ("kink", "noise", "non_finite"):
                 break
+    except clock.OutOfTime:
+        return out_of_time()
     except CANNOT_RUN as error:
         refuses_type = case.dtype in NARROW and refuses_16_bits(error)
         if not lacks_kernel(error) and not refuses_type:
@@ -160,36 +179,39 @@ def _examples(case: Case) -> Iterator[Arguments]:
 
 def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     __tracebackhide__ = True
-    op, seed = case.op, case.settings.seed
-    fn = subject(op.fn, op.inputs, case.dtype, args, seed)
-    options: dict[str, Any] = {"backend": case.backend, "seed": seed}
+    op, seed, kwargs = case.op, case.settings.seed, drawing.cast(case.op.kwargs, case.dtype)
+    fn = subject(op.fn, op.inputs, case.dtype, args, kwargs, seed)
+    options: dict[str, Any] = {"backend": case.backend, "seed": seed, "kwargs": kwargs}
     if case.check == "no_gradient":
-        return check_no_gradient(fn, args, None, op.no_gradient, **options)
+        return check_no_gradient(fn, args, kwargs, op.no_gradient, case.backend, seed)
     if op.no_gradient:
-        with bind(fn, args) as call:
+        with bind(fn, args, kwargs) as call:
             excluded = call.select("no_gradient", op.no_gradient, integers=True)
             options["wrt"] = [leaf.name for leaf in call.leaves if leaf not in excluded]
         if not options["wrt"] or not call.outputs:
-            return check_no_gradient(fn, args, None, op.no_gradient, case.backend, seed)
+            return check_no_gradient(fn, args, kwargs, op.no_gradient, case.backend, seed)
     if case.check == "determinism":
         return check_determinism(fn, args, **options)
     options |= overrides
     if case.check == "precision":
         return _check_narrow(case, fn, args, options)
     if op.reference is not None:
-        options["reference"] = subject(op.reference, op.inputs, case.dtype, args, seed)
-    if case.check.endswith("second_order"):
-        options |= {"order": 2, "modes": case.modes}
+        options["reference"] = subject(op.reference, op.inputs, case.dtype, args, kwargs, seed)
+    if case.check == "contexts":
+        slack = require_slack(options.get("rtol"), options.get("atol"))
+        given = kwargs, options.get("wrt"), None, options.get("reference")
+        return judge_contexts(fn, args, op.contexts, Options(slack=slack, seed=seed), *given)
+    if case.order > 1:
+        options |= {"order": case.order, "modes": case.modes}
     elif case.check.endswith("forward"):
         options["modes"] = "forward"
-    if case.check in _COSTLY_SEARCHES and complexity(args)[0] > _FEW_ENTRIES:
-        probed = check(fn, args, exhaustive=False, **options)
-        if probed and not probed.left_out and probed.resolution < _sharp(case.dtype):
-            return probed
-    result = check(fn, args, **options)
-    unsteady = ("random",) if case.check.startswith("search") else ("random", "non_finite")
+    searching = case.check.startswith("search")
+    result = check_example(fn, args, options) if searching else check(fn, args, **options)
+    unsteady = ("random",) if searching else ("random", "non_finite")
     if case.backend != "eager" and result.reason_code in unsteady:  # the backend may be to blame
-        compared = check_backends(fn, args, backends=["eager", case.backend], seed=seed)
+        compared = check_backends(
+            fn, args, backends=["eager", case.backend], kwargs=kwargs, seed=seed
+        )
         return compared if compared.verdict == Verdict.FAIL else result
     return result
 
@@ -206,7 +228,7 @@ def _check_narrow(case: Case, fn: Any, args: Arguments, options: dict[str, Any])
     judged = check(fn, args, **options)  # not finite in float32 either, which may be a fault itself
     if judged.verdict != Verdict.FAIL:
         return result
-    derivatives = _first_orders(case.modes) + ["second_order"] * (order == 2)
+    derivatives = _first_orders(case.modes) + _higher_orders(order)
     twins = (replace(case, check=name, dtype="float32") for name in derivatives)
     known = next((twin.known_fault for twin in twins if twin.known_fault), None)
     if known and not case.known_fault:
@@ -215,6 +237,17 @@ def _check_narrow(case: Case, fn: Any, args: Arguments, options: dict[str, Any])
     return judged
 
 
-def _sharp(dtype: str) -> float:
-    """The resolution that probes reach where nothing is in their way."""
-    return 4e-3 if np.finfo(dtype).bits == 32 else 2e-6
+def may_be_skipped(case: Case, siblings: list[Case]) -> bool:
+    """A case that cannot run is skipped if another can, unless the op lists its backend."""
+
+    def runs(other: Case) -> bool:
+        try:
+            return run_case(other).reason_code != "unsupported"
+        except CANNOT_RUN:  # that case reports its own error
+            return True
+
+    listed = case.backend != "eager" and case.backend in (case.op.backends or ())
+    with unrecorded():
+        if listed and runs(replace(case, backend="eager")):
+            return False
+        return any(runs(c) for c in siblings if c is not case and c.check != "no_gradient")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import FrameType
 from typing import Any, TypeVar, overload
 
-from gradcheck.autodiff.call import argument_names, as_list, name_of
+from gradcheck.autodiff.signatures import argument_names, as_list, name_of
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -17,15 +18,16 @@ from gradcheck.errors import (
     require_count,
     require_tolerance,
 )
-from gradcheck.registry.drawing import as_inputs
+from gradcheck.registry.drawing import as_inputs, specs_in
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import is_factory
-from gradcheck.settings import BACKENDS, DTYPES, MODES
+from gradcheck.settings import BACKENDS, CONTEXTS, DTYPES, FAULT_CLASSES, MODES, QUICK_CONTEXTS
 
 CHECKS = (
     "gradient", "forward", "second_order", "precision", "no_gradient", "determinism", "search",
-    "search_forward", "search_second_order",
+    "search_forward", "search_second_order", "contexts", "third_order", "search_third_order",
 )  # fmt: skip
+_HIGHER = re.compile(r"(search_)?order_\d+")
 Names = str | Sequence[str] | None
 _Fn = TypeVar("_Fn")
 
@@ -44,7 +46,7 @@ class KnownFault:
     """A fault that is recorded as "fail", with its reason, without failing the run.
 
     `check`, `dtype` and `backend` narrow it to some cases. `args` adds a case at the input
-    that shows it. `versions` says where it was seen.
+    that shows it. `versions` says where it was seen, and `fault_class` what kind it is.
     """
 
     reason: str
@@ -54,12 +56,17 @@ class KnownFault:
     backend: Names = None
     versions: str = ""
     args: Sequence[Any] | None = None
+    fault_class: str | None = None
 
     def __post_init__(self) -> None:
         _require_reason("a known fault", self.reason)
         for name, choices in (("check", CHECKS), ("dtype", DTYPES), ("backend", BACKENDS)):
-            if getattr(self, name) is not None:
-                require_choices(name, getattr(self, name), choices)
+            if (given := getattr(self, name)) is not None:
+                higher = [
+                    n for n in as_list(given) if name == "check" and _HIGHER.fullmatch(str(n))
+                ]
+                require_choices(name, given, (*choices, *higher))
+        require_choice("fault_class", self.fault_class, (None, *FAULT_CLASSES))
 
     def covers(self, check: str, dtype: str, backend: str) -> bool:
         scopes = (self.check, check), (self.dtype, dtype), (self.backend, backend)
@@ -104,6 +111,8 @@ class Op:
     tolerances: tuple[Tolerance, ...]
     known_faults: tuple[KnownFault, ...]
     examples: int | None
+    kwargs: Mapping[str, Any]
+    contexts: tuple[str, ...]
 
 
 @overload
@@ -124,6 +133,8 @@ def register(  # type: ignore[misc]
     tolerance: Any = None,
     known_faults: Any = (),
     examples: int | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    contexts: Names = QUICK_CONTEXTS,
 ) -> Any:
     """Declares an op in the calling module, as a call or a decorator. Returns `fn` unchanged.
 
@@ -139,7 +150,7 @@ def register(  # type: ignore[misc]
         declared: dict[str, Op] = frame.f_globals.setdefault("__gradcheck_ops__", {})
         try:
             require_callable("fn", fn)
-            require_choice("order", order, (1, 2))
+            require_count("order", order, 1)
             if reference is not None:
                 require_callable("reference", reference)
             if examples is not None:
@@ -158,6 +169,8 @@ def register(  # type: ignore[misc]
                 _exceptions("tolerance", tolerance, Tolerance),
                 _exceptions("known_faults", known_faults, KnownFault),
                 examples,
+                _keywords(kwargs),
+                require_choices("contexts", contexts, CONTEXTS) if contexts else (),
             )
             _require_fit(op)
             for reason in no_gradient.values() if isinstance(no_gradient, Mapping) else ():
@@ -195,6 +208,14 @@ def _name(fn: Any, name: Any, line: int) -> str:
     return name
 
 
+def _keywords(kwargs: Any) -> dict[str, Any]:
+    if not isinstance(kwargs := {} if kwargs is None else kwargs, Mapping):
+        raise UsageError(f"kwargs is a {type(kwargs).__name__}: pass a dict of arguments")
+    if any(specs_in(list(kwargs.values()))):
+        raise UsageError("kwargs holds a spec: give it values, and put what is drawn in inputs")
+    return dict(kwargs)
+
+
 def _dtypes(dtypes: Any) -> tuple[str, ...]:
     return require_choices("dtypes", [dtype_name("dtypes", d) for d in as_list(dtypes)], DTYPES)
 
@@ -218,9 +239,9 @@ def _exceptions(option: str, given: Any, kind: type[Any]) -> tuple[Any, ...]:
 def _require_fit(op: Op) -> None:
     if not isinstance(op.inputs, tuple) or is_factory(op.fn):
         return
-    names = argument_names(op.fn, len(op.inputs))
+    names = argument_names(op.fn, len(op.inputs), list(op.kwargs))
     if op.reference is not None:
-        argument_names(op.reference, len(op.inputs))
+        argument_names(op.reference, len(op.inputs), list(op.kwargs))
     for item in op.no_gradient:
-        if item not in (*names, *range(len(names))):
+        if item not in (*names, *op.kwargs, *range(len(names))):
             raise UsageError(f"no_gradient names {item!r}: use a position or one of {names}")

@@ -14,13 +14,16 @@ from gradcheck.autodiff import nests
 from gradcheck.autodiff.twins import numpy_dtype
 from gradcheck.errors import UsageError
 from gradcheck.numerics.layout import Array
-from gradcheck.registry.specs import ArraySpec, IndexSpec, Spec
+from gradcheck.registry.specs import OF_MATRICES, OF_VECTORS, ArraySpec, Axis, IndexSpec, Spec
 
 # Takes one of the options. The first is the simplest, which is where Hypothesis shrinks to.
 Pick = Callable[[Sequence[Any]], Any]
 
 _SMALL = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1.5, -1.5, 4.0)
 _GENERIC_SIZES = (3, 4, 2, 5)
+# Just past the blocks that kernels work in. The first also shows what smaller blocks drop.
+LONG_SIZES = (257, 33, 65, 129, 1025)
+_LARGEST_DRAWN = 1 << 17  # entries of one array with a long axis
 _MOST_PICKED = 16  # entries of one array that are drawn, and shrunk, one by one
 
 
@@ -32,9 +35,11 @@ class Theme:
     value: float = 0.0
     only: int | None = None
     sizes: tuple[int, ...] = ()  # what named sizes may be; by default small and distinct
+    long: tuple[str, int] | None = None  # one name that has this size instead
 
 
 GENERIC = Theme("generic")
+MOST_TELLING = 5  # of the themes, which come before any long axis
 
 
 def themes(inputs: Sequence[Any]) -> list[Theme]:
@@ -52,6 +57,21 @@ def themes(inputs: Sequence[Any]) -> list[Theme]:
     found += [Theme("scaled", 1e-6), Theme("scaled", 30), Theme("positive")]
     found += [Theme("constant", value) for value in (0.5, -2, -0.5, 3)]
     return [*found, Theme("scaled", 1e3), Theme("scaled", 1e-3), Theme("scaled", 1e6)]
+
+
+def long_themes(inputs: Sequence[Any]) -> list[Theme]:
+    """Each named size in turn at each long size, the most telling first."""
+    specs = list(specs_in(inputs))
+
+    def fits(name: str, size: int) -> bool:
+        def length(axis: Axis) -> int:
+            return size if name in axis else axis[0] if isinstance(axis[0], int) else 3
+
+        long = (spec for spec in specs if name in spec.names)
+        return all(math.prod(map(length, spec.axes)) <= _LARGEST_DRAWN for spec in long)
+
+    names = dict.fromkeys(name for spec in specs for name in spec.names)
+    return [Theme("generic", long=(n, size)) for size in LONG_SIZES for n in names if fits(n, size)]
 
 
 def specs_in(inputs: Sequence[Any]) -> Iterator[Spec]:
@@ -146,6 +166,7 @@ class _Drawer:
         }
         if theme.sizes[:1] == (0,) and names and all(self.sizes.values()):
             self.sizes[next(iter(names))] = 0
+        self.sizes |= dict([theme.long] if theme.long else [])
         for spec in specs:  # distinct indices need enough to choose from
             if isinstance(spec, IndexSpec) and not spec.repeats and isinstance(spec.below, str):
                 count = math.prod(self._size(axis[0]) for axis in spec.axes)
@@ -163,7 +184,8 @@ class _Drawer:
             return {key: self.draw(value) for key, value in item.items()}
         if not isinstance(item, Spec):
             return type(item)(map(self.draw, item))
-        shape = tuple(self._size(self.pick(axis)) for axis in item.axes)
+        long = self.theme.long and self.theme.long[0]
+        shape = tuple(self._size(long if long in axis else self.pick(axis)) for axis in item.axes)
         if isinstance(item, ArraySpec):
             return self._array(item, shape)
         if isinstance(item, IndexSpec):
@@ -193,7 +215,9 @@ class _Drawer:
             real = theme.kind in ("constant", "identity")
             imaginary = np.zeros(shape) if real else self._values(spec, shape, theme, part=1)
             values = values + 1j * imaginary * (values != 0 if "zero" in theme.kind else 1)
-        if spec.structure:
+        if spec.structure in OF_VECTORS:
+            values = self._with_rows_of(spec, values)
+        if spec.structure in OF_MATRICES:
             adjoint = np.conj(np.swapaxes(values, -1, -2))
             if spec.structure == "positive_definite":
                 size = np.abs(values).max(initial=0.0) or 1.0
@@ -201,6 +225,15 @@ class _Drawer:
                 adjoint = np.conj(np.swapaxes(values, -1, -2))
             values = (values + adjoint) / 2
         return np.asarray(values).astype(numpy_dtype(dtype))
+
+    def _with_rows_of(self, spec: ArraySpec, values: Array) -> Array:
+        if spec.structure == "sorted":
+            return np.sort(values.real)
+        # A row of zeros has no direction.
+        generic = _generic(spec, values.size, self.rng).reshape(values.shape)
+        values = np.where(values.any(axis=-1, keepdims=True), values, generic)
+        values, power = (values, 2) if spec.structure == "unit" else (np.abs(values), 1)
+        return np.asarray(values / np.sum(abs(values) ** power, -1, keepdims=True) ** (1 / power))
 
     def _values(
         self, spec: ArraySpec, shape: tuple[int, ...], theme: Theme, part: int = 0

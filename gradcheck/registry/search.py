@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
-import random
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
 from gradcheck.autodiff import nests
-from gradcheck.autodiff.call import as_arguments
 from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
+from gradcheck.autodiff.signatures import as_arguments
 from gradcheck.checks.gradients import check
 from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK, not_finite_on_kink, severity
 from gradcheck.errors import UsageError, require_callable, require_count
 from gradcheck.numerics.layout import widen
-from gradcheck.recording import recorded
+from gradcheck.recording import out_of_time, recorded
 from gradcheck.registry import drawing
+from gradcheck.registry.drawing import Theme
+from gradcheck.registry.exploring import Arguments, explore
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import subject
 from gradcheck.result import Result, Verdict, amended
 
-Arguments = tuple[Any, ...]
+_USUAL_COUNT = 24
+_FEW_ENTRIES = {False: 64, True: 5}  # at first order in reverse mode, and otherwise
+_MOST_WORK = 1 << 21  # entries computed in one run, past which the longest axes are not tried
 _SHRINK_BUDGET = 30  # checks spent on making a failure smaller
 _LEAST_CONCLUSIVE = 0.1
 
@@ -35,7 +36,7 @@ _LEAST_CONCLUSIVE = 0.1
 def search(
     fn: Any, inputs: Any, *, dtype: Any = "float64", examples: int = 50, **check_options: Any
 ) -> Result:
-    """Runs `check` on up to `examples` inputs, most of them special: zeros, ties, empty axes.
+    """Runs `check` on up to `examples` inputs, most of them special: zeros, ties, long axes.
 
     Kinks, poles and points outside the domain are not failures. On a failure, the result's
     `args` is the shrunk example. The same `seed` gives the same search.
@@ -47,55 +48,87 @@ def search(
     require_count("seed", seed, 0)
     dtype, inputs = dtype_name("dtype", dtype), drawing.as_inputs(inputs)
 
+    kwargs = check_options.get("kwargs")
+
     def check_one(args: Arguments) -> Result:
-        return check(subject(fn, inputs, dtype, args, seed), args, **check_options)
+        return check_example(subject(fn, inputs, dtype, args, kwargs, seed), args, check_options)
 
     return run_search(check_one, inputs, dtype, examples, seed)
 
 
+def check_example(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
+    """A few probes come first, and entries are moved one by one only if they leave a doubt."""
+    __tracebackhide__ = True
+    costly = options.get("order", 1) > 1 or "forward" in options.get("modes", ())
+    if options.get("exhaustive") is None and complexity(args)[0] > _FEW_ENTRIES[costly]:
+        probed = check(fn, args, **{**options, "exhaustive": False})
+        sharp = (
+            4e-3 if probed.dtype in ("float32", "complex64") else 2e-6
+        )  # with nothing in the way
+        if probed and not probed.left_out and probed.resolution < sharp or probed.findings:
+            return probed
+    return check(fn, args, **options)
+
+
 def run_search(
-    check_one: Callable[[Arguments], Result], inputs: Any, dtype: str, examples: int, seed: int
+    check_one: Callable[[Arguments], Result], inputs: Any, dtype: str, count: int | None, seed: int
 ) -> Result:
+    """With no `count`, there are examples for the usual special points and for the long axes."""
     __tracebackhide__ = True
     log = _Log(check_one)
     if isinstance(inputs, st.SearchStrategy):
-        explore(from_strategy(inputs, dtype), log.fails, examples, seed)
+        explore(from_strategy(inputs, dtype), log.fails, count or _USUAL_COUNT, seed)
         return log.conclusion()
-    # Chance alone would miss a special point now and then, so each kind gets one visit first.
-    themes = drawing.themes(inputs)
-    for number, theme in enumerate(themes[:examples]):
+
+    def fails(theme: Theme, number: int = 0) -> bool:
         args = drawing.build(inputs, dtype, theme, drawing.seeded([seed, number]))
-        if args is not None and log.fails(args):
-            simpler = [theme, drawing.Theme("small")] if theme == drawing.GENERIC else [theme]
-            explore(drawing.strategy(inputs, dtype, simpler[::-1]), log.fails, _SHRINK_BUDGET, seed)
-            return log.conclusion()
-    if examples > len(themes) and any(drawing.specs_in(inputs)):
-        mixed = [drawing.Theme("small")] * 4 + themes
-        explore(drawing.strategy(inputs, dtype, mixed), log.fails, examples - len(themes), seed)
+        return args is not None and log.fails(args)
+
+    # Chance alone would miss a special point now and then, so each kind gets one visit first.
+    special, long = drawing.themes(inputs), drawing.long_themes(inputs)
+    count, names = count or _USUAL_COUNT + len(long), len({t.long and t.long[0] for t in long})
+    first = drawing.MOST_TELLING
+    visits = [*enumerate(special), *enumerate(long, len(special))]
+    visits[first:first] = [visits.pop(len(special)) for _ in range(names)]
+    for number, theme in visits[:count]:
+        if theme.long and theme.long[1] > drawing.LONG_SIZES[0] and log.work > _MOST_WORK:
+            continue  # its cost may grow with the cube of the size
+        if not fails(theme, number):
+            continue
+        if theme.long:
+            _shorten(theme.long, fails)
+        else:
+            simpler = [Theme("small"), theme] if theme == drawing.GENERIC else [theme]
+            explore(drawing.strategy(inputs, dtype, simpler), log.fails, _SHRINK_BUDGET, seed)
+        return log.conclusion()
+    if count > len(visits) and any(drawing.specs_in(inputs)):
+        mixed = [Theme("small")] * 4 + special
+        explore(drawing.strategy(inputs, dtype, mixed), log.fails, count - len(visits), seed)
     return log.conclusion()
+
+
+def _shorten(long: tuple[str, int], fails: Callable[[Theme], bool]) -> None:
+    """Looks for a failure with the other axes at 1, the shortest long axis, and plain values."""
+    name, failing = long
+    others = (1,) if fails(Theme("generic", sizes=(1,), long=long)) else ()
+
+    def fails_at(size: int, kind: str = "generic") -> bool:
+        return fails(Theme(kind, 1.0, None, others, (name, size)))
+
+    passing = 0
+    for size in sorted(size for size in drawing.LONG_SIZES if size < failing):
+        if fails_at(size):
+            failing = size
+            break
+        passing = size
+    while failing - passing > 1:
+        middle = (passing + failing) // 2
+        passing, failing = (passing, middle) if fails_at(middle) else (middle, failing)
+    fails_at(failing, "constant")
 
 
 def from_strategy(inputs: st.SearchStrategy[Any], dtype: str) -> st.SearchStrategy[Any]:
     return inputs.map(lambda args: drawing.cast(as_arguments(args), dtype))
-
-
-def explore(
-    examples: st.SearchStrategy[Any], wanted: Callable[[Arguments], bool], count: int, seed: int
-) -> None:
-    """Shows `wanted` up to `count` examples, and smaller ones once it has said yes."""
-    settings = hypothesis.settings(
-        hypothesis.settings.get_profile("default"),
-        max_examples=count,
-        database=None,
-        deadline=None,
-        derandomize=False,
-        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-    errors = hypothesis.errors
-    with contextlib.suppress(errors.NoSuchExample, errors.Unsatisfiable):
-        hypothesis.find(examples, wanted, settings=settings, random=random.Random(seed))
 
 
 def _arrays(args: Arguments) -> list[Any]:
@@ -122,13 +155,15 @@ class _Log:
         self._failures: list[Result] = []
         self._refused: list[Result] = []
         self._budget = _SHRINK_BUDGET
+        self._late: Result | None = None
+        self.work = 0  # the most that any example took
 
     def fails(self, args: Arguments) -> bool:
         others = [repr(leaf) for _, leaf in nests.leaves(args, "") if not nests.is_array(leaf)]
         key = pickle.dumps([others, [(a.shape, a.tobytes()) for a in _arrays(args)]])
         if key not in self._seen:
             self._budget -= bool(self._failures)
-            self._seen[key] = self._budget >= 0 and self._check(args)
+            self._seen[key] = self._budget >= 0 and self._late is None and self._check(args)
         return self._seen[key]
 
     def _check(self, args: Arguments) -> bool:
@@ -137,6 +172,9 @@ class _Log:
         except OUTSIDE_DOMAIN as error:  # the example is outside the domain, unless all of them are
             self._errors.append(error)
             return False
+        self.work = max(self.work, result.details.get("work", 0))
+        if result.reason_code == "time":
+            self._late = self._results.pop()
         if result.details.get("raised_by_library") and not all(a.size for a in _arrays(args)):
             # Loud, and not the user's doing: empty input is outside what TensorFlow supports here.
             self._refused.append(self._results.pop())
@@ -148,6 +186,9 @@ class _Log:
     def conclusion(self) -> Result:
         __tracebackhide__ = True
         results = self._results
+        if self._late is not None and not self._failures:
+            late = out_of_time(f"{len(results)} examples were checked, and no more")
+            return amended(self._late, check="search", reason=late.reason)
         if not results and self._refused:
             return amended(self._refused[0], check="search")
         if not results:

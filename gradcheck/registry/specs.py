@@ -11,6 +11,7 @@ from typing import Any
 from gradcheck.errors import UsageError, require_choice
 from gradcheck.settings import DTYPES
 
+OF_MATRICES, OF_VECTORS = ("symmetric", "positive_definite"), ("unit", "simplex", "sorted")
 Shape = str | int | Sequence[int | str]
 Axis = tuple[int | str, ...]  # the sizes that it may take: numbers, or names shared by all inputs
 
@@ -58,7 +59,8 @@ def array(
 
     "b|1" is an axis that may also broadcast. `low` and `high` bound the values, inclusively.
     `dtype` pins the type, whatever the case's is. A `structure` of "symmetric" or
-    "positive_definite" holds for the last two axes, and the probes keep to it.
+    "positive_definite" holds for the last two axes; "unit", "simplex" and "sorted" hold along the
+    last. The probes keep to it.
     """
     axes = _axes(shape)
     for name, bound in (("low", low), ("high", high)):
@@ -67,11 +69,15 @@ def array(
     bounds = -math.inf if low is None else float(low), math.inf if high is None else float(high)
     if not bounds[0] < bounds[1]:
         raise UsageError(f"low={low!r} is not below high={high!r}: leave room between them")
-    require_choice("structure", structure, (None, "symmetric", "positive_definite"))
-    if structure and (len(axes) < 2 or axes[-1] != axes[-2] or len(axes[-1]) > 1):
+    require_choice("structure", structure, (None, *OF_MATRICES, *OF_VECTORS))
+    if structure in OF_MATRICES and (len(axes) < 2 or axes[-1] != axes[-2] or len(axes[-1]) > 1):
         raise UsageError(f"shape={shape!r} is not square: a {structure} input needs, say, 'n n'")
-    if structure == "positive_definite" and (low, high) != (None, None):
-        raise UsageError("a positive_definite input takes no low or high: leave them out")
+    if structure in OF_VECTORS and not axes:
+        raise UsageError(f"shape={shape!r} has no axis: a {structure} input needs one")
+    if structure in ("positive_definite", "unit", "simplex") and (low, high) != (None, None):
+        raise UsageError(f"a {structure} input takes no low or high: leave them out")
+    if structure in ("simplex", "sorted") and complex:
+        raise UsageError(f"a {structure} input is real: leave out complex=True")
     return ArraySpec(axes, *bounds, dtype and dtype_name("dtype", dtype), complex, structure)
 
 

@@ -7,19 +7,20 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
-from gradcheck.autodiff.call import bind, name_of
+from gradcheck.autodiff.call import bind
+from gradcheck.autodiff.layers import is_layer, layer_classes
+from gradcheck.autodiff.signatures import name_of
 from gradcheck.registry.specs import ArraySpec
-from gradcheck.registry.symmetry import symmetrised
+from gradcheck.registry.structures import confined
 
 
 def is_factory(fn: Any) -> bool:
     """Whether `fn` takes `dtype`, and needs nothing else."""
-    if isinstance(fn, keras.Layer):
+    if is_layer(fn):
         return False
-    if isinstance(fn, type) and issubclass(fn, keras.Layer):
+    if isinstance(fn, type) and issubclass(fn, layer_classes()):
         return True
     try:
         parameters = inspect.signature(fn).parameters
@@ -33,27 +34,32 @@ def is_factory(fn: Any) -> bool:
     return needed <= {"dtype"} and "dtype" in parameters
 
 
-def subject(fn: Any, inputs: Any, dtype: str, args: Sequence[Any], seed: int) -> Any:
+def subject(fn: Any, inputs: Any, dtype: str, args: Sequence[Any], kwargs: Any, seed: int) -> Any:
     if is_factory(fn):
-        fn = _made(fn, dtype, args, seed)
-    listed = enumerate(inputs) if isinstance(inputs, tuple) else ()
-    positions = [k for k, spec in listed if isinstance(spec, ArraySpec) and spec.structure]
-    if not positions:
+        fn = _made(fn, dtype, args, kwargs, seed)
+    if not (plan := _structures(inputs)):
         return fn
-    wrapper: Any = symmetrised(fn, positions)
+    wrapper: Any = confined(fn, plan)
     wrapper.__name__ = name_of(fn)
-    wrapper.__signature__ = inspect.signature(fn.call if isinstance(fn, keras.Layer) else fn)
+    wrapper.__signature__ = inspect.signature(fn.call if is_layer(fn) else fn)
     return wrapper
 
 
-def _made(factory: Any, dtype: str, args: Sequence[Any], seed: int) -> Any:
+def _structures(inputs: Any) -> Any:
+    if not isinstance(inputs, list | tuple | dict):
+        return inputs.structure if isinstance(inputs, ArraySpec) else None
+    items = inputs.items() if isinstance(inputs, dict) else enumerate(inputs)
+    return {key: plan for key, item in items if (plan := _structures(item))}
+
+
+def _made(factory: Any, dtype: str, args: Sequence[Any], kwargs: Any, seed: int) -> Any:
     """A built layer with repeatable weights. The streams that seed them are put back."""
     streams = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
         layer = factory(dtype=dtype)
-        with bind(layer, args):
+        with bind(layer, args, kwargs):
             return layer
     finally:
         random.setstate(streams[0])

@@ -6,7 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
-from gradcheck.report.entries import STATUSES, Entry, Report, finite, headroom, status
+from gradcheck.report.entries import (
+    STATUSES,
+    Entry,
+    Report,
+    finite,
+    headline,
+    headroom,
+    is_complete,
+    status,
+)
+from gradcheck.settings import FAULT_CLASSES
 from gradcheck.text import listing, round_up, short
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -74,13 +84,27 @@ def recommendations(report: Report) -> list[dict[str, Any]]:
     return rows
 
 
+def incompleteness(report: Report) -> str:
+    """Why the report is not complete; empty if it is."""
+    if is_complete(report):
+        return ""
+    if report.get("complete", True) or report.get("lacks_only_shards"):
+        return f"of its shards, it holds only {listing(report.get('shards', []))}"
+    return "a run was interrupted, a module could not be imported, or a process died"
+
+
+def known_by_class(report: Report) -> dict[str, dict[str, list[Entry]]]:
+    """The known faults of each class, by their reason. Those with no class come last."""
+    classes = grouped(by_status(report)["known fault"], lambda e: str(e.get("fault_class") or ""))
+    order = [*FAULT_CLASSES, *sorted(classes.keys() - FAULT_CLASSES.keys(), reverse=True)]
+    return {name: grouped(classes[name], headline) for name in order if name in classes}
+
+
 def notices(report: Report) -> list[str]:
     """What deserves a look though nothing failed."""
     results, found = report["results"], []
-    if not report.get("complete", True):
-        found.append(
-            "the report is incomplete: a run was interrupted, or a process or shard is lost"
-        )
+    if why := incompleteness(report):
+        found.append(f"the report is incomplete: {why}")
     seen = {(e["op"], e["known_fault"]) for e in results if e.get("known_fault")}
     unseen = {(e["op"], e["unseen_fault"]) for e in results if e.get("unseen_fault")}
     for op, reason in sorted(unseen - seen):

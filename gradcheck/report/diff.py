@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from gradcheck.report.analysis import figure, last_place
+from gradcheck.report.analysis import figure, incompleteness, last_place
 from gradcheck.report.entries import Entry, Report, headline, status
 from gradcheck.report.merge import distinct
 from gradcheck.text import printable
 
 _REGRESSIONS = ("new failures", "errors that grew")
-_RANK = {"pass": 0, "expected": 0, "skipped": 1, "known fault": 2, "inconclusive": 3, "fail": 4}
+# For each status, those that are a regression after it. docs/reports.md has the table.
+_WORSE = {
+    "pass": {"skipped", "known fault", "inconclusive", "fail"},
+    "expected": {"skipped", "inconclusive", "fail"},
+    "skipped": {"known fault", "inconclusive", "fail"},
+    "known fault": {"inconclusive", "fail"},
+    "inconclusive": {"fail"},
+    "fail": set(),
+}
 
 
 def _grew(old: Entry, new: Entry) -> bool:
@@ -21,17 +29,19 @@ def _grew(old: Entry, new: Entry) -> bool:
 def _kind_of_change(old: Entry | None, new: Entry) -> str | None:
     if old is None:
         return "new failures" if status(new) in ("fail", "inconclusive") else "new cases"
-    if old["verdict"] == new["verdict"] == "pass":
-        return "errors that grew" if _grew(old, new) else None
-    if new["verdict"] == "pass":
-        return "fixed"
-    if old["verdict"] == new["verdict"]:
-        return None
-    return "new failures" if _RANK[status(new)] > _RANK[status(old)] else "other changes"
+    before, after = status(old), status(new)
+    if before == after:
+        return "errors that grew" if after == "pass" and _grew(old, new) else None
+    if after in _WORSE[before]:
+        return "new failures"
+    return "fixed" if after == "pass" else "other changes"
 
 
-def compare_reports(old: Report, new: Report) -> tuple[list[str], bool]:
-    """Lines that describe the changes, and whether any of them is a regression."""
+def compare_reports(old: Report, new: Report, keep_all: bool = False) -> tuple[list[str], bool]:
+    """Lines that describe the changes, and whether the gate fails.
+
+    With `keep_all`, a case that vanished fails it too.
+    """
     before, after = distinct(old["results"]), distinct(new["results"])
     kinds = (*_REGRESSIONS, "fixed", "other changes", "vanished cases", "new cases")
     changes: dict[str, list[str]] = {kind: [] for kind in kinds}
@@ -51,11 +61,12 @@ def compare_reports(old: Report, new: Report) -> tuple[list[str], bool]:
         if new["environment"].get(key, value) != value
     ]
     for name, report in (("old", old), ("new", new)):
-        if not report.get("complete", True):
-            lines.append(f"the {name} report is incomplete")
+        if why := incompleteness(report):
+            lines.append(f"the {name} report is incomplete: {why}")
     for kind, found in changes.items():
         if found:
             lines += [f"{kind} ({len(found)}):", *(f"  {line}" for line in found)]
     if not any(changes.values()):
         lines.append(f"no changes in {len(after)} results")
-    return [printable(line) for line in lines], any(changes[kind] for kind in _REGRESSIONS)
+    failing = [changes[kind] for kind in (*_REGRESSIONS, *["vanished cases"] * keep_all)]
+    return [printable(line) for line in lines], any(failing) or bool(incompleteness(new))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from numbers import Integral, Real
 from typing import Any
 
@@ -60,6 +61,30 @@ def entry_of_error(id: str, reason: str, message: str, made_checks: bool) -> Ent
         "message": message[-4000:],
         "test_outcome": "failed",
     }
+
+
+def entry_of_skip(id: str, case: dict[str, str], reason: str) -> Entry:
+    """For the case of a registered op that a mark or a fixture kept from running."""
+    nothing = {"verdict": "inconclusive", "error": None, "tolerance": None}
+    return {"id": id, **case, **nothing, "reason": reason, "reason_code": "unsupported"}
+
+
+def lacks_shards(report: Report) -> bool:
+    shards = set(report.get("shards", ()))
+    counts = Counter(shard.partition("/")[2] for shard in shards)
+    return any(count != str(given) for count, given in counts.items())
+
+
+def is_complete(report: Report) -> bool:
+    return bool(report.get("complete", True)) and not lacks_shards(report)
+
+
+def with_completeness(report: Report, finished: bool) -> Report:
+    """A shard that ran to its end says so, for the sake of the merge that completes it."""
+    report = {key: value for key, value in report.items() if key != "lacks_only_shards"}
+    if finished and lacks_shards(report):
+        return report | {"complete": False, "lacks_only_shards": True}
+    return report | {"complete": finished}
 
 
 def status(entry: Entry) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import stat
 import tempfile
@@ -11,7 +12,7 @@ from typing import Any
 
 from gradcheck.errors import UsageError
 from gradcheck.report.analysis import recommendations
-from gradcheck.report.entries import FORMAT, Report, finite
+from gradcheck.report.entries import FORMAT, Report
 from gradcheck.report.markdown import render_markdown
 
 LARGEST_FILE = 256 << 20
@@ -23,7 +24,8 @@ _REQUIRED: dict[str, tuple[type, ...]] = {
 }
 _OPTIONAL: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("resolution", "scale", "rtol", "atol", "seconds", "evaluations"), _NUMBER),
-    **dict.fromkeys(("reason", "message", "known_fault", "unseen_fault"), _TEXT),
+    **dict.fromkeys(("left_out", "seed", "headroom"), _NUMBER),
+    **dict.fromkeys(("reason", "message", "known_fault", "unseen_fault", "fault_class"), _TEXT),
     **dict.fromkeys(("findings", "notes"), (list, type(None))),
     "details": (dict, type(None)),
 }
@@ -88,7 +90,7 @@ def _parse(content: bytes) -> Any:
         raise UsageError("the file is empty")
     try:
         return json.loads(
-            content, parse_constant=lambda _: None, parse_float=lambda t: finite(float(t))
+            content, parse_constant=lambda _: None, parse_float=_real, parse_int=_integer
         )
     except UnicodeDecodeError:
         raise UsageError("not JSON text in UTF-8 or UTF-16, or truncated") from None
@@ -97,10 +99,21 @@ def _parse(content: bytes) -> Any:
         raise UsageError(
             f"truncated or not JSON: {error.msg.removesuffix(' at')} at {place}"
         ) from None
-    except (RecursionError, ValueError):
+    except RecursionError:
+        raise UsageError("not a gradcheck report: nested too deeply") from None
+
+
+def _real(text: str) -> float:
+    if math.isinf(number := float(text)):
         raise UsageError(
-            "not a gradcheck report: nested too deeply, or a number is too long"
-        ) from None
+            f"not a gradcheck report: the number {text[:12]}... is too long or too large"
+        )
+    return number
+
+
+def _integer(text: str) -> int:
+    _real(text)
+    return int(text)
 
 
 def _validate(report: Any) -> None:
@@ -116,7 +129,8 @@ def _validate(report: Any) -> None:
         )
     _require_fields("the report", report, {"environment": (dict,), "results": (list,)}, True)
     lists = {"shards": (list,), "other_environments": (list,), "coverage": (dict,)}
-    _require_fields("the report", report, lists, False)
+    flags = dict.fromkeys(("complete", "lacks_only_shards"), (bool,))
+    _require_fields("the report", report, {**lists, **flags}, False)
     coverage = report.get("coverage", {})
     parts = {"checked": (list,), "unchecked": (list,), "excluded": (dict,)}
     _require_fields("coverage", coverage, parts, False)
@@ -141,6 +155,6 @@ def _require_fields(what: str, item: Any, fields: dict[str, Any], needed: bool) 
         raise UsageError(f"not a gradcheck report: {what} is no object")
     for name, types in fields.items():
         value = item.get(name)
-        huge = isinstance(value, int) and abs(value) > 1e300
-        if (not isinstance(value, types) or huge) if name in item else needed:
+        negative = isinstance(value, int | float) and value < 0  # all are sizes or counts
+        if (not isinstance(value, types) or negative) if name in item else needed:
             raise UsageError(f"not a gradcheck report: {what} has no valid '{name}'")

@@ -11,7 +11,18 @@ from typing import Any
 import jinja2
 
 from gradcheck.report import analysis
-from gradcheck.report.entries import STATUSES, Entry, Report, finite, headline, headroom, status
+from gradcheck.report.entries import (
+    STATUSES,
+    Entry,
+    Report,
+    entry_of,
+    finite,
+    headline,
+    headroom,
+    status,
+)
+from gradcheck.result import Result
+from gradcheck.settings import FAULT_CLASSES
 from gradcheck.text import printable
 
 SYMBOLS = dict(zip(STATUSES, "✗△?◇–✓", strict=True))
@@ -45,7 +56,7 @@ class Axis:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gradcheck.report", ""),
         autoescape=True,
@@ -53,18 +64,20 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": analysis.figure, "status": status, "headline": headline}
-    environment.filters |= {"text": _text, "steps": _steps, "picture": _picture}
-    return environment.get_template("page.html")
+    environment.filters |= {"text": _text, "steps": _steps, "picture": _picture, "depth": _depth}
+    return environment.get_template(name)
 
 
 def render_html(report: Report) -> str:
     groups = analysis.by_status(report)
     results = [entry for entries in groups.values() for entry in sorted(entries, key=headroom)]
-    return _template().render(
+    return _template("page.html").render(
         report=report,
         totals=analysis.totals(report),
         groups=groups,
-        known=analysis.grouped(groups["known fault"], headline),
+        known=analysis.known_by_class(report),
+        classes=FAULT_CLASSES,
+        incomplete=analysis.incompleteness(report),
         symbols=SYMBOLS,
         most_cards=_MOST_CARDS,
         notices=analysis.notices(report),
@@ -75,6 +88,12 @@ def render_html(report: Report) -> str:
         scatter=_scatter(results),
         rows=[_row(entry) for entry in results],
     )
+
+
+def render_result(result: Result) -> str:
+    """One result, for a notebook."""
+    entry = entry_of(result, "", result.name) | {"message": str(result)}
+    return _template("page.result.html").render(entry=entry)
 
 
 def _text(value: Any) -> str:
@@ -134,3 +153,25 @@ def _picture(finding: dict[str, Any]) -> dict[str, Any] | None:
     cells = [(x, y) for y, row in enumerate(rows) for x, cell in enumerate(row) if cell == "#"]
     path = "".join(f"M{x} {y}h1v1h-1z" for x, y in cells)
     return {"width": len(rows[0]), "height": len(rows), "path": path}
+
+
+def _depth(entry: Entry) -> dict[str, Any] | None:
+    given = (entry.get("details") or {}).get("by_depth")
+    rows = [row for row in given if isinstance(row, dict)] if isinstance(given, list) else []
+    errors = [finite(row.get("error")) or 0.0 for row in rows]
+    if len(rows) < 2 or max(errors) <= 0:
+        return None
+    y, pitch = Axis.over([max(errors), max(errors) * 1e-5], 150, 45), 580 / len(rows)
+    bars = [
+        {
+            "name": str(row.get("name")),
+            "culprit": bool(row.get("culprit")),
+            "error": error,
+            "x": round(50 + k * pitch, 1),
+            "middle": round(50 + (k + 0.4) * pitch, 1),
+            "top": y.at(error),
+        }
+        for k, (row, error) in enumerate(zip(rows, errors, strict=True))
+    ]
+    culprits = [bar for bar in bars if bar["culprit"]][-3:]
+    return {"y": y, "bars": bars, "width": round(0.8 * pitch, 1), "culprits": culprits}

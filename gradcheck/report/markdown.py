@@ -18,8 +18,12 @@ def escaped(text: object) -> str:
     whole = printable(str(text))
     cut = whole if len(whole) <= _LONGEST_CELL else whole[:_LONGEST_CELL] + "..."
     cut = cut.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    cut = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cut)
-    return re.sub(r"@|:(?=//)|(?<=www)\.", lambda m: f"&#{ord(m[0])};&#8203;", cut)
+    cut = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cut)
+    return re.sub(
+        r"[@#]|:(?=//|[\w+-]+:)|(?<=www)\.|(?i:(?<=gh)-(?=\d))",
+        lambda m: f"&#{ord(m[0])};&#8203;",
+        cut,
+    )
 
 
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
@@ -35,15 +39,20 @@ def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) 
 def render_markdown(report: Report) -> str:
     groups = analysis.by_status(report)
     setting = ", ".join(f"{key} {value}" for key, value in report["environment"].items())
-    lines = [f"## gradcheck: {analysis.totals(report)}", "", escaped(setting)]
+    lines = [f"## gradcheck: {analysis.totals(report)}", ""]
+    if why := analysis.incompleteness(report):
+        lines += [f"**Incomplete:** {escaped(why)}.", ""]
+    lines.append(escaped(setting))
     if coverage := analysis.coverage_line(report):
         lines += ["", escaped(coverage)]
     rows = [
         [e["id"], figure(e["error"]), figure(e["tolerance"]), headline(e)] for e in groups["fail"]
     ]
     lines += _table("Failures", ["Case", "Error", "Tolerance", "Why"], rows)
-    known = analysis.grouped(groups["known fault"], lambda e: (e["op"], headline(e)))
-    lines += _table("Known faults", ["Op", "Reason"], list(known))
+    for name, faults in analysis.known_by_class(report).items():
+        known = dict.fromkeys((e["op"], why) for why, entries in faults.items() for e in entries)
+        title = f"Known faults: {escaped(name)}" if name else "Known faults"
+        lines += _table(title, ["Op", "Reason"], list(known))
     rows = [[entry["id"], headline(entry)] for entry in groups["inconclusive"]]
     lines += _table("Inconclusive", ["Case", "Why"], rows)
     close = analysis.close_to_failing(report)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gradcheck.report.entries import Entry, Report
+from gradcheck.report.entries import Entry, Report, with_completeness
 
 
 def distinct(entries: Iterable[Entry]) -> dict[str, Entry]:
@@ -25,10 +25,9 @@ def merge_reports(reports: Sequence[Report]) -> Report:
     merged["results"] = list(distinct(e for report in reports for e in report["results"]).values())
     merged["results"].sort(key=lambda entry: entry["id"])
     shards = sorted({shard for report in reports for shard in report.get("shards", ())})
-    whole = all(report.get("complete", True) for report in reports)
-    counts = {shard.partition("/")[2] for shard in shards}
-    lost = len(reports) > 1 and any(count != str(len(shards)) for count in counts)
-    merged |= {"shards": shards, "complete": whole and not lost}
+    finished = all(r.get("complete", True) or r.get("lacks_only_shards") for r in reports)
+    merged = with_completeness(merged | {"shards": shards}, finished)
+
     # An empty shard never imports TensorFlow, and so describes less.
     described = [e for r in reports for e in (r["environment"], *r.get("other_environments", ()))]
     merged["environment"] = max(

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
-from gradcheck.report.analysis import by_status, coverage_line, figure, grouped, notices, totals
+from gradcheck.report.analysis import (
+    by_status,
+    coverage_line,
+    figure,
+    known_by_class,
+    notices,
+    totals,
+)
 from gradcheck.report.entries import Entry, Report, headline, status
+from gradcheck.settings import FAULT_CLASSES
 from gradcheck.text import listing, printable
 
 HEADER = f"{'verdict':12} {'error':>8} {'tolerance':>9}  case"
@@ -28,8 +36,11 @@ def failure_lines(report: Report) -> list[str]:
 
 def closing_lines(report: Report) -> list[str]:
     lines = []
-    for reason, entries in grouped(by_status(report)["known fault"], headline).items():
-        ops = listing(list(dict.fromkeys(entry["op"] for entry in entries)), 3)
-        lines.append(f"known fault in {ops}: {reason}")
+    for name, faults in known_by_class(report).items():
+        meaning = FAULT_CLASSES.get(name, "a class that this version does not know")
+        lines += [f"{name} ({len(faults)}): {meaning}"] * bool(name)
+        for reason, entries in faults.items():
+            ops = listing(list(dict.fromkeys(entry["op"] for entry in entries)), 3)
+            lines.append(f"{'  ' * bool(name)}known fault in {ops}: {reason}")
     lines += [f"notice: {notice}" for notice in notices(report)]
     return [printable(line) for line in (*lines, coverage_line(report), totals(report)) if line]

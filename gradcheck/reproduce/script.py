@@ -10,7 +10,7 @@ import numpy as np
 
 from gradcheck.autodiff import nests
 from gradcheck.autodiff.backends import Derivative
-from gradcheck.autodiff.call import Call, Program
+from gradcheck.autodiff.call import LOSS, Call, Program
 from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.errors import UsageError
 from gradcheck.numerics.outcome import Fault
@@ -19,29 +19,34 @@ from gradcheck.result import Finding
 from gradcheck.text import format_entry, printable
 
 _RESERVED = (
-    "inputs upstream call first_derivative weighted autodiff moved step sources output tape "
+    "inputs upstream call added_losses derivative_1 derivative_2 "
+    "weighted autodiff moved step sources output tape "
     "outputs k change gradient tangents accumulator own seeds found target dense expected"
 )
 _CALL = """\
 def call(sources, target={fn}):
-    output = target({arguments})
+{start}    output = target({arguments})
     return [{outputs}]
+"""
+_LOSSES = """\
+added_losses = []
+keras.Layer.add_loss = lambda layer, loss: added_losses.extend(tf.nest.flatten(loss))
 """
 _INNER = {
     "reverse": """\
     with tf.GradientTape() as tape:
         tape.watch(own)
-        outputs = [tf.identity(y) for y in call(own, *target)]
+        outputs = [tf.identity(y) for y in {below}(own, *target)]
     found = tape.gradient(outputs, own, seeds, unconnected_gradients="zero")
 """,
     "forward": """\
     with tf.autodiff.ForwardAccumulator(own, seeds) as accumulator:
-        outputs = call(own, *target)
+        outputs = {below}(own, *target)
     found = accumulator.jvp(outputs, unconnected_gradients="zero")
 """,
 }
 _DERIVATIVE = """\
-def first_derivative(sources, *target):
+def {name}(sources, *target):
     own, seeds = sources[:{count}], sources[{count}:]
 {inner}    return [tf.convert_to_tensor(g) for g in found]
 """
@@ -148,17 +153,16 @@ def reproduction(
         else f"tf.constant({emitter.expression(leaf.value)})"
         for leaf in program.leaves
     ]
-    functions = [
+    adds_losses = any(name.startswith(LOSS) for name in call.output_names)
+    functions = ["import keras\n\n" + _LOSSES] * adds_losses + [
         _CALL.format(
             fn=fn,
+            start="    added_losses.clear()\n" * adds_losses,
             arguments=_arguments(call, emitter, "sources"),
             outputs=", ".join(_dense_outputs(call)),
         )
     ]
-    if isinstance(program, Derivative):
-        inner = _INNER[finding.mode.split()[-1]]
-        functions.append(_DERIVATIVE.format(count=len(call.leaves), inner=inner))
-    name = "call" if program is call else "first_derivative"
+    name = _define_derivatives(program, functions)
     position = [leaf.name for leaf in program.leaves].index(finding.input)
     value, mode = program.leaves[position].value, "forward" if problem.forward_mode else "reverse"
     cotangent = np.ones(problem.outputs.size) if fault is None else fault.upstream
@@ -193,6 +197,16 @@ def reproduction(
         weight=finding.upstream,
         **parts,
     )
+
+
+def _define_derivatives(program: Program, functions: list[str]) -> str:
+    """Adds a function for each order of `program`, and returns the name of the highest."""
+    if not isinstance(program, Derivative):
+        return "call"
+    inner = _INNER[program.mode].format(below=_define_derivatives(program.inner, functions))
+    name = f"derivative_{program.order}"
+    functions.append(_DERIVATIVE.format(name=name, count=len(program.inner.leaves), inner=inner))
+    return name
 
 
 def _arguments(call: Call, emitter: Emitter, sources: str | None) -> str:

@@ -1,0 +1,212 @@
+"""`check_contexts`: values and gradients as real programs get them, against a plain call's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradcheck import clock
+from gradcheck.autodiff import graph_situations, situations
+from gradcheck.autodiff.call import Call, bind
+from gradcheck.autodiff.draws import Draws
+from gradcheck.autodiff.failures import CANNOT_RUN
+from gradcheck.autodiff.inside import Ops
+from gradcheck.autodiff.situations import NotApplicableError, Situation, Stage
+from gradcheck.checks.baseline import Baseline
+from gradcheck.checks.comparison import tally
+from gradcheck.checks.derivative import Options
+from gradcheck.checks.gradients import judge_call
+from gradcheck.checks.verdicts import described, inconclusive, merge
+from gradcheck.errors import first_line, require_choices, require_count
+from gradcheck.recording import out_of_time, recorded
+from gradcheck.result import Finding, Result, Verdict, amended, with_script
+from gradcheck.settings import CONTEXTS
+from gradcheck.text import listing
+
+_Way = Callable[[Stage], Iterator[Situation]]
+# How each context calls the function, and what a failure in it usually means.
+_WAYS: dict[str, tuple[list[_Way], str]] = {
+    "dynamic_shapes": (
+        [graph_situations.dynamic_shapes],
+        "a static shape such as x.shape[0] is used where tf.shape(x) is needed",
+    ),
+    "reuse": (
+        [situations.called_twice, situations.after_an_update],
+        "the backward pass reads state that is kept on self, or a cache has gone stale",
+    ),
+    "second_backward": (
+        [situations.second_backward],
+        "the backward pass consumes or overwrites what the forward pass saved",
+    ),
+    "sparse_upstream": (
+        [situations.sparse_upstream],
+        "dy is IndexedSlices after a gather, and needs tf.convert_to_tensor first",
+    ),
+    "unused_output": (
+        [situations.unused_output],
+        "the backward pass mishandles the None or zeros that an unused output hands it",
+    ),
+    "no_tape": (
+        [situations.no_tape],
+        "another forward pass runs with no tape, so the gradient belongs to other values",
+    ),
+    "vectorized": (
+        [graph_situations.jacobian_rows, graph_situations.vectorized_map],
+        "vectorizing drops a custom gradient, or its state is shared between examples",
+    ),
+    "saved_model": (
+        [graph_situations.saved_model],
+        "a custom gradient cannot be saved, or is lost on the way",
+    ),
+}
+
+
+@recorded
+def check_contexts(
+    fn: Any,
+    args: Any,
+    *,
+    contexts: Sequence[str] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Any = None,
+    variables: Any = None,
+    seed: int = 0,
+    time_limit: float | None = None,
+) -> Result:
+    """Calls `fn` as real programs do: under unknown shapes, twice, behind a gather, saved.
+
+    Each context must give the values and gradients of a plain call, and those must match their
+    slope. A finding's `mode` is the context that shows it. docs/checks.md lists all eight.
+    """
+    __tracebackhide__ = True
+    chosen = CONTEXTS if contexts is None else require_choices("contexts", contexts, CONTEXTS)
+    require_count("seed", seed, 0)
+    return judge_contexts(fn, args, chosen, Options(seed=seed), kwargs, wrt, variables)
+
+
+def judge_contexts(
+    fn: Any,
+    args: Any,
+    contexts: Sequence[str],
+    options: Options,
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Any = None,
+    variables: Any = None,
+    reference: Any = None,
+) -> Result:
+    __tracebackhide__ = True
+    with bind(fn, args, kwargs, wrt, variables, own_stream=True) as call, np.errstate(all="ignore"):
+        call.require_leaves()
+        call.draws = Draws()
+        result = plain = judge_call(call, reference, options)
+        unusable = any(math.isnan(abs(finding.numeric)) for finding in plain.findings)
+        if plain.reason_code not in ("random", "non_finite", "time", "unsupported"):
+            tour = _Tour(call, options, reference, bool(plain))
+            with graph_situations.unoptimised():
+                tour.visit(() if unusable else contexts)
+            result = tour.conclusion(plain, contexts)
+    return described(result, call, check="contexts", seed=options.seed)
+
+
+class _Tour:
+    def __init__(self, call: Call, options: Options, reference: Any, plain_is_right: bool) -> None:
+        self.call, self.options, self.reference = call, options, reference
+        self.stage = Stage(call, np.random.default_rng(options.seed))
+        self.plain_is_right = plain_is_right
+        self.results: dict[str, Result] = {}
+        self.not_run: dict[str, str] = {}
+        self.late: list[str] = []
+
+    def visit(self, contexts: Sequence[str]) -> None:
+        for number, context in enumerate(contexts):
+            clock.doing(f"in the context '{context}'")
+            found: list[Result] = []
+            try:
+                self._visit(context, found)
+            except clock.OutOfTime:
+                self.late = list(contexts[number:])
+                found = [result for result in found if result.findings]
+            if found:
+                remark = f"in the context '{context}' this usually means that {_WAYS[context][1]}"
+                self.results[context] = _shown_by(merge(found), context, remark)
+            if self.late:
+                return
+
+    def _visit(self, context: str, found: list[Result]) -> None:
+        for way in _WAYS[context][0]:
+            try:
+                found.extend(self._compare(situation, context) for situation in way(self.stage))
+            except NotApplicableError as why:
+                self.not_run[context] = str(why)
+        if context == "reuse" and found and all(found) and self.plain_is_right:
+            found += self._slope_elsewhere()
+
+    def _compare(self, situation: Situation, context: str) -> Result:
+        try:
+            actual = situation.actual()
+        except CANNOT_RUN as error:
+            return self._raised(error)
+        baseline = Baseline(situation.expected, situation.point, situation.upstream, self.stage.rng)
+        pairs = baseline.pairs(situation.slots, actual, lambda: Ops(self.call).eps, False)
+        return tally(pairs, (context, "a plain call"), eps=baseline.eps)
+
+    def _raised(self, error: BaseException) -> Result:
+        leaf = self.call.leaves[0]
+        finding = Finding(
+            input=leaf.name,
+            kind=leaf.kind,
+            shape=leaf.value.shape,
+            analytic=math.nan,
+            numeric=math.nan,
+            error=math.inf,
+            cause="error",
+            explanation=f"it raises {first_line(error)}",
+        )
+        return Result(verdict=Verdict.FAIL, findings=[finding], error=math.inf)
+
+    def _slope_elsewhere(self) -> list[Result]:
+        """A stale cache spoils a plain call too, once the inputs and the variables have moved."""
+        call, (args, kwargs) = self.call, situations.moved_arguments(self.stage)
+        wrt = [leaf.name if leaf.variable is None else leaf.variable for leaf in call.leaves]
+        with bind(call.fn, args, kwargs, wrt, list(call.state.variables.values())) as moved:
+            result = judge_call(moved, self.reference, self.options)
+        call.evaluations += moved.evaluations
+        if result.reason_code == "time":
+            raise clock.OutOfTime
+        if result.verdict != Verdict.INCONCLUSIVE:
+            return [amended(result, notes=[], left_out=0)]
+        self.not_run["reuse"] = f"no slope could be measured at another point ({result.reason})"
+        return []
+
+    def conclusion(self, plain: Result, contexts: Sequence[str]) -> Result:
+        if plain.findings:
+            sharing = next((name for name in self.results if self.results[name]), contexts[0])
+            plain = _shown_by(plain, sharing, "a plain call has this fault too: `blame` finds it")
+        results = [plain, *self.results.values()]
+        if self.late:
+            results.append(out_of_time(f"these contexts were not compared: {listing(self.late)}"))
+        elif not self.results and not plain.findings:
+            results.append(inconclusive("unsupported", "none of these contexts applies to fn"))
+        result = merge(results)
+        states = dict.fromkeys(contexts, "not run") | {
+            name: str(each.verdict) for name, each in self.results.items()
+        }
+        notes = [
+            f"{'run only in part' if name in self.results else 'not run'}: {name}, as {why}"
+            for name, why in self.not_run.items()
+        ]
+        if passed := [name for name, state in states.items() if state == Verdict.PASS]:
+            notes.insert(0, f"like a plain call in: {listing(passed)}")
+        details = {**result.details, "contexts": states, "not_run": self.not_run}
+        result = amended(result, notes=result.notes + notes, details=details)
+        return with_script(result, None)
+
+
+def _shown_by(result: Result, context: str, remark: str) -> Result:
+    findings = {(f.input, f.output * (not f.input)): f for f in reversed(result.findings)}
+    shown = [replace(f, mode=context, remark=remark) for f in reversed(findings.values())]
+    return amended(result, findings=shown)
