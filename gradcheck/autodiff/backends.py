@@ -59,7 +59,7 @@ def random_like(arrays: Sequence[Array], rng: np.random.Generator) -> list[Array
     """Values of both signs, exact in every float type."""
 
     def one(array: Array) -> Array:
-        real, imaginary = signed_weights(rng, 2 * array.size).reshape(2, *array.shape)
+        real, imaginary = signed_weights(rng, 2 * array.size, 7).reshape(2, *array.shape)
         return np.asarray(real + 1j * imaginary if array.dtype.kind == "c" else real, array.dtype)
 
     return [one(array) for array in arrays]

@@ -51,10 +51,12 @@ class BackwardPass:
         last_use = {id(t): op for op in self._backward for t in op.inputs}
         last_use |= dict.fromkeys(map(id, self.gradients))  # type: ignore[arg-type]
         for number in range(count):
-            values = {}
+            values: dict[int, Any] = {}
             for op in saved:
                 results = op.outputs if number else _correctly_rounded(op)
-                values |= {id(t): _nudged(y, rng) for t, y in zip(op.outputs, results, strict=True)}
+                values |= {
+                    id(t): _nudged(y, rng, False) for t, y in zip(op.outputs, results, strict=True)
+                }
             for op in self._backward:
                 if op.repeatable and any(is_differentiable(t.dtype) for t in op.outputs):
                     clock.tick()
@@ -97,8 +99,10 @@ def _nudge(places: int, dtype: Any) -> tuple[Any, Any]:
     return tf.constant(1 + places * epsilon(kind), dtype), tf.constant(places * lost, dtype)
 
 
-def _nudged(tensor: Any, rng: np.random.Generator) -> Any:
+def _nudged(tensor: Any, rng: np.random.Generator, may_underflow: bool = True) -> Any:
+    """A saved zero stays one, as the backward pass may branch on it."""
     if not is_differentiable(dtype := tensor.dtype):
         return tensor
     factor, term = _nudge(limits.RESULT_NUDGES[rng.integers(len(limits.RESULT_NUDGES))], dtype)
-    return binary_op("AddV2", dtype)(*binary_op("Mul", dtype)(tensor, factor), term)[0]
+    (scaled,) = binary_op("Mul", dtype)(tensor, factor)
+    return binary_op("AddV2", dtype)(scaled, term)[0] if may_underflow else scaled

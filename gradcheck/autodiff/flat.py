@@ -92,7 +92,7 @@ class FlatProblem:
         largest = self.ops.largest_rounding(complete=self.replay is not None)
         costly = self.ops.work + self.inputs.size > limits.COSTLY_WORK
         y = self.y if self.replay_is_pinned else self.evaluate(self.x)
-        return RealFunction(self.evaluate, self.x, y, self.eps, largest, costly)
+        return RealFunction(self.evaluate, self.x, y, self.outputs, self.eps, largest, costly)
 
     def _matches(self, recording: Recording, y: Array) -> bool:
         rounding = min(limits.OTHER_ARITHMETIC * self.eps, 1 / 4) * local_scale(y)

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from gradcheck import clock
 from gradcheck.autodiff import op_kinds
-from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
+from gradcheck.autodiff.failures import OUTSIDE_DOMAIN, lacks_kernel
 from gradcheck.autodiff.holding import Holder
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
 from gradcheck.autodiff.private import binary_op, eager_tensor
@@ -84,7 +84,9 @@ class Node:
             columns = [moved or [self.recorded(k)] * count for k, moved in enumerate(given)]
             try:
                 rows = [self.run(*inputs) for inputs in zip(*columns, strict=True)]
-            except (tf.errors.NotFoundError, tf.errors.UnimplementedError):  # no kernel
+            except tf.errors.OpError as error:
+                if not lacks_kernel(error):
+                    raise
                 self.run = None
             else:
                 return list(map(_pinned, zip(*rows, strict=True), pins))
@@ -146,11 +148,10 @@ class Replay:
         self._outputs = Layout(
             (b.name, b.shape, np.complex128 if b.width == 2 else np.float64) for b in outputs.blocks
         )
-        self.y = self._outputs.pack([np.asarray(to_numpy(wide(t))) for t in self.recording.outputs])
-        self._recorded, self._rng = self.y, np.random.default_rng(0)
-        self.y = self.y.copy()
+        self._recorded = self._outputs.pack([to_numpy(wide(t)) for t in self.recording.outputs])
+        self.level, self._rng = self._outputs.magnitudes(self._recorded), np.random.default_rng(0)
         for block, tensor in zip(outputs.blocks, self.recording.outputs, strict=True):
-            self.y[block.span] *= id(tensor) in self.recording.varying  # a constant rounds nothing
+            self.level[block.span] *= id(tensor) in self.recording.varying  # a constant is exact
 
     @property
     def blurred(self) -> bool:
@@ -161,7 +162,7 @@ class Replay:
         return HeldReplay(self, in_custom_rules)
 
     def changes(self, vector: Array, steps: Sequence[float], holder: Holder | None = None) -> Array:
-        rows = np.zeros((len(steps), self.y.size))
+        rows = np.zeros((len(steps), self.level.size))
         batch = 2 * max(limits.LARGEST_KEPT // self._largest, 1)  # a step stays with its mirror
         for start in range(0, len(steps), batch):
             span = slice(start, start + batch)
@@ -232,7 +233,7 @@ class Replay:
 
     def gradients(self, upstream: Sequence[Any]) -> list[Any]:
         """A second opinion: TensorFlow's rules for the recorded ops, and no other rule or stop."""
-        origins, values = list(self.recording.origins.values()), {}
+        origins, values = list(self.recording.origins.values()), dict[int, Any]()
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch([tensor for _, tensor in origins])
             for step in (node.step for node in self.nodes):
@@ -253,7 +254,7 @@ class Replay:
 class HeldReplay(Holder):
     def __init__(self, replay: Replay, in_custom_rules: bool) -> None:
         super().__init__(in_custom_rules)
-        self._replay, self.y, self.eps = replay, replay.y, replay.eps
+        self._replay, self.level, self.eps = replay, replay.level, replay.eps
         self.largest_rounding, self.costly = replay.largest_rounding, replay.costly
         self.has_kinks = any(self.can_hold(node.step) for node in replay.nodes)
 

@@ -47,7 +47,7 @@ def magnified(step: Step, pairs: Sequence[Any], rng: np.random.Generator) -> lis
         except OUTSIDE_DOMAIN:
             return np.full_like(y, np.nan)
 
-    function = RealFunction(evaluate, x, y, max(inputs.eps, outputs.eps))
+    function = RealFunction(evaluate, x, y, outputs, max(inputs.eps, outputs.eps))
     oracle = Differences(function, Scales(inputs, x), rng)
     up, down = (_flat([pairs[k][side] for k in at]) - x for side in (0, -1))
     paired = bool(at) and len(pairs[at[0]]) > 1

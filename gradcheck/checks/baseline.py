@@ -46,7 +46,7 @@ class Baseline:
 
     @cached_property
     def _jittered(self) -> list[list[Array]]:
-        size = self.eps * (1 if limits.is_half(self.eps) else limits.ALLOWANCE_PLACES)
+        size = self.eps * (1 if limits.is_half(self.eps) else limits.FEW_PLACES)
         return [
             self._vary(lambda a: jitter(a, size, self._rng)) for _ in range(limits.JITTERED_RUNS)
         ]

@@ -97,7 +97,9 @@ def judge_contexts(
     wrt: Any = None,
     variables: Any = None,
     reference: Any = None,
+    may_raise: bool = False,
 ) -> Result:
+    """With `may_raise`, an exception in a context is noted, as it misleads nobody."""
     __tracebackhide__ = True
     with bind(fn, args, kwargs, wrt, variables, own_stream=True) as call, np.errstate(all="ignore"):
         call.require_leaves()
@@ -105,7 +107,7 @@ def judge_contexts(
         result = plain = judge_call(call, reference, options)
         unusable = any(math.isnan(abs(finding.numeric)) for finding in plain.findings)
         if plain.reason_code not in ("random", "non_finite", "time", "unsupported"):
-            tour = _Tour(call, options, reference, bool(plain))
+            tour = _Tour(call, options, reference, bool(plain), may_raise)
             with graph_situations.unoptimised():
                 tour.visit(() if unusable else contexts)
             result = tour.conclusion(plain, contexts)
@@ -113,10 +115,12 @@ def judge_contexts(
 
 
 class _Tour:
-    def __init__(self, call: Call, options: Options, reference: Any, plain_is_right: bool) -> None:
+    def __init__(
+        self, call: Call, options: Options, reference: Any, plain_is_right: bool, may_raise: bool
+    ) -> None:
         self.call, self.options, self.reference = call, options, reference
         self.stage = Stage(call, np.random.default_rng(options.seed))
-        self.plain_is_right = plain_is_right
+        self.plain_is_right, self.may_raise = plain_is_right, may_raise
         self.results: dict[str, Result] = {}
         self.not_run: dict[str, str] = {}
         self.late: list[str] = []
@@ -149,6 +153,8 @@ class _Tour:
         try:
             actual = situation.actual()
         except CANNOT_RUN as error:
+            if self.may_raise:
+                raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
             return self._raised(error)
         baseline = Baseline(situation.expected, situation.point, situation.upstream, self.stage.rng)
         pairs = baseline.pairs(situation.slots, actual, lambda: Ops(self.call).eps, False)

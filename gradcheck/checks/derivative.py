@@ -25,7 +25,7 @@ from gradcheck.numerics.oracles import Differences, HeldDifferences
 from gradcheck.numerics.outcome import Outcome
 from gradcheck.reproduce.script import reproduction
 from gradcheck.result import Result, Verdict, amended, with_script
-from gradcheck.text import short
+from gradcheck.text import round_up, short
 
 _REPEATS = 24  # a few random bits, such as dropout on three entries, can repeat by chance
 
@@ -70,9 +70,12 @@ def judge_derivative(
 def _with_tested_rtol(
     result: Result, rtol: float, problem: FlatProblem, reference: Program | None, options: Options
 ) -> Result:
-    slack = replace(options.slack, rtol=rtol)
-    if not judge_problem(problem, reference, "", replace(options, slack=slack))[0]:
-        return result
+    """`rtol` is relative to each entry, so the small ones may need more than was sampled."""
+    while not judge_problem(
+        problem, reference, "", replace(options, slack=Slack(rtol, options.slack.atol))
+    )[0]:
+        if (rtol := round_up(rtol * limits.RTOL_MARGIN)) > limits.WORST_RESOLUTION:
+            return result
     note = f"if so small an error is deliberate, this check passes with rtol={short(rtol, 1)}"
     details = {**result.details, "suggested_rtol": rtol}
     return amended(result, notes=[*result.notes, note], details=details)
@@ -91,7 +94,7 @@ def judge_problem(
     rng = np.random.default_rng(options.seed)
     try:
         claims, first = _open(problem, rng)
-        other = reference and _open_reference(FlatProblem(reference, "eager", "reverse"), claims)
+        other = _open_reference(reference, claims) if reference else None
     except UnsupportedError as error:
         where = f"{label} mode, backend '{options.backend}'"
         return inconclusive("unsupported", f"TensorFlow cannot run this in {where}: {error}"), []
@@ -119,7 +122,9 @@ def judge_problem(
 
 def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array]:
     """Autodiff's side, and its first derivative along a dense vector."""
-    upstream = signed_weights(rng, problem.outputs.size).astype(problem.outputs.dtype, copy=False)
+    upstream = signed_weights(rng, problem.outputs.size, 7).astype(
+        problem.outputs.dtype, copy=False
+    )
     if problem.forward_mode:
         tangent = signed_weights(rng, problem.inputs.size).astype(problem.inputs.dtype)
         return Claims(problem, problem.scales, (upstream, None)), problem.first_derivative(tangent)
@@ -127,12 +132,12 @@ def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array
         first = problem.first_derivative(opening := upstream * scale)
         if np.isfinite(first).all() or not limits.is_half(problem.eps):
             break
-    return Claims(
-        problem, problem.scales, (opening, first if problem.guides_itself else None)
-    ), first
+    guide = first if problem.guides_itself else None
+    return Claims(problem, problem.scales, (opening, guide)), first
 
 
-def _open_reference(problem: FlatProblem, claims: Claims) -> Claims:
+def _open_reference(reference: Program, claims: Claims) -> Claims:
+    problem = FlatProblem(reference, "eager", "reverse")
     first = problem.first_derivative(claims.opening)
     if problem.defects:
         why = next(iter(problem.defects.values())).explanation

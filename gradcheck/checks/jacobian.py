@@ -17,6 +17,7 @@ from gradcheck.errors import UsageError, require_callable
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.oracles import Differences
+from gradcheck.numerics.problem import Function
 from gradcheck.numerics.table import measure_columns
 
 MOST_ENTRIES = 1 << 26
@@ -105,14 +106,14 @@ def _numeric(problem: FlatProblem, delta: float | None) -> Array:
     if not matrix.size:
         return matrix
     if delta is not None:
-        function = problem.real_function()
+        real = problem.real_function()
         for entry in range(problem.inputs.size):
-            up, down = function.changes(problem.inputs.one_hot(entry), [delta, -delta])
+            up, down = real.changes(problem.inputs.one_hot(entry), [delta, -delta])
             matrix[:, entry] = (up - down) / (2 * delta)
         return matrix
     replay = problem.replay
     exact = replay is not None and not replay.blurred
-    function = replay if replay and exact else problem.real_function()
+    function: Function = replay if replay and exact else problem.real_function()
     oracle = Differences(function, problem.scales, np.random.default_rng(0))
     for block in problem.inputs.blocks:
         precision = limits.allowance(problem.eps) * limits.SUSPICION

@@ -72,9 +72,10 @@ class Claims:
         outputs, sizes = self.problem.outputs, (limits.SMALL_UPSTREAM, limits.LARGE_UPSTREAM)
         if limits.is_half(self.problem.eps):
             sizes = (peak(self.opening),) * 2
-        signed = weights * signed_weights(rng, weights.size)
-        small, large = signed * -sizes[0], signed * (sizes[1] * limits.OTHER_ROUNDING)
-        return outputs.rounded(small), outputs.rounded(large)
+        # Their sizes are drawn apart, so that errors which cancel under one show under the other.
+        small, large = (weights * signed_weights(rng, weights.size, bits=7) for _ in sizes)
+        large = np.copysign(large, -small) * (sizes[1] * limits.OTHER_ROUNDING)
+        return outputs.rounded(small * sizes[0]), outputs.rounded(large)
 
     @cached_property
     def _strength_and_noise(self) -> dict[Block, tuple[float, float]]:
@@ -103,7 +104,7 @@ class Claims:
 
     def usual_rounding(self, upstream: Array, block: Block) -> float:
         """How far any entry of one tensor's gradient may be off."""
-        share = limits.PLACES_OF_A_SUM * self.problem.eps + limits.NOISE_MARGIN * self.noise(block)
+        share = limits.places_of_a_sum(self.problem.eps) + limits.NOISE_MARGIN * self.noise(block)
         return share * peak(self.gradient(upstream)[block.span])
 
     def rounding(self, upstream: Array, vector: Array | None, opened: bool = False) -> Array:

@@ -91,8 +91,6 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         hearing.tolerance += float(claims.rounding(upstream, vector, opened=not analytic))
     if finite and hearing.is_fault and (small or not inquiry.pinned):
         hearing.tolerance += claims.scatter(upstream, vector)
-    if finite and hearing.is_fault:
-        hearing.tolerance += _narrow_feature(inquiry, upstream, direction, reading.step, hearing)
     if hearing.is_fault:
         gap = abs(analytic - numeric) if finite else max(abs(numeric), peak(upstream))
         threshold = max(gap * limits.EXPLAINS, limits.NOISE_MARGIN * bound)
@@ -103,27 +101,3 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         tells = direct.tolerance < abs(analytic - numeric) or not finite
         return direct if tells or (direct.obstacle and small) else hearing
     return hearing
-
-
-def _narrow_feature(
-    inquiry: Inquiry, upstream: Array, direction: Direction, step: float, hearing: Hearing
-) -> float:
-    """How far the slope changes within the step, if autodiff shows a feature narrower than it.
-
-    Such a feature has a width. A fault at the very point has none: its neighbours are right.
-    """
-    claims, problem = inquiry.claims, inquiry.claims.problem
-    closest = limits.ALLOWANCE_PLACES * direction.smallest_step(problem.inputs.eps)
-    if direction.entry is not None and problem.x[direction.entry] == 0:
-        closest = limits.ALLOWANCE_PLACES * problem.eps * direction.unit
-    if step <= limits.ALLOWANCE_PLACES * closest:
-        return 0.0
-
-    def changes(distance: float) -> Array:
-        points = (problem.x + direction.vector * t for t in (distance, -distance))
-        slopes = [claims.slope(upstream, direction.vector, x) for x in points]
-        return np.array(slopes) - hearing.analytic
-
-    change, gap = abs(changes(step).mean()), abs(hearing.analytic - hearing.numeric)
-    has_width = change > gap / limits.DECISIVE and peak(changes(closest)) < change / limits.DECISIVE
-    return 2 * float(change) if has_width else 0.0

@@ -37,15 +37,15 @@ def powers_of_two(values: Array) -> Array:
     return np.asarray((bits & kind(mask)).view(values.dtype))
 
 
-def signed_weights(rng: np.random.Generator, size: int) -> Array:
-    """Random values of either sign, with four mantissa bits and magnitudes in [0.5, 1)."""
+def signed_weights(rng: np.random.Generator, size: int, bits: int = 3) -> Array:
+    """Random values of either sign, with up to 7 mantissa bits and magnitudes in [0.5, 1)."""
     # Widening a signed byte copies its sign into the top bit; the shift leaves a mantissa.
     noise = rng.bit_generator.random_raw(-(-size // 8)).view(np.int8)[:size].astype(np.int32)
-    noise <<= 20
-    bits = noise.view(np.uint32)
-    bits &= np.uint32(0x80700000)
-    bits |= np.uint32(0x3F000000)
-    return np.asarray(bits.view(np.float32))
+    noise <<= 23 - bits
+    pattern = noise.view(np.uint32)
+    pattern &= np.uint32(0x807FFFFF)
+    pattern |= np.uint32(0x3F000000)
+    return np.asarray(pattern.view(np.float32))
 
 
 def huge_entries(values: Array) -> Array:

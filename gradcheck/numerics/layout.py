@@ -94,6 +94,13 @@ class Layout:
         """`flat` with the values that its tensors' own types can hold."""
         return self.pack(self.unpack(flat))
 
+    def magnitudes(self, flat: Array) -> Array:
+        """The size at which each place is rounded: both parts of a complex entry share one."""
+        sizes = np.abs(flat)
+        for span in (block.span for block in self.blocks if block.width == 2):
+            sizes[span] = np.hypot(sizes[span][::2], sizes[span][1::2]).repeat(2)
+        return np.asarray(sizes)
+
     def find(self, flat: int) -> Block:
         return next(block for block in self.blocks if flat < block.span.stop)
 

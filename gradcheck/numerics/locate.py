@@ -91,7 +91,7 @@ def trace(
     entry = narrow_direction(inquiry, narrowed, direction, effort)
     single = inquiry.claims.scales.along_entry(entry)
     row = abs(float(narrowed[output] * slope.value[output] / direction.vector[entry]))
-    known = limits.PLACES_OF_A_SUM * inquiry.claims.problem.eps * row
+    known = limits.places_of_a_sum(inquiry.claims.problem.eps) * row
     at_entry = confirm(inquiry, narrowed, single, known)
     if at_entry.obstacle:
         return at_entry.obstacle, entry, output

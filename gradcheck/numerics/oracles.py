@@ -42,14 +42,14 @@ class Differences:
 
     def __init__(self, function: Function, scales: Scales, rng: np.random.Generator) -> None:
         self.function, self.scales, self.rng = function, scales, rng
-        self.level = np.abs(function.y)
+        self.level = function.level
         self.columns: dict[int, Slope] = {}
 
     @property
     def efforts(self) -> list[Effort]:
         function = self.function
         first = Effort.QUICK if function.eps >= EPS32 else Effort.GLANCE
-        large = function.costly or function.y.size > limits.LARGEST_LADDER
+        large = function.costly or self.level.size > limits.LARGEST_LADDER
         last = Effort.QUICK if function.blurred else Effort.SPARSE if large else Effort.FULL
         return [effort for effort in Effort if first <= effort <= last]
 
@@ -270,7 +270,7 @@ class Referenced:
         if count > limits.MOST_REFERENCE_ROWS or count * problem.x.size > limits.LARGEST_TABLE:
             return Slope(np.zeros(count), np.full(count, np.inf), np.zeros(count, bool))
         rows = self.reference.jacobian
-        bound = limits.PLACES_OF_A_SUM * problem.eps * (np.abs(rows) @ np.abs(direction.vector))
+        bound = limits.places_of_a_sum(problem.eps) * (np.abs(rows) @ np.abs(direction.vector))
         return Slope(rows @ direction.vector, bound, np.isfinite(bound))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,7 @@ class Outcome:
     scale: float = 0.0
     largest_error: float = 0.0  # which may be far from failing
     largest_slope: float = math.inf  # that the measurements allow, along a step of natural size
+    surely_moves: bool = False  # a slope was measured that is certainly not zero
     swing: float = 0.0  # how far the outputs were seen to change over such a step
     zero: bool = False
     suspect: bool = False  # disagrees like other inputs that were confirmed wrong
@@ -80,7 +82,7 @@ class Outcome:
         if not self.tolerance or error * self.tolerance > self.error * tolerance:
             self.error, self.tolerance, self.scale = error, tolerance, comparison.scale
 
-    def leave_out(self, places: Array, obstacle: Obstacle) -> None:
+    def leave_out(self, places: Any, obstacle: Obstacle) -> None:
         """`places` flags the input's flat places."""
         if places.any():
             known = np.zeros(self.block.size, bool)

@@ -25,13 +25,8 @@ from gradcheck.numerics.probe import Probe, Trial
 class Prober:
     def __init__(self, inquiry: Inquiry, free: Array, excluded: Array) -> None:
         """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
-        self.inquiry, self.claims, self.free, self.excluded = (
-            inquiry,
-            inquiry.claims,
-            free,
-            excluded,
-        )
-        self.efforts = inquiry.oracle.efforts
+        self.inquiry, self.claims, self.efforts = inquiry, inquiry.claims, inquiry.oracle.efforts
+        self.free, self.excluded = free, excluded
         self.limit = limits.worst_resolution(self.claims.problem.eps)
         self.in_a_model = len(self.claims.problem.inputs.blocks) > limits.MOST_TRACED
         self.to_trace = limits.MOST_TRACED_IN_A_MODEL if self.in_a_model else limits.MOST_TRACED
@@ -141,12 +136,7 @@ class Prober:
             parts.append(values if self.free[block.span].all() else values * self.free[block.span])
             shares.append(abs(dot(parts[-1], np.nan_to_num(gradient, posinf=0.0, neginf=0.0))))
         # With unequal shares of both signs, two faults are unlikely to cancel.
-        factors = [
-            f * sign
-            for f, sign in zip(
-                self._equalisers(shares), rng.choice([-1, 1], len(shares)), strict=True
-            )
-        ]
+        factors = (self._equalisers(shares) * rng.choice([-1, 1], len(shares))).tolist()
         direction = scales.along(zip(blocks, parts, factors, strict=True))
         del parts, guide
         second = self._probe(blocks, direction, effort)
@@ -201,8 +191,11 @@ class Prober:
             closest, doubled = trial.comparison(), replace(trial, bound=2 * trial.bound)
             for outcome in group:
                 own = doubled.comparison(abs(trial.shares[outcome.block]))
-                reach = {"resolution": own.resolution, "own_resolution": own.own_resolution}
-                outcome.credit(replace(closest, scale=self._strength(outcome), **reach), floor)
+                shown = replace(own, error=closest.error, tolerance=closest.tolerance)
+                outcome.credit(
+                    replace(shown, scale=self._strength(outcome), largest_error=closest.error),
+                    floor,
+                )
 
     def _count_left_out(self, group: list[Outcome], trials: list[Trial], lost: Array) -> None:
         probe = next(trial.probe for trial in reversed(trials[:2]))
@@ -282,6 +275,8 @@ def is_zero(inquiry: Inquiry, outcome: Outcome) -> bool:
     alone = limits.ZERO_ALONE * claims.scales.of[block].typical
     negligible = limits.places_of_a_run(claims.problem.eps) * max(others, alone)
     silent = claims.is_only_noise(block) or claims.strength(block) <= negligible
+    if outcome.surely_moves and claims.problem.eps < EPS32:  # in float32 the pins have slopes too
+        alone = 0.0
     small = max(limits.worst_resolution(claims.problem.eps) * beside, alone)
     return silent and outcome.largest_slope <= small
 

@@ -18,8 +18,11 @@ class Problem(Protocol):
     inputs: Layout
     outputs: Layout
     x: Array
-    eps: float  # the last place of the narrowest type that the function works in
     forward_mode: bool  # whether `push` or `pull` is the derivative under test
+
+    @property
+    def eps(self) -> float:
+        """The last place of the narrowest type that the function works in."""
 
     def evaluate(self, x: Array) -> Array:
         """The outputs at `x`; NaN where `x` is outside the domain."""
@@ -49,7 +52,7 @@ class Problem(Protocol):
 class Function(Protocol):
     """What can be differenced: the real function, or a replay of it."""
 
-    y: Array
+    level: Array  # the size at which each output is rounded
     eps: float  # of the arithmetic that `changes` is done in
     largest_rounding: float  # the share of an output's swing up to which a jump is rounding
     costly: bool
@@ -82,10 +85,14 @@ class RealFunction:
     evaluate: Callable[[Array], Array]
     x: Array
     y: Array
+    outputs: Layout
     eps: float
     largest_rounding: float = TINY_JUMP
     costly: bool = False
     blurred = False
+
+    def __post_init__(self) -> None:
+        self.level = self.outputs.magnitudes(self.y)
 
     def changes(self, vector: Array, steps: Sequence[float]) -> Array:
         rows = np.empty((len(steps), self.y.size), self.y.dtype)

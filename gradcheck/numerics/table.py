@@ -25,10 +25,10 @@ def measure_columns(oracle: Differences, block: Block, among: Array, precision: 
     table = Slope(np.zeros(shape), np.zeros(shape), np.ones(shape, bool))
     pending = among.copy()
     for effort in (e for e in oracle.efforts if e != Effort.SPARSE or e == oracle.efforts[-1]):
-        still, columns = np.zeros(block.size, bool), np.flatnonzero(pending)
+        still, rough = np.zeros(block.size, bool), np.flatnonzero(pending)
         batch = max(limits.LARGEST_KEPT // max(oracle.scales.x.size, shape[0]), 1)
         batch = batch if effort == Effort.GLANCE else 1
-        for k in (columns[start : start + batch] for start in range(0, len(columns), batch)):
+        for k in (rough[start : start + batch] for start in range(0, len(rough), batch)):
             if effort == Effort.GLANCE:
                 slope = oracle.glances(block.start + k)
             else:
@@ -41,12 +41,13 @@ def measure_columns(oracle: Differences, block: Block, among: Array, precision: 
         column = np.where(still, peak(size), size.max(axis=0, initial=0.0))
         row = size.max(axis=1, keepdims=True, initial=0.0)
         scale = np.where(size > 0, np.minimum(row, column), column)
-        rough = ~(table.bound * units <= precision * scale).all(axis=0)
+        sharp = (table.bound * units <= precision * scale).all(axis=0)
         # A column that one tiny step leaves still may be on a staircase.
-        pending &= rough | (still & (effort == Effort.GLANCE))
-    for k in np.flatnonzero(among).tolist():
-        parts = (a[:, k].copy() for a in (table.value, table.bound, table.smooth))
-        oracle.columns[block.start + k] = Slope(next(parts), next(parts), next(parts))
+        pending &= ~sharp | (still & (effort == Effort.GLANCE))
+    columns = zip(table.value.T.copy(), table.bound.T.copy(), table.smooth.T.copy(), strict=True)
+    oracle.columns |= {
+        block.start + n: Slope(*parts) for n, parts in enumerate(columns) if among[n]
+    }
     return table
 
 
@@ -86,6 +87,9 @@ class _Table:
         self.claimed = self.true.value
         sizes = (np.abs(self.true.value) + self.true.bound) * self.units
         outcome.largest_slope, outcome.swing = norm(sizes.ravel()), self.true.swing
+        outcome.surely_moves = bool(
+            (np.abs(self.true.value) * limits.SHARP > self.true.bound).any()
+        )
 
     def row_sizes(self) -> Array:
         sizes = np.abs(self.true.value) + self.true.bound / self.inquiry.allowance / limits.EXPLAINS
@@ -96,6 +100,11 @@ class _Table:
         if self.kink.any() or self.skipped.any():
             return False
         inquiry, true = self.inquiry, self.true
+        # In a sum, the error of each measurement hides that much of every other entry's.
+        if norm((true.bound * self.units).ravel()) > limits.QUIET_SUM * peak(
+            true.value * self.units
+        ):
+            return False
         suspicion = true.tolerance(inquiry.allowance * limits.SUSPICION)
         for upstream in upstreams:
             weights = upstream.astype(np.float64)
@@ -103,12 +112,12 @@ class _Table:
             bound = np.linalg.norm(weights[:, None] * suspicion, axis=0)
             if (comparison := compare(claimed, weights @ true.value, bound)).disagrees:
                 return False
-        entries = compare(true.value, true.value, self.tolerance + true.bound)
+        allowed = self.tolerance + true.bound + self._rounding_beside_neighbours()
+        entries = compare(true.value, true.value, allowed)
         if comparison.resolution > inquiry.goal:
             return False
-        slack = compare(true.value, true.value, 0.0, inquiry.slack.of(true.value)).resolution
         self.outcome.credit(comparison, entries.resolution)
-        self.outcome.resolution += slack
+        self.outcome.resolution += inquiry.slack.rtol + inquiry.slack.atol / entries.scale
         self.outcome.scale = entries.scale
         return True
 
@@ -119,10 +128,10 @@ class _Table:
         self.claimed = np.where(self.skipped | self.kink, true.value, claimed)
         known = self._rounding_beside_neighbours()
         self.tolerance += known
-        if self._wrong().any():
+        if (doubtful := self._wrong()).any():
             upstream, opened = inquiry.claims.opening, not self.claimed.any()
             noise = inquiry.claims.rounding(upstream, None, opened)[self.block.span]
-            self.tolerance += noise / peak(upstream)
+            self.tolerance += doubtful * noise / peak(upstream)
         pending = self._wrong()
         while pending.any() and outcome.fault is None:
             gap = np.nan_to_num(np.abs(self.claimed - true.value), nan=np.inf)
@@ -165,7 +174,7 @@ class _Table:
             np.maximum(near, size[output.span].max(axis=0, initial=0.0) / 4, out=near)
         # An exact zero is a dropped term, not one with a constant in float32.
         share = limits.ALLOWANCE_64 * (self.claimed != 0)
-        return np.asarray(np.maximum(share, limits.PLACES_OF_A_SUM * problem.eps) * neighbours)
+        return np.asarray(np.maximum(share, limits.places_of_a_sum(problem.eps)) * neighbours)
 
     def _hear(self, row: int, column: int, known: float) -> None:
         inquiry, outcome, entry = self.inquiry, self.outcome, self.block.start + column

@@ -9,9 +9,10 @@ from gradcheck.numerics.layout import EPS32
 WORST_RESOLUTION = 1e-2  # a pass must have seen a 1% error
 WORST_RESOLUTION_BFLOAT16 = 0.1  # its last place is already 0.8%
 # Right gradient code still rounds, approximates, and keeps constants in float32.
-ALLOWANCE_64, ALLOWANCE_32, ALLOWANCE_PLACES = 1e-7, 1e-4, 4
+ALLOWANCE_64, ALLOWANCE_32, ALLOWANCE_PLACES = 1e-7, 1e-4, 2
 GOAL = 10  # allowances: at this resolution more evaluations stop being worth their cost
 SUSPICION = 1 / 4  # of the allowance: a sum dilutes one wrong term, so it is looked into sooner
+QUIET_SUM = 2.5e-5  # of a small Jacobian: with more noise than this, it is compared row by row
 # With no other gradient to compare with, a slope is zero below this share of a slope of 1.
 ZERO_ALONE = 1e-4
 
@@ -31,7 +32,9 @@ def is_half(eps: float) -> bool:
 
 # Rounding
 
-PLACES_OF_A_SUM = 16  # how far a kernel's result may be off, at the scale of its neighbours
+# How far a kernel's result may be off, at the scale of its neighbours. 16 bits are summed in 32.
+PLACES_OF_A_SUM, PLACES_OF_A_SUM_16 = 16, 2
+FEW_PLACES = 4  # that a value has come to be off, by the time that an op reads it
 PLACES_OF_A_RUN, PLACES_OF_A_RUN_16 = 256, 4  # the same for a whole function
 NOISE_MARGIN = 3.0  # times the largest noise seen: a few samples understate it
 ONLY_NOISE = 1 / 8  # a gradient that changes by this share when it rounds differently
@@ -48,6 +51,10 @@ SMALL_UPSTREAM, LARGE_UPSTREAM = 2.0**-12, 2.0**30
 LOSS_SCALES_16 = (1.0, 2.0**-4, 2.0**-8, 2.0**-12)  # tried in turn until nothing overflows
 # A mask such as -1e9 stands this far above its neighbours, and is at least this large itself.
 MASK_GAP, MASK_SIZE = 2.0**8, 2.0**10
+
+
+def places_of_a_sum(eps: float) -> float:
+    return eps * (PLACES_OF_A_SUM_16 if is_half(eps) else PLACES_OF_A_SUM)
 
 
 def places_of_a_run(eps: float) -> float:

@@ -39,7 +39,7 @@ class Collection:
         from gradcheck.plugin.op_tests import tests_of
         from gradcheck.registry.declaration import duplicate_message
 
-        items = []
+        items: list[Any] = []
         for op in obj.values():
             if (first := self._ops.setdefault(op.name, op)).place != op.place:
                 raise UsageError(f"{op.place}: {duplicate_message(op, first)}")

@@ -30,7 +30,7 @@ from gradcheck.registry.exploring import Arguments, explore
 from gradcheck.registry.search import check_example, complexity, from_strategy, run_search
 from gradcheck.registry.subject import subject
 from gradcheck.result import Result, Verdict, amended
-from gradcheck.settings import Settings, order_name
+from gradcheck.settings import QUICK_CONTEXTS, Settings, order_name
 
 _ATTEMPTS = 3  # generic points tried, in case one lands on a kink or in noise
 
@@ -99,7 +99,8 @@ def cases_of(op: Op, settings: Settings) -> list[Case]:
         *itertools.product(["precision"], [d for d in dtypes if d in NARROW], backends),
         *itertools.product(["no_gradient"] * bool(op.no_gradient), dtypes, backends),
         ("determinism", (wide or dtypes)[0], backends[0]),
-        *[("contexts", (wide or dtypes)[-1], "eager")] * bool(op.contexts and "eager" in backends),
+        *[("contexts", (wide or dtypes)[-1], "eager")]
+        * (op.contexts != () and "eager" in backends),
     ]
     varies = isinstance(op.inputs, st.SearchStrategy) or any(drawing.specs_in(op.inputs))
     if varies and (settings.examples if op.examples is None else op.examples) != 0:
@@ -180,7 +181,7 @@ def _examples(case: Case) -> Iterator[Arguments]:
 def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     __tracebackhide__ = True
     op, seed, kwargs = case.op, case.settings.seed, drawing.cast(case.op.kwargs, case.dtype)
-    fn = subject(op.fn, op.inputs, case.dtype, args, kwargs, seed)
+    fn = subject(op.fn, op.inputs, case.dtype, args, seed, kwargs)
     options: dict[str, Any] = {"backend": case.backend, "seed": seed, "kwargs": kwargs}
     if case.check == "no_gradient":
         return check_no_gradient(fn, args, kwargs, op.no_gradient, case.backend, seed)
@@ -196,11 +197,12 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     if case.check == "precision":
         return _check_narrow(case, fn, args, options)
     if op.reference is not None:
-        options["reference"] = subject(op.reference, op.inputs, case.dtype, args, kwargs, seed)
+        options["reference"] = subject(op.reference, op.inputs, case.dtype, args, seed, kwargs)
     if case.check == "contexts":
         slack = require_slack(options.get("rtol"), options.get("atol"))
-        given = kwargs, options.get("wrt"), None, options.get("reference")
-        return judge_contexts(fn, args, op.contexts, Options(slack=slack, seed=seed), *given)
+        given = kwargs, options.get("wrt"), None, options.get("reference"), op.contexts is None
+        contexts = op.contexts or QUICK_CONTEXTS
+        return judge_contexts(fn, args, contexts, Options(slack=slack, seed=seed), *given)
     if case.order > 1:
         options |= {"order": case.order, "modes": case.modes}
     elif case.check.endswith("forward"):

@@ -21,7 +21,7 @@ from gradcheck.errors import (
 from gradcheck.registry.drawing import as_inputs, specs_in
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import is_factory
-from gradcheck.settings import BACKENDS, CONTEXTS, DTYPES, FAULT_CLASSES, MODES, QUICK_CONTEXTS
+from gradcheck.settings import BACKENDS, CONTEXTS, DTYPES, FAULT_CLASSES, MODES
 
 CHECKS = (
     "gradient", "forward", "second_order", "precision", "no_gradient", "determinism", "search",
@@ -112,7 +112,7 @@ class Op:
     known_faults: tuple[KnownFault, ...]
     examples: int | None
     kwargs: Mapping[str, Any]
-    contexts: tuple[str, ...]
+    contexts: tuple[str, ...] | None
 
 
 @overload
@@ -134,7 +134,7 @@ def register(  # type: ignore[misc]
     known_faults: Any = (),
     examples: int | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    contexts: Names = QUICK_CONTEXTS,
+    contexts: Names = None,
 ) -> Any:
     """Declares an op in the calling module, as a call or a decorator. Returns `fn` unchanged.
 
@@ -170,7 +170,11 @@ def register(  # type: ignore[misc]
                 _exceptions("known_faults", known_faults, KnownFault),
                 examples,
                 _keywords(kwargs),
-                require_choices("contexts", contexts, CONTEXTS) if contexts else (),
+                require_choices("contexts", contexts, CONTEXTS)
+                if contexts
+                else None
+                if contexts is None
+                else (),
             )
             _require_fit(op)
             for reason in no_gradient.values() if isinstance(no_gradient, Mapping) else ():

@@ -51,7 +51,7 @@ def search(
     kwargs = check_options.get("kwargs")
 
     def check_one(args: Arguments) -> Result:
-        return check_example(subject(fn, inputs, dtype, args, kwargs, seed), args, check_options)
+        return check_example(subject(fn, inputs, dtype, args, seed, kwargs), args, check_options)
 
     return run_search(check_one, inputs, dtype, examples, seed)
 

@@ -34,7 +34,9 @@ def is_factory(fn: Any) -> bool:
     return needed <= {"dtype"} and "dtype" in parameters
 
 
-def subject(fn: Any, inputs: Any, dtype: str, args: Sequence[Any], kwargs: Any, seed: int) -> Any:
+def subject(
+    fn: Any, inputs: Any, dtype: str, args: Sequence[Any], seed: int, kwargs: Any = None
+) -> Any:
     if is_factory(fn):
         fn = _made(fn, dtype, args, kwargs, seed)
     if not (plan := _structures(inputs)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -27,13 +28,10 @@ def diagnose(evidence: Evidence, block: Block, fault: Fault) -> None:
     case = _Case(evidence, block, fault)
     tests = [case.missing, case.sign, case.scale]
     if evidence.thorough:
-        tests = [case.fresh_randomness, case.upstream, case.missing, case.conjugate, case.sign]
-        tests += [case.scale, case.broadcast, case.repeated_indices]
-        tests += [
-            lambda: case.transposed() and _Case(evidence, block, fault, True).transposed(),
-            case.dropped_outputs,
-            case.inexact,
-        ]
+        tests = [case.fresh_randomness, case.inexact, case.upstream, case.missing, case.conjugate]
+        tests += [case.sign, case.scale, case.broadcast, case.repeated_indices]
+        tests += [lambda: case.transposed() and _Case(evidence, block, fault, True).transposed()]
+        tests += [case.dropped_outputs]
     for test in tests:
         if found := test():
             fault.cause, fault.explanation = found
@@ -150,14 +148,18 @@ class _Case:
             return "sign", "autodiff gives the negative of the true value"
         return None
 
-    def scale(self) -> Diagnosis:
+    @functools.cached_property
+    def factor(self) -> float:
+        """By which autodiff exceeds the truth in every sample; 0 if there is no one factor."""
         weights = np.nan_to_num(self.right / (self.bounds + np.finfo(float).tiny), posinf=0.0)
-        if not weights.any():
-            return None
-        weights = (weights / peak(weights)) ** 2
+        weights = (weights / (peak(weights) or 1.0)) ** 2
         ratios = np.where(weights > 0, self.claims / self.right, 0)
-        factor = float(np.sum(weights * ratios) / weights.sum())
-        if factor == 0 or not self.holds(lambda u: self._true(u, factor)):
+        factor = float(np.sum(weights * ratios) / (weights.sum() or 1.0))
+        fits = np.abs(self.claims - factor * self.right) <= self.bounds * max(abs(factor), 1)
+        return factor if fits.all() else 0.0
+
+    def scale(self) -> Diagnosis:
+        if not (factor := self.factor) or not self.holds(lambda u: self._true(u, factor)):
             return None
         # Any one number is a multiple of another, so the factor must recur.
         everywhere = self.fault.count == math.prod(self.block.shape)
@@ -304,10 +306,8 @@ class _Case:
         if self.fault.count is not None and self.fault.count < size / 2 or size < 2:
             return None
         errors = np.abs(self.claims - self.right) / np.abs(self.right).max(axis=1, keepdims=True)
-        at_fault = (
-            abs(self.fault.analytic / self.fault.numeric - 1) if self.fault.numeric else np.inf
-        )
-        if not max(errors.max(), at_fault) <= limits.SOLVER_ERROR:
+        at_fault = abs(np.divide(self.fault.analytic, self.fault.numeric) - 1)
+        if not max(errors.max(), at_fault) <= limits.SOLVER_ERROR or self.factor:
             return None
         self.fault.relative_error = float(max(errors.max(), at_fault))
         return "inexact", (

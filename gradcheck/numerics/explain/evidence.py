@@ -22,25 +22,21 @@ from gradcheck.numerics.problem import RealFunction
 class Evidence:
     def __init__(self, inquiry: Inquiry) -> None:
         self.inquiry, self.claims, self.rng = inquiry, inquiry.claims, inquiry.rng
-        self.problem, self.truth = inquiry.claims.problem, inquiry.oracle
-        outputs = self.problem.outputs
+        self.problem, outputs = inquiry.claims.problem, inquiry.claims.problem.outputs
+        self.truth: Oracle = inquiry.oracle
         # Shared by all the faults of a check, so that they share the backward passes too.
         size = peak(inquiry.claims.opening)
         self._upstreams = [
-            outputs.rounded(signed_weights(self.rng, outputs.size) * size) for _ in range(2)
+            outputs.rounded(signed_weights(self.rng, outputs.size, 7) * size) for _ in range(2)
         ]
         self.thorough = True  # whether hypotheses that cost further passes are worth testing
-
-    truth: Oracle
 
     def about(self, outcome: Outcome) -> Evidence:
         view = copy.copy(self)
         view.truth = outcome.truth or self.inquiry.oracle
-        view.thorough = (
-            bool(outcome.fault and outcome.fault.curve)
-            or not self.inquiry.oracle.function.costly
-            and len(self.problem.inputs.blocks) <= limits.MOST_TRACED
-        )
+        few = len(self.problem.inputs.blocks) <= limits.MOST_TRACED
+        measured = bool(outcome.fault and outcome.fault.curve)
+        view.thorough = measured or (few and not self.inquiry.oracle.function.costly)
         return view
 
     def claimed(self, upstream: Array, entries: Sequence[int]) -> Array:
@@ -49,7 +45,7 @@ class Evidence:
     def true(self, upstream: Array, entries: Sequence[int]) -> tuple[Array, Array]:
         """The right gradient at `entries`, and how far autodiff may lie from it."""
         slope = self.truth.gradient(upstream, entries)
-        rounding = limits.PLACES_OF_A_SUM * self.problem.eps * peak(slope.value)
+        rounding = limits.places_of_a_sum(self.problem.eps) * peak(slope.value)
         bound = slope.bound + self.inquiry.allowance * np.abs(slope.value) + rounding
         return slope.value, np.where(slope.smooth, bound, np.inf)
 
@@ -57,13 +53,10 @@ class Evidence:
         """The right slope of every output as one tensor moves by `values`, with its tolerance."""
         unit = self.claims.scales.of[block].typical
         direction = self.claims.scales.along([(block, values * unit, 1.0)])
+        oracle = self.inquiry.oracle
         slope = self.truth.slopes(
-            direction,
-            max(
-                self.inquiry.oracle.efforts[0],
-                Effort.QUICK * (not self.inquiry.oracle.function.costly),
-            ),
-        )  # type: ignore[arg-type]
+            direction, oracle.efforts[0] if oracle.function.costly else Effort.QUICK
+        )
         return slope.value / unit, self._tolerance(slope) / unit
 
     def column(self, entry: int) -> tuple[Array, Array]:
@@ -110,14 +103,11 @@ class Evidence:
     @cached_property
     def _nearby(self) -> Differences | None:
         problem = self.problem
-        moves = [self.claims.scales.random(self.rng, block) for block in problem.inputs.blocks]
-        moves = np.concatenate(moves)
-        x = problem.inputs.rounded(
-            problem.x
-            + np.where(problem.x, np.sign(moves) * np.minimum(abs(moves), abs(problem.x)), moves)
-            / 4
-        )
+        scales = self.claims.scales
+        moves = np.concatenate([scales.random(self.rng, block) for block in scales.of])
+        reach = np.where(problem.x, abs(problem.x), np.inf)  # so that no entry changes its sign
+        x = problem.inputs.rounded(problem.x + np.clip(moves, -reach, reach) / 4)
         if not np.isfinite(y := problem.evaluate(x)).all():
             return None
-        function = RealFunction(problem.evaluate, x, y, problem.eps)
+        function = RealFunction(problem.evaluate, x, y, problem.outputs, problem.eps)
         return Differences(function, Scales(problem.inputs, x), self.rng)
