@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import gradcheck
 from gradcheck import UsageError, check
-from planted import layer_norm, normal, scaled, with_backward
+from planted import layer_norm, normal, scaled, steeper, with_backward
 
 BACKENDS = ["eager", "function", "graph", "xla"]
 X = normal(3, 4)
@@ -182,7 +182,12 @@ def test_nan_on_a_kink_and_a_non_finite_value_are_inconclusive():
 
 
 def test_a_slope_lost_in_rounding_is_inconclusive():
-    result = check(lambda x: 1e7 + tf.sin(x), X.astype(np.float32))
+    @tf.custom_gradient
+    def offset_sine(x):
+        return tf.constant(1e7 + np.sin(x)), lambda dy: dy * tf.cos(x)
+
+    assert check(lambda x: 1e7 + tf.sin(x), X.astype(np.float32))  # the replay sees through it
+    result = check(offset_sine, X.astype(np.float32))
     assert result.reason_code == "noise" and "float64" in result.reason
 
 
@@ -217,8 +222,27 @@ def test_an_exception_at_a_probe_point_is_leaving_the_domain():
     assert check(guarded_log, np.array([1.0001, 2.0]))
 
 
-def test_global_randomness_is_inconclusive_and_not_replayed():
-    assert check(lambda x: tf.nn.dropout(x, 0.5), X).reason_code == "random"
+def test_global_draws_are_held_and_other_randomness_is_inconclusive():
+    assert check(lambda x: tf.nn.dropout(x, 0.5), X)
+    assert check(lambda x: tf.nn.dropout(steeper(x, 1.01), 0.5), X).verdict == "fail"
+    assert check(lambda x: x * keras.random.normal(x.shape, dtype="float64"), X)
+    rng = np.random.default_rng(0)
+    assert check(lambda x: x * rng.normal(size=x.shape), X).reason_code == "random"
+
+
+@pytest.mark.parametrize("op_seed", [None, 7])
+def test_the_global_stream_goes_on_as_if_nothing_had_run(op_seed):
+    def noisy(x):
+        return x * tf.random.uniform(x.shape, dtype=x.dtype, seed=op_seed)
+
+    def draws(between):
+        tf.random.set_seed(3)
+        first = noisy(X)
+        between()
+        return first, noisy(X)
+
+    np.testing.assert_equal(np.array(draws(lambda: check(noisy, X))), np.array(draws(lambda: None)))
+    tf.random.set_seed(None)
 
 
 def test_overrides_widen_the_bound():
@@ -257,7 +281,7 @@ def test_many_weights_are_probed_together_and_one_bad_bias_is_caught():
         ((1.5,), {}, "Python floats"),
         (X, {"backend": "jit"}, "backend='jit'"),
         (X, {"modes": ["sideways"]}, "modes='sideways'"),
-        (X, {"order": 3}, "order=3"),
+        (X, {"order": 0}, "order=0"),
         (X, {"rtol": -1}, "rtol=-1"),
         (X, {"seed": "a"}, "seed="),
         (X, {"wrt": ["y"]}, "wrt names y"),

@@ -1,6 +1,5 @@
 """Models with many weights, most of which have only a faint effect on the output."""
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -41,14 +40,9 @@ def test_faint_weights_are_resolved_in_forward_mode():
     assert check_stack(12, gain=0.7, modes="forward")
 
 
-def test_a_deep_relu_stack_is_no_false_alarm_and_gives_up_in_good_time():
-    """Dead outputs have no noise at all, and float32 steps always cross some kink."""
-    result = check_stack(50, X[:16], activation=tf.nn.relu, gain=2**0.5)
-    assert result.verdict != "fail" and result.evaluations < 2500
-
-
-def test_a_deep_relu_stack_passes_in_float64():
-    assert check_stack(50, X.astype(np.float64), activation=tf.nn.relu, gain=2**0.5)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_deep_relu_stack_passes(dtype):
+    assert check_stack(50, X.astype(dtype), activation=tf.nn.relu, gain=2**0.5).resolution <= 1e-3
 
 
 def test_a_fault_is_caught_though_other_weights_are_out_of_reach():

@@ -43,6 +43,15 @@ HARD = {
     "rounding_that_drifts": (lambda x: tf.sqrt(1 - x * x), [np.float32([1 - 1.93e-4])]),
     "kinks_at_every_step": (tf.sort, [normal(5000, dtype="float32")]),
     "a_singular_matrix": (tf.linalg.det, [np.full((3, 3), 2.0)]),
+    "a_sign_that_flips_with_any_move": (
+        lambda a: tf.linalg.qr(a + 5 * np.eye(3, 2)).r,
+        [np.zeros((3, 2))],
+    ),
+    "a_jump_in_the_curvature": (
+        lambda x: tf.reduce_mean(tf.nn.relu(x + 1) ** 2) + 4 / 3,
+        [-np.ones(3)],
+    ),
+    "a_complex_part_rounded_at_the_others_scale": (tf.math.expm1, [[-280.25 + 0j]]),
     "a_jump_in_another_output": (triangle, [np.zeros((2, 2))]),
 }
 

@@ -51,11 +51,13 @@ class AssertionsTest(gradcheck.TestCase):
         "assertDeterministic",
         "assertBackendsAgree",
         "assertReplicasAgree",
+        "assertContexts",
     )
     def test_accepts_and_rejects(self, name):
         getattr(self, name)(tf.sin, normal(4))
+        rng = np.random.default_rng(0)
         with self.assertRaises((gradcheck.GradientError, gradcheck.InconclusiveError)):
-            getattr(self, name)(lambda x: x * tf.random.normal(x.shape, dtype=x.dtype), normal(4))
+            getattr(self, name)(lambda x: x * float(rng.normal()), normal(4))
 
     def test_failures_are_gradient_errors(self):
         with self.assertRaises(gradcheck.GradientError):

@@ -28,7 +28,10 @@ def test_ops_are_heard_and_can_run_again_in_float32():
     ((name, inputs, attrs, outputs),) = heard
     assert name == "MatMul" and inputs[0] is x and outputs[0] is y and not private.is_stateful(name)
     wide = [tf.cast(x, tf.float32)] * 2
-    assert private.run_op(name, wide, private.widened_attributes(name, attrs), 1)[0] == 5.0
+    assert (
+        private.op_runner(name, private.retyped(name, attrs, {tf.float16: tf.float32}), 1)(*wide)[0]
+        == 5.0
+    )
 
 
 def test_custom_gradients_are_seen():
@@ -62,3 +65,40 @@ def test_a_copied_layer_shares_nothing():
 def test_settings_can_be_read():
     assert private.is_jit_compiled(tf.function(tf.sin, jit_compile=True))
     assert {private.onednn_is_on(), private.op_determinism_is_on()} <= {True, False}
+
+
+def test_tensors_are_made_read_and_added_without_the_usual_checks():
+    tensor = private.eager_tensor(np.array(1.5, tf.bfloat16.as_numpy_dtype))
+    (total,) = private.binary_op("AddV2", tf.bfloat16)(tensor, tensor)
+    assert private.numbers_of(total).shape == () and private.numbers_of(total) == 3
+
+
+def test_graphs_are_seen():
+    seen, graph = [], tf.function(tf.sin).get_concrete_function(tf.ones(1))
+    with private.around_concrete_functions(
+        lambda run, f, *a, **k: seen.append(f) or run(f, *a, **k)
+    ):
+        graph(tf.ones(1))
+    assert seen == [graph]
+
+
+def test_autograph_converts_inside_a_plain_trace():
+    def halved(x):
+        return x / len(x)
+
+    assert tf.function(private.with_autograph(halved), autograph=False)(tf.ones(2))[0] == 0.5
+
+
+def test_keras_state_can_be_reached():
+    keras.random.normal(())
+    assert isinstance(*private.keras_global_seed(), keras.Variable)
+    optimizer, weight = keras.optimizers.SGD(), keras.Variable(1.0)
+    optimizer.build([weight])
+    assert private.optimized_variables(optimizer)[0] is weight
+    embedded = keras.layers.Embedding(2, 1, mask_zero=True)(np.array([[1, 0]]))
+    assert private.keras_mask(embedded).numpy().tolist() == [[True, False]]
+
+
+def test_a_dense_tables_unused_keys_are_known():
+    table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.float32, 0.0, -1, -2)
+    assert [int(key) for key in private.unused_keys(table)] == [-1, -2]

@@ -43,7 +43,7 @@ def test_each_extra_is_one_option():
     options = {"order": 2, "modes": ["reverse", "forward"], "dtypes": ["bfloat16", tf.float64]}
     found = verdicts(tf.sin, inputs=VECTOR, backends=["xla"], examples=0, **options)
     assert found == dict.fromkeys(
-        ["gradient", "forward", "second_order", "precision", "determinism"], "pass"
+        ["gradient", "forward", "second_order", "precision", "determinism", "contexts"], "pass"
     )
 
 
@@ -155,7 +155,7 @@ def test_settings_come_from_the_nearest_pyproject(tmp_path):
     file = tmp_path / "pyproject.toml"
     file.write_text('[tool.gradcheck]\ndtypes = ["float64"]\nseed = 3\n', encoding="utf-8-sig")
     assert read_settings(tmp_path / "deeper") == Settings(dtypes=("float64",), seed=3)
-    for text in ("sede = 3", "seed = -1", "order = 3", "backends = ['tpu']", "seed ="):
+    for text in ("sede = 3", "seed = -1", "order = 0", "backends = ['tpu']", "seed ="):
         file.write_text(f"[tool.gradcheck]\n{text}\n")
         with pytest.raises(UsageError, match="pyproject.toml"):
             read_settings(tmp_path)

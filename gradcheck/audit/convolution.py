@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from gradcheck import array
 from gradcheck.audit.declare import COMPLEX, IMAGE, MATRIX, POSITIVE, REAL, SINGLE, VECTOR, VOLUME, register_op
+from gradcheck.autodiff.private import onednn_is_on
 
 raw = tf.raw_ops
 
@@ -47,7 +48,8 @@ def block_lstm(op: Any) -> Any:
 
 register_op("conv1d", lambda x, w: nn.conv1d(x, w, 2, "SAME"), array((1, 5, 1)), array((2, 1, 2)))
 register_op("conv2d", lambda x, w: nn.conv2d(x, w, [1, 2, 1, 1], "SAME"), IMAGE, FILTER)
-register_op("conv2d_dilated", lambda x, w: nn.conv2d(x, w, 1, "VALID", dilations=2), IMAGE, FILTER, dtypes=SINGLE)
+if onednn_is_on():  # the plain CPU kernel has no gradient for it
+    register_op("conv2d_dilated", lambda x, w: nn.conv2d(x, w, 1, "VALID", dilations=2), IMAGE, FILTER, dtypes=SINGLE)
 register_op("conv2d_transpose", lambda x, w: nn.conv2d_transpose(x, w, (1, 4, 4, 1), 2), SMALL, FILTER)
 register_op("conv3d", lambda x, w: nn.conv3d(x, w, **ONES_3D), VOLUME, FILTER_3D)
 register_op("depthwise_conv2d", lambda x, w: nn.depthwise_conv2d(x, w, **ONES), IMAGE, FILTER)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ import tensorflow as tf
 
 from gradcheck import clock
 from gradcheck.autodiff import op_kinds
+from gradcheck.autodiff.backends import Engine
+from gradcheck.autodiff.call import Call
+from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
 from gradcheck.autodiff.private import binary_op
 from gradcheck.autodiff.replay import WIDER, wide
@@ -106,3 +110,11 @@ def _nudged(tensor: Any, rng: np.random.Generator, may_underflow: bool = True) -
     factor, term = _nudge(limits.RESULT_NUDGES[rng.integers(len(limits.RESULT_NUDGES))], dtype)
     (scaled,) = binary_op("Mul", dtype)(tensor, factor)
     return binary_op("AddV2", dtype)(scaled, term)[0] if may_underflow else scaled
+
+
+def entries_computed(call: Call) -> int:
+    """By one forward and backward pass, or by as much of it as runs."""
+    engine = Engine(call)
+    with recording() as steps, contextlib.suppress(*CANNOT_RUN):
+        engine.derivatives(engine.point, [np.ones_like(y) for y in call.outputs])
+    return sum(t.shape.num_elements() or 0 for op in operations(steps) for t in op.outputs)

@@ -33,8 +33,7 @@ class Ops:
         narrow = (epsilon(t.as_numpy_dtype) for t in types if is_differentiable(t))
         self.eps = max(narrow, default=0.0)  # of the narrowest type that the inputs pass through
         sizes = (t.shape.num_elements() or 0 for step in self._steps for t in step.outputs)
-        self.entries = sum(sizes)
-        self.work = self.entries + limits.OP_OVERHEAD * len(self._steps)
+        self.work = sum(sizes) + limits.OP_OVERHEAD * len(self._steps)
 
     @property
     def draws_random(self) -> bool:

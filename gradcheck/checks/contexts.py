@@ -14,6 +14,7 @@ from gradcheck.autodiff import graph_situations, situations
 from gradcheck.autodiff.call import Call, bind
 from gradcheck.autodiff.draws import Draws
 from gradcheck.autodiff.failures import CANNOT_RUN
+from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.autodiff.inside import Ops
 from gradcheck.autodiff.situations import NotApplicableError, Situation, Stage
 from gradcheck.checks.baseline import Baseline
@@ -105,13 +106,21 @@ def judge_contexts(
         call.require_leaves()
         call.draws = Draws()
         result = plain = judge_call(call, reference, options)
-        unusable = any(math.isnan(abs(finding.numeric)) for finding in plain.findings)
         if plain.reason_code not in ("random", "non_finite", "time", "unsupported"):
             tour = _Tour(call, options, reference, bool(plain), may_raise)
             with graph_situations.unoptimised():
-                tour.visit(() if unusable else contexts)
+                tour.visit(contexts if plain or _has_a_plain_gradient(call) else ())
             result = tour.conclusion(plain, contexts)
     return described(result, call, check="contexts", seed=options.seed)
+
+
+def _has_a_plain_gradient(call: Call) -> bool:
+    problem = FlatProblem(call, "eager", "reverse")
+    try:
+        problem.first_derivative(np.ones(problem.outputs.size, problem.outputs.dtype))
+    except clock.OutOfTime:
+        return False
+    return not problem.defects
 
 
 class _Tour:

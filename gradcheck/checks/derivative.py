@@ -24,7 +24,7 @@ from gradcheck.numerics.layout import Array
 from gradcheck.numerics.oracles import Differences, HeldDifferences
 from gradcheck.numerics.outcome import Outcome
 from gradcheck.reproduce.script import reproduction
-from gradcheck.result import Result, Verdict, amended, with_script
+from gradcheck.result import Result, amended, with_script
 from gradcheck.text import round_up, short
 
 _REPEATS = 24  # a few random bits, such as dropout on three entries, can repeat by chance
@@ -106,15 +106,17 @@ def judge_problem(
     small = problem.x.size <= limits.SMALL_INPUT
     if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
         return inconclusive("random", RANDOM_REMEDY), []
-    inquiry = _inquiry(problem, claims, options, exhaustive, rng)
+    inquiry, *spare = _inquiries(problem, claims, options, exhaustive, rng)
     outcomes = judge(inquiry, first, exhaustive, other)
     result = conclude(problem, outcomes, label, exhaustive and other is None)
     doubtful = result.reason_code in ("noise", "kink") or (result and result.left_out and small)
-    if doubtful and inquiry.oracle.function.blurred and inquiry.witness and other is None:
-        again = judge(replace(inquiry, oracle=inquiry.witness, pinned=False), first, exhaustive)
-        direct = conclude(problem, again, label, exhaustive)
-        if direct.verdict != Verdict.INCONCLUSIVE or (not result and direct.reason_code != "noise"):
-            result, outcomes = direct, again
+    blurred = other is None and problem.replay is not None and problem.replay.blurred
+    # A blurred replay sees through rounding, and only the real function sees each kink.
+    if blurred and spare and (doubtful if inquiry.witness else result.reason_code == "noise"):
+        again = judge(spare[0], first, exhaustive)
+        second = conclude(problem, again, label, exhaustive)
+        if second or second.findings or (not result and second.reason_code != "noise"):
+            result, outcomes = second, again
     if not result and result.reason_code != "time" and _is_by_chance(problem, small):
         return inconclusive("random", RANDOM_REMEDY), []
     return result, outcomes
@@ -145,21 +147,25 @@ def _open_reference(reference: Program, claims: Claims) -> Claims:
     return Claims(problem, claims.scales, (claims.opening, first))
 
 
-def _inquiry(
+def _inquiries(
     problem: FlatProblem,
     claims: Claims,
     options: Options,
     exhaustive: bool,
     rng: np.random.Generator,
-) -> Inquiry:
-    """By the replay if one was proved, and else by differences of the real function."""
+) -> list[Inquiry]:
+    """By the replay if one was proved, and by the real function: the better one first."""
     replay, real = problem.replay, problem.real_function()
-    direct = Differences(real, problem.scales, rng)
+    direct = Inquiry(claims, Differences(real, problem.scales, rng), options.slack, rng)
     if replay is None:
-        return Inquiry(claims, direct, options.slack, rng)
+        return [direct]
     oracle = (Differences if exhaustive else HeldDifferences)(replay, problem.scales, rng)
-    witness = None if real.costly else direct
-    return Inquiry(claims, oracle, options.slack, rng, problem.replay_is_pinned, witness)
+    replayed = replace(direct, oracle=oracle, pinned=problem.replay_is_pinned)
+    if real.costly:
+        return [replayed]
+    replayed = replace(replayed, witness=direct.oracle)
+    mostly_sealed = exhaustive and replay.blurred and len(replay.nodes) <= limits.FEW_OPS
+    return [direct, replayed] if mostly_sealed else [replayed, direct]
 
 
 def _is_by_chance(problem: FlatProblem, small: bool) -> bool:

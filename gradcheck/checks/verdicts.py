@@ -89,7 +89,6 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
         "notes": [_left_out_note(outcome) for outcome in outcomes if outcome.left_out],
         "details": {
             "resolution_of_right": max((o.resolution for o in right), default=0.0),
-            "work": problem.ops.entries,
             "largest_error": max((o.largest_error for o in right), default=0.0),
         },
     }

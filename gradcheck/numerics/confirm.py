@@ -12,7 +12,7 @@ from gradcheck.numerics.claims import Claims
 from gradcheck.numerics.compare import Slack, compare
 from gradcheck.numerics.directions import Direction
 from gradcheck.numerics.layout import Array, peak
-from gradcheck.numerics.oracles import Differences
+from gradcheck.numerics.oracles import Differences, HeldDifferences
 from gradcheck.numerics.outcome import Fault, Obstacle
 
 
@@ -91,10 +91,17 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         hearing.tolerance += float(claims.rounding(upstream, vector, opened=not analytic))
     if finite and hearing.is_fault and (small or not inquiry.pinned):
         hearing.tolerance += claims.scatter(upstream, vector)
-    if hearing.is_fault:
+    # A dense probe has held every tie already, but it says nothing about a NaN.
+    if hearing.is_fault and (small or not finite or not isinstance(oracle, HeldDifferences)):
         gap = abs(analytic - numeric) if finite else max(abs(numeric), peak(upstream))
         threshold = max(gap * limits.EXPLAINS, limits.NOISE_MARGIN * bound)
-        if oracle.is_tie(direction, upstream, reading.step, threshold, edges=not finite):
+        if oracle.is_tie(
+            direction,
+            upstream,
+            reading.step,
+            threshold,
+            claims.gradient(upstream) if finite else vector * np.nan,
+        ):
             hearing.obstacle = Obstacle.KINK
     if hearing.is_fault and witness:
         direct = confirm(witness, upstream, direction, known)

@@ -130,6 +130,10 @@ class Windows:
         bound = np.maximum(noise, self.floor) * (limits.NOISE_MARGIN * slope_gain)
         bound += limits.TRUNCATION_MARGIN * truncated + limits.GAP_MARGIN * gapped
         bound += np.abs(value) * (4 * ladder.eps + drift[:, None]).astype(dtype)
+        if len(ladder.steps) >= limits.FEWEST_STEPS_FOR_KINKS:
+            # Where the curvature jumps, the error only halves with the step, and looks small.
+            apart = np.abs(np.diff(value, axis=0))
+            bound[1:-1] += np.minimum(apart[:-1], 2 * apart[1:]) / 2
         if outside is not None:
             bound[outside[:-2]] = np.inf
         self.value, self.bound = value / first, bound / first

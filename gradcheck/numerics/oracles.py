@@ -177,33 +177,35 @@ class Differences:
         return Reading(Slope(value, bound, smooth), step, _curve(ladder))
 
     def is_tie(
-        self, direction: Direction, upstream: Array, step: float, threshold: float, edges: bool
+        self, direction: Direction, upstream: Array, step: float, threshold: float, gradient: Array
     ) -> bool:
-        """Whether the slope along `direction` changes as soon as other entries move too."""
+        """Whether the slope along `direction` changes as soon as other entries move too.
 
+        `gradient` is autodiff's; all NaN if that broke down, and then a domain's edge counts too.
+        """
         change = functools.partial(self._weighted, self.function, upstream)
         step = max(step, limits.JUMP_PLACES * direction.smallest_step(self.function.eps))
         steps = {step}
         if direction.entry is not None and self.scales.x[direction.entry] == 0:
             # Steps from zero are so fine that an iterative kernel may take them for zero.
             steps.add(max(step, direction.unit * 2.0 ** limits.SECOND_GLANCES[0]))
-        others = list(self._other_directions(direction))
-        return not all(
-            slopes_add(change, direction.vector, others, t, threshold, edges) for t in steps
-        )
+        others, edges = list(self._others(direction, gradient)), bool(np.isnan(gradient).all())
+        vector = direction.vector
+        return not all(slopes_add(change, vector, others, t, threshold, edges) for t in steps)
 
-    def _other_directions(self, direction: Direction) -> Iterator[Array]:
-        scales, entry = self.scales, direction.entry
+    def _others(self, direction: Direction, gradient: Array) -> Iterator[Array]:
+        scales, entry, reach = self.scales, direction.entry, peak(direction.vector)
         for _ in range(limits.ATTEMPTS):
             other = np.concatenate([scales.random(self.rng, block) for block in scales.of])
-            other = np.clip(other / direction.unit, -peak(direction.vector), peak(direction.vector))
+            other = np.clip(other / direction.unit, -reach, reach)
             if entry is not None:
                 other[entry] = 0
             yield other
         if entry is not None and (tied := np.isin(scales.x, [0, scales.x[entry]])).sum() > 1:
-            # All one way; and apart by position, which is how sorting and selection break ties.
+            # All one way; apart by position, as sorting breaks ties; and only those that act.
             yield np.abs(other) * tied
             yield (2 * np.sign(np.arange(other.size) - entry) * tied).astype(other.dtype)
+            yield other * (gradient != 0)
 
 
 class HeldDifferences(Differences):
@@ -241,13 +243,6 @@ class HeldDifferences(Differences):
             ladder = self._climb(self.function.held(False), direction, steps, upstream)
             reading.slope.bound += np.abs(ladder.central()[0] - reading.slope.value)
         return reading
-
-    def is_tie(
-        self, direction: Direction, upstream: Array, step: float, threshold: float, edges: bool
-    ) -> bool:
-        # A dense probe has held every tie already, but it says nothing about a NaN.
-        worth_asking = edges or self.scales.x.size <= limits.SMALL_INPUT
-        return worth_asking and super().is_tie(direction, upstream, step, threshold, edges)
 
 
 class Referenced:

@@ -136,7 +136,7 @@ class Prober:
             parts.append(values if self.free[block.span].all() else values * self.free[block.span])
             shares.append(abs(dot(parts[-1], np.nan_to_num(gradient, posinf=0.0, neginf=0.0))))
         # With unequal shares of both signs, two faults are unlikely to cancel.
-        factors = (self._equalisers(shares) * rng.choice([-1, 1], len(shares))).tolist()
+        factors = (rng.choice([-1, 1], len(shares)) * self._equalisers(shares)).tolist()
         direction = scales.along(zip(blocks, parts, factors, strict=True))
         del parts, guide
         second = self._probe(blocks, direction, effort)

@@ -125,6 +125,7 @@ OTHER_ARITHMETIC = 2.0**12  # last places: an op this far from its float64 twin 
 # Moves that prove a recording. The large one shows faint leaks; the small keep to one branch.
 PROOF_MOVES = (2.0**-5, 2.0**-12, 2.0**-20)
 VANISHED = 1e-6  # activations this small are the likely reason for a model's inconclusive result
+FEW_OPS = 8  # if one of so few has no float64 arithmetic, the replay gains little
 LONG_STEPS = (10, 9, 8)  # a linear op, such as a resize, is exact at long ones
 HELD_GAIN = 16  # how much sharper a held reading must be, to replace the free one
 

@@ -192,7 +192,13 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
         if not options["wrt"] or not call.outputs:
             return check_no_gradient(fn, args, kwargs, op.no_gradient, case.backend, seed)
     if case.check == "determinism":
-        return check_determinism(fn, args, **options)
+        result = check_determinism(fn, args, **options)
+        if result.reason_code == "non_finite" and (
+            known := replace(case, check="gradient").known_fault
+        ):
+            reason = f"a known fault leaves nothing finite to compare: {known.reason}"
+            return amended(result, reason_code="unsupported", reason=reason)
+        return result
     options |= overrides
     if case.check == "precision":
         return _check_narrow(case, fn, args, options)

@@ -21,8 +21,8 @@ Pick = Callable[[Sequence[Any]], Any]
 
 _SMALL = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1.5, -1.5, 4.0)
 _GENERIC_SIZES = (3, 4, 2, 5)
-# Just past the blocks that kernels work in. The first also shows what smaller blocks drop.
-LONG_SIZES = (257, 33, 65, 129, 1025)
+# Just past the blocks that kernels work in. The first shows the cost, the second the most.
+LONG_SIZES = (33, 257, 65, 129, 1025)
 _LARGEST_DRAWN = 1 << 17  # entries of one array with a long axis
 _MOST_PICKED = 16  # entries of one array that are drawn, and shrunk, one by one
 

@@ -11,11 +11,14 @@ import numpy as np
 from hypothesis import strategies as st
 
 from gradcheck.autodiff import nests
+from gradcheck.autodiff.backward import entries_computed
+from gradcheck.autodiff.call import bind
 from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
 from gradcheck.autodiff.signatures import as_arguments
 from gradcheck.checks.gradients import check
 from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK, not_finite_on_kink, severity
 from gradcheck.errors import UsageError, require_callable, require_count
+from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import widen
 from gradcheck.recording import out_of_time, recorded
 from gradcheck.registry import drawing
@@ -26,8 +29,8 @@ from gradcheck.registry.subject import subject
 from gradcheck.result import Result, Verdict, amended
 
 _USUAL_COUNT = 24
-_FEW_ENTRIES = {False: 64, True: 5}  # at first order in reverse mode, and otherwise
-_MOST_WORK = 1 << 21  # entries computed in one run, past which the longest axes are not tried
+_FEW_ENTRIES = {False: 32, True: 5}  # at first order in reverse mode, and otherwise
+_MOST_WORK = 1 << 22  # entries that one pass is expected to compute, on a long axis
 _SHRINK_BUDGET = 30  # checks spent on making a failure smaller
 _LEAST_CONCLUSIVE = 0.1
 
@@ -57,6 +60,16 @@ def search(
 
 
 def check_example(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
+    """With the work that it takes in `details`, if it has a long axis."""
+    __tracebackhide__ = True
+    result = _screened(fn, args, options)
+    if any(n >= min(drawing.LONG_SIZES) for array in _arrays(args) for n in array.shape):
+        with bind(fn, args, options.get("kwargs"), own_stream=True) as call:
+            result.details["work"] = entries_computed(call)
+    return result
+
+
+def _screened(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
     """A few probes come first, and entries are moved one by one only if they leave a doubt."""
     __tracebackhide__ = True
     costly = options.get("order", 1) > 1 or "forward" in options.get("modes", ())
@@ -65,7 +78,8 @@ def check_example(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
         sharp = (
             4e-3 if probed.dtype in ("float32", "complex64") else 2e-6
         )  # with nothing in the way
-        if probed and not probed.left_out and probed.resolution < sharp or probed.findings:
+        clean = probed and not probed.left_out and probed.resolution < sharp
+        if clean or complexity(args)[0] > limits.SMALL_INPUT:  # which is probed in any case
             return probed
     return check(fn, args, **options)
 
@@ -87,13 +101,15 @@ def run_search(
     # Chance alone would miss a special point now and then, so each kind gets one visit first.
     special, long = drawing.themes(inputs), drawing.long_themes(inputs)
     count, names = count or _USUAL_COUNT + len(long), len({t.long and t.long[0] for t in long})
-    first = drawing.MOST_TELLING
+    first, work = drawing.MOST_TELLING, dict[tuple[str, int], int]()
     visits = [*enumerate(special), *enumerate(long, len(special))]
-    visits[first:first] = [visits.pop(len(special)) for _ in range(names)]
+    visits[first:first] = [visits.pop(len(special)) for _ in long[: 2 * names]]
     for number, theme in visits[:count]:
-        if theme.long and theme.long[1] > drawing.LONG_SIZES[0] and log.work > _MOST_WORK:
-            continue  # its cost may grow with the cube of the size
+        if theme.long and not _is_affordable(*theme.long, work):
+            log.too_costly += 1
+            continue
         if not fails(theme, number):
+            work |= {theme.long: log.work} if theme.long else {}
             continue
         if theme.long:
             _shorten(theme.long, fails)
@@ -105,6 +121,12 @@ def run_search(
         mixed = [Theme("small")] * 4 + special
         explore(drawing.strategy(inputs, dtype, mixed), log.fails, count - len(visits), seed)
     return log.conclusion()
+
+
+def _is_affordable(name: str, size: int, work: dict[tuple[str, int], int]) -> bool:
+    """Going by the nearest shorter size, as the gradient of a square root is quartic in it."""
+    shorter = max((n for other, n in work if other == name and n < size), default=size)
+    return work.get((name, shorter), 0) * (size / shorter) ** 2 <= _MOST_WORK
 
 
 def _shorten(long: tuple[str, int], fails: Callable[[Theme], bool]) -> None:
@@ -156,7 +178,7 @@ class _Log:
         self._refused: list[Result] = []
         self._budget = _SHRINK_BUDGET
         self._late: Result | None = None
-        self.work = 0  # the most that any example took
+        self.work = self.too_costly = 0  # of the latest example; how many were not tried
 
     def fails(self, args: Arguments) -> bool:
         others = [repr(leaf) for _, leaf in nests.leaves(args, "") if not nests.is_array(leaf)]
@@ -172,7 +194,7 @@ class _Log:
         except OUTSIDE_DOMAIN as error:  # the example is outside the domain, unless all of them are
             self._errors.append(error)
             return False
-        self.work = max(self.work, result.details.get("work", 0))
+        self.work = result.details.pop("work", 0)
         if result.reason_code == "time":
             self._late = self._results.pop()
         if result.details.get("raised_by_library") and not all(a.size for a in _arrays(args)):
@@ -199,6 +221,7 @@ class _Log:
         notes = [
             f"{count} examples: " + ", ".join(f"{n} {what}" for what, n in tally.most_common())
         ]
+        notes += [f"not tried, as too costly: {self.too_costly} long axes"] * bool(self.too_costly)
         unguarded = [r for r in results if not_finite_on_kink(r)]
         if unguarded:
             where = _show(min((result.args for result in unguarded), key=complexity))

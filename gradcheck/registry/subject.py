@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import random
 from collections.abc import Sequence
@@ -20,7 +21,8 @@ def is_factory(fn: Any) -> bool:
     """Whether `fn` takes `dtype`, and needs nothing else."""
     if is_layer(fn):
         return False
-    if isinstance(fn, type) and issubclass(fn, layer_classes()):
+    kind = fn.func if isinstance(fn, functools.partial) else fn
+    if isinstance(kind, type) and issubclass(kind, layer_classes()):
         return True
     try:
         parameters = inspect.signature(fn).parameters

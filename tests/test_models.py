@@ -1,0 +1,97 @@
+"""Real float32 models: verdicts, culprits, and what the replay must not be fooled by."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gradcheck.suites.models import MODELS, application, fit_statistics, seeded, transformer
+
+from gradcheck import blame, check
+from planted import dropped_weight, normal, scaled, spoiled_layer, steeper
+
+TRAINING = {"kwargs": {"training": True}}
+LIGHT = ["relu_stack", "transformer", "masked_lstm", "unet"]
+
+
+@pytest.mark.parametrize("name", LIGHT)
+def test_a_model_passes_and_one_steep_layer_is_named(name):
+    model, x = MODELS[name](seed=1)
+    right = check(model, x)
+    assert right and right.resolution <= 1e-3
+    weighted = [layer for layer in model.layers if layer.trainable_weights]
+    layer = weighted[len(weighted) // 2]
+    with spoiled_layer(layer):
+        (culprit,) = blame(model, x, **TRAINING).culprits
+    assert (culprit.path, culprit.cause) == (f"{model.name}/{layer.name}", "scale")
+    assert "planted.py" in culprit.source
+    with dropped_weight(weight := layer.trainable_weights[0]):
+        assert [finding.input for finding in check(model, x, **TRAINING).findings] == [weight.path]
+
+
+def test_statistics_that_were_never_fitted_are_no_failure_and_fitted_ones_pass():
+    model, x = application("MobileNetV2")
+    result = check(model, x)
+    assert result or "activations vanish" in result.reason and "fit the batch-norm" in result.reason
+    fit_statistics(model, x)
+    assert check(model, x).resolution <= 1e-3
+
+
+class Subclassed(keras.Model):
+    def __init__(self, factor):
+        super().__init__(dtype="mixed_float16")
+        self.stack = [keras.layers.Dense(32, "relu", dtype="mixed_float16") for _ in range(4)]
+        self.factor = factor
+
+    def call(self, x):
+        for layer in self.stack:
+            x = layer(steeper(x, self.factor) if layer is self.stack[2] else x)
+        return x
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.1, "fail")])
+def test_mixed_precision_models_get_a_verdict(factor, verdict):
+    with seeded(0):
+        assert check(Subclassed(factor), normal(16, 32, dtype="float32")).verdict == verdict
+    model, x = transformer(depth=2, dtype="mixed_float16")
+    with spoiled_layer(model.layers[-5], factor):
+        assert check(model, x, **TRAINING).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [(tf.sort, np.random.default_rng(0).permutation(5000) / 7), (tf.cos, np.full(3, 1e-6))],
+    ids=["sort", "cos"],
+)
+def test_what_float32_differences_cannot_see(fn, x):
+    assert check(fn, np.float32(x))
+    assert check(scaled(fn, 1.01), np.float32(x)).verdict == "fail"
+
+
+def through_a_variable(x):
+    store = tf.Variable(tf.zeros_like(x), trainable=False)
+    return store.assign(x) * x
+
+
+LEAKS = {
+    "numpy": lambda x: x * np.sin(x.numpy()),
+    "a_python_float": lambda x: x / float(tf.norm(x)),
+    "a_faint_one": lambda x: x + 0.01 * x.numpy(),
+    "numpy_function": lambda x: x + tf.numpy_function(np.sin, [x], x.dtype),
+    "a_variable": through_a_variable,
+    "a_branch": lambda x: x * (x.numpy() if float(tf.reduce_max(x)) > 0 else 1.0),
+}
+
+
+@pytest.mark.parametrize("size", [5, 2000])
+@pytest.mark.parametrize("name", LEAKS)
+def test_a_value_that_leaves_the_recording_is_no_blind_spot(name, size):
+    assert check(LEAKS[name], normal(size, dtype="float32")).verdict == "fail"
+
+
+def test_python_control_flow_on_a_right_function_passes():
+    def halved_until_small(x):
+        while float(tf.norm(x)) > 1:
+            x = tf.sin(x) / 2
+        return x
+
+    assert check(halved_until_small, normal(900, dtype="float32"))

@@ -1,0 +1,144 @@
+"""The numerics alone, on NumPy functions whose slopes are known in closed form."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gradcheck.numerics.claims import Claims
+from gradcheck.numerics.compare import Ruling, Slack, compare
+from gradcheck.numerics.confirm import Inquiry
+from gradcheck.numerics.directions import Effort, Scales, signed_weights
+from gradcheck.numerics.judge import judge
+from gradcheck.numerics.layout import Layout, epsilon
+from gradcheck.numerics.oracles import Differences
+from gradcheck.numerics.problem import RealFunction
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+SMOOTH = {
+    "sin": (np.sin, np.cos),
+    "exp": (np.exp, np.exp),
+    "atan": (np.arctan, lambda x: 1 / (1 + x * x)),
+    "root": (lambda x: np.sqrt(1 + x * x), lambda x: x / np.sqrt(1 + x * x)),
+}
+dtypes, seeds = st.sampled_from(["float32", "float64"]), st.integers(0, 2**16)
+
+
+class Elementwise:
+    """A problem whose backward pass multiplies by `slope(x)`."""
+
+    forward_mode = has_second_opinion = False
+
+    def __init__(self, fn, slope, x):
+        self.evaluate, self.slope, self.x, self.eps = fn, slope, x, epsilon(x.dtype)
+        self.inputs, self.outputs = (Layout([(name, x.shape, x.dtype)]) for name in "xy")
+
+    def pull(self, upstream, x):
+        return (upstream * self.slope(x)).astype(x.dtype)
+
+    def guide(self, upstream):
+        return self.pull(upstream, self.x)
+
+    def roundings(self, upstream, opened):
+        return [self.eps * self.guide(upstream)]
+
+    def backward_draws_anew(self):
+        return False
+
+    def oracle(self):
+        function = RealFunction(
+            self.evaluate, self.x, self.evaluate(self.x), self.outputs, self.eps
+        )
+        return Differences(function, Scales(self.inputs, self.x), np.random.default_rng(0))
+
+    def outcome(self, exhaustive):
+        oracle, rng = self.oracle(), np.random.default_rng(1)
+        upstream = signed_weights(rng, self.x.size).astype(self.x.dtype)
+        first = self.guide(upstream)
+        inquiry = Inquiry(Claims(self, oracle.scales, (upstream, first)), oracle, Slack(), rng)
+        with np.errstate(all="ignore"):
+            return judge(inquiry, first, exhaustive)[0]
+
+
+def point(seed, size, dtype):
+    return np.random.default_rng(seed).normal(size=size).astype(dtype)
+
+
+def test_no_tensorflow_is_imported():
+    program = "import sys, gradcheck.numerics.judge; sys.exit('tensorflow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@seeded
+@given(st.sampled_from(list(SMOOTH)), dtypes, seeds, st.integers(-12, 3), st.sampled_from(Effort))
+def test_the_true_error_is_within_the_bound(name, dtype, seed, exponent, effort):
+    (fn, slope), x = SMOOTH[name], point(seed, 4, dtype) * 2.0**exponent
+    oracle = Elementwise(fn, slope, x).oracle()
+    with np.errstate(all="ignore"):
+        found = oracle.slopes(oracle.scales.along_entry(1), max(effort, oracle.efforts[0]))
+    true = np.eye(4)[1] * slope(x.astype(float))
+    assert found.smooth.all()
+    # Four steps cannot see a slope that changes no digit: that is left to the longer ladders.
+    seen = found.value != 0 if effort <= Effort.QUICK else slice(None)
+    assert (np.abs(found.value - true) <= found.tolerance(4 * epsilon(dtype)))[seen].all()
+
+
+@seeded
+@given(dtypes, seeds, st.sets(st.integers(0, 7), min_size=1, max_size=4))
+def test_a_kink_spoils_only_its_own_entries(dtype, seed, kinks):
+    x = point(seed, 8, dtype)
+    x[list(kinks)] = 0
+    outcome = Elementwise(lambda x: np.abs(x) + x / 2, lambda x: np.sign(x) + 0.5, x).outcome(True)
+    assert outcome.ruling(1e-2) == Ruling.AGREES and set(outcome.left_out_entries) == kinks
+
+
+@seeded
+@given(st.sampled_from(list(SMOOTH)), dtypes, seeds, st.booleans())
+def test_an_error_as_large_as_the_resolution_is_a_fault(name, dtype, seed, exhaustive):
+    (fn, slope), x = SMOOTH[name], point(seed, 12 if exhaustive else 900, dtype)
+    right = Elementwise(fn, slope, x).outcome(exhaustive)
+    assert right.ruling(1e-2) == Ruling.AGREES
+    steeper = Elementwise(fn, lambda x: slope(x) * (1 + 1.2 * right.resolution), x)
+    assert steeper.outcome(exhaustive).ruling(1e-2) == Ruling.DISAGREES
+
+
+@seeded
+@given(dtypes, seeds, st.integers(0, 1999))
+def test_one_dropped_entry_is_located(dtype, seed, entry):
+    x, kept = point(seed, 2000, dtype) / 2, np.arange(2000) != entry
+    fault = Elementwise(np.exp, lambda x: np.exp(x) * kept, x).outcome(False).fault
+    assert (fault.entry, fault.output, fault.cause) == (entry, entry, "missing")
+
+
+@seeded
+@given(seeds, st.floats(1e-9, 1e-1), st.floats(1.5, 100))
+def test_doubt_costs_resolution(seed, bound, widening):
+    values = point(seed, 5, "float64")
+    narrow, wide = (compare(values, values, b) for b in (bound, bound * widening))
+    assert wide.resolution == pytest.approx(narrow.resolution * widening)
+    assert compare(values * (1 + 1.01 * wide.resolution), values, bound * widening).disagrees
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "bound", "ruling"),
+    [
+        (1.0005, 1.0, 1e-3, Ruling.AGREES),
+        (1.002, 1.0, 1e-3, Ruling.DISAGREES),
+        (1.0, 1.0, 0.5, Ruling.UNRESOLVED),
+        (np.nan, np.nan, 1e-3, Ruling.UNRESOLVED),
+        (np.nan, 1.0, 1e-3, Ruling.DISAGREES),
+        (2**53 + 1, 2**53, 0, Ruling.DISAGREES),
+    ],
+)
+def test_the_one_rule(actual, expected, bound, ruling):
+    assert compare(actual, expected, bound).ruling(1e-2) == ruling
+
+
+def test_tensors_survive_the_flat_form():
+    arrays = [np.float32([[1, 2]]), np.complex128([3 + 4j]), np.zeros((0, 2))]
+    layout = Layout(("", a.shape, a.dtype) for a in arrays)
+    np.testing.assert_equal(layout.unpack(layout.pack(arrays)), arrays)
+    assert layout.magnitudes(layout.pack(arrays)).tolist() == [1, 2, 5, 5]
