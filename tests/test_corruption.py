@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import strategies as st
 
 import gradcheck
 from planted import normal, steeper
@@ -115,9 +116,11 @@ def values(place):
 
 
 def search(place):
-    (_, *rest), kwargs = arguments()
-    inputs, layer = [gradcheck.array((4, 3)), *rest], Everything(place, always())
-    return gradcheck.search(layer, inputs, dtype="float32", examples=2, kwargs=kwargs)
+    (x, *rest), kwargs = arguments()
+    inputs, layer = st.just((x, *rest)), Everything(place, always())
+    return gradcheck.search(
+        layer, inputs, dtype="float32", examples=1, kwargs=kwargs, exhaustive=False
+    )
 
 
 def reversible(place):

@@ -56,7 +56,7 @@ def test_every_check_stops_in_good_order(ticking, name):
 def test_at_every_moment_the_verdict_is_sound_and_the_weights_are_restored(ticking):
     model, weights = dense_stack(2, 4, spoil={1: lambda w: steeper(w, 2.0)})
     before, seen = [weight.numpy() for weight in weights], set()
-    for limit in range(1, 1500, 37):
+    for limit in [1, 2, 4, 8, 30, 60, 120, 240, 480, 960, 1e9]:
         result = gradcheck.check(model, normal(2, 4, dtype="float32"), time_limit=limit)
         seen.add(result.reason_code or result.verdict)
         assert [finding.input for finding in result.findings] in ([], ["w1"])

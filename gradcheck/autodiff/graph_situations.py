@@ -13,7 +13,7 @@ import tensorflow as tf
 from gradcheck.autodiff.backends import dense, random_like, sources_of, trace, vjp
 from gradcheck.autodiff.failures import CANNOT_RUN, passed_user_code
 from gradcheck.autodiff.layers import is_layer
-from gradcheck.autodiff.nests import to_numpy
+from gradcheck.autodiff.nests import is_differentiable, to_numpy
 from gradcheck.autodiff.runs import or_zeros, state_variables
 from gradcheck.autodiff.situations import Arrays, NotApplicableError, Situation, Stage
 from gradcheck.errors import first_line
@@ -46,7 +46,9 @@ def dynamic_shapes(stage: Stage) -> Iterator[Situation]:
 
     def run(unknown: slice, integers: bool, backward: bool) -> list[Array]:
         def spec(tensor: Any) -> Any:
-            hidden = range(tensor.shape.rank)[unknown] or range(tensor.shape.rank)[:1]
+            axes = range(tensor.shape.rank)
+            tokens = unknown.stop == -1 and not is_differentiable(tensor.dtype)  # have no channels
+            hidden = axes if tokens else axes[unknown] or axes[:1]
             shape = [None if axis in hidden else n for axis, n in enumerate(tensor.shape)]
             return tf.TensorSpec(shape, tensor.dtype)
 

@@ -40,9 +40,13 @@ class Prober:
         spread = limits.GROUP_SPREAD_32 if single else limits.GROUP_SPREAD_64
         silent = [o for o in outcomes if self.claims.is_only_noise(o.block)]
         rest = sorted((o for o in outcomes if o not in silent), key=self._strength, reverse=True)
+        groups = []
         while rest:
-            group = [o for o in rest if self._strength(o) * spread >= self._strength(rest[0])]
-            rest = rest[len(group) :]
+            groups.append(
+                [o for o in rest if self._strength(o) * spread >= self._strength(rest[0])]
+            )
+            rest = rest[len(groups[-1]) :]
+        for group in reversed(groups):  # if the faintest is out of reach, the rest get one look
             self._examine(sorted(group, key=lambda o: o.block.start), self.efforts[0])
         self._examine(silent, self.efforts[0])
 
@@ -226,16 +230,22 @@ class Prober:
         if self.efforts[0] > Effort.GLANCE and self.in_a_model:  # float32 has little to gain
             enough = self.limit
         weak = [o for o in group if o.own_resolution > enough and not is_zero(self.inquiry, o)]
+        sharpest = min((outcome.own_resolution for outcome in weak), default=0.0)
+        last |= self.inquiry.oracle.function.costly and effort > Effort.GLANCE and sharpest > 1
         if len(weak) < limits.PROGRESS * len(group):
             self._examine(weak, effort)
         elif not last and steps_help:
             self._examine(weak, Effort(effort + 1))
-        elif len(weak) > 1:
+        elif len(weak) > 1 and sharpest <= min(self.limit * len(weak), 1):
             for half in _halves(sorted(weak, key=lambda outcome: outcome.own_resolution)):
-                if not self.decided:
-                    self._examine(half, self.efforts[0])
-        elif self.in_a_model:
-            self.decided |= weak[0].own_resolution > self.limit
+                self._examine(
+                    half * (not self.decided), effort if self.in_a_model else self.efforts[0]
+                )
+        elif self.in_a_model:  # not even alone would one of them be resolved
+            self.decided |= any(outcome.own_resolution > self.limit for outcome in weak)
+        elif len(weak) > 1:
+            for outcome in weak:
+                self._examine([outcome], self.efforts[0])
 
     def _revisit(self, group: list[Outcome], effort: Effort, lost: Array) -> None:
         """One entry on a kink spoils a whole output, so parts of the input move without it."""
