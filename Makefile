@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := numerics check hard_cases explanations nothing_excused blame_and_counts private
 
-.PHONY: run test lint audit bench
+.PHONY: run test quick lint audit bench
 
 run: .venv/installed
 	$(BIN)/gradcheck run --report gradcheck-report
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+quick: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK:%=tests/test_%.py)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

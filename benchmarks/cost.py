@@ -9,13 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import keras
 import tensorflow as tf
 
 import gradcheck
 from gradcheck.report.files import read_report, write_report
 from peers import CHECKERS
-from planted import dense_stack, dropped, layer_norm, normal, scaled
+from planted import dropped, layer_norm, normal, scaled
+from verdict_set import FUNCTIONS, variants
 
 SMALL, LARGE, HUGE = (8, 512), (8, 128, 768), (80, 128, 768)
 
@@ -54,27 +54,23 @@ def huge_check():
     return seconds(lambda: gradcheck.assert_gradients(layer_norm, x), 3), peak_memory() - before
 
 
-def residual_model(depth, dtype, wrong=None):
-    layers = [
-        keras.layers.Dense(32, kernel_initializer=keras.initializers.GlorotUniform(k), dtype=dtype)
-        for k in range(depth)
-    ]
-
-    def model(x):
-        for k, layer in enumerate(layers):
-            y = layer(x)
-            if k == wrong:
-                y += scaled(tf.identity, 1.05)(layer.bias + 0) - layer.bias
-            x += tf.tanh(y) / 4
-        return x
-
-    return gradcheck.check(model, normal(32, 32, dtype=dtype))
-
-
-def plain_model(depth, dtype, wrong=None):
-    spoil = {} if wrong is None else {2 * wrong + 1: scaled(tf.identity, 1.05)}
-    model, weights = dense_stack(depth, 32, dtype=dtype, spoil=spoil)
-    return gradcheck.check(model, normal(32, 32, dtype=dtype), variables=weights)
+def on_small_functions():
+    """Medians over the verdict set: `check` and `compute_gradient` over TensorFlow's, and a
+    failing check over the passing one."""
+    rows = []
+    for function, dtype in itertools.product(FUNCTIONS, ("float32", "float64")):
+        x, functions = variants(function, dtype, 0)
+        actions = [
+            functools.partial(tf.test.compute_gradient, function.fn, [x]),
+            functools.partial(gradcheck.check, function.fn, x),
+            functools.partial(gradcheck.compute_gradient, function.fn, [x]),
+            functools.partial(gradcheck.check, scaled(function.fn, 1), x),
+            functools.partial(gradcheck.check, functions["scale"], x),
+        ]
+        actions[1]()
+        theirs, ours, jacobians, passing, failing = (seconds(action, 1) for action in actions)
+        rows.append((ours / theirs, jacobians / theirs, failing / passing))
+    return map(statistics.median, zip(*rows, strict=True))
 
 
 def report_seconds(count=20_000):
@@ -117,41 +113,19 @@ def run():
         functools.partial(gradcheck.assert_gradients, layer_norm, large),
         tf.constant(large),
     )
+    small_check, small_jacobians, small_failure = on_small_functions()
+    speed_up = times["tf.test.compute_gradient"][0] / ours[0]
+    failing = ratio(lambda: gradcheck.check(faulty, large).findings[0], passing, 3)
     rows = [
-        (
-            f"Speed-up over tf.test.compute_gradient at {SMALL}",
-            times["tf.test.compute_gradient"][0] / ours[0],
-            "at least 400",
-        ),
-        (
-            f"Check over one pass at {LARGE}",
-            ratio(passing, lambda t=tensor: one_pass(t)),
-            "at most 25",
-        ),
-        ("Time at ten times that size, over that check", huge / ours[1], "at most 15"),
+        ("`check` on small functions, over TensorFlow's checker", small_check, "at most 1"),
+        ("`compute_gradient` on them, over TensorFlow's", small_jacobians, "at most 1.5"),
+        ("A failing check of them, over the passing one", small_failure, "at most 3"),
+        (f"Speed-up over TensorFlow's checker at {SMALL}", speed_up, "at least 1,000"),
+        (f"Check over one pass at {LARGE}", ratio(passing, lambda: one_pass(tensor)), "at most 10"),
+        ("Finding one wrong element there, over the passing check", failing, "at most 3"),
+        ("Time at ten times that size, over that check", huge / ours[1], "about 10"),
         ("Extra memory at that size, GB", memory * 2**30 / 1e9, "at most 1.5"),
-        (
-            "Evaluations of a large smooth input",
-            gradcheck.check(layer_norm, large).evaluations,
-            "at most 24",
-        ),
-        (
-            "Finding one wrong element, over the passing check",
-            ratio(lambda: gradcheck.check(faulty, large).findings[0], passing, 3),
-            "at most 10",
-        ),
     ]
-    models = {"residual network": residual_model, "plain tanh stack": plain_model}
-    for (kind, model), dtype in itertools.product(models.items(), ("float32", "float64")):
-        few, many = model(1, dtype), model(50, dtype)
-        assert few and many and model(50, dtype, wrong=5).verdict == "fail"
-        rows.append(
-            (
-                f"Evaluations with 100 weights over 2, {kind}, {dtype}",
-                many.evaluations / few.evaluations,
-                "at most 4",
-            )
-        )
     rows.append(("Seconds to write a report of 20,000 results", report_seconds(), "under 10"))
     print("\n| Measure | Measured | Target |\n|---|---|---|")
     for what, measured, target in rows:

@@ -13,10 +13,10 @@ from verdict_set import CAUSES, FUNCTIONS, variants
 
 
 def judge(task):
-    number, dtype, seed = task
+    number, dtype, seed, with_peers = task
     x, functions = variants(FUNCTIONS[number], dtype, seed)
     counts = Counter()
-    checkers = CHECKERS if seed == 0 else ["gradcheck"]  # the peers' Jacobians are slow
+    checkers = CHECKERS if with_peers else ["gradcheck"]  # the peers' Jacobians are slow
     for (kind, fn), name in itertools.product(functions.items(), checkers):
         start = time.perf_counter()
         if name == "gradcheck":
@@ -39,12 +39,13 @@ def judge(task):
 
 
 def run(seeds):
-    tasks = list(itertools.product(range(len(FUNCTIONS)), ["float32", "float64"], range(seeds)))
+    cells = itertools.product(range(len(FUNCTIONS)), ["float32", "float64"], seeds)
+    tasks = [(*cell, cell[-1] == seeds[0]) for cell in cells]
     with multiprocessing.get_context("spawn").Pool() as pool:
         counts = sum(pool.imap_unordered(judge, tasks), Counter())
     right, wrong = len(tasks), len(tasks) * len(CAUSES)
     print(
-        f"\n{len(FUNCTIONS)} functions, {seeds} seeds: {right} right and {wrong} wrong gradients\n"
+        f"\n{len(FUNCTIONS)} functions, seeds {[*seeds]}: {right} right and {wrong} wrong gradients\n"
     )
     print("| Checker | False alarms | Misses | Inconclusive | Time for a right one | Threshold |")
     print("|---|---|---|---|---|---|")

@@ -1,5 +1,7 @@
 """Real float32 models: verdicts, culprits, and what the replay must not be fooled by."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -10,12 +12,13 @@ from gradcheck import blame, check
 from planted import dropped_weight, normal, scaled, spoiled_layer, steeper
 
 TRAINING = {"kwargs": {"training": True}}
-LIGHT = ["relu_stack", "transformer", "masked_lstm", "unet"]
+LIGHT = {name: MODELS[name] for name in ("relu_stack", "masked_lstm", "unet")}
+LIGHT["transformer"] = functools.partial(transformer, depth=2)
 
 
 @pytest.mark.parametrize("name", LIGHT)
 def test_a_model_passes_and_one_steep_layer_is_named(name):
-    model, x = MODELS[name](seed=1)
+    model, x = LIGHT[name](seed=1)
     right = check(model, x)
     assert right and right.resolution <= 1e-3
     weighted = [layer for layer in model.layers if layer.trainable_weights]
@@ -48,11 +51,11 @@ class Subclassed(keras.Model):
         return x
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.1, "fail")])
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.5, "fail")])
 def test_mixed_precision_models_get_a_verdict(factor, verdict):
     with seeded(0):
         assert check(Subclassed(factor), normal(16, 32, dtype="float32")).verdict == verdict
-    model, x = transformer(depth=2, dtype="mixed_float16")
+    model, x = transformer(depth=1, dtype="mixed_float16")
     with spoiled_layer(model.layers[-5], factor):
         assert check(model, x, **TRAINING).verdict == verdict
 

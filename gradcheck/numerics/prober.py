@@ -18,7 +18,7 @@ from gradcheck.numerics.directions import Direction, Effort, power_of_two, signe
 from gradcheck.numerics.layout import EPS32, Array, Block, dot, norm
 from gradcheck.numerics.locate import trace
 from gradcheck.numerics.opinion import convict_by_second_opinion
-from gradcheck.numerics.outcome import Obstacle, Outcome
+from gradcheck.numerics.outcome import Fault, Obstacle, Outcome
 from gradcheck.numerics.probe import Probe, Trial
 
 
@@ -33,6 +33,7 @@ class Prober:
         # No pass is possible any more, so each further tensor gets one look and no second.
         self.decided = False
         self.opinion_asked = False
+        self._confirmed: Fault | None = None
         self._upstreams: tuple[Array, Array] | None = None
 
     def examine(self, outcomes: list[Outcome]) -> None:
@@ -158,8 +159,9 @@ class Prober:
         effort, probe = failed.probe.effort, failed.probe
         if not self.opinion_asked and not self.claims.forward_mode:
             self.opinion_asked = True
-            if convict_by_second_opinion(self.inquiry, group, failed):
-                self.decided, self.opinion_asked = True, False
+            known = self._confirmed if self.in_a_model else None
+            if confirmed := convict_by_second_opinion(self.inquiry, group, failed, known):
+                self.decided, self.opinion_asked, self._confirmed = True, False, confirmed
                 self._examine(group, effort)
                 return True
         if not self.to_trace:

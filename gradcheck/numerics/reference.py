@@ -79,11 +79,8 @@ def judge_against(
                 outcome.leave_out(undefined, Obstacle.NON_FINITE)
                 outcome.non_finite = Obstacle.NON_FINITE
             if comparison.disagrees:
-                entry = block.start + comparison.entry
-                shown = _narrowed(claims, reference, upstream, entry)
-                convict_entry(
-                    outcome, claims, reference, (shown, upstream), comparison, entry, slack
-                )
+                shown = _narrowed(claims, reference, upstream, block.start + comparison.entry)
+                convict_entry(outcome, claims, reference, (shown, upstream), comparison, slack)
                 outcome.truth = Referenced(reference)
             else:
                 outcome.credit(comparison)
@@ -110,11 +107,11 @@ def convict_entry(
     reference: Claims,
     upstreams: tuple[Array, Array],
     comparison: Comparison,
-    entry: int,
     slack: Slack,
 ) -> None:
     """Shows the fault under the first upstream gradient, which has one output, if that does."""
     block, (shown, dense) = outcome.block, upstreams
+    entry = block.start + comparison.entry
     alone = compare_gradients(claims, reference, shown, block, slack)
     if alone.disagrees and not alone.wrong[entry - block.start]:
         entry = block.start + alone.entry
