@@ -44,9 +44,7 @@ def run(seeds):
     with multiprocessing.get_context("spawn").Pool() as pool:
         counts = sum(pool.imap_unordered(judge, tasks), Counter())
     right, wrong = len(tasks), len(tasks) * len(CAUSES)
-    print(
-        f"\n{len(FUNCTIONS)} functions, seeds {[*seeds]}: {right} right and {wrong} wrong gradients\n"
-    )
+    print(f"\n{len(FUNCTIONS)} functions, seeds {[*seeds]}: {right} right and {wrong} wrong\n")
     print("| Checker | False alarms | Misses | Inconclusive | Time for a right one | Threshold |")
     print("|---|---|---|---|---|---|")
     for name in CHECKERS:

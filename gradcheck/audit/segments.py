@@ -10,7 +10,9 @@ SORTED, IDS = indices("m", below=3, ordered=True), indices("m", below=3)
 PICKS, GROUPS = indices("k", below="m"), indices("k", below=3, ordered=True)
 DATA = array("m 2")
 # It has no case of its own, since the memory may happen to hold zeros.
-UNINITIALISED = KnownFault("with no indices, the gradient is uninitialised memory", check=SEARCHES, versions="TensorFlow 2.22")
+UNINITIALISED = KnownFault(
+    "with no indices, the gradient is uninitialised memory", check=SEARCHES, versions="TensorFlow 2.22", fault_class="wrong"
+)
 
 register_ops(tf.math, "segment_sum segment_mean segment_prod", DATA, SORTED, dtypes=COMPLEX)
 register_ops(tf.math, "segment_max segment_min", DATA, SORTED)

@@ -161,7 +161,7 @@ def _inquiries(
         return [direct]
     oracle = (Differences if exhaustive else HeldDifferences)(replay, problem.scales, rng)
     replayed = replace(direct, oracle=oracle, pinned=problem.replay_is_pinned)
-    if real.costly:
+    if real.costly or (len(problem.inputs.blocks) > limits.MOST_TRACED and not exhaustive):
         return [replayed]
     replayed = replace(replayed, witness=direct.oracle)
     mostly_sealed = exhaustive and replay.blurred and len(replay.nodes) <= limits.FEW_OPS

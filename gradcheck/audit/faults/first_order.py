@@ -5,8 +5,8 @@ import numpy as np
 from gradcheck.audit.faults.record import fault, in_complex, scalar, special
 
 # Complex numbers
-NO_CONJUGATE = "the complex gradient lacks a conjugate"
-IMAGINARY = "the output is real, yet the imaginary part of the upstream gradient is passed on"
+NO_CONJUGATE = "wrong", "the complex gradient lacks a conjugate"
+IMAGINARY = "wrong", "the output is real, yet the imaginary part of the upstream gradient is passed on"
 in_complex("cumprod", NO_CONJUGATE, [1 + 2j, 3 - 1j])
 in_complex("xlogy xlog1py", NO_CONJUGATE, [2 + 0j], [1j])
 in_complex("xdivy multiply_no_nan", NO_CONJUGATE, [[2 + 0j]], [[1j]])
@@ -19,43 +19,58 @@ in_complex("reduce_euclidean_norm", IMAGINARY, [[1 + 0j]])
 in_complex("slogdet", IMAGINARY, [[2 + 0j]])
 
 # Gradients that are missing without a word
-SILENT = "no gradient is implemented for this input, and None is returned"
+SILENT = "missing", "no gradient is implemented for this input, and None is returned"
 fault("zeta", SILENT, [3.0], [2.0])
 fault("betainc", SILENT, [2.0], [3.0], [0.5])
 fault("pad_constant", SILENT, [1.0], scalar(2.0))
 fault("one_hot_values", SILENT, scalar(1.0), scalar(0.0))
 fault("fused_batch_norm_given_statistics", SILENT, [1.0], [4.0])
-fault("fused_batch_norm_batch_mean", "the returned batch mean has a zero gradient", np.arange(4.0).reshape(4, 1, 1, 1))
-fault("vectorized_map_custom_gradient", "vectorized_map drops a custom gradient", [1.0, 2.0, 3.0])
+fault(
+    "fused_batch_norm_batch_mean", ("missing", "the returned batch mean has a zero gradient"), np.arange(4.0).reshape(4, 1, 1, 1)
+)
+fault("vectorized_map_custom_gradient", ("missing", "vectorized_map drops a custom gradient"), [1.0, 2.0, 3.0])
 
 # Gradients that raise
-fault("resize_area", "no gradient is registered", np.ones((1, 3, 4, 1)))
-fault("bincount_weights", "no gradient is registered", [1.0], [0])
-BAD_SIGNATURE = "the gradient function takes too few arguments, and raises TypeError"
+fault("resize_area", ("raises", "no gradient is registered"), np.ones((1, 3, 4, 1)))
+fault("bincount_weights", ("raises", "no gradient is registered"), [1.0], [0])
+BAD_SIGNATURE = "raises", "the gradient function takes too few arguments, and raises TypeError"
 fault("sparse_maximum sparse_minimum", BAD_SIGNATURE, [1.0, 2.0, 3.0, 4.0], [4.0, -3.0, 2.0, -1.0])
 fault("QuantizeAndDequantizeV4Grad", BAD_SIGNATURE, [1.0, 2.0, 3.0])
 
 # Wrong formulas
 fault(
     "tensor_scatter_nd_update",
-    "an update that a repeated index overwrites still gets a gradient",
+    ("wrong", "an update that a repeated index overwrites still gets a gradient"),
     [[0.0]],
     [[0], [0]],
     [[4.0], [5.0]],
 )
-fault("list_gather", "a repeated index overwrites its gradient instead of adding to it", np.ones((3, 2)), np.zeros(2, np.int32))
-fault("crop_boxes_nearest", "nearest sampling gets the box gradient of bilinear sampling", [0.1, 0.1, 0.9, 0.9])
-fault("projective_shear", "the gradient is the inverse warp, which is the transpose only for a shift", np.ones((1, 3, 4, 1)))
-fault("recompute_grad_dropout", "the backward pass draws a new mask", np.ones(6))
+fault(
+    "list_gather",
+    ("wrong", "a repeated index overwrites its gradient instead of adding to it"),
+    np.ones((3, 2)),
+    np.zeros(2, np.int32),
+)
+fault(
+    "crop_boxes_nearest",
+    ("documented", "nearest sampling gets bilinear sampling's box gradient, the only one that the op's docs offer"),
+    [0.1, 0.1, 0.9, 0.9],
+)
+fault(
+    "projective_shear",
+    ("wrong", "the gradient is the inverse warp, which is the transpose only for a shift"),
+    np.ones((1, 3, 4, 1)),
+)
+fault("recompute_grad_dropout", ("wrong", "the backward pass draws a new mask"), np.ones(6))
 fault(
     "keras_categorical_crossentropy",
-    "the gradient assumes labels that sum to 1, which the loss does not",
+    ("documented", "the gradient assumes labels that sum to 1, and the docs ask for one-hot ones"),
     [[0.0, 0.0]],
     [[0.5, 0.5]],
 )
 fault(
     "BlockLSTMV2",
-    "on a CPU the gradient is wrong; that of BlockLSTM is right",
+    ("wrong", "on a CPU the gradient is wrong; that of BlockLSTM is right"),
     np.ones((2, 1, 1)),
     [[0.0]],
     np.zeros((2, 4)),
@@ -63,27 +78,29 @@ fault(
 )
 
 # Smooth functions that are built from steps which are not
-TIE = "at a tie, maximum and minimum send the whole gradient to one argument"
+TIE = "wrong", "at a tie, maximum and minimum send the whole gradient to one argument"
 special("tnp_logaddexp tnp_logaddexp2 tnp_hypot", TIE, [1.0], [1.0])
-special("keras_celu", "at zero, both branches pass their gradient", [0.0])
-special("weighted_cross_entropy", "at zero logits, abs and relu drop their half of the slope", [0.0], [0.0], 2.0)
-special("xdivy", "at x = 0 the slope in x is 1/y, not 0", [[0.0]], [[2.0]])
-special("dawsn", "for large arguments, cancellation leaves no correct digit", [1e8])
-special("rgb_to_hsv", "a channel that is exactly zero gets no gradient from the saturation", [[[0.0, 0.5, 1.0]] * 2])
-REPEATED = "at repeated eigenvalues or singular values, terms between them are dropped"
+special("keras_celu", ("wrong", "at zero, both branches pass their gradient"), [0.0])
+special("weighted_cross_entropy", ("wrong", "at zero logits, abs and relu drop their half of the slope"), [0.0], [0.0], 2.0)
+special("xdivy", ("wrong", "at x = 0 the slope in x is 1/y, not 0"), [[0.0]], [[2.0]])
+special("rgb_to_hsv", ("wrong", "a channel that is exactly zero gets no gradient from the saturation"), [[[0.0, 0.5, 1.0]] * 2])
+REPEATED = "wrong", "at repeated eigenvalues or singular values, terms between them are dropped"
 special("eigh", REPEATED, 2 * np.eye(2))
 special("svd", REPEATED, 2 * np.eye(3, 2))
 special("pinv", REPEATED, np.zeros((3, 2)))
-special("max_pool3d", "every entry within 1e-5 of the maximum gets the gradient", np.arange(12.0).reshape(1, 2, 3, 2, 1) / 2**20)
-FLAT_TAIL = "for large arguments the value is rounded off to 0.5, while the gradient still oscillates"
-special("fresnel_sin", FLAT_TAIL, [300004.125, 1e6])
-special("fresnel_cos", FLAT_TAIL, [300008.125, 1e6])
+NEAR_TIES = "wrong", "in 3D max pooling, every entry within 1e-5 of the maximum gets the gradient"
+special("max_pool3d_grad_grad", NEAR_TIES, np.ones((1, 2, 3, 2, 1)))
+special("max_pool3d", NEAR_TIES, np.arange(12.0).reshape(1, 2, 3, 2, 1) / 2**20)
 
 # NaN where the function is smooth
-special("tnp_vander", "NaN at zero, from the power 0 ** 0", [0.0])
-special("tnp_sinc", "NaN at zero, from the branch that is not taken", [0.0])
-special("where_dead_branch", "NaN from the branch that is not taken", [2.0])
-special("clip_by_global_norm", "NaN at zero, from the square root in the norm", [0.0])
-special("reduce_std", "NaN over a single element, from the square root of zero", [[1.0]])
-special("function_unused_output map_fn_unused_output", "NaN from an output that is not used", [0.0, 1.0, 1.0])
-fault("ssim_multiscale", "NaN where a negative score is clamped to zero", (np.arange(16.0) * 7 % 16).reshape(1, 4, 4, 1) / 16)
+special("tnp_vander", ("singular", "NaN at zero, from the power 0 ** 0"), [0.0])
+special("tnp_sinc", ("singular", "NaN at zero, from the branch that is not taken"), [0.0])
+special("where_dead_branch", ("documented", "NaN from the branch that is not taken, as the docs of tf.where warn"), [2.0])
+special("clip_by_global_norm", ("singular", "NaN at zero, from the square root in the norm"), [0.0])
+special("reduce_std", ("singular", "NaN over a single element, from the square root of zero"), [[1.0]])
+special("function_unused_output map_fn_unused_output", ("singular", "NaN from an output that is not used"), [0.0, 1.0, 1.0])
+fault(
+    "ssim_multiscale",
+    ("singular", "NaN where a negative score is clamped to zero"),
+    (np.arange(16.0) * 7 % 16).reshape(1, 4, 4, 1) / 16,
+)

@@ -1,4 +1,4 @@
-"""Notes a fault under the names of the ops that it affects."""
+"""Notes a fault under the names of the ops that it affects. One reason is one cause."""
 
 from __future__ import annotations
 
@@ -10,23 +10,24 @@ from gradcheck import KnownFault
 
 FAULTS: dict[str, list[KnownFault]] = {}
 SEARCHES = ("search", "search_forward", "search_second_order")
+Cause = tuple[str, str]  # its class, and its reason
 
 
-def fault(ops: str, reason: str, *args: Any, **scope: Any) -> None:
+def fault(ops: str, cause: Cause, *args: Any, **scope: Any) -> None:
     """A fault at every point."""
     arrays = [np.array(arg) if isinstance(arg, list | np.ndarray) else arg for arg in args]
-    known = KnownFault(reason, versions="TensorFlow 2.22, Keras 3.16", args=arrays, **scope)
+    facts = {"versions": "TensorFlow 2.22, Keras 3.16", "fault_class": cause[0], **scope}
     for name in ops.split():
-        FAULTS.setdefault(name, []).append(known)
+        FAULTS.setdefault(name, []).append(KnownFault(cause[1], args=arrays or None, **facts))
 
 
-def special(ops: str, reason: str, *args: Any, **scope: Any) -> None:
+def special(ops: str, cause: Cause, *args: Any, **scope: Any) -> None:
     """A fault at special points only."""
-    fault(ops, reason, *args, check=SEARCHES, **scope)
+    fault(ops, cause, *args, check=SEARCHES, **scope)
 
 
-def in_complex(ops: str, reason: str, *args: Any) -> None:
-    fault(ops, reason, *args, dtype="complex128")
+def in_complex(ops: str, cause: Cause, *args: Any) -> None:
+    fault(ops, cause, *args, dtype="complex128")
 
 
 def scalar(value: float) -> Any:
