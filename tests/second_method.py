@@ -14,7 +14,7 @@ import gradcheck.audit
 from gradcheck.registry.cases import cases_of
 from gradcheck.registry.drawing import cast
 from gradcheck.registry.subject import subject
-from gradcheck.settings import Settings
+from gradcheck.settings import FAULT_CLASSES, Settings
 
 BOTH = ("reverse", "forward")
 OPTIONS = {
@@ -77,11 +77,12 @@ class Subject:
 
     def run(self, action, values):
         """`action(fn, tensors)` on the case's backend, with fresh state."""
-        made = subject(self.fn, self.case.op.inputs, self.dtype, self.own, 0)
+        op = self.case.op
+        made = subject(self.fn, op.inputs, self.dtype, self.own, 0, op.kwargs)
 
         def fn(*tensors):
             if len(tensors) == len(self.own):
-                y = tf.nest.flatten(made(*tensors))[0]
+                y = tf.nest.flatten(made(*tensors, **op.kwargs))[0]
                 return y.values if isinstance(y, tf.SparseTensor) else y
             *own, upstream = tensors
             gradients = pulled_back(fn, own, list(filter(is_float, own)), upstream)
@@ -182,7 +183,7 @@ def show(arg):
     return str(arg.tolist()).replace(".0,", ",").replace(".0]", "]")
 
 
-def table_row(case):
+def table_row(heading, case):
     k, entry, output, right, wrong, doubt = worst_entry(case)
     raised = isinstance(wrong, Exception)
     digits = 8 if not raised and abs(wrong - right) < 1e-3 else 3
@@ -192,12 +193,28 @@ def table_row(case):
         right = round(right, digits + 2)
     wrong = type(wrong).__name__ if raised else f"{wrong + 0:.{digits}g}"
     given = ", ".join(map(show, case.known_fault.args))
-    cells = [f"`{case.op.name}` ({case.dtype})", case.known_fault.reason, f"`{given}`"]
+    cells = [f"`{case.op.name}` ({case.dtype})", case.known_fault.reason, heading, f"`{given}`"]
     cells += [f"{output}, {k}, {entry}", f"{right + 0:.{digits}g}", wrong]
     return f"| {' | '.join(cells)} |"
 
 
+def causes():
+    """The distinct reasons of each class, whether or not they come with an input."""
+    faults = [fault for op in audited_ops() for fault in op.known_faults]
+    return {name: {f.reason for f in faults if f.fault_class == name} for name in FAULT_CLASSES}
+
+
 if __name__ == "__main__":
-    for heading, cases in itertools.groupby(fault_cases(), key=lambda pair: pair[0]):
-        print(f"### {heading}\n\n| Op | Fault | Arguments | Entry | Right | TensorFlow |")
-        print("|---|---|---|---|---|---|", *(table_row(c) for _, c in cases), "", sep="\n")
+    cases = sorted(fault_cases(), key=lambda pair: pair[1].known_fault.reason)
+    for name, reasons in causes().items():
+        print(f"### {name} ({len(reasons)})\n")
+        print(
+            "| Op | Fault | Found in | Arguments | Entry | Right | TensorFlow |",
+            "|---" * 7 + "|",
+            sep="\n",
+        )
+        print(
+            *(table_row(*pair) for pair in cases if pair[1].known_fault.fault_class == name),
+            "",
+            sep="\n",
+        )

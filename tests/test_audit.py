@@ -1,14 +1,17 @@
+import inspect
 import json
 
+import keras
 import pytest
 import tensorflow as tf
 
 from commands import ROOT, gradcheck_command
+from gradcheck.audit import keras_layers
 from gradcheck.audit.excluded import EXCLUDED
 from gradcheck.audit.faults import FAULTS
 from gradcheck.autodiff.private import registered_gradients
 from gradcheck.registry.cases import run_case
-from second_method import fault_cases, worst_entry
+from second_method import audited_ops, fault_cases, worst_entry
 
 CASES = [case for _, case in fault_cases()]
 pytestmark = pytest.mark.skipif(
@@ -45,3 +48,25 @@ def test_a_seeded_sample(tmp_path):
     coverage = json.loads((tmp_path / "out/report.json").read_text())["coverage"]
     assert len(coverage["checked"]) > 50 and coverage["excluded"]["AllToAll"] == "TPU only"
     assert sum(map(len, coverage.values())) == 416
+
+
+def test_every_keras_layer_activation_and_loss_is_covered_or_has_a_reason():
+    def own(module, test):
+        return {
+            name for name, value in vars(module).items() if test(value) and value.__name__ == name
+        }
+
+    excused = " ".join(keras_layers.NOT_COVERED.values()).split()
+    layers = own(
+        keras.layers, lambda value: inspect.isclass(value) and issubclass(value, keras.Layer)
+    )
+    assert layers - keras_layers.COVERED == set(excused)
+    functions = own(keras.activations, inspect.isfunction) | own(keras.losses, inspect.isfunction)
+    names = {op.name.removeprefix("keras_") for op in audited_ops()}
+    assert functions - names == {
+        "get",
+        "serialize",
+        "deserialize",
+        "sparse_categorical_crossentropy",
+    }
+    assert "sparse_crossentropy" in names

@@ -62,9 +62,15 @@ def test_the_cpp_op(tmp_path):
     ran = gradcheck_command("run", "op", "--coverage", cwd=tmp_path)
     assert (
         ran.returncode == 0
-        and "6 pass" in ran.stdout
+        and "7 pass" in ran.stdout
         and "1 of 1 registered gradients" in ran.stdout
     )
+
+
+def test_a_published_library(tmp_path):
+    example = ROOT / "examples/probability_ops.py"
+    ran = gradcheck_command("run", example, "--examples", 8, cwd=tmp_path)
+    assert ran.returncode == 0 and re.search(r"(\d\d) results: \1 pass", ran.stdout), ran.stdout
 
 
 def test_links_and_public_names():

@@ -35,6 +35,7 @@ def test_the_default_matrix():
         "sin[gradient-float64-eager]",
         "sin[gradient-float64-function]",
         "sin[determinism-float32-eager]",
+        "sin[contexts-float64-eager]",
         "sin[search-float64-eager]",
     ]
 
@@ -43,7 +44,7 @@ def test_each_extra_is_one_option():
     options = {"order": 2, "modes": ["reverse", "forward"], "dtypes": ["bfloat16", tf.float64]}
     found = verdicts(tf.sin, inputs=VECTOR, backends=["xla"], examples=0, **options)
     assert found == dict.fromkeys(
-        ["gradient", "forward", "second_order", "precision", "determinism", "contexts"], "pass"
+        ["gradient", "forward", "second_order", "precision", "determinism"], "pass"
     )
 
 

@@ -7,10 +7,15 @@ import re
 import shutil
 import subprocess
 
+import keras
+import numpy as np
 import pytest
 
-from gradcheck.report.files import read_report
+import gradcheck
+from gradcheck.report.entries import entry_of
+from gradcheck.report.files import read_report, write_report
 from gradcheck.report.html import render_html
+from planted import spoiled_layer
 from test_report import FORMAT_1, NASTY, entry, report
 
 CHROMIUM = next(
@@ -94,3 +99,19 @@ def test_light_and_dark(tmp_path):
         for k in (1, 0)
     )
     assert light == "rgb(255, 255, 255)" != dark
+
+
+def test_a_blamed_model_is_drawn_by_depth_and_its_names_stay_text(tmp_path):
+    layers = [keras.layers.Dense(4, "tanh", name=f"<b>{k}") for k in range(5)]
+    model, x = keras.Sequential(layers), np.ones((2, 3), "float32")
+    model(x)
+    with spoiled_layer(layers[2]):
+        result = gradcheck.blame(model, x)
+    errors = [row["error"] for row in result.details["by_depth"]]
+    assert min(errors[:3]) > 100 * max(errors[3:])
+    report = {"format": 1, "environment": {}, "results": [entry_of(result, "id", "op")]}
+    write_report(report, tmp_path)
+    for page in (result._repr_html_(), (tmp_path / "report.html").read_text()):
+        assert page.count('<rect class="culprit"') == 1 and page.count('<rect class="layer"') == 4
+        assert "&lt;b&gt;2" in page and "<b>2" not in page and 'class="where"' in page
+    assert "PASS" in gradcheck.check(model, x)._repr_html_()

@@ -40,7 +40,7 @@ def test_pytest_workers_and_shards_give_the_same_results(tmp_path):
         '[tool.gradcheck]\nbackends = ["eager"]\nexamples = 4\n'
     )
     alone = python("-m", "pytest", "--gradcheck-report=alone", cwd=tmp_path)
-    assert alone.returncode == 0 and "11 passed, 1 skipped, 2 xfailed" in alone.stdout
+    assert alone.returncode == 0 and "13 passed, 2 skipped, 3 xfailed" in alone.stdout
     assert "known fault in known: it is halved" in alone.stdout
     assert "sin: a known fault did not reproduce" in alone.stdout
     known = results(tmp_path / "alone")["test_ops.py::known[gradient-float64-eager]"]
@@ -51,7 +51,7 @@ def test_pytest_workers_and_shards_give_the_same_results(tmp_path):
             "run", ".", "-n", shard, "--shard", f"{shard}/2", "--report", shard, cwd=tmp_path
         )
         assert ran.returncode == 0 and not ran.stderr and "\x1b" not in ran.stdout
-        assert ran.stdout.splitlines()[-1].endswith("report.html") and "[7/7]" in ran.stdout
+        assert ran.stdout.splitlines()[-1].endswith("report.html") and "[9/9]" in ran.stdout
     assert (
         gradcheck_command("report", "1/report.json", "2", "--out", "all", cwd=tmp_path).returncode
         == 0
@@ -61,7 +61,7 @@ def test_pytest_workers_and_shards_give_the_same_results(tmp_path):
     ]
     assert errors[0] == errors[1] and "test_ops.py::test_direct" in errors[0]
     compared = gradcheck_command("diff", "alone/report.json", "all/report.json", cwd=tmp_path)
-    assert (compared.returncode, compared.stdout) == (0, "no changes in 14 results\n")
+    assert (compared.returncode, compared.stdout) == (0, "no changes in 18 results\n")
 
 
 def test_failures_an_abort_and_coverage(tmp_path):

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from commands import python
 from gradcheck import UsageError, check
 from known_cases import WRONG
 from planted import dropped, normal, scaled, unsigned_upstream
+from test_solvers_and_third_order import sine_to_third_order
 
 FACTOR = 3.0
 
@@ -37,6 +39,21 @@ def assert_shows(output, finding):
     shown = {words[0]: float(words[-1]) for words in map(str.split, output.splitlines()[-2:])}
     expected = dict(zip(finding.labels, (finding.analytic, finding.numeric), strict=True))
     assert shown == pytest.approx(expected, rel=1e-2, abs=1e-6, nan_ok=True)
+
+
+class Penalty(keras.layers.Layer):
+    def call(self, x):
+        self.add_loss(tf.reduce_sum(bad_square(x)))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("fn", "order"), [(Penalty(dtype="float64"), 1), (sine_to_third_order(wrong=True), 3)]
+)
+def test_scripts_for_added_losses_and_third_order(fn, order, tmp_path):
+    result = check(fn, normal(3), order=order)
+    ran = python(result.write_script(tmp_path / "bug.py"), cwd=tmp_path)
+    assert_shows(ran.stdout, result.findings[0])
 
 
 def test_the_script_runs_alone(tmp_path):

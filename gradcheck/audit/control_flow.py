@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from gradcheck import array, indices
@@ -48,6 +49,11 @@ def optional(x: Any) -> Any:
     return tf.experimental.Optional.from_value(tf.sin(x)).get_value()
 
 
+def rematerialised_dropout(dtype: str) -> Any:
+    dropout = keras.layers.Dropout(0.5, seed=3, dtype=dtype)
+    return keras.remat(lambda x: dropout(x, training=True))
+
+
 def recomputed_dropout(dtype: Any) -> Any:
     generator = tf.random.Generator.from_seed(5)
     return tf.recompute_grad(lambda x: x * tf.cast(generator.uniform(x.shape) > 0.5, dtype))
@@ -77,5 +83,6 @@ register_op("map_fn_unused_output", traced(lambda x: tf.map_fn(with_diagnostic, 
 register_op("where_dead_branch", lambda x: tf.where(x > 0, 3 * x, 1 / (x - 2)), VECTOR)
 register_op("recompute_grad", tf.recompute_grad(lambda x: tf.sin(x) * x), VECTOR)
 register_op("recompute_grad_dropout", recomputed_dropout, array(6))
+register_op("keras_remat_dropout", rematerialised_dropout, array(6))
 register_op("py_function", traced(lambda x: tf.py_function(tf.sin, [x], x.dtype)), THREE)
 register_op("optional", traced(optional), THREE)

@@ -45,7 +45,11 @@ register_op("sigmoid_cross_entropy", nn.sigmoid_cross_entropy_with_logits, PROBA
 register_op("weighted_cross_entropy", nn.weighted_cross_entropy_with_logits, PROBABILITY, VECTOR, 2.0)
 register_op("log_poisson_loss", nn.log_poisson_loss, POSITIVE, VECTOR)
 FEW_DIGITS = KnownFault(
-    "in float64 the gradient has only float32's digits", check="search", dtype="float64", versions="TensorFlow 2.22"
+    "in float64 the gradient has only float32's digits",
+    check="search",
+    dtype="float64",
+    versions="TensorFlow 2.22",
+    fault_class="precision",
 )
 register_op("CTCLoss", ctc(raw.CTCLoss), LOGITS, known_faults=[FEW_DIGITS])
 register_op("ctc_loss_dense", lambda z: nn.ctc_loss([[1]], z, [1], [3]), LOGITS, dtypes=SINGLE, examples=0)

@@ -74,6 +74,10 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         witness = replace(inquiry, oracle=inquiry.witness)
         if reading is None:
             return confirm(witness, upstream, direction, known)
+    elif reading and not oracle.function.costly:  # a ladder is sharper, which a close call needs
+        sharp = reading.slope.bound <= limits.SUSPICION * inquiry.allowance * abs(analytic)
+        clear = reading.slope.tolerance() * limits.DECISIVE < abs(analytic - reading.slope.value)
+        reading = reading if sharp or clear or oracle.function.blurred else None
     reading = reading or oracle.full_reading(direction, upstream, analytic)
     numeric, bound = float(reading.slope.value[0]), float(reading.slope.bound[0])
     tolerance = float(reading.slope.tolerance(inquiry.allowance)[0]) + known

@@ -28,6 +28,11 @@ fault("fused_batch_norm_given_statistics", SILENT, [1.0], [4.0])
 fault(
     "fused_batch_norm_batch_mean", ("missing", "the returned batch mean has a zero gradient"), np.arange(4.0).reshape(4, 1, 1, 1)
 )
+fault(
+    "keras_RandomHue_training keras_RandomSaturation_training",
+    ("missing", "hsv_to_rgb has no gradient, and None is returned"),
+    [[[[0.2, 0.5, 0.7]]]],
+)
 fault("vectorized_map_custom_gradient", ("missing", "vectorized_map drops a custom gradient"), [1.0, 2.0, 3.0])
 
 # Gradients that raise
@@ -57,11 +62,13 @@ fault(
     [0.1, 0.1, 0.9, 0.9],
 )
 fault(
-    "projective_shear",
-    ("wrong", "the gradient is the inverse warp, which is the transpose only for a shift"),
+    "projective_shear"
+    + "".join(f" keras_Random{kind}_training" for kind in ("Rotation", "Zoom", "Shear", "Translation", "Perspective")),
+    ("wrong", "the gradient is the inverse warp, which is the transpose only for a shift by whole pixels"),
     np.ones((1, 3, 4, 1)),
 )
-fault("recompute_grad_dropout", ("wrong", "the backward pass draws a new mask"), np.ones(6))
+fault("silu_vector_beta", ("wrong", "the gradient to a vector beta is summed to a scalar"), [[1.0, 2.0]], [1.0, 0.5])
+fault("recompute_grad_dropout keras_remat_dropout", ("wrong", "the backward pass draws a new mask"), np.ones(6))
 fault(
     "keras_categorical_crossentropy",
     ("documented", "the gradient assumes labels that sum to 1, and the docs ask for one-hot ones"),

@@ -29,7 +29,7 @@ everywhere(
 SQUARE = [[1 + 2j, 0.5], [1j, 3 - 1j]]
 in_complex("det", ("wrong", "the complex second derivative, which goes through an SVD, is wrong"), SQUARE)
 in_complex("svd", ("wrong", "the complex second derivative is wrong"), [*SQUARE, [1, 1j]])
-in_complex("reduce_prod", ("wrong", "the gradient goes through cumprod, which lacks a conjugate"), [[1, 1j, 2]])
+in_complex("reduce_prod", ("wrong", "the complex gradient lacks a conjugate"), [[1, 1j, 2]])
 
 # Special points
 BY_SVD = "wrong", "the gradient goes through an SVD, which drops terms at repeated singular values"
