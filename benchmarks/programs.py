@@ -1,14 +1,18 @@
 """Verdicts, culprits and causes on random programs."""
 
 import multiprocessing
+import os
 import time
 from collections import Counter
+
+import tensorflow as tf
 
 import gradcheck
 from random_programs import CAUSES, random_program
 
 
 def judge(task):
+    tf.get_logger().setLevel("ERROR")  # each program has its own tf.functions, which it warns of
     program = random_program(*task)
     start = time.perf_counter()
     result = gradcheck.blame(lambda x: program(x), program.x, seed=task[1])
@@ -31,6 +35,7 @@ def judge(task):
 
 
 def run(seed, count):
+    os.environ["TF_NUM_INTRAOP_THREADS"] = "1"  # each core has a process
     with multiprocessing.get_context("spawn").Pool(maxtasksperchild=100) as pool:
         counts = Counter()
         for each in pool.imap_unordered(judge, [(seed, number) for number in range(count)]):

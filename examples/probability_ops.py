@@ -16,10 +16,10 @@ ROWS, POSITIVE = array("b n"), array("n", low=0.1, high=20)
 
 register(bijectors.Softplus(), inputs=[ROWS])
 register(bijectors.Softplus().inverse, name="softplus_inverse", inputs=[POSITIVE])
-register(bijectors.SoftmaxCentered(), inputs=[ROWS])
+register(bijectors.IteratedSigmoidCentered(), inputs=[ROWS])
 register(
-    bijectors.SoftmaxCentered().inverse,
-    name="softmax_centered_inverse",
+    bijectors.IteratedSigmoidCentered().inverse,
+    name="stick_breaking_inverse",
     inputs=[array((2, 4), structure="simplex")],
 )
 register(
@@ -40,7 +40,7 @@ register(
 register(kernels.ExponentiatedQuadratic().matrix, name="rbf", inputs=[array("m 2"), array("n 2")])
 register(tfp.math.log1mexp, inputs=[POSITIVE], order=3)
 register(tfp.math.lambertw, inputs=[POSITIVE])
-register(tfp.math.owens_t, inputs=[array("n", low=-3, high=3), array("n", low=-3, high=3)])
+register(tfp.math.lbeta, inputs=[POSITIVE, POSITIVE])
 
 # A Keras 2 layer: its class takes `dtype`, so it serves as the factory.
 register(

@@ -11,7 +11,7 @@ from gradcheck.audit.excluded import EXCLUDED
 from gradcheck.audit.faults import FAULTS
 from gradcheck.autodiff.private import registered_gradients
 from gradcheck.registry.cases import run_case
-from second_method import audited_ops, fault_cases, worst_entry
+from second_method import audited_ops, causes, fault_cases, worst_entry
 
 CASES = [case for _, case in fault_cases()]
 pytestmark = pytest.mark.skipif(
@@ -36,6 +36,13 @@ def test_each_known_fault_has_an_op_and_is_in_the_docs():
     assert all(
         f"`{case.op.name}` ({case.dtype}) | {case.known_fault.reason}" in page for case in CASES
     )
+
+
+def test_the_headline_counts_distinct_causes_that_are_not_documented():
+    assert all(fault.fault_class for op in audited_ops() for fault in op.known_faults)
+    count = sum(len(reasons) for name, reasons in causes().items() if name != "documented")
+    for page in ("README.md", "docs/tensorflow-faults.md"):
+        assert f"{count} distinct causes" in (ROOT / page).read_text()
 
 
 def test_exclusions_name_real_gradients():

@@ -311,3 +311,12 @@ def test_a_registered_op_is_not_skipped_for_its_own_python(tmp_path):
     }
     assert traced == {"right": "passed", "wrong": "failed", "untraceable": "failed"}
     assert done.returncode == 1
+
+
+def test_a_cache_by_tensor_does_not_hide_a_weight():
+    gain, cache = tf.Variable(normal(3)), {}
+
+    def fn(x):
+        return cache.setdefault(x.ref(), x * scaled(tf.identity(gain), 2))
+
+    assert gradcheck.check(fn, normal(3, seed=1), wrt=[gain]).verdict == "fail"

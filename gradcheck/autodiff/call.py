@@ -216,7 +216,13 @@ class Call:
 
     def arguments(self, given: Mapping[Leaf, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments, with other tensors for the leaves in `given`."""
-        return self.filled(lambda leaf, like, own: nests.with_values(like, given.get(leaf, own)))
+
+        def value(leaf: Leaf, like: Any, own: Any) -> Any:
+            if leaf not in given and tf.executing_eagerly():
+                own = tf.identity(own)  # a cache, such as a bijector's, goes by the object
+            return nests.with_values(like, given.get(leaf, own))
+
+        return self.filled(value)
 
     def filled(self, value: Callable[[Leaf, Any, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with `value(leaf, as given, its tensor)` for each float array."""

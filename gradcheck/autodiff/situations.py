@@ -81,9 +81,9 @@ class Stage:
 def called_twice(stage: Stage) -> Iterator[Situation]:
     call, count = stage.call, len(stage.upstream)
     pairs = zip(call.leaves, stage.elsewhere, strict=True)
-    others = [tf.constant(value) for leaf, value in pairs if leaf.variable is None]
+    moved = [value for leaf, value in pairs if leaf.variable is None]
     # A model of tokens has no float input to move, so its examples change places.
-    fixed = {} if others else call.fixed_arrays
+    fixed = {} if moved else call.fixed_arrays
     rolled = {path: tf.roll(t, 1, 0) for path, t in fixed.items() if t.shape.rank}
 
     def second(tensors: Sequence[Any]) -> list[Any]:
@@ -92,13 +92,12 @@ def called_twice(stage: Stage) -> Iterator[Situation]:
 
     def run(together: bool, point: Arrays, upstream: Arrays) -> list[Array]:
         sources, seeds = stage.sources(point), list(map(tf.constant, upstream))
-        both = [*sources, *others]
+        both, like = [*sources, *(others := list(map(tf.constant, moved)))], [*point, *moved]
         if together:
             outputs, found = vjp(lambda _: [*call(sources), *second(others)], both, seeds)
-            return or_zeros([*outputs, *found], [*call.outputs * 2, *point, *map(np.array, others)])
+            return or_zeros([*outputs, *found], [*call.outputs * 2, *like])
         first, one = vjp(lambda _: call(sources), both, seeds[:count])
         last, other = vjp(lambda _: second(others), both, seeds[count:])
-        like = [*point, *map(np.array, others)]
         sums = map(np.add, or_zeros(one, like), or_zeros(other, like))
         return [*or_zeros([*first, *last], call.outputs * 2), *map(np.asarray, sums)]
 
@@ -112,6 +111,8 @@ def called_twice(stage: Stage) -> Iterator[Situation]:
 def after_an_update(stage: Stage) -> Iterator[Situation]:
     """The very same tensors go in again, once the variables have changed."""
     call = stage.call
+    if all(leaf.variable is None for leaf in call.leaves):
+        return
     parts = zip(call.leaves, stage.point, stage.elsewhere, strict=True)
     point = [own if leaf.variable is None else moved for leaf, own, moved in parts]
 

@@ -17,8 +17,8 @@ from gradcheck.numerics.confirm import Inquiry
 from gradcheck.numerics.directions import Direction, Effort, power_of_two, signed_weights
 from gradcheck.numerics.layout import EPS32, Array, Block, dot, norm
 from gradcheck.numerics.locate import trace
-from gradcheck.numerics.opinion import convict_by_second_opinion
-from gradcheck.numerics.outcome import Fault, Obstacle, Outcome
+from gradcheck.numerics.opinion import SecondOpinion
+from gradcheck.numerics.outcome import Obstacle, Outcome
 from gradcheck.numerics.probe import Probe, Trial
 
 
@@ -32,8 +32,7 @@ class Prober:
         self.to_trace = limits.MOST_TRACED_IN_A_MODEL if self.in_a_model else limits.MOST_TRACED
         # No pass is possible any more, so each further tensor gets one look and no second.
         self.decided = False
-        self.opinion_asked = False
-        self._confirmed: Fault | None = None
+        self.opinion = SecondOpinion(inquiry, self.in_a_model)
         self._upstreams: tuple[Array, Array] | None = None
 
     def examine(self, outcomes: list[Outcome]) -> None:
@@ -157,13 +156,10 @@ class Prober:
     def _pursue(self, group: list[Outcome], failed: Trial, attempt: int) -> bool:
         """Follows up a disagreement. False if it comes to nothing, and the trials stand."""
         effort, probe = failed.probe.effort, failed.probe
-        if not self.opinion_asked and not self.claims.forward_mode:
-            self.opinion_asked = True
-            known = self._confirmed if self.in_a_model else None
-            if confirmed := convict_by_second_opinion(self.inquiry, group, failed, known):
-                self.decided, self.opinion_asked, self._confirmed = True, False, confirmed
-                self._examine(group, effort)
-                return True
+        if self.opinion.convicts(group, failed):
+            self.decided = True
+            self._examine(group, effort)
+            return True
         if not self.to_trace:
             for outcome in group:
                 outcome.suspect = True

@@ -174,7 +174,8 @@ class _Table:
             np.maximum(near, size[output.span].max(axis=0, initial=0.0) / 4, out=near)
         # An exact zero is a dropped term, not one with a constant in float32.
         share = limits.ALLOWANCE_64 * (self.claimed != 0)
-        return np.asarray(np.maximum(share, limits.places_of_a_sum(problem.eps)) * neighbours)
+        rounding = np.maximum(share, limits.places_of_a_sum(problem.eps)) * neighbours
+        return np.asarray(np.maximum(rounding - self.inquiry.allowance * size, 0))  # not twice
 
     def _hear(self, row: int, column: int, known: float) -> None:
         inquiry, outcome, entry = self.inquiry, self.outcome, self.block.start + column
