@@ -154,3 +154,11 @@ def test_an_exception_fails_a_registered_op_only_in_a_context_that_it_lists():
     by_default = contexts_case(sparse_upstream_sliced)
     assert by_default and "not run: sparse_upstream, as it raises there" in str(by_default)
     assert contexts_case(sparse_upstream_sliced, contexts=["sparse_upstream"]).verdict == "fail"
+
+
+def test_integers_that_must_stay_in_order_are_no_false_alarm():
+    rows = tf.Variable(normal(4, 2))
+    ids = np.array([0, 0, 1, 1])
+    assert gradcheck.check_contexts(
+        lambda ids: tf.math.segment_sum(rows, ids), ids, contexts=["reuse"]
+    )

@@ -320,3 +320,17 @@ def test_a_cache_by_tensor_does_not_hide_a_weight():
         return cache.setdefault(x.ref(), x * scaled(tf.identity(gain), 2))
 
     assert gradcheck.check(fn, normal(3, seed=1), wrt=[gain]).verdict == "fail"
+
+
+@right_and_wrong(2)
+def test_a_linear_operator_is_opened(factor, verdict):
+    assert (
+        gradcheck.check(
+            lambda x: tf.linalg.LinearOperatorDiag(scaled(x, factor)), normal(2)
+        ).verdict
+        == verdict
+    )
+
+
+def test_an_iterator_among_the_outputs_is_refused():
+    assert outcome(gradcheck.check, lambda x: (x, map(tf.sin, [x])), normal(2)) == "refused"

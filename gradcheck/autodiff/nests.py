@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -81,8 +81,6 @@ def _parts(nest: Any) -> _Parts | None:
 
 
 def _tensor_array(stacked: Any) -> Any:
-    if not is_array(stacked):  # the leaves are only being listed
-        return stacked
     return tf.TensorArray(stacked.dtype, stacked.shape[0], clear_after_read=False).unstack(stacked)
 
 
@@ -120,7 +118,12 @@ def _holds_floats(record: Any) -> bool:
 
 def leaves(nest: Any, path: str) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
-    map_leaves(lambda name, leaf: found.append((name, leaf)), nest, path)
+
+    def note(name: str, leaf: Any) -> Any:
+        found.append((name, leaf))
+        return leaf
+
+    map_leaves(note, nest, path)
     return found
 
 
@@ -192,6 +195,9 @@ def structure(value: Any) -> list[tuple[str, Any]]:
 def output_tensors(outputs: Any, differentiable: bool = True) -> list[tuple[str, Any]]:
     """The numeric leaves of what a function returned, as named dense tensors."""
     found = [("output", outputs)] if isinstance(outputs, tf.Tensor) else leaves(outputs, "output")
+    for name, leaf in found:
+        if isinstance(leaf, Iterator):
+            raise UsageError(f"{name} is an iterator, whose tensors stay hidden: return a list")
     tensors = [
         (name, values_of(np.asarray(leaf) if isinstance(leaf, float | complex) else leaf))
         for name, leaf in found

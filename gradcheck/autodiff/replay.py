@@ -47,7 +47,9 @@ class Node:
         self.step, self.in_custom_rule, self._keep = step, in_custom_rule, keep
         self.run = step.retyped(WIDER) if step.repeatable else None  # None once it proves sealed
         narrow = any(t.dtype in WIDER for t in (*step.inputs, *step.outputs))
-        self._exact = not narrow or step.name in op_kinds.EXACT
+        # Some pooling has no float64 kernel, which a small replay can afford to find out first.
+        tried = keep and step.name in op_kinds.KINKED
+        self._exact = not narrow or (step.name in op_kinds.EXACT and not tried)
         if self.run is None and not narrow:  # it is in float64 already
             self.run = step.body or step.run
         self._inputs: dict[int, Any] = {}

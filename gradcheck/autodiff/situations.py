@@ -90,6 +90,11 @@ def called_twice(stage: Stage) -> Iterator[Situation]:
         with call.with_arrays(rolled):
             return call(sources_of(call.leaves, tensors))
 
+    try:
+        second(list(map(tf.constant, moved)))
+    except OUTSIDE_DOMAIN:  # the order of the integers matters
+        rolled.clear()
+
     def run(together: bool, point: Arrays, upstream: Arrays) -> list[Array]:
         sources, seeds = stage.sources(point), list(map(tf.constant, upstream))
         both, like = [*sources, *(others := list(map(tf.constant, moved)))], [*point, *moved]
