@@ -1,4 +1,4 @@
-"""The `gradcheck` command. Only its worker processes import TensorFlow."""
+"""The `gradcheck` command. It leaves the checks to worker processes, which may crash."""
 
 from __future__ import annotations
 
@@ -50,6 +50,8 @@ def _parser() -> argparse.ArgumentParser:
     report = command("report", "merge reports, and render them")
     diff = command("diff", "list what changed between two reports")
     audit = command("audit", "check the gradients of the installed TensorFlow")
+    scripts = command("scripts", "write a script that shows each fault that the audit knows")
+    scripts.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
     for sub in (run, listing):
         sub.add_argument("paths", nargs="*", metavar="PATH", help="a file, folder or module")
         sub.add_argument("--slow", action="store_true", help="include the largest shipped cases")
@@ -102,6 +104,13 @@ def _dispatch(options: argparse.Namespace) -> int:
         write_report(merged, Path(options.out))
         state = "" if merged["complete"] else " (incomplete)"
         print(f"{totals(merged)}{state}\nreport: {Path(options.out, 'report.html')}")
+        return 0
+    if options.command == "scripts":
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        from gradcheck.audit.scripts import write_scripts  # TensorFlow is slow to import
+
+        for line in write_scripts(options.folder):
+            print(printable(line), flush=True)
         return 0
     from gradcheck.runner import run_pytest  # pytest is slow to import
 

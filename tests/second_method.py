@@ -3,43 +3,13 @@
 Run it to print the tables in docs/tensorflow-faults.md.
 """
 
-import importlib
-import itertools
-import pkgutil
-
 import numpy as np
 import tensorflow as tf
 
-import gradcheck.audit
-from gradcheck.registry.cases import cases_of
+from gradcheck.audit.catalogue import audited_ops, fault_cases
 from gradcheck.registry.drawing import cast
 from gradcheck.registry.subject import subject
-from gradcheck.settings import FAULT_CLASSES, Settings
-
-BOTH = ("reverse", "forward")
-OPTIONS = {
-    "First order": Settings(),
-    "Second order": Settings(order=2),
-    "Forward mode": Settings(modes=BOTH),
-    "XLA": Settings(more_backends=("xla",)),
-    "16 bits": Settings(more_dtypes=("float16", "bfloat16")),
-}
-
-
-def audited_ops():
-    names = [module.name for module in pkgutil.iter_modules(gradcheck.audit.__path__)]
-    modules = [importlib.import_module(f"gradcheck.audit.{name}") for name in names]
-    return [op for module in modules for op in vars(module).get("__gradcheck_ops__", {}).values()]
-
-
-def fault_cases():
-    """The case at each fault's own input, under the first heading whose options bring it out."""
-    found = {}
-    for (heading, settings), op in itertools.product(OPTIONS.items(), audited_ops()):
-        for case in cases_of(op, settings):
-            if case.example is not None:
-                found.setdefault((op.name, case.example), (heading, case))
-    return list(found.values())
+from gradcheck.settings import FAULT_CLASSES
 
 
 def as_real(array):

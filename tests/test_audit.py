@@ -1,5 +1,8 @@
 import inspect
 import json
+import re
+import subprocess
+import sys
 
 import keras
 import pytest
@@ -7,11 +10,12 @@ import tensorflow as tf
 
 from commands import ROOT, gradcheck_command
 from gradcheck.audit import keras_layers
+from gradcheck.audit.catalogue import audited_ops, fault_cases
 from gradcheck.audit.excluded import EXCLUDED
 from gradcheck.audit.faults import FAULTS
 from gradcheck.autodiff.private import registered_gradients
 from gradcheck.registry.cases import run_case
-from second_method import audited_ops, causes, fault_cases, worst_entry
+from second_method import causes, worst_entry
 
 CASES = [case for _, case in fault_cases()]
 pytestmark = pytest.mark.skipif(
@@ -77,3 +81,38 @@ def test_every_keras_layer_activation_and_loss_is_covered_or_has_a_reason():
         "sparse_categorical_crossentropy",
     }
     assert "sparse_crossentropy" in names
+
+
+RUN_WITHOUT_GRADCHECK = """
+import pathlib, runpy, sys
+sys.modules["gradcheck"] = None
+for path in pathlib.Path("scripts").iterdir():
+    print("\\nscript", path.name)
+    runpy.run_path(str(path))
+"""
+
+
+def test_each_cause_has_a_short_script_that_shows_it(tmp_path):
+    wrote = gradcheck_command("scripts", "scripts", cwd=tmp_path)
+    assert wrote.returncode == 0, wrote.stderr
+    texts = [path.read_text() for path in (tmp_path / "scripts").iterdir()]
+    titles = [f"# {name}: {reason}" for name, reasons in causes().items() for reason in reasons]
+    assert sorted(text.splitlines()[0] for text in texts) == sorted(titles)
+    assert max(len(text.splitlines()) for text in texts) <= 50
+
+    command = [sys.executable, "-c", RUN_WITHOUT_GRADCHECK]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    shown = re.findall(r"script (.*)\ntrue: (.*)\nobserved: (.*)", ran.stdout)
+    assert len(shown) == len(texts)
+    for name, true, observed in shown:
+        assert "nan" not in true and true != observed, name
+        if re.fullmatch(r"[-+.e\d]+", observed):
+            least = 1e-7 if name.startswith("precision") else 1e-2
+            assert abs(float(observed) - float(true)) > least * abs(float(true)), name
+
+
+def test_scripts_never_overwrite(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    ran = gradcheck_command("scripts", ".", cwd=tmp_path)
+    assert ran.returncode == 2 and "not empty" in ran.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

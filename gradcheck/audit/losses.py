@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradcheck import KnownFault, array, indices
@@ -49,6 +50,7 @@ FEW_DIGITS = KnownFault(
     check="search",
     dtype="float64",
     versions="TensorFlow 2.22",
+    args=[np.reshape([12.0, -7, 22, -16, -8, 11, 1, 24, 2], (3, 1, 3))],
     fault_class="precision",
 )
 register_op("CTCLoss", ctc(raw.CTCLoss), LOGITS, known_faults=[FEW_DIGITS])

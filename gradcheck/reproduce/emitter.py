@@ -29,6 +29,7 @@ from gradcheck.reproduce import source
 
 _NAMESPACES = (
     "tf", "tf.nn", "tf.math", "tf.linalg", "tf.image", "tf.signal", "tf.raw_ops", "tf.sparse",
+    "tf.math.special",
     "tf.experimental.numpy", "tf.compat.v1", "tf.compat.v1.nn", "tf.compat.v1.image", "keras",
     "keras.layers", "keras.ops", "keras.activations", "keras.losses", "np",
 )  # fmt: skip
@@ -54,9 +55,13 @@ class Emitter:
     def definitions(self) -> str:
         """Imports and definitions, and `restore()`, which sets every variable once it is built."""
         restore = "\n    ".join(["def restore():", *(self._restores or ["pass"])])
-        body = "\n".join([*self._lines, f"\n{restore}"])
+        return self.source(f"\n{restore}")
+
+    def source(self, *more: str) -> str:
+        """Imports and definitions alone, which is enough where there is no variable."""
+        body = "\n".join([*self._lines, *more])
         imports = self._imports | ({"import keras"} if "keras." in body else set())
-        return "\n".join(sorted(imports)) + "\n\n" + body
+        return ("\n".join(sorted(imports)) + "\n\n" + body).rstrip()
 
     def function(self, fn: Any) -> str:
         return self.expression(fn, "fn")
@@ -158,8 +163,11 @@ class Emitter:
         return module != "__main__" and getattr(sys.modules.get(str(module)), name, None) is value
 
     def _import(self, value: Any) -> str:
-        self._imports.add(f"import {value.__module__}")
-        return f"{value.__module__}.{value.__name__}"
+        """By name, since TensorFlow deletes the attributes that lead to its inner modules."""
+        name = self._name(value, value.__name__)
+        alias = f" as {name}" * (name != value.__name__)
+        self._imports.add(f"from {value.__module__} import {value.__name__}{alias}")
+        return name
 
     def _name(self, value: Any, hint: str) -> str:
         base = hint if hint.isidentifier() and not keyword.iskeyword(hint) else "value"
