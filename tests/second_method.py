@@ -35,18 +35,23 @@ def pulled_back(fn, tensors, sources, upstream):
     return [tf.convert_to_tensor(g) for g in tape.gradient(y, sources, upstream, "zero")]
 
 
+def value(fn, tensors):
+    return fn(*tensors)
+
+
 class Subject:
     """A case's function in one dtype, with one dense output, and its arguments."""
 
     def __init__(self, case, dtype, fn=None):
         self.case, self.dtype, self.fn = case, dtype, fn or case.op.fn
+        self.compiled = {}
         self.own = self.args = cast(tuple(case.known_fault.args), dtype)
         if case.check == "second_order":
             y = self.run(lambda fn, tensors: flat(fn(*tensors)), self.own)
             self.args = (*self.own, np.arange(1, y.size + 1, dtype=y.dtype))
 
-    def run(self, action, values):
-        """`action(fn, tensors)` on the case's backend, with fresh state."""
+    def run(self, action, values, *more):
+        """`action(fn, tensors, *more)` on the case's backend, with fresh state."""
         op = self.case.op
         made = subject(self.fn, op.inputs, self.dtype, self.own, 0, op.kwargs)
 
@@ -58,13 +63,14 @@ class Subject:
             gradients = pulled_back(fn, own, list(filter(is_float, own)), upstream)
             return tf.concat([flat(gradient) for gradient in gradients], 0)
 
-        def body(arrays):
-            return action(fn, [arrays.get(k, value) for k, value in enumerate(values)])
+        def body(arrays, *more):
+            return action(fn, [arrays.get(k, given) for k, given in enumerate(values)], *more)
 
         if self.case.backend == "xla":
-            body = tf.function(body, jit_compile=True, autograph=False)
+            compiled = tf.function(body, jit_compile=True, autograph=False)
+            body = self.compiled.setdefault(action, compiled)
         arrays = {k: tf.constant(v) for k, v in enumerate(values) if isinstance(v, np.ndarray)}
-        return np.asarray(body(arrays))
+        return np.asarray(body(arrays, *more))
 
     def differences(self, k, step):
         """The Jacobian by argument `k`, from one side."""
@@ -73,7 +79,7 @@ class Subject:
             moved = np.array(self.args[k])
             moved.reshape(-1).view(moved.real.dtype)[entry] += step
             values = [*self.args[:k], moved, *self.args[k + 1 :]]
-            return as_real(self.run(lambda fn, tensors: fn(*tensors), values))
+            return as_real(self.run(value, values))
 
         ends = np.array([at(entry, step) for entry in range(as_real(self.args[k]).size)])
         return (ends - at(0, 0)).T / step
@@ -86,13 +92,14 @@ class Subject:
                 y = fn(x)
             return tape.gradient(y, x, upstream)
 
-        y = self.run(lambda fn, tensors: fn(*tensors), self.args)
+        y = self.run(value, self.args)
         return self.run(gradient, [*self.args, y]).size
 
     def autodiff(self, k, outputs):
-        def rows(fn, tensors):
-            basis = tf.unstack(tf.eye(outputs, dtype=fn(*tensors).dtype.real_dtype))
-            return tf.stack([flat(*pulled_back(fn, tensors, [tensors[k]], u)) for u in basis])
+        """A run for each row or column, so that a random layer draws the same in all of them."""
+
+        def row(fn, tensors, upstream):
+            return flat(*pulled_back(fn, tensors, [tensors[k]], upstream))
 
         def column(fn, tensors, entry):
             tangent = np.zeros_like(self.args[k])
@@ -101,11 +108,11 @@ class Subject:
                 y = flat(fn(*tensors))
             return accumulator.jvp(y, "zero")
 
-        def columns(fn, tensors):
-            return tf.stack([column(fn, tensors, j) for j in range(as_real(self.args[k]).size)], 1)
-
-        forward = "forward" in self.case.modes
-        return self.run(columns if forward else rows, self.args).astype(float)
+        if "forward" in self.case.modes:
+            entries = range(as_real(self.args[k]).size)
+            return np.array([self.run(column, self.args, j) for j in entries], float).T
+        basis = tf.eye(outputs, dtype=tf.as_dtype(self.run(value, self.args).dtype).real_dtype)
+        return np.array([self.run(row, self.args, upstream) for upstream in basis], float)
 
 
 def worst_entry(case):

@@ -98,3 +98,14 @@ def test_python_control_flow_on_a_right_function_passes():
         return x
 
     assert check(halved_until_small, normal(900, dtype="float32"))
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_a_short_bias_is_resolved_in_16_bits(policy):
+    with seeded(23) as rng:
+        stack = [keras.layers.Dense(n, "sigmoid", dtype=policy) for n in (64, 64, 2)]
+        model = keras.Sequential([keras.Input((5,)), *stack])
+    x = rng.normal(size=(16, 5)).astype("float32")
+    assert gradcheck.check(model, x)
+    with dropped_weight(stack[-1].bias):
+        assert gradcheck.check(model, x).verdict == "fail"

@@ -45,6 +45,9 @@ class Elementwise:
     def roundings(self, upstream, opened):
         return [self.eps * self.guide(upstream)]
 
+    def second_opinion(self, upstream):
+        raise NotImplementedError
+
     def backward_draws_anew(self):
         return False
 

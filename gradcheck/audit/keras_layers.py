@@ -100,7 +100,7 @@ layer("Rescaling", MATRIX, 0.5, 1.0)
 layer("CenterCrop RandomCrop Resizing", PICTURE, 3, 3)
 layer("RandomFlip MixUp CutMix Mosaic RandomGrayscale", PICTURE)
 layer("RandomRotation RandomZoom RandomShear", IMAGE, 0.3)
-layer("RandomPerspective", IMAGE, 1.0, 0.3)
+layer("RandomPerspective", IMAGE, (1.0, 1.0), 0.3)
 layer("RandomTranslation", IMAGE, 0.2, 0.2)
 layer(
     "RandomBrightness RandomContrast RandomHue RandomSaturation RandomSharpness RandomColorDegeneration",

@@ -87,6 +87,7 @@ class Step:
 
     def _run(self, point: Sequence[Array]) -> dict[int, Array]:
         received: dict[tuple[int, Any], list[Array]] = defaultdict(list)
+        self.loss_scale = 1.0
 
         def apply_gradients(_: Any, optimizer: Any, grads_and_vars: Any, *a: Any, **k: Any) -> Any:
             scale = float(getattr(optimizer, "scale_loss", lambda _: self._shrink)(tf.ones(())))

@@ -95,6 +95,14 @@ class Probe:
         slack = float(inquiry.slack.of(limits.NOISE_MARGIN * scale, sums))
         return Trial(self, upstream, claim, measured, bound, slack, scale, shares, own > noise)
 
+    def lined_up(self, plain: Trial) -> list[Trial]:
+        """Under an upstream gradient with their own signs, slopes add up and rounding does not."""
+        trial = self.trial(
+            np.copysign(plain.upstream, self.slope.value, dtype=plain.upstream.dtype)
+        )
+        trial.bound = min(trial.bound, plain.bound + self.inquiry.allowance * trial.scale)
+        return [trial] if math.isfinite(trial.claim) else []  # it may overflow
+
 
 def _quantile(values: Array, among: Array, share: float) -> float:
     sample = thinned(values)[thinned(among)]

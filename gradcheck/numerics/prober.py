@@ -147,7 +147,10 @@ class Prober:
         upstream = trials[-1].upstream
         if (upstream[~second.usable] != 0).any():
             upstream = upstream * second.usable
-        trials.append(second.trial(upstream))
+        trials.append(last := second.trial(upstream))
+        faintest = min(map(abs, last.shares.values()))
+        if last.mostly_rounding and limits.DECISIVE * last.bound > self.limit * faintest:
+            trials += second.lined_up(last)
         if (second.usable & ~first.usable).any():
             trials.insert(0, self._trials(second)[0])
         # Zeros stay still in the second direction, so it vouches only for outputs that moved.
