@@ -106,6 +106,19 @@ def test_a_short_bias_is_resolved_in_16_bits(policy):
         stack = [keras.layers.Dense(n, "sigmoid", dtype=policy) for n in (64, 64, 2)]
         model = keras.Sequential([keras.Input((5,)), *stack])
     x = rng.normal(size=(16, 5)).astype("float32")
-    assert gradcheck.check(model, x)
+    assert check(model, x)
     with dropped_weight(stack[-1].bias):
-        assert gradcheck.check(model, x).verdict == "fail"
+        assert check(model, x).verdict == "fail"
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_a_bias_before_a_norm_is_zero_also_under_a_confident_softmax(seed):
+    dense, norm = keras.layers.Dense, keras.layers.BatchNormalization
+    with seeded(seed) as rng:
+        body = [dense(64, "tanh"), norm(), dense(64), norm(), dense(64, "tanh"), dense(40)]
+        head = [keras.layers.Rescaling(6.0), keras.layers.Softmax()]
+        model = keras.Sequential([keras.Input((32,)), *body, *head])
+    x = rng.normal(size=(16, 32)).astype("float32")
+    assert check(model, x, **TRAINING)
+    with dropped_weight(body[3].beta):
+        assert check(model, x, **TRAINING).verdict == "fail"

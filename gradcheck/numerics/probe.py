@@ -41,6 +41,7 @@ class Probe:
         self.inquiry, self.blocks, self.direction, self.effort = inquiry, blocks, direction, effort
         self.slope = slope = inquiry.oracle.slopes(direction, effort)
         self.usable = slope.smooth.copy()
+        self.unseen = 0.0  # how large the slopes of the excluded outputs may be
         for output in inquiry.claims.problem.outputs.blocks:
             value, bound, usable = (a[output.span] for a in (slope.value, slope.bound, self.usable))
             # Most outputs may be on kinks, so a low quantile stands for the sound ones.
@@ -51,6 +52,8 @@ class Probe:
 
     def exclude(self, outputs: Array) -> None:
         if outputs.any():
+            most = np.where(self.slope.smooth, np.abs(self.slope.value) + self.slope.bound, np.inf)
+            self.unseen += norm(most[outputs])
             self.usable &= ~outputs
             self.slope.value[outputs] = self.slope.bound[outputs] = 0
 

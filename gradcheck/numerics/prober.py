@@ -89,7 +89,9 @@ class Prober:
         self._count_left_out(group, trials, lost)
         steps_help = not trials[-1].mostly_rounding
         del trials, failed
-        if not self.decided:
+        if lost.any() and all(is_zero(self.inquiry, outcome) for outcome in group):
+            group[0].left_out = 0  # even the noisiest output has no slope to speak of
+        elif not self.decided:
             self._follow_up(group, effort, lost, steps_help)
 
     def _probe(self, blocks: list[Block], direction: Direction, effort: Effort) -> Probe:
@@ -183,6 +185,8 @@ class Prober:
             self._examine(group, effort, attempt + 1)
         elif not obstacle and effort < self.efforts[-1] and not failed.mostly_rounding:
             self._examine(group, Effort(effort + 1), attempt)
+        elif not obstacle and failed.mostly_rounding and not attempt:
+            self._examine(group, effort, attempt + 1)  # another direction rounds otherwise
         else:
             outcome.obstacle = obstacle
             return False
@@ -212,11 +216,10 @@ class Prober:
             if kinked or count:
                 outcome.obstacle = Obstacle.KINK if kinked else Obstacle.NOISE
             # Where kinks hide a part, the rest being zero says nothing.
-            alone = len(group) == 1 or self.claims.is_only_noise(outcome.block)
-            if alone and not count:
+            if len(group) == 1 or self.claims.is_only_noise(outcome.block):
                 shrunk = probe.direction.own * self.claims.scales.of[outcome.block].shrink / 16
-                reach = norm(np.abs(slope.value) + slope.bound) * shrunk
-                outcome.largest_slope = min(outcome.largest_slope, reach)
+                reach = norm(np.abs(slope.value) + slope.bound) + (probe.unseen if count else 0.0)
+                outcome.largest_slope = min(outcome.largest_slope, reach * shrunk)
 
     def _follow_up(
         self, group: list[Outcome], effort: Effort, lost: Array, steps_help: bool
