@@ -13,7 +13,8 @@ from gradcheck.audit.declare import IMAGE, MATRIX, register_op
 layers = keras.layers
 SEQUENCE, PICTURE, VOLUME = array((2, 3, 2)), array((2, 4, 4, 3), low=0.1, high=0.9), array((1, 2, 3, 2, 1))
 BY_RANK = {1: SEQUENCE, 2: IMAGE, 3: VOLUME}
-MASK, UNIT_RANGE = np.array([[True, True, False], [True, False, False]]), {"value_range": (0, 1)}
+MASK = np.array([[True, True, False], [True, False, False]])
+UNIT_RANGE: dict[str, Any] = {"value_range": (0, 1)}
 COVERED: set[str] = set()
 NOT_COVERED = {
     "it has no arithmetic of its own": "Layer InputLayer Wrapper",

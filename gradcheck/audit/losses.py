@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from gradcheck import KnownFault, array, indices
+from gradcheck import array, indices
 from gradcheck.audit.declare import MATRIX, POSITIVE, PROBABILITY, SINGLE, VECTOR, like, register_op
 
 raw = tf.raw_ops
@@ -45,15 +44,7 @@ register_op("sparse_softmax_cross_entropy", nn.sparse_softmax_cross_entropy_with
 register_op("sigmoid_cross_entropy", nn.sigmoid_cross_entropy_with_logits, PROBABILITY, VECTOR)
 register_op("weighted_cross_entropy", nn.weighted_cross_entropy_with_logits, PROBABILITY, VECTOR, 2.0)
 register_op("log_poisson_loss", nn.log_poisson_loss, POSITIVE, VECTOR)
-FEW_DIGITS = KnownFault(
-    "in float64 the gradient has only float32's digits",
-    check="search",
-    dtype="float64",
-    versions="TensorFlow 2.22",
-    args=[np.reshape([12.0, -7, 22, -16, -8, 11, 1, 24, 2], (3, 1, 3))],
-    fault_class="precision",
-)
-register_op("CTCLoss", ctc(raw.CTCLoss), LOGITS, known_faults=[FEW_DIGITS])
+register_op("CTCLoss", ctc(raw.CTCLoss), LOGITS)
 register_op("ctc_loss_dense", lambda z: nn.ctc_loss([[1]], z, [1], [3]), LOGITS, dtypes=SINGLE, examples=0)
 
 SHAPES = array("n", low=0.5, high=5)

@@ -120,7 +120,7 @@ def _script(case: Case, fault: KnownFault, finding: Finding) -> str:
     value = f"gradient({', '.join(arguments)})" if gradient else called(arguments)
     value = f"{value}[{', '.join(map(str, finding.output_index))}]" if finding.output_index else f"tf.reduce_sum({value})"
     return _SCRIPT.format(
-        definitions=emitter.source(),
+        definitions=emitter.module_text(),
         gradient=gradient,
         seeding="    keras.utils.set_random_seed(0)\n" * op.name.startswith("keras_Random"),
         value=f"tf.math.{finding.output_part}({value})" if finding.output_part else value,

@@ -82,12 +82,12 @@ def compare(
         own = np.where(size > 0, (bound + np.maximum(gap - slack, 0)) / size, np.inf)
         excess = np.where(gap > 0, gap / np.maximum(allowed, np.finfo(float).tiny), 0)
         entry = int(excess.argmax() if gap.any() else reach.argmin())
+        wrong = np.asarray(gap > allowed)
+        # An entry that is off by a like share of itself may still be too faint to be called wrong.
+        like = float(np.median(gap[wrong] / (size + gap)[wrong])) / 2 if wrong.any() else math.inf
     scale = peak(size) or peak(widen(actual)) or 1.0
     error, tolerance = float(gap.flat[entry]) / scale, float(allowed.flat[entry]) / scale
     resolutions = float(reach.min()), float(own.min())
-    wrong = np.asarray(gap > allowed)
-    # An entry that is off by a like share of itself may still be too faint to be called wrong.
-    like = float(np.median(gap[wrong] / (size + gap)[wrong])) / 2 if wrong.any() else math.inf
     undecided = int(np.count_nonzero(~wrong & (gap > size * min(like, 1.0)))) if like < 1 else 0
     largest = peak(gap) / scale
     return Comparison(wrong, entry, error, tolerance, scale, largest, *resolutions, undecided)

@@ -55,9 +55,9 @@ class Emitter:
     def definitions(self) -> str:
         """Imports and definitions, and `restore()`, which sets every variable once it is built."""
         restore = "\n    ".join(["def restore():", *(self._restores or ["pass"])])
-        return self.source(f"\n{restore}")
+        return self.module_text(f"\n{restore}")
 
-    def source(self, *more: str) -> str:
+    def module_text(self, *more: str) -> str:
         """Imports and definitions alone, which is enough where there is no variable."""
         body = "\n".join([*self._lines, *more])
         imports = self._imports | ({"import keras"} if "keras." in body else set())

@@ -111,3 +111,11 @@ fault(
     ("singular", "NaN where a negative score is clamped to zero"),
     (np.arange(16.0) * 7 % 16).reshape(1, 4, 4, 1) / 16,
 )
+
+# Lost digits
+special(
+    "CTCLoss",
+    ("precision", "in float64 the gradient has only float32's digits"),
+    np.reshape([12.0, -7, 22, -16, -8, 11, 1, 24, 2], (3, 1, 3)),
+    dtype="float64",
+)
