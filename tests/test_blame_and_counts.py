@@ -98,6 +98,16 @@ def test_a_count_of_wrong_entries_is_true_or_absent():
         assert result.findings[0].wrong in (None, pytest.approx((x > 0).sum(), rel=0.1))
 
 
+def test_entries_too_noisy_to_judge_are_not_counted_as_right():
+    """The phases of the eigenvectors are noisy, and every entry's gradient is doubled."""
+    x = np.random.default_rng(0).normal(size=(3, 33, 33))[2]
+    result = gradcheck.check(lambda x: tf.linalg.eig(scaled(x, 2.0))[1], x)
+    assert not result
+    for finding in result.findings:
+        assert finding.wrong in (None, x.size)
+        assert "within" not in finding.pattern
+
+
 def test_a_small_input_gets_an_exact_count():
     """Where every entry was compared, `wrong` is the exact number."""
     factors = np.array([1.0, 2.0, 1.0, 2.0, 2.0])

@@ -9,10 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import Ruling, rule
 from gradcheck.numerics.confirm import Inquiry
 from gradcheck.numerics.differences import Slope
 from gradcheck.numerics.directions import Effort, Scales, signed_weights
-from gradcheck.numerics.layout import Array, Block, peak
+from gradcheck.numerics.layout import Array, Block, norm, peak
 from gradcheck.numerics.oracles import Differences, Oracle, Referenced
 from gradcheck.numerics.outcome import Outcome
 from gradcheck.numerics.probe import Probe
@@ -76,15 +77,22 @@ class Evidence:
         smooth = np.all([self.inquiry.oracle.column(entry).smooth for entry in entries], axis=0)
         return self._upstreams if smooth.all() else [u * smooth for u in self._upstreams]
 
-    def disagrees(self, block: Block, among: Array) -> bool:
-        """Whether anything is wrong among the flagged entries of one input."""
+    def agrees(self, block: Block, among: Array) -> bool:
+        return self.ruling(block, among) == Ruling.AGREES
+
+    def ruling(self, block: Block, among: Array) -> Ruling:
+        """On the flagged entries of one input. Unresolved if noise hides a part of their slope."""
         scales = self.claims.scales
         values = scales.random(self.rng, block, np.repeat(among.ravel(), block.width))
         if not values.any():
-            return False
+            return Ruling.AGREES
         direction = scales.along([(block, values, 1.0)])
         probe = Probe(self.inquiry, [block], direction, self.inquiry.oracle.efforts[0])
-        return probe.trial(self._upstreams[0] * probe.weights()).comparison().disagrees
+        trial = probe.trial(self._upstreams[0] * probe.weights())
+        found, limit = trial.comparison(), limits.worst_resolution(self.problem.eps)
+        if probe.unseen > limit * norm(probe.slope.value):
+            return rule(found.disagrees, np.inf, limit)
+        return rule(found.disagrees, found.own_resolution if trial.scale else 0.0, limit)
 
     def elsewhere(self, entries: Sequence[int]) -> tuple[Array, Array, Array] | None:
         """Autodiff's gradient at a nearby point, with the right one and its tolerance."""

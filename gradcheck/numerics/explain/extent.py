@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradcheck.numerics.compare import Ruling
 from gradcheck.numerics.explain.evidence import Evidence
 from gradcheck.numerics.layout import Array, Block
 from gradcheck.numerics.outcome import Fault
 from gradcheck.numerics.thresholds import MOST_UNCOUNTED, SAMPLE
 
 _MAP_SIDE = 48
+_UNPLACED = "in one place or more"
 
 
 def survey(evidence: Evidence, block: Block, fault: Fault) -> None:
@@ -34,8 +36,9 @@ def survey(evidence: Evidence, block: Block, fault: Fault) -> None:
     fault.sample = [fault.entry]
     fault.region = region = np.zeros(block.shape, bool)
     region[block.index(fault.entry)] = True
-    if not fault.remark and not evidence.disagrees(block, ~region):
-        fault.count, fault.where = 1, "one entry"
+    if not fault.remark and (rest := evidence.ruling(block, ~region)) != Ruling.DISAGREES:
+        alone = rest == Ruling.AGREES
+        fault.count, fault.where = (1, "one entry") if alone else (None, _UNPLACED)
         return
     region[...] = True
     tried, wrong_count = _sample(evidence, block, fault, region)
@@ -43,15 +46,14 @@ def survey(evidence: Evidence, block: Block, fault: Fault) -> None:
         fault.where = f"all {tried} that were sampled" if wrong_count == tried else "all over"
         return
     for axis in range(region.ndim):
-        _trim(
-            lambda among: evidence.disagrees(block, among), region, axis, block.index(fault.entry)
-        )
+        _trim(lambda among: evidence.agrees(block, among), region, axis, block.index(fault.entry))
     for rim in _rims(block.shape) if region.sum() > region.size / 4 else ():
-        if rim[block.index(fault.entry)] and not evidence.disagrees(block, region & ~rim):
+        if rim[block.index(fault.entry)] and evidence.agrees(block, region & ~rim):
             region &= rim
             break
     tried, wrong_count = _sample(evidence, block, fault, region)
-    where = "all over" if region.all() else f"within {describe(region)}"
+    anywhere = "all over" if wrong_count else _UNPLACED
+    where = anywhere if region.all() else f"within {describe(region)}"
     fault.where = f"{where} ({wrong_count} of {tried} sampled there)"
 
 
@@ -67,7 +69,7 @@ def _sample(evidence: Evidence, block: Block, fault: Fault, region: Array) -> tu
 
 
 def _trim(
-    disagrees: Callable[[Array], bool], region: Array, axis: int, known: tuple[int, ...]
+    agrees: Callable[[Array], bool], region: Array, axis: int, known: tuple[int, ...]
 ) -> None:
     """Cuts right slices off both ends of one axis, by binary search."""
     positions = np.arange(region.shape[axis]).reshape([-1] + [1] * (region.ndim - axis - 1))
@@ -75,10 +77,10 @@ def _trim(
         right, doubtful = 0, int(distance.ravel()[known[axis]])
         cut = doubtful  # most often everything up to the known entry is right
         while right < doubtful:
-            if disagrees(region & (distance < cut)):
-                doubtful = cut - 1
-            else:
+            if agrees(region & (distance < cut)):
                 right = cut
+            else:
+                doubtful = cut - 1
             cut = (right + doubtful + 1) // 2
         region &= distance >= right
 
