@@ -1,4 +1,4 @@
-"""Every Keras activation and loss."""
+"""Every Keras activation and loss, and the Keras ops with a fault of their own."""
 
 import keras
 
@@ -16,6 +16,7 @@ REGRESSION = "mean_squared_error mean_absolute_error huber log_cosh cosine_simil
 
 
 register_ops(keras.activations, ACTIVATIONS, VECTOR, prefix="keras_")
+register_op("keras_fmod", keras.ops.fmod, VECTOR, array("n", low=0.5))
 register_op("keras_glu", keras.activations.glu, array(4))
 register_ops(losses, REGRESSION, VECTOR, VECTOR, prefix="keras_")
 register_ops(losses, "mean_squared_logarithmic_error poisson", POSITIVE, POSITIVE, prefix="keras_")

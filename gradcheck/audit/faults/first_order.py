@@ -89,6 +89,7 @@ TIE = "wrong", "at a tie, maximum and minimum send the whole gradient to one arg
 special("tnp_logaddexp tnp_logaddexp2 tnp_hypot", TIE, [1.0], [1.0])
 special("keras_celu", ("wrong", "at zero, both branches pass their gradient"), [0.0])
 special("weighted_cross_entropy", ("wrong", "at zero logits, abs and relu drop their half of the slope"), [0.0], [0.0], 2.0)
+special("keras_fmod", ("wrong", "at zero, sign(x) * abs(x) has no slope"), [0.0], [2.0])
 special("xdivy", ("wrong", "at x = 0 the slope in x is 1/y, not 0"), [[0.0]], [[2.0]])
 special("rgb_to_hsv", ("wrong", "a channel that is exactly zero gets no gradient from the saturation"), [[[0.0, 0.5, 1.0]] * 2])
 REPEATED = "wrong", "at repeated eigenvalues or singular values, terms between them are dropped"
