@@ -22,7 +22,7 @@ everywhere(
 everywhere(
     "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3",
     ("wrong", "batch norm's third derivative treats the mean as a constant in the variance"),
-    np.reshape([0.0, 0, 0, 0, 0, 0, 0.5, 0], (1, 2, 2, 2)),
+    np.reshape([0.0, 0, -1, 0.5, -1, 2, 3, 2], (1, 2, 2, 2)),
 )
 
 # Complex numbers
