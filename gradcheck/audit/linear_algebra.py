@@ -31,6 +31,13 @@ def eig_rebuilt(a: Any) -> Any:
     return tf.matmul(vectors * values * values, linalg.inv(vectors))
 
 
+def qr_signed(a: Any) -> Any:
+    """The factors are defined up to signs, which jump where the matrix is already triangular."""
+    q, r = linalg.qr(dominant(a))
+    signs = tf.cast(tf.sign(tf.math.real(linalg.diag_part(r))), a.dtype)
+    return q * signs, r * signs[:, None]
+
+
 def svd_rebuilt(a: Any) -> Any:
     values, left, right = linalg.svd(a)
     return tf.matmul(left * tf.cast(values**3, a.dtype), right, adjoint_b=True)
@@ -66,7 +73,7 @@ register_op(
     "tridiagonal_solve", lambda d, b: linalg.tridiagonal_solve(tridiagonal(d), b), array((3, 3)), array((3, 1)), dtypes=COMPLEX
 )
 register_op("tridiagonal_matmul", linalg.tridiagonal_matmul, array((3, 3)), array((3, 1)), dtypes=COMPLEX)
-register_op("qr", lambda a: linalg.qr(dominant(a)), array((3, 2)), dtypes=COMPLEX)
+register_op("qr", qr_signed, array((3, 2)), dtypes=COMPLEX)
 register_op("eigvalsh", linalg.eigvalsh, SYMMETRIC, dtypes=COMPLEX)
 register_op("eigh", eigh_rebuilt, SYMMETRIC, dtypes=COMPLEX)
 register_op("eig", eig_rebuilt, array((2, 2)), dtypes=COMPLEX)
