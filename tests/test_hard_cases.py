@@ -161,3 +161,18 @@ def test_a_straight_through_gradient_fails_far_from_zero():
 def test_no_registered_gradient_inside_a_tf_function():
     area = tf.function(lambda x: tf.image.resize(x, (2, 2), "area"), autograph=False)
     assert check(area, normal(1, 3, 3, 1)).findings[0].cause == "missing"
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("size", [241, 2000])
+def test_long_sums_that_cancel_round_at_their_own_scale(size, seed):
+    def gap(a):
+        return tf.reduce_mean(a[0]) - tf.reduce_mean(a[1])
+
+    def overlap(a, b):
+        return 2 * tf.reduce_sum(a * b) / tf.reduce_sum(a + b) - 1.05
+
+    pair = np.random.default_rng(seed).uniform(0.1, 2, (2, size, 2))
+    assert check(gap, pair, seed=seed).verdict == "pass"
+    assert check(overlap, tuple(pair), seed=seed).verdict == "pass"
+    assert check(scaled(gap, 1.00001), pair, seed=seed).verdict == "fail"

@@ -151,7 +151,8 @@ class Differences:
         apart = np.abs(coarse - fine)
         if not coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
             return None
-        slope = Slope(fine, fine_bound + np.minimum(apart, coarse_bound), np.ones(1, bool))
+        # One even difference can miss the noise by luck, so the coarse step must vouch for it.
+        slope = Slope(fine, fine_bound + apart, np.ones(1, bool))
         return Reading(slope, steps[-1], _curve(ladder))
 
     def full_reading(self, direction: Direction, upstream: Array, claim: float) -> Reading:
