@@ -9,6 +9,7 @@ import numpy as np
 
 from gradcheck import array, indices
 from gradcheck.audit.declare import IMAGE, MATRIX, register_op
+from gradcheck.settings import QUICK_CONTEXTS
 
 layers = keras.layers
 SEQUENCE, PICTURE, VOLUME = array((2, 3, 2)), array((2, 4, 4, 3), low=0.1, high=0.9), array((1, 2, 3, 2, 1))
@@ -26,7 +27,9 @@ NOT_COVERED = {
 }
 
 
-def layer(names: str, spec: Any, *args: Any, masked: bool = False, examples: int = 0, **config: Any) -> None:
+def layer(
+    names: str, spec: Any, *args: Any, masked: bool = False, examples: int = 0, contexts: Any = None, **config: Any
+) -> None:
     """`args` that are functions are called with the dtype, to make inner layers."""
     for name in names.split():
         COVERED.add(name)
@@ -38,7 +41,9 @@ def layer(names: str, spec: Any, *args: Any, masked: bool = False, examples: int
         calls |= {"_masked": {"mask": MASK}} if masked else {}
         for suffix, kwargs in calls.items():
             factory = functools.partial(_make, kind, args, config)
-            register_op(f"keras_{name}{suffix}", factory, *inputs, kwargs=kwargs, dtypes="float32", examples=examples)
+            register_op(
+                f"keras_{name}{suffix}", factory, *inputs, kwargs=kwargs, dtypes="float32", examples=examples, contexts=contexts
+            )
 
 
 def _make(kind: Any, args: Any, config: Any, dtype: str) -> Any:
@@ -109,7 +114,9 @@ layer(
     0.2,
     **UNIT_RANGE,
 )
-layer("AutoContrast RandomErasing RandomGaussianBlur RandomInvert RandomElasticTransform Solarization", PICTURE, **UNIT_RANGE)
+layer("AutoContrast RandomErasing RandomGaussianBlur RandomInvert Solarization", PICTURE, **UNIT_RANGE)
+# Under an unknown batch size its values are wrong already: see docs/tensorflow-faults.md.
+layer("RandomElasticTransform", PICTURE, contexts=[c for c in QUICK_CONTEXTS if c != "dynamic_shapes"], **UNIT_RANGE)
 layer("RandomColorJitter", PICTURE, brightness_factor=0.1, contrast_factor=0.1, **UNIT_RANGE)
 layer("MelSpectrogram", array((1, 32)), 16, 8, num_mel_bins=2)
 layer("STFTSpectrogram", array((1, 16, 1)), "log", 8, 4)
