@@ -176,3 +176,13 @@ def test_long_sums_that_cancel_round_at_their_own_scale(size, seed):
     assert check(gap, pair, seed=seed).verdict == "pass"
     assert check(overlap, tuple(pair), seed=seed).verdict == "pass"
     assert check(scaled(gap, 1.00001), pair, seed=seed).verdict == "fail"
+
+
+def test_one_tooth_of_an_inner_rounding_is_not_the_slope():
+    def divergence(a):
+        p, q = a[:, 0] / 9, a[:, 1] / 9
+        return tf.reduce_sum(tf.nn.softmax(p) * (tf.nn.log_softmax(p) - tf.nn.log_softmax(q)))
+
+    x = np.random.default_rng(52).uniform(0.1, 2, (30, 2))
+    assert check(divergence, x, seed=2).verdict == "pass"
+    assert check(scaled(divergence, 1.0001), x, seed=2).verdict == "fail"

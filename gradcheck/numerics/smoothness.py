@@ -68,12 +68,13 @@ def hidden_noise(
     """
     ladder, (value, bound) = windows.ladder, windows.best()
     apart = np.abs(windows.value - value)
-    conflict = np.where(apart > limits.DECISIVE * (windows.bound + bound), apart, 0).max(axis=0)
+    # Whatever the best window vetoes is looked into: it may lie on one tooth of a saw.
+    conflict = np.where(apart > windows.bound + limits.VETO * bound, apart, 0).max(axis=0)
     steps = np.array([*ladder.steps, *(-step for step in ladder.steps)])[:, None]
     changes = np.concatenate([ladder.up, ladder.down])
     departure = np.nan_to_num(np.abs(changes - steps * value), nan=0.0, posinf=0.0)
     margin = limits.SLOW_CONVERGENCE
-    left_line = departure > np.abs(steps) * (conflict / margin + 2 * bound)
+    left_line = departure > np.abs(steps) * np.maximum(conflict / margin, limits.VETO * bound)
     flat = (ladder.up[-1] == 0) & (ladder.down[-1] == 0) & (np.abs(value) <= bound)
     # One output alone is worth a closer look even if it moves only one way.
     both_ways = ladder.up.any(axis=0) & ladder.down.any(axis=0) | (value.size == 1)
