@@ -33,6 +33,13 @@ def test_one_dropped_element_among_many(shape, dtype, index):
     assert result.evaluations < 300
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("factor", "told"), [(100 / 99, True), (99 / 100, True), (1.01, False)])
+def test_a_factor_near_one_is_tied_to_an_axis_only_if_it_fits(factor, told, dtype):
+    found = finding(scaled(layer_norm, factor), normal(8, 100, dtype=dtype))
+    assert found.cause == "scale" and ("n - 1" in found.explanation) == told
+
+
 def test_the_message_gives_the_entry_both_values_and_the_right_inputs():
     def shifted(x, bias):
         return x + scaled(lambda b: tf.broadcast_to(b, (4, 6)), 0.25)(bias)

@@ -145,15 +145,21 @@ class Differences:
         self, function: Function, direction: Direction, upstream: Array
     ) -> Reading | None:
         """A reading from two steps far apart, if both are sharp and they agree."""
-        steps = direction.at(limits.SECOND_GLANCES, function.eps)
-        ladder = self._climb(function, direction, steps, upstream)
-        (coarse, coarse_bound), (fine, fine_bound) = ladder.central(0), ladder.central(-1)
-        apart = np.abs(coarse - fine)
-        if not coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
-            return None
-        # One even difference can miss the noise by luck, so the coarse step must vouch for it.
-        slope = Slope(fine, fine_bound + apart, np.ones(1, bool))
-        return Reading(slope, steps[-1], _curve(ladder))
+        first, last = limits.SECOND_GLANCES
+        for exponent in (last, round((first + last) / 2)):
+            steps = direction.at((first, exponent), function.eps)
+            ladder = self._climb(function, direction, steps, upstream)
+            (coarse, coarse_bound), (fine, fine_bound) = ladder.central(0), ladder.central(-1)
+            apart = np.abs(coarse - fine)
+            if coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
+                # One even difference can miss the noise by luck, so the coarse step vouches for it.
+                slope = Slope(fine, fine_bound + apart, np.ones(1, bool))
+                return Reading(slope, steps[-1], _curve(ladder))
+            # One weight of a deep model may move an output by little more than its rounding.
+            drowned = coarse_bound < fine_bound and apart <= limits.DECISIVE * fine_bound
+            if not (drowned and function.costly):
+                break
+        return None
 
     def full_reading(self, direction: Direction, upstream: Array, claim: float) -> Reading:
         function = self.function

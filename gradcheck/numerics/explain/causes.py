@@ -169,10 +169,13 @@ class _Case:
         if recurs is False or (recurs is None and len(self.entries) < 3):
             return None
         precision = float(np.nanmin(np.abs(self.bounds / self.right)))
+        spread = float(np.nanmedian(np.abs(self.claims / (factor * self.right) - 1)))
+        scatter = limits.DECISIVE * spread + limits.places_of_a_sum(self.evidence.problem.eps)
         which = "every entry" if everywhere else "every wrong entry"
         if self.fault.count is None or self.fault.count > len(self.entries):
             which = f"each of {len(self.entries)} sampled entries"
-        return "scale", f"{which} is {name_factor(factor, precision, self.block, self.output)}"
+        name = name_factor(factor, precision, scatter, self.block, self.output)
+        return "scale", f"{which} is {name}"
 
     def _factor_elsewhere(self, factor: float) -> bool | None:
         if (found := self.evidence.elsewhere(self.entries[:3])) is None:

@@ -13,8 +13,13 @@ from gradcheck.numerics.thresholds import DECISIVE
 _MOST_DIGITS, _LARGEST_DENOMINATOR, _MOST_AXES = 9, 12, 4
 
 
-def name_factor(factor: float, precision: float, source: Block, output: Block) -> str:
-    """`precision` is relative. A factor that matches the size of some axes is told so."""
+def name_factor(
+    factor: float, precision: float, scatter: float, source: Block, output: Block
+) -> str:
+    """A factor that matches the size of some axes is told so.
+
+    `precision` is the factor's bound, and `scatter` how well its samples agree; both are relative.
+    """
     precision = max(precision, 10.0**-_MOST_DIGITS)
 
     def near(candidate: float) -> bool:
@@ -32,7 +37,9 @@ def name_factor(factor: float, precision: float, source: Block, output: Block) -
         if n > 1 and near(n):
             return f"{n} times the true value, and {fact} (a sum in place of a mean?)"
     for n, fact in sizes:
-        if n > 2 and (near(n / (n - 1)) or near((n - 1) / n)):
+        # These crowd around 1, where a match within the bound alone is often chance.
+        ratios = (n / (n - 1), (n - 1) / n) if n > 2 else ()
+        if any(near(ratio) and abs(ratio / factor - 1) <= scatter for ratio in ratios):
             return f"{factor:.6g} times the true value, and {fact} (n in place of n - 1?)"
     simple = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
     if simple and near(float(simple)):
