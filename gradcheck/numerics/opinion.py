@@ -31,8 +31,8 @@ class SecondOpinion:
         self.usable = abs(vouched.claim - vouched.measured) <= max(
             vouched.bound, limits.EXPLAINS * gap
         )
-        # It is the probe that vouches for it, so that must be able to tell the two apart.
-        if not (self.usable and vouched.bound < gap / 2):
+        # A probe vouches for it, so one of them must have been able to tell the two apart.
+        if not (self.usable and (self.confirmed or vouched.bound < gap / 2)):
             return False
         self.usable = self._compare(group, failed)
         return self.usable

@@ -122,7 +122,7 @@ class Differences:
         """The slopes in one entry, with as much effort as it takes to see them sharply."""
         if entry not in self.columns:
             direction = self.scales.along_entry(entry)
-            for effort in self.efforts[:3]:
+            for effort in self.efforts[: 2 if self.function.costly else 3]:
                 self.columns[entry] = slope = self.slopes(direction, effort)
                 if slope.bound.max(initial=0.0) <= limits.SHARP * peak(slope.value):
                     break

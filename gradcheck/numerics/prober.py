@@ -21,6 +21,8 @@ from gradcheck.numerics.opinion import SecondOpinion
 from gradcheck.numerics.outcome import Obstacle, Outcome
 from gradcheck.numerics.probe import Probe, Trial
 
+Postponed = list[tuple[list[Outcome], Trial]]
+
 
 class Prober:
     def __init__(self, inquiry: Inquiry, free: Array, excluded: Array) -> None:
@@ -46,8 +48,14 @@ class Prober:
                 [o for o in rest if self._strength(o) * spread >= self._strength(rest[0])]
             )
             rest = rest[len(groups[-1]) :]
+        postponed: Postponed = []
         for group in reversed(groups):  # if the faintest is out of reach, the rest get one look
-            self._examine(sorted(group, key=lambda o: o.block.start), self.efforts[0])
+            # A fault spoils faint and strong tensors alike, and is far cheaper to trace in these.
+            later = postponed if self.in_a_model and group is not groups[0] else None
+            self._examine(sorted(group, key=lambda o: o.block.start), self.efforts[0], later=later)
+        for group, failed in reversed(postponed):
+            if not self._pursue(group, failed, 0):
+                self._examine(group, self.efforts[0])
         self._examine(silent, self.efforts[0])
 
     def examine_columns(self, outcome: Outcome) -> None:
@@ -76,13 +84,19 @@ class Prober:
     def _strength(self, outcome: Outcome) -> float:
         return self.claims.strength(outcome.block)
 
-    def _examine(self, group: list[Outcome], effort: Effort, attempt: int = 0) -> None:
+    def _examine(
+        self, group: list[Outcome], effort: Effort, attempt: int = 0, later: Postponed | None = None
+    ) -> None:
+        """A disagreement is put into `later`, if that is given, and is pursued otherwise."""
         group = [outcome for outcome in group if outcome.fault is None and not outcome.suspect]
         if not group:
             return
         clock.doing(f"probing {len(group)} of {len(self.claims.scales.of)} tensors")
         trials, lost = self._measure([outcome.block for outcome in group], effort)
         failed = next((trial for trial in trials if trial.comparison().disagrees), None)
+        if failed is not None and later is not None:
+            later.append((group, failed))
+            return
         if failed is not None and self._pursue(group, failed, attempt):
             return
         self._credit(group, trials)
