@@ -31,6 +31,13 @@ def test_a_model_passes_and_one_steep_layer_is_named(name):
         assert [finding.input for finding in check(model, x, **TRAINING).findings] == [weight.path]
 
 
+def test_a_fault_that_reaches_faint_weights_is_traced_in_the_strong_ones():
+    model, x = transformer(seed=100)  # the first block's queries and keys have faint gradients
+    with spoiled_layer(next(layer for layer in model.layers if layer.name.startswith("dense"))):
+        result = check(model, x, **TRAINING)
+    assert result.verdict == "fail" and result.evaluations < 30
+
+
 def test_statistics_that_were_never_fitted_are_no_failure_and_fitted_ones_pass():
     model, x = application("MobileNetV2")
     result = check(model, x)
