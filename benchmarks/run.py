@@ -14,7 +14,7 @@ PARTS = ["cost", "models", "verdicts", "programs"]
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append")
-    parser.add_argument("--seed", type=int, default=100, help="the first; lower ones were tuned on")
+    parser.add_argument("--seed", type=int, default=500, help="the first; lower ones were tuned on")
     parser.add_argument("--seeds", type=int, default=3, help="of the verdict set")
     parser.add_argument("--programs", type=int, default=1000)
     options = parser.parse_args()
