@@ -138,7 +138,7 @@ LOGGED = """
         yield
         log("close")
 
-    @pytest.mark.parametrize("number", range(4))
+    @pytest.mark.parametrize("number", range({count}))
     def test_it(number):
         log(number)
         if number == {crash}:
@@ -147,8 +147,8 @@ LOGGED = """
 MODES = ["load", "worksteal", "loadscope", "loadfile", "loadgroup", "each"]
 
 
-def run_logged(folder, mode, **behaviour):
-    write(folder, {"test_it.py": LOGGED.format(**behaviour)})
+def run_logged(folder, mode, count=4, **behaviour):
+    write(folder, {"test_it.py": LOGGED.format(count=count, **behaviour)})
     workers = 1 if mode == "each" else 2
     ran = gradcheck_command(
         "run", ".", "-n", workers, "--report=out", "--", "--dist", mode, cwd=folder
@@ -172,6 +172,65 @@ def test_a_crash_is_blamed_on_its_own_case_once(tmp_path, mode):
     assert ran.returncode == 1 and not report["complete"] and len(numbers) == len(set(numbers))
     assert [entry["id"] for entry in report["results"]] == ["test_it.py::test_it[1]"]
     assert len(numbers) == 4 or mode not in ("load", "worksteal")
+
+
+LATE_NEWS = """
+    import time
+    from xdist.workermanage import WorkerController
+
+    WorkerController.shutting_down = property(lambda node: node._shutdown_sent)
+
+    def pytest_runtest_logreport(report):
+        if hasattr(report, "node") and report.nodeid.endswith("[0]"):
+            time.sleep(0.3)
+"""
+
+
+def test_cases_sent_to_a_worker_that_has_just_died_run_on_another(tmp_path):
+    write(tmp_path, {"conftest.py": LATE_NEWS})
+    ran, _, numbers = run_logged(tmp_path, "load", count=60, retire=False, crash=1)
+    assert ran.returncode == 1 and sorted(map(int, numbers)) == list(range(60))
+
+
+LATE_WORKER = """
+    import os, time, pytest
+    from pathlib import Path
+
+    WORKER, begun = os.environ.get("PYTEST_XDIST_WORKER"), []
+
+    def wait(worker, *events):
+        deadline = time.monotonic() + 30
+        while worker == WORKER and not all(map(os.path.exists, events)):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    def pytest_testnodeready(node):
+        Path(f"{node.gateway.id} ready").touch()
+
+    def pytest_testnodedown(node):
+        Path(f"{node.gateway.id} down").touch()
+
+    def pytest_configure():
+        wait("gw2", "gw0 down", "gw1 down")
+        wait("gw3", "gw2 retiring")
+
+    def pytest_collection_modifyitems():
+        wait("gw3", "gw2 down")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(item):
+        if begun:
+            Path(f"{WORKER} retiring").touch()
+            wait("gw2", "gw3 ready")
+        begun.append(item)
+        return (yield)
+"""
+
+
+def test_a_worker_that_starts_as_the_last_one_retires_does_not_end_the_run(tmp_path):
+    write(tmp_path, {"conftest.py": LATE_WORKER})
+    ran, _, numbers = run_logged(tmp_path, "worksteal", retire=True, crash=None)
+    assert ran.returncode == 0 and read(tmp_path / "out")["complete"] and numbers == list("0123")
 
 
 FAKE_GH = """#!/bin/sh

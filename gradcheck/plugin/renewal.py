@@ -9,6 +9,7 @@ others no worker retires, and none that crashed is replaced, as it would get the
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Generator
 from pathlib import Path
@@ -56,6 +57,7 @@ class Rescheduling:
 
     def __init__(self, config: pytest.Config) -> None:
         self._retiring: set[Any] = set()
+        self._scheduler: Any = None
         self._possible = config.getoption("dist", "no") in ("load", "worksteal")
         if not self._possible:
             config.option.maxworkerrestart = "0"
@@ -63,6 +65,21 @@ class Rescheduling:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["gradcheck_may_retire"] = self._possible
+        send = node.sendcommand
+
+        def send_unless_dead(name: str, **arguments: object) -> None:
+            # A worker can die before the scheduler hears of it. Its tests are handed on then.
+            with contextlib.suppress(OSError):
+                send(name, **arguments)
+
+        node.sendcommand = send_unless_dead
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, node: Any) -> None:
+        # xdist dismisses a worker that starts during the last test. If that test then comes back,
+        # it takes the worker for one of its own, and aborts the run unless the scheduler knows it.
+        if self._scheduler is not None and node not in self._scheduler.nodes:
+            self._scheduler.add_node(node)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if getattr(report, "gradcheck_retiring", False):
@@ -70,6 +87,7 @@ class Rescheduling:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
+        self._scheduler = sched
         if report.node in self._retiring:
             report.outcome = "rerun"
             sched.mark_test_pending(crashitem)
