@@ -101,6 +101,40 @@ def test_a_staircase_that_starts_far_out_on_a_faint_slope():
     assert check(lambda x: tf.cos(3 * x) - 1 + 1e-13 * x, x).verdict != "fail"
 
 
+def test_a_staircase_beside_a_far_kink():
+    labels = np.array([3.193648038344254e-4, 7.104781982476845e-4, 3.926845061229226e-5])
+    x = np.array([7.828136812092505e-5, 9.50500929102179e-4, 9.486287533346006e-4])
+
+    def loss(x):
+        return tf.keras.losses.binary_focal_crossentropy(labels, x)
+
+    assert check(loss, x)
+    assert check(scaled(loss, 1.001), x).verdict == "fail"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("offset", "lead"), [(0, 45), (0, 400), (-800, 163)])
+def test_a_loss_that_has_saturated_at_zero(dtype, offset, lead):
+    def loss(z):
+        return tf.nn.sparse_softmax_cross_entropy_with_logits([1], z)
+
+    @tf.custom_gradient
+    def leaky(z):
+        return loss(z), lambda dy: dy * tf.ones_like(z) * 1e-3
+
+    logits = np.array([[offset - lead, offset]], dtype)
+    assert check(loss, logits)
+    assert check(leaky, logits).verdict == "fail"
+
+
+@pytest.mark.xfail(strict=True, reason="float64 absorbs a term of the value, and no step shows it")
+def test_the_entropy_of_a_saturated_softmax():
+    def entropy(z):
+        return -tf.reduce_sum(tf.nn.softmax(z) * tf.nn.log_softmax(z))
+
+    assert check(entropy, np.array([60.3, 0.7])).verdict != "fail"
+
+
 def test_two_staircases_on_a_faint_slope():
     x = np.float32([3.8861063e-7, -8.5879407e-8, -1.7535411e-6, 7.2580389e-7])
     x = np.append(x, np.float32([-4.823448e-8, 5.0613892e-7, -1.2042863e-6, -6.5406425e-8]))

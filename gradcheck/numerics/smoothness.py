@@ -69,19 +69,28 @@ def hidden_noise(
     ladder, (value, bound) = windows.ladder, windows.best()
     apart = np.abs(windows.value - value)
     # Whatever the best window vetoes is looked into: it may lie on one tooth of a saw.
-    conflict = np.where(apart > windows.bound + limits.VETO * bound, apart, 0).max(axis=0)
+    vetoed = np.where(apart > windows.bound + limits.VETO * bound, apart, 0)
+    sharpest = np.where(vetoed > 0, windows.bound, np.inf).argmin(axis=0), np.arange(value.size)
     steps = np.array([*ladder.steps, *(-step for step in ladder.steps)])[:, None]
     changes = np.concatenate([ladder.up, ladder.down])
     departure = np.nan_to_num(np.abs(changes - steps * value), nan=0.0, posinf=0.0)
     margin = limits.SLOW_CONVERGENCE
-    left_line = departure > np.abs(steps) * np.maximum(conflict / margin, limits.VETO * bound)
     flat = (ladder.up[-1] == 0) & (ladder.down[-1] == 0) & (np.abs(value) <= bound)
     # One output alone is worth a closer look even if it moves only one way.
     both_ways = ladder.up.any(axis=0) & ladder.down.any(axis=0) | (value.size == 1)
-    left_line = left_line & (conflict > 0) | flat & both_ways & (changes != 0)
+    # The farthest rival may lie beyond a real kink, and dwarf the tooth that vetoes the sharpest.
+    suspects = [
+        (departure > np.abs(steps) * np.maximum(conflict / margin, limits.VETO * bound))
+        & (conflict > 0)
+        | flat & both_ways & (changes != 0)
+        for conflict in (vetoed.max(axis=0), vetoed[sharpest])
+    ]
+    left_line = suspects[0] | suspects[1]
     telling = departure > margin * windows.floor[-1]  # else it is allowed for
-    telling &= departure < largest_rounding * np.fmax.reduce(np.abs(changes), axis=0)
-    onsets = [np.where(left_line & telling, np.abs(steps), np.inf).argmin(axis=0)]
+    most = largest_rounding * np.fmax.reduce(np.abs(changes), axis=0)
+    telling &= departure < most
+    onsets = [np.where(s & telling, np.abs(steps), np.inf).argmin(axis=0) for s in suspects]
+    onsets = onsets[: 1 if np.array_equal(*onsets) else 2]
     if value.size == 1:  # where no coarse window is sharp, a stair still dwarfs all before it
         finer = with_finer(np.maximum, np.maximum(*np.split(departure, 2)))
         abrupt = departure * limits.EXPLAINS > np.tile(np.vstack([finer[1:], finer[-1:]]), (2, 1))
@@ -99,7 +108,20 @@ def hidden_noise(
 
             if _leaves_by_a_jump(off_line, float(steps[onset[j], 0]), ladder.smallest_step):
                 return np.where(doubtful, departure[at] / 4, 0).astype(value.dtype)
+    if value.size == 1 and flat[0] and changes.any():
+        # A saturated loss grows so fast that its first stair is lost in the rest.
+        onset = np.where(changes != 0, np.abs(steps), np.inf).argmin()
+        stair = _first_change(change, float(steps[onset, 0]), ladder.smallest_step)
+        return np.where(stair < most, stair / 4, 0).astype(value.dtype)
     return np.zeros_like(value)
+
+
+def _first_change(change: Callable[[float], Array], step: float, smallest: float) -> Array:
+    """The least by which a flat output can move, found by bisecting to the flat part's edge."""
+    flat = 0.0
+    while (t := round((flat + step) / 2 / smallest) * smallest) not in (flat, step):
+        flat, step = (flat, t) if change(t).any() else (t, step)
+    return np.asarray(np.abs(change(step)))
 
 
 def _leaves_by_a_jump(departure: Callable[[float], float], step: float, smallest: float) -> bool:
