@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.audit.catalogue import audited_ops, fault_cases
+from gradcheck.audit.segments import UNINITIALISED
 from gradcheck.registry.drawing import cast
 from gradcheck.registry.subject import subject
 from gradcheck.settings import FAULT_CLASSES
@@ -177,7 +178,7 @@ def table_row(heading, case):
 
 def causes():
     """The distinct reasons of each class, whether or not they come with an input."""
-    faults = [fault for op in audited_ops() for fault in op.known_faults]
+    faults = [UNINITIALISED, *(fault for op in audited_ops() for fault in op.known_faults)]
     return {name: {f.reason for f in faults if f.fault_class == name} for name in FAULT_CLASSES}
 
 
