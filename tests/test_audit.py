@@ -83,6 +83,14 @@ def test_every_keras_layer_activation_and_loss_is_covered_or_has_a_reason():
     assert "sparse_crossentropy" in names
 
 
+def test_every_keras_layer_can_be_made_without_optional_packages():
+    factories = [
+        op.fn for op in audited_ops() if getattr(op.fn, "func", None) is keras_layers._make
+    ]
+    made = {type(factory("float32")).__name__ for factory in factories}
+    assert made >= keras_layers.COVERED - {"Pipeline", "StackedRNNCells"}
+
+
 RUN_WITHOUT_GRADCHECK = """
 import pathlib, runpy, sys
 sys.modules["gradcheck"] = None

@@ -119,6 +119,6 @@ layer("AutoContrast RandomErasing RandomGaussianBlur RandomInvert Solarization",
 layer("RandomElasticTransform", PICTURE, contexts=[c for c in QUICK_CONTEXTS if c != "dynamic_shapes"], **UNIT_RANGE)
 layer("RandomColorJitter", PICTURE, brightness_factor=0.1, contrast_factor=0.1, **UNIT_RANGE)
 layer("MelSpectrogram", array((1, 32)), 16, 8, num_mel_bins=2)
-layer("STFTSpectrogram", array((1, 16, 1)), "log", 8, 4)
+layer("STFTSpectrogram", array((1, 16, 1)), "log", 8, 4, window=np.hanning(8))  # a named window needs SciPy
 register_op("keras_Pipeline", layers.Pipeline([layers.Rescaling(0.5)]), MATRIX, dtypes="float32", examples=0)
 COVERED.add("Pipeline")
