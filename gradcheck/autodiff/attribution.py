@@ -21,7 +21,8 @@ from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
 from gradcheck.autodiff.proof import Proof
-from gradcheck.autodiff.replay import Moved, Replay, flatten
+from gradcheck.autodiff.replay import Replay, flatten
+from gradcheck.autodiff.stacking import Moved
 from gradcheck.autodiff.trace import Step
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array, dot, norm, peak

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from gradcheck.autodiff.tape import AbstractGradientTape
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array
 
+Pull = Callable[[Sequence[Any]], list[Any]]
+
 
 def dense(gradient: Any) -> Any:
     return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
@@ -31,14 +34,30 @@ def vjp(
     wanted: Sequence[int] | None = None,
 ) -> tuple[list[Any], list[Any]]:
     """Outputs, and the gradient to each source: None where there is none, or it is not wanted."""
-    wanted = range(len(sources)) if wanted is None else wanted
-    with AbstractGradientTape(use_tape) as tape:
+    outputs, pull = taped(program, sources, AbstractGradientTape(use_tape), wanted)
+    return outputs, pull(upstream)
+
+
+def taped(
+    program: Callable[[Sequence[Any]], list[Any]],
+    sources: Sequence[Any],
+    tape: AbstractGradientTape,
+    wanted: Sequence[int] | None = None,
+) -> tuple[list[Any], Pull]:
+    """The forward half of `vjp`, and a function that runs the backward half."""
+    positions = range(len(sources)) if wanted is None else wanted
+    with tape:
         tape.watch(list(sources))
         # A target that is also a source, or is listed twice, needs a tensor of its own.
         outputs = [tf.identity(output) for output in program(sources)]
-    found = tape.gradient(outputs, [sources[k] for k in wanted], upstream) if wanted else []
-    gradients = dict(zip(wanted, found, strict=True))
-    return outputs, [dense(gradients.get(k)) for k in range(len(sources))]
+
+    def pull(upstream: Sequence[Any]) -> list[Any]:
+        chosen = [sources[k] for k in positions]
+        found = tape.gradient(outputs, chosen, upstream) if chosen else []
+        gradients = dict(zip(positions, found, strict=True))
+        return [dense(gradients.get(k)) for k in range(len(sources))]
+
+    return outputs, pull
 
 
 def jvp(
@@ -71,6 +90,8 @@ class Engine:
     def __init__(self, program: Program, backend: str = "eager", mode: str = "reverse") -> None:
         self.program, self.backend, self.mode = program, backend, mode
         self.wanted: list[int] | None = None
+        self.keeps_tape = False  # if set, one forward pass serves all pulls at the user's point
+        self._kept: tuple[list[Any], Pull] | None = None
         self._compiled: Callable[..., Any] | None = None
         like = program.outputs if mode == "reverse" else self.point
         self._idle_seeds = [] if backend == "eager" else [np.ones_like(a) for a in like]
@@ -104,15 +125,26 @@ class Engine:
     ) -> tuple[list[Array], list[Array | None]]:
         """Outputs, and gradients for upstream `seeds` (in forward mode: tangents for tangents).
 
-        The forward pass runs again each time: a backward pass may depend on what it left behind.
+        As a rule the forward pass runs each time: a backward pass may use up what it left behind.
         """
-        inputs = self.load(point), list(map(eager_tensor, seeds))
-        if self.backend == "eager":
-            outputs, found = self.differentiate(*inputs)
+        upstream = list(map(eager_tensor, seeds))
+        if self.keeps_tape and all(map(operator.is_, point, self.point)):
+            outputs, found = self._pull_from_kept_tape(upstream)
+        elif self.backend == "eager":
+            outputs, found = self.differentiate(self.load(point), upstream)
         else:
+            inputs = self.load(point), upstream
             self._compiled = self._compiled or self._compile(*inputs)
             outputs, found = self._compiled(*inputs)
         return [to_numpy(y) for y in outputs], [g if g is None else to_numpy(g) for g in found]
+
+    def _pull_from_kept_tape(self, upstream: list[Any]) -> tuple[list[Any], list[Any]]:
+        if self._kept is None:
+            sources = sources_of(self.program.leaves, self.load(self.point))
+            self._kept = taped(self.program, sources, AbstractGradientTape(persistent=True))
+        clock.tick()
+        outputs, pull = self._kept
+        return outputs, pull(upstream)
 
     def differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
         sources = sources_of(self.program.leaves, tensors)

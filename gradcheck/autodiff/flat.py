@@ -95,8 +95,10 @@ class FlatProblem:
         return RealFunction(self.evaluate, self.x, y, self.outputs, self.eps, largest, costly)
 
     def _matches(self, recording: Recording, y: Array) -> bool:
+        if np.array_equal(recorded := self._packed(recording.outputs), y):
+            return True
         rounding = min(limits.OTHER_ARITHMETIC * self.eps, 1 / 4) * local_scale(y)
-        return not compare(self._packed(recording.outputs), y, rounding).disagrees
+        return not compare(recorded, y, rounding).disagrees
 
     def _packed(self, tensors: Sequence[tf.Tensor | Array]) -> Array:
         if [tuple(t.shape) for t in tensors] != [block.shape for block in self.outputs.blocks]:
@@ -176,10 +178,19 @@ class FlatProblem:
     def _derivative(self, engine: Engine, seed: Array, x: Array, first: bool = False) -> Array:
         reverse = engine.mode == "reverse"
         given, wanted = (self.outputs, self.inputs) if reverse else (self.inputs, self.outputs)
+        if engine.keeps_tape and not first:  # what the recording missed may have any rule
+            engine.keeps_tape = self.replay is not None
         outputs, found = engine.derivatives(self._point(x), given.unpack(seed))
         if first:
             self._seen = self._packed(outputs)
         return _conformed(found, wanted, self.defects if first and reverse else None)
+
+    def keep_tape(self) -> None:
+        """Spares the forward pass of each pull, where that is safe and costs little memory."""
+        plain = self.engine.backend == "eager" and not self.forward_mode
+        self.engine.keeps_tape = (
+            plain and self.ops.has_plain_backward and self.ops.work <= limits.COSTLY_WORK
+        )
 
     def first_derivative(self, seed: Array) -> Array:
         """One pull or push at the user's point, which also sorts out what cannot run."""

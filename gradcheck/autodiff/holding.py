@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from gradcheck.autodiff import op_kinds
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
+from gradcheck.autodiff.stacking import Moved
 from gradcheck.autodiff.trace import Step
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array
 
 if TYPE_CHECKING:
-    from gradcheck.autodiff.replay import Moved, Node
+    from gradcheck.autodiff.replay import Node
 
 
 class Holder:
@@ -54,7 +55,7 @@ class Holder:
         if not np.any(tied):
             return found
         pairs = zip(step.outputs, found, strict=True)
-        held = [[tf.cast(tensor, moved[0].dtype)] * count for tensor, moved in pairs]
+        held: list[Moved] = [[tf.cast(tensor, moved[0].dtype)] * count for tensor, moved in pairs]
         if not _is_discrete(step):
             held[0] = _along_the_rule(node, given, found[0], [t for t in tied for _ in range(2)])
         return held

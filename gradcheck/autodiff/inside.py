@@ -40,6 +40,13 @@ class Ops:
         steps = operations(self.recording.everything) if self.recording else []
         return any(op_kinds.is_random(step.name) for step in steps)
 
+    @property
+    def has_plain_backward(self) -> bool:
+        """Whether only TensorFlow's own rules run, which read nothing but what the tape saved."""
+        return self.recording is not None and all(
+            step.repeatable and op_kinds.is_built_in(step.name) for step in self.recording.steps
+        )
+
     def largest_rounding(self, complete: bool) -> float:
         """The share of an output's swing up to which a jump is taken for rounding."""
         discrete = [

@@ -25,6 +25,24 @@ EXACT = (KINKED - {"LeakyRelu", "Selu", "Dilation2D"}) | STOP_GRADIENTS | frozen
     "GatherNd", "Tile", "BroadcastTo", "Neg", "Pad", "PadV2", "ReverseV2", "Select", "SelectV2",
     "Fill", "EnsureShape", "ZerosLike", "OnesLike", "_EagerConst",
 ])  # fmt: skip
+# Each entry of the result follows from the same entry of each input, after broadcasting.
+ENTRYWISE = frozenset([
+    "Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Asin", "Asinh", "Atan", "Atan2", "Atanh",
+    "Cast", "Ceil", "Complex", "ComplexAbs", "Conj", "Cos", "Cosh", "Digamma", "DivNoNan", "Elu",
+    "Equal", "Erf", "Erfc", "Exp", "Expm1", "Floor", "Greater", "GreaterEqual", "Imag", "IsFinite",
+    "LeakyRelu", "Less", "LessEqual", "Lgamma", "Log", "Log1p", "LogicalAnd", "LogicalNot",
+    "LogicalOr", "Maximum", "Minimum", "Mul", "MulNoNan", "Neg", "NotEqual", "Pow", "Real",
+    "RealDiv", "Reciprocal", "ReciprocalGrad", "Relu", "Relu6", "ReluGrad", "Rsqrt", "RsqrtGrad",
+    "SelectV2", "Selu", "Sigmoid", "SigmoidGrad", "Sign", "Sin", "Sinh", "Softplus", "Softsign",
+    "Sqrt", "SqrtGrad", "Square", "SquaredDifference", "Sub", "Tan", "Tanh", "TanhGrad",
+])  # fmt: skip
+# They keep every entry, in its order.
+RESHAPES = STOP_GRADIENTS | {"Identity", "Reshape", "ExpandDims", "Squeeze"}
+# They work along the last axis, or along those that their second input lists.
+ALONG_AXES = frozenset(
+    ["Softmax", "LogSoftmax", "Sum", "Mean", "Prod", "Max", "Min", "Cumsum", "Cumprod"]
+)
+STACKABLE = ENTRYWISE | RESHAPES | ALONG_AXES
 # They draw from a global stream, and no float input enters the result.
 GLOBAL_DRAWS = frozenset(
     {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "Multinomial"}

@@ -22,9 +22,10 @@ from gradcheck.autodiff.nests import is_differentiable, to_numpy
 from gradcheck.autodiff.private import binary_op, eager_tensor
 from gradcheck.autodiff.proof import Proof
 from gradcheck.autodiff.sealed import magnified
+from gradcheck.autodiff.stacking import Moved, Stack, run_stacked
 from gradcheck.autodiff.trace import Kind, Step
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS64, Array, Layout, epsilon, peak, widen
+from gradcheck.numerics.layout import EPS64, Array, Layout, epsilon, extreme, peak, widen
 
 WIDER = {
     tf.float16: tf.float64,
@@ -32,11 +33,14 @@ WIDER = {
     tf.float32: tf.float64,
     tf.complex64: tf.complex128,
 }
-Moved = list[Any]  # one tensor's values, at each of the steps that are being taken
 
 
 def wide(tensor: Any) -> Any:
-    return eager_tensor(widen(to_numpy(tensor))) if tensor.dtype in WIDER else tensor
+    if tensor.dtype not in WIDER:
+        return tensor
+    if (values := to_numpy(tensor)).size > limits.OP_OVERHEAD:  # a kernel spares two copies
+        return tf.cast(tensor, WIDER[tensor.dtype])
+    return eager_tensor(widen(values))
 
 
 class Node:
@@ -69,9 +73,8 @@ class Node:
             exact = self.run(*map(self.recorded, range(len(self.step.inputs))))
         except tf.errors.OpError:  # no kernel
             exact = []
-        pins = [
-            _pin(*pair, self.step.inputs) for pair in zip(self.step.outputs, exact, strict=False)
-        ]
+        pairs = zip(self.step.outputs, exact, strict=False)
+        pins = [_pin(*pair, self.step.inputs) for pair in pairs]
         if not pins or any(pin is False for pin in pins):
             self.run = None
             return None
@@ -83,6 +86,10 @@ class Node:
     ) -> list[Moved]:
         """The outputs at each step. `given` has None for the inputs that stay."""
         if (pins := self.pins()) is not None and self.run is not None:
+            if self._keep and count > 2:
+                stack = run_stacked(self.step, self.run, given, self.recorded)
+                if stack is not None:
+                    return [stack]
             columns = [moved or [self.recorded(k)] * count for k, moved in enumerate(given)]
             try:
                 rows = [self.run(*inputs) for inputs in zip(*columns, strict=True)]
@@ -110,16 +117,17 @@ def _pin(recorded: Any, exact: Any, inputs: list[Any]) -> Any:
         return False
     if not is_differentiable(recorded.dtype):
         return None if np.array_equal(recorded, exact) else False
-    values = to_numpy(wide(recorded))
-    pin = values - to_numpy(exact)
-    if not (largest := float(np.abs(pin).max(initial=0.0))):
+    (pin,) = binary_op("Sub", exact.dtype)(values := wide(recorded), exact)
+    if not (largest := extreme(to_numpy(pin))):
         return None
     if not np.isfinite(largest):  # an overflow stays one, whatever is added to it
-        pin = np.where(np.isfinite(pin), pin, np.where(np.isfinite(to_numpy(exact)), values, 0))
+        pin, values, exact = map(to_numpy, (pin, values, exact))
+        pin = np.where(np.isfinite(pin), pin, np.where(np.isfinite(exact), values, 0))
+        pin, largest = eager_tensor(pin), peak(pin)
     rounding = min(limits.OTHER_ARITHMETIC * epsilon(recorded.dtype.as_numpy_dtype), 1 / 4)
     # After a cancellation, as in the mean of centred values, it rounds at the scale of its inputs.
-    scales = (peak(widen(to_numpy(t))) for t in (recorded, *inputs) if is_differentiable(t.dtype))
-    return eager_tensor(pin) if any(peak(pin) <= rounding * scale for scale in scales) else False
+    scales = (peak(to_numpy(t)) for t in (recorded, *inputs) if is_differentiable(t.dtype))
+    return pin if any(largest <= rounding * scale for scale in scales) else False
 
 
 def flatten(steps: Sequence[Step], in_rule: bool = False) -> Iterator[tuple[Step, bool]]:
@@ -184,7 +192,11 @@ class Replay:
                 self._fill(rows[k : k + 1], own, steps[k : k + 1], holder)
             return
         for block, tensor in zip(self._outputs.blocks, self.recording.outputs, strict=True):
-            for row, value in zip(rows, moved(tensor) or (), strict=False):
+            if isinstance(values := moved(tensor), Stack):
+                table = np.ascontiguousarray(values.array).reshape(len(rows), -1).view(np.float64)
+                rows[:, block.span] = table - self._recorded[block.span]
+                continue
+            for row, value in zip(rows, values or (), strict=False):
                 flat = np.ravel(to_numpy(value)).view(np.float64)
                 fits = flat.size == block.size
                 row[block.span] = flat - self._recorded[block.span] if fits else np.nan
@@ -231,7 +243,9 @@ class Replay:
         base, change = to_numpy(tensor), part.astype(np.float64)
         change = change.view(np.complex128) if block.width == 2 else change
         changes = np.broadcast_to(change, (len(steps), base.size)).reshape(-1, *block.shape)
-        return [eager_tensor(c * step + base) for c, step in zip(changes, steps, strict=True)]
+        moved = changes * np.reshape(steps, (-1, *[1] * base.ndim))
+        moved += base
+        return Stack(moved)
 
     def gradients(self, upstream: Sequence[Any]) -> list[Any]:
         """A second opinion: TensorFlow's rules for the recorded ops, and no other rule or stop."""

@@ -69,7 +69,12 @@ class AbstractGradientTape:
                 for g, t in zip(given, targets, strict=True)
             ]
         differentiate = tf.gradients if self._tape is None else self._tape.gradient
-        gradients = differentiate(targets, flat, upstream, unconnected_gradients=unconnected)
+        if self._tape is not None and len(targets) == len(flat) == 1:
+            # A tape rebuilds each list that it is given, which costs as much as a small op.
+            alone = targets[0], flat[0], upstream and upstream[0]
+            gradients = [differentiate(*alone, unconnected_gradients=unconnected)]
+        else:
+            gradients = differentiate(targets, flat, upstream, unconnected_gradients=unconnected)
         if type(sources) is list and not any(map(tf.nest.is_nested, sources)):
             return gradients  # packing costs as much as a small op's whole backward pass
         return tf.nest.pack_sequence_as(sources, gradients)

@@ -199,6 +199,9 @@ class StepProblem(FlatProblem):
         applied = self._laid_out(self.step.gradients(self.inputs.unpack(x)))
         return self._unclipped(applied, x) * float(upstream[0])
 
+    def keep_tape(self) -> None:
+        """Never: the loss is run under several sets of random numbers."""
+
     def first_derivative(self, seed: Array) -> Array:
         return self.pull(seed, self.x)
 

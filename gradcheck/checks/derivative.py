@@ -92,6 +92,8 @@ def judge_problem(
         )
     exhaustive = is_small(problem.inputs, problem.outputs) if exhaustive is None else exhaustive
     rng = np.random.default_rng(options.seed)
+    clock.doing("recording the function")
+    problem.keep_tape()
     try:
         claims, first = _open(problem, rng)
         other = _open_reference(reference, claims) if reference else None
@@ -102,7 +104,6 @@ def judge_problem(
         name = problem.outputs.find(int(np.isfinite(problem.y).argmin())).name
         why = f"'{name}' is not finite at this point. Choose inputs inside the domain"
         return inconclusive("non_finite", why), []
-    clock.doing("recording the function")
     small = problem.x.size <= limits.SMALL_INPUT
     if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
         return inconclusive("random", RANDOM_REMEDY), []

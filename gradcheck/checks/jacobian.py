@@ -74,6 +74,8 @@ def max_error(theoretical: Sequence[Array], numerical: Sequence[Array]) -> Any:
 def _analytic(problem: FlatProblem) -> Array:
     inputs, outputs = problem.inputs, problem.outputs
     matrix = np.zeros((outputs.size, inputs.size), inputs.dtype)
+    if outputs.size > 1 and problem.replay is not None:
+        problem.keep_tape()
     for row in range(max(outputs.size, 1)):  # an empty output must still have a sound gradient
         seed = outputs.one_hot(row) if outputs.size else np.zeros(0, outputs.dtype)
         gradients = problem.engine.derivatives(problem.engine.point, outputs.unpack(seed))[1]

@@ -48,9 +48,10 @@ def judge(
         for outcome in outcomes:
             if outcome.ruling(limit) == Ruling.UNRESOLVED:
                 outcome.zero = is_zero(inquiry, outcome)
-        evidence = Evidence(inquiry)
+        evidence = None
         for outcome in outcomes:
             if outcome.fault is not None:
+                evidence = evidence or Evidence(inquiry)
                 clock.doing(f"explaining the fault in '{outcome.block.name}'")
                 survey(evidence.about(outcome), outcome.block, outcome.fault)
                 diagnose(evidence.about(outcome), outcome.block, outcome.fault)

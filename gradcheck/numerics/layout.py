@@ -13,7 +13,7 @@ import numpy as np
 Array = np.ndarray[Any, Any]
 
 EPS32, EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
-_RUN = 128
+_RUN, _LONG = 128, 1 << 15
 _NARROW_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
@@ -112,7 +112,7 @@ class Layout:
 
 def dot(a: Array, b: Array) -> float:
     """A dot product summed in float64. Large float32 ones go in short runs, which is faster."""
-    if a.size > 1 << 15 and a.dtype == b.dtype == np.float32:
+    if a.size > _LONG and a.dtype == b.dtype == np.float32:
         whole = a.size // _RUN * _RUN
         runs = np.einsum("ij,ij->i", a[:whole].reshape(-1, _RUN), b[:whole].reshape(-1, _RUN))
         if 1e-25 < np.abs(runs).max() < np.inf:  # else float32 may have lacked the range
@@ -130,9 +130,16 @@ def norm(a: Array) -> float:
     return math.sqrt(dot(a, a))
 
 
+def extreme(a: Array) -> float:
+    """The largest magnitude, or 0. It may not be finite."""
+    if a.size > _LONG and a.dtype.kind == "f":  # two readings cost less than a copy
+        return float(np.maximum(a.max(), -a.min()))
+    return float(np.abs(a).max(initial=0.0))
+
+
 def peak(a: Array) -> float:
     """The largest finite magnitude, or 0."""
-    if math.isfinite(largest := float(np.abs(a).max(initial=0.0))):
+    if math.isfinite(largest := extreme(a)):
         return largest
     return float(np.max(np.abs(a), initial=0.0, where=np.isfinite(a)))
 

@@ -100,7 +100,10 @@ class Evidence:
             return None
         upstream, x = self._upstreams[0], self._nearby.scales.x
         vectors = [self.problem.inputs.one_hot(entry) for entry in entries]
-        claimed = np.array([self.claims.slope(upstream, vector, x) for vector in vectors])
+        if self.claims.forward_mode:
+            claimed = np.array([self.claims.slope(upstream, vector, x) for vector in vectors])
+        else:
+            claimed = self.problem.pull(upstream, x)[list(entries)].astype(np.float64)
         if isinstance(self.truth, Referenced) and self.truth.measured is None:
             value = np.array([self.truth.reference.slope(upstream, v, x) for v in vectors])
             slope = Slope(value, np.zeros(len(entries)), np.isfinite(value))
