@@ -9,7 +9,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))  # for the verdict set
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-PARTS = ["cost", "models", "verdicts", "programs"]
+PARTS = ["cost", "release", "models", "verdicts", "programs"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -23,6 +23,7 @@ if __name__ == "__main__":
     print(f"{os.cpu_count()} cores;", versions)
     arguments = {
         "cost": (),
+        "release": (),
         "models": (options.seed,),
         "verdicts": (range(options.seed, options.seed + options.seeds),),
         "programs": (options.seed, options.programs),
