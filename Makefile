@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := numerics check hard_cases explanations nothing_excused blame_and_counts private
+QUICK := numerics check hard_cases shortcuts explanations nothing_excused blame_and_counts private
 
 .PHONY: run test quick lint audit bench
 

@@ -114,3 +114,11 @@ def test_a_backward_pass_that_uses_up_what_it_saved_gets_a_forward_pass_each_tim
     assert check(sine, x)
     np.testing.assert_allclose(compute_gradient(sine, [x])[0][0], np.diag(np.cos(x)))
     assert check(scaled(sine, 1.01), x).verdict == "fail"
+
+
+def test_a_custom_gradient_is_not_taken_for_the_op_whose_name_it_has():
+    def Identity(x):
+        return tf.constant(np.sin(x.numpy())), lambda dy: dy * tf.cos(x)
+
+    assert check(tf.custom_gradient(Identity), normal(4))
+    assert check(scaled(tf.custom_gradient(Identity), 1.01), normal(4)).verdict == "fail"

@@ -58,7 +58,7 @@ def run_stacked(
 
     `given` has None for the inputs that stay, and `recorded` gives an input in float64.
     """
-    if step.name not in op_kinds.STACKABLE:
+    if not step.repeatable or step.name not in op_kinds.STACKABLE:
         return None
     arrays = {k: _as_array(moved, step.inputs[k]) for k, moved in enumerate(given) if moved}
     moving = {k: array for k, array in arrays.items() if array is not None}
