@@ -9,7 +9,8 @@ import tensorflow as tf
 
 import gradcheck
 from commands import python
-from planted import normal
+from planted import normal, steeper
+from random_programs import through_numpy
 from twins import (
     EAGER_AND_FUNCTION,
     GAPS,
@@ -365,3 +366,16 @@ def test_a_mutable_hash_table_is_restored():
 
     assert gradcheck.check(fn, normal(3)).verdict == "pass"
     assert int(table.size()) == 0
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "fail"), (2, "fail")])
+@pytest.mark.parametrize("where", ["beside", "through"])
+def test_a_faint_input_is_not_taken_for_zero_where_float32_cannot_see_it(where, factor, verdict):
+    sine = through_numpy(np.sin, tf.cos)
+
+    def fn(x, w):
+        faint = 1e-6 * tf.sin(steeper(w, factor))
+        return tf.reduce_sum(tf.tanh(sine(x) + faint if where == "beside" else sine(x + faint)), 1)
+
+    result = gradcheck.check(fn, [normal(3, 3000, dtype="float32", seed=k) for k in range(2)])
+    assert result.verdict == verdict and not result.zero

@@ -69,11 +69,15 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
     """
     claims, oracle, vector = inquiry.claims, inquiry.oracle, direction.vector
     analytic = claims.slope(upstream, vector)
-    reading, witness = oracle.quick_reading(direction, upstream), None
+    reading, witness, direct = oracle.quick_reading(direction, upstream), None, None
     if oracle.function.blurred and inquiry.witness:
         witness = replace(inquiry, oracle=inquiry.witness)
         if reading is None:
-            return confirm(witness, upstream, direction, known)
+            direct = confirm(witness, upstream, direction, known)
+            # A faint slope is lost in the real function's rounding, and that excuses nothing.
+            blind = direct.tolerance > limits.WORST_RESOLUTION * abs(analytic) > 0
+            if direct.is_fault or direct.obstacle or not blind:
+                return direct
     elif reading and not oracle.function.costly:  # a ladder is sharper, which a close call needs
         sharp = reading.slope.bound <= limits.SUSPICION * inquiry.allowance * abs(analytic)
         clear = reading.slope.tolerance() * limits.DECISIVE < abs(analytic - reading.slope.value)
@@ -108,7 +112,7 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         ):
             hearing.obstacle = Obstacle.KINK
     if hearing.is_fault and witness:
-        direct = confirm(witness, upstream, direction, known)
+        direct = direct or confirm(witness, upstream, direction, known)
         tells = direct.tolerance < abs(analytic - numeric) or not finite
         return direct if tells or (direct.obstacle and small) else hearing
     return hearing
