@@ -65,8 +65,21 @@ def test_at_every_moment_the_verdict_is_sound_and_the_weights_are_restored(ticki
 
 
 def test_a_search_that_runs_out_of_time_says_how_far_it_came(ticking):
-    result = CHECKS["search"](time_limit=60)
-    assert result.reason_code == "time" and "examples were checked" in result.reason
+    for limit in range(50, 90, 3):
+        result = CHECKS["search"](time_limit=limit)
+        assert result.reason_code == "time" and "examples were checked" in result.reason
+
+
+def test_a_search_keeps_a_fault_that_it_found_in_time(ticking):
+    def wrong_when_long(x):
+        return tf.sin(steeper(x, 2.0) if len(x) > 16 else x)
+
+    def finds_it(limit):
+        result = gradcheck.search(wrong_when_long, [gradcheck.array("n")], time_limit=limit)
+        return result.verdict == "fail"
+
+    found = list(map(finds_it, range(20, 260, 12)))
+    assert found == sorted(found) and found[-1]
 
 
 @pytest.mark.parametrize("limit", [0, -1, "3", float("nan"), True])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
 from gradcheck.autodiff.signatures import as_arguments
 from gradcheck.checks.gradients import check
 from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK, not_finite_on_kink, severity
+from gradcheck.clock import OutOfTime
 from gradcheck.errors import UsageError, require_callable, require_count
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import widen
@@ -64,7 +66,8 @@ def check_example(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
     __tracebackhide__ = True
     result = _screened(fn, args, options)
     if any(n >= min(drawing.LONG_SIZES) for array in _arrays(args) for n in array.shape):
-        with bind(fn, args, options.get("kwargs"), own_stream=True) as call:
+        # The result stands if the time runs out here. The next example's check will say so.
+        with suppress(OutOfTime), bind(fn, args, options.get("kwargs"), own_stream=True) as call:
             result.details["work"] = entries_computed(call)
     return result
 
