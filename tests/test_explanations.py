@@ -68,7 +68,9 @@ def test_the_message_gives_the_entry_both_values_and_the_right_inputs():
     ],
 )
 def test_patterns(shape, wrong, words):
-    assert words in finding(dropped(tf.exp, shape, wrong), normal(*shape)).pattern
+    found = finding(dropped(tf.exp, shape, wrong), normal(*shape))
+    assert words in found.pattern
+    assert found.explanation.startswith(f"autodiff gives zero in {words}")
 
 
 @pytest.mark.parametrize("side", [6, 40])

@@ -12,6 +12,7 @@ import numpy as np
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.explain.evidence import Evidence
+from gradcheck.numerics.explain.extent import name_patch
 from gradcheck.numerics.explain.factors import axis_groups, name_factor
 from gradcheck.numerics.layout import Array, Block, Layout, norm, peak
 from gradcheck.numerics.outcome import Fault
@@ -120,8 +121,7 @@ class _Case:
     def missing(self) -> Diagnosis:
         if self.fault.analytic != 0 or self.claims.any():
             return None
-        where = self.fault.where
-        if any(part in where for part in ("block", "row", "column", "slice")):
+        if self.fault.region is not None and (where := name_patch(self.fault.region)):
             return "missing", f"autodiff gives zero in {where}, where the function has a slope"
         return "missing", "autodiff gives zero or None where the function has a slope"
 

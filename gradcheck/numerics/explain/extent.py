@@ -103,29 +103,43 @@ def describe(wrong: Array) -> str:
         return "all"
     if count == 1:
         return "one entry"
-    axes = range(wrong.ndim)
-    hits = [np.flatnonzero(wrong.any(axis=tuple(b for b in axes if b != a))) for a in axes]
-    spans = [(int(hit[0]), int(hit[-1]) + 1) for hit in hits]
-    cut = [a for a in axes if spans[a] != (0, wrong.shape[a])]
-    box = "[" + ", ".join(_slice_text(*spans[a]) if a in cut else ":" for a in axes) + "]"
+    if patch := name_patch(wrong):
+        return patch
+    if any(not (wrong & ~rim).any() and count > rim.sum() / 3 for rim in _rims(wrong.shape)):
+        return "the border"
+    if wrong.ndim == 2 and count == min(wrong.shape) and wrong.diagonal().all():
+        return "the diagonal"
+    _, cut, box = _bounding_box(wrong)
+    return f"scattered within {box}" if cut else "scattered"
+
+
+def name_patch(wrong: Array) -> str | None:
+    """If the flagged entries make up one row, column, slice or block of their tensor."""
+    if (count := int(wrong.sum())) in (1, wrong.size):
+        return None
+    spans, cut, box = _bounding_box(wrong)
     filled = count == np.prod([stop - start for start, stop in spans])
-    thin = [a for a in cut if spans[a][1] - spans[a][0] == 1]
-    long = [a for a in axes if spans[a][1] - spans[a][0] > 1]
-    if filled and cut == thin:
+    long = [a for a, (start, stop) in enumerate(spans) if stop - start > 1]
+    if filled and set(cut).isdisjoint(long):
         if len(long) == 1:
             return f"one {'row' if long[0] == wrong.ndim - 1 else 'column'} {box}"
         return f"one slice {box}"
     if wrong.ravel()[-count:].all():
         return f"the last block, of {count} entries" + (f" {box}" if filled else "")
-    if filled:
-        last = all(spans[a][1] == wrong.shape[a] for a in cut)
-        first = all(spans[a][0] == 0 for a in cut)
-        return f"{'the last' if last else 'the first' if first else 'one'} block {box}"
-    if any(not (wrong & ~rim).any() and count > rim.sum() / 3 for rim in _rims(wrong.shape)):
-        return "the border"
-    if wrong.ndim == 2 and count == min(wrong.shape) and wrong.diagonal().all():
-        return "the diagonal"
-    return f"scattered within {box}" if cut else "scattered"
+    last = all(spans[a][1] == wrong.shape[a] for a in cut)
+    first = all(spans[a][0] == 0 for a in cut)
+    which = "the last" if last else "the first" if first else "one"
+    return f"{which} block {box}" if filled else None
+
+
+def _bounding_box(wrong: Array) -> tuple[list[tuple[int, int]], list[int], str]:
+    """Its span along each axis, the axes that it does not cover, and its slices as text."""
+    axes = range(wrong.ndim)
+    hits = [np.flatnonzero(wrong.any(axis=tuple(b for b in axes if b != a))) for a in axes]
+    spans = [(int(hit[0]), int(hit[-1]) + 1) for hit in hits]
+    cut = [a for a in axes if spans[a] != (0, wrong.shape[a])]
+    box = ", ".join(_slice_text(*spans[a]) if a in cut else ":" for a in axes)
+    return spans, cut, f"[{box}]"
 
 
 def _slice_text(start: int, stop: int) -> str:
