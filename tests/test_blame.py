@@ -107,3 +107,9 @@ def test_a_right_model_has_no_culprits():
     norm = keras.layers.BatchNormalization(dtype="float64")
     result = blame(keras.Sequential([dense(0), norm, dense(1)]), X, kwargs={"training": True})
     assert result and result.culprits == [] and not norm.moving_mean.numpy().any()
+
+
+@pytest.mark.parametrize("seed", [13, 46])  # at which two weights of three bits are opposite
+def test_a_fault_behind_two_equal_outputs(seed):
+    result = blame(lambda x: tf.tile(bad_tanh(x), [2]), normal(1), seed=seed)
+    assert names(result) == ["bad_tanh"]

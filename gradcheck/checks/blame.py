@@ -115,6 +115,7 @@ class _Inquest:
         # The upstream gradient has the size and sign that showed the fault.
         size = result.findings[0].upstream if result.findings else 1.0
         weights = signed_weights(rng, problem.outputs.size)
+        weights *= rng.uniform(0.75, 1, weights.size)  # so that those of twin outputs never cancel
         self.upstream = problem.outputs.rounded(
             (weights if weights.size > 1 else abs(weights)) * size
         )
