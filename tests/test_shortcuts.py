@@ -2,6 +2,7 @@
 
 import inspect
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,7 +11,7 @@ from gradcheck import check, compute_gradient
 from gradcheck.autodiff import op_kinds, replay
 from gradcheck.autodiff.call import bind
 from gradcheck.autodiff.flat import FlatProblem
-from planted import normal, scaled
+from planted import normal, scaled, spoiled_layer
 
 X = np.random.default_rng(0).uniform(0.2, 0.8, (3, 5, 7))
 
@@ -122,3 +123,23 @@ def test_a_custom_gradient_is_not_taken_for_the_op_whose_name_it_has():
 
     assert check(tf.custom_gradient(Identity), normal(4))
     assert check(scaled(tf.custom_gradient(Identity), 1.01), normal(4)).verdict == "fail"
+
+
+def test_the_rounding_of_a_costly_model_is_not_traced():
+    """As in DenseNet's stem, a second batch norm all but undoes the scale of the first."""
+    layers, start = keras.layers, keras.initializers.GlorotUniform(seed=0)
+    first, second = (layers.BatchNormalization(epsilon=1e-5) for _ in range(2))
+    model = keras.Sequential(
+        [
+            keras.Input((256,)),
+            layers.Dense(256, kernel_initializer=start),
+            *(first, layers.ReLU(), second, layers.ReLU()),
+            layers.Dense(256, "tanh", kernel_initializer=start),
+            layers.Dense(10, kernel_initializer=start),
+        ]
+    )
+    x, training = normal(1024, 256, dtype="float32"), {"training": True}
+    result = check(model, x, kwargs=training, seed=3)
+    assert result and result.evaluations <= 30
+    with spoiled_layer(first):
+        assert check(model, x, kwargs=training, seed=3).verdict == "fail"

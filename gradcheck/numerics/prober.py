@@ -188,10 +188,12 @@ class Prober:
                 self._examine(half, effort)
             return True
         (outcome,) = group
-        clock.doing(f"tracing a disagreement in '{outcome.block.name}'")
-        obstacle, entry, output = trace(
-            self.inquiry, outcome, failed.upstream, probe.direction, probe.slope, effort
-        )
+        obstacle = None
+        if not self._is_rounding(failed):
+            clock.doing(f"tracing a disagreement in '{outcome.block.name}'")
+            obstacle, entry, _ = trace(
+                self.inquiry, outcome, failed.upstream, probe.direction, probe.slope, effort
+            )
         if outcome.fault is not None:
             self.to_trace, self.decided = self.to_trace - 1, self.in_a_model
         elif obstacle and attempt < limits.ATTEMPTS:
@@ -205,6 +207,13 @@ class Prober:
             outcome.obstacle = obstacle
             return False
         return True
+
+    def _is_rounding(self, failed: Trial) -> bool:
+        """`confirm` asks this last, after ladders that cost a deep model a hundred passes."""
+        if not (failed.mostly_rounding and self.inquiry.oracle.function.costly):
+            return False
+        rounding = self.claims.rounding(failed.upstream, failed.probe.direction.vector)
+        return not replace(failed, bound=failed.bound + float(rounding)).comparison().disagrees
 
     def _credit(self, group: list[Outcome], trials: list[Trial]) -> None:
         # What `confirm` would excuse, and any disagreement that it did excuse, costs resolution.
