@@ -46,6 +46,25 @@ def test_statistics_that_were_never_fitted_are_no_failure_and_fitted_ones_pass()
     assert check(model, x).resolution <= 1e-3
 
 
+@pytest.mark.parametrize("width", [8, 64])  # every entry, and probes
+def test_a_model_whose_softmax_has_saturated_is_not_passed(width):
+    start = keras.initializers.GlorotUniform(seed=0)
+    hidden = keras.layers.Dense(width, "relu", kernel_initializer=start)
+    model = keras.Sequential([hidden, keras.layers.Dense(3, "softmax", kernel_initializer=start)])
+    x = normal(4, width, dtype="float32")
+    assert check(model, x)
+    with spoiled_layer(hidden):
+        assert check(model, x).verdict == "fail"
+        result = check(model, x * 1e5)
+    assert result.verdict == "inconclusive" and "saturated" in result.reason
+
+
+def test_weights_may_have_a_higher_derivative_that_is_zero():
+    layer = keras.layers.Dense(2, dtype="float64")
+    layer.build((2,))
+    assert check(layer, normal(1, 2), wrt=layer.weights, order=3)
+
+
 class Subclassed(keras.Model):
     def __init__(self, factor):
         super().__init__(dtype="mixed_float16")

@@ -23,6 +23,11 @@ RANDOM_REMEDY = (
     "fn gives different values for the same arguments. Use a stateless op, a Keras layer or a "
     "tf.random.Generator of your own, or name hidden state in `variables`"
 )
+FLAT_MODEL = (
+    "the gradient of every weight is zero here, so a wrong backward pass would not show. "
+    "An output may have saturated, or the activations vanish: rescale the inputs, check the "
+    "logits, or in inference mode fit the batch-norm statistics to one batch"
+)
 SURROGATE_HINT = (
     "if a tf.stop_gradient or a surrogate gradient is deliberate, "
     "pass `reference=`, or narrow the check with `wrt=`"
@@ -114,7 +119,16 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
         if outcome.non_finite == Obstacle.KINK:
             fields["details"]["not_finite_on_kink"] = True
         return inconclusive(*_doubt(problem, outcome), **fields)
+    if zero and not right and _should_have_a_slope(problem):
+        return inconclusive("noise", FLAT_MODEL, **{**fields, "resolution": math.inf})
     return Result(verdict=Verdict.PASS, **fields)
+
+
+def _should_have_a_slope(problem: FlatProblem) -> bool:
+    """A function may be flat by design, and a higher derivative zero, but weights are to learn."""
+    program = problem.program
+    weights = sum(leaf.kind == "weight" for leaf in program.leaves)
+    return weights > 1 and program is program.root and problem.outputs.size > 0
 
 
 def _doubt(problem: FlatProblem, outcome: Outcome) -> tuple[str, str]:
