@@ -65,6 +65,54 @@ def test_weights_may_have_a_higher_derivative_that_is_zero():
     assert check(layer, normal(1, 2), wrt=layer.weights, order=3)
 
 
+def test_a_sum_that_stalls_in_bfloat16_is_left_to_the_precision_check():
+    start = keras.initializers.GlorotUniform(seed=0)
+    layer = keras.layers.Dense(4, "tanh", dtype="mixed_bfloat16", kernel_initializer=start)
+    x = normal(2048, 3, dtype="float32")
+
+    def total(x):
+        return tf.reduce_sum(tf.cast(layer(x), "float32"))
+
+    result = check(total, x)
+    assert result or result.reason_code == "noise" and "check_precision" in result.reason
+    with spoiled_layer(layer, 1.5):
+        assert check(total, x).verdict == "fail"
+
+
+def unrecordable_stack(seed, width=8):
+    """Steep, soon saturated, and in bfloat16. Its input passes through a variable."""
+    rng, store = np.random.default_rng(seed), tf.Variable(tf.zeros((2, width)), trainable=False)
+    kernels = [
+        tf.cast(rng.normal(size=(width, width)) * 2 / width**0.5, "bfloat16") for _ in "12345"
+    ]
+
+    def stack(x):
+        store.assign(x)
+        h = tf.cast(x + 0 * store, "bfloat16")
+        for kernel in kernels:
+            mean, variance = tf.nn.moments(h := h @ kernel, [-1], keepdims=True)
+            h = tf.nn.leaky_relu((h - mean) * tf.math.rsqrt(variance + 1e-3))
+        return tf.sigmoid(h[:, :1])
+
+    return stack, (rng.normal(size=(2, width)) / 20).astype("float32")
+
+
+def test_differences_in_bfloat16_take_no_steep_slope_for_zero():
+    assert check(*unrecordable_stack(seed=1)).verdict != "fail"
+    stack, x = unrecordable_stack(seed=10)
+    assert not check(lambda x: stack(tf.stop_gradient(x)), x)
+
+
+def test_a_weight_that_is_overwritten_is_said_to_be():
+    with seeded(0):
+        layer = keras.layers.SpectralNormalization(keras.layers.Dense(3))
+        layer.build((2, 4))
+    x = normal(2, 4, dtype="float32")
+    assert check(layer, x)
+    (finding,) = check(layer, x, **TRAINING).findings
+    assert finding.input.endswith("kernel") and "assigns to this variable" in finding.remark
+
+
 class Subclassed(keras.Model):
     def __init__(self, factor):
         super().__init__(dtype="mixed_float16")

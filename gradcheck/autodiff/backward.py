@@ -16,7 +16,7 @@ from gradcheck.autodiff.backends import Engine
 from gradcheck.autodiff.call import Call
 from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
-from gradcheck.autodiff.private import binary_op
+from gradcheck.autodiff.private import NARROW, binary_op
 from gradcheck.autodiff.replay import WIDER, wide
 from gradcheck.autodiff.trace import Step, operations, recording
 from gradcheck.numerics import thresholds as limits
@@ -57,17 +57,20 @@ class BackwardPass:
         for number in range(count):
             values: dict[int, Any] = {}
             for op in saved:
-                results = op.outputs if number else _correctly_rounded(op)
+                results = op.outputs if number else _correctly_rounded(op, op.inputs, op.outputs)
                 values |= {
                     id(t): _nudged(y, rng, False) for t, y in zip(op.outputs, results, strict=True)
                 }
             for op in self._backward:
                 if op.repeatable and any(is_differentiable(t.dtype) for t in op.outputs):
                     clock.tick()
+                    inputs = [values.get(id(t), t) for t in op.inputs]
                     try:
-                        results = op.run(*(values.get(id(t), t) for t in op.inputs))
+                        results = op.run(*inputs)
                     except tf.errors.InvalidArgumentError:  # a guard in the backward pass
                         results = op.outputs
+                    if not number and _may_stall(op):
+                        results = _correctly_rounded(op, inputs, results)
                     for t, y in zip(op.outputs, results, strict=True):
                         if is_differentiable(t.dtype) or t.dtype == tf.variant:
                             values[id(t)] = _nudged(y, rng) if _rounds(op) else y
@@ -85,13 +88,18 @@ def _rounds(op: Step) -> bool:
     return op.repeatable and op.name not in op_kinds.EXACT and not widens
 
 
-def _correctly_rounded(op: Step) -> list[Any]:
+def _may_stall(op: Step) -> bool:
+    """Some kernels keep a running sum in 16 bits, which stops growing after a few hundred terms."""
+    return op_kinds.sums(op.name) and op.outputs[0].dtype.name in NARROW
+
+
+def _correctly_rounded(op: Step, inputs: Sequence[Any], results: list[Any]) -> list[Any]:
     """A kernel can lose digits inside itself, as cross-entropy does in `probability - label`."""
     try:
-        exact = op.retyped(WIDER)(*map(wide, op.inputs))
+        exact = op.retyped(WIDER)(*map(wide, inputs))
     except tf.errors.OpError:  # no float64 kernel
-        return op.outputs
-    pairs = zip(exact, op.outputs, strict=True)
+        return results
+    pairs = zip(exact, results, strict=True)
     return [tf.cast(y, t.dtype) if t.dtype in WIDER and y.shape == t.shape else t for y, t in pairs]
 
 

@@ -57,6 +57,10 @@ _STEPPING = (
     "Sign", "CropAndResize", "ImageProjective", "Angle", "Atan2", "ReluGrad", "Relu6Grad",
     "LeakyReluGrad", "SeluGrad", "MaxPoolGrad", "MaxPool3DGrad", "Dilation2DBackprop",
 )  # fmt: skip
+_SUMMING = (
+    "Sum", "Mean", "Prod", "MatMul", "Conv", "BiasAddGrad", "Einsum", "Cum", "AddN", "Pool",
+    "Scatter", "Softmax", "L2Loss", "EuclideanNorm", "Resize", "LRN",
+)  # fmt: skip
 
 
 def is_built_in(op_type: str) -> bool:
@@ -70,6 +74,10 @@ def is_random(op_type: str) -> bool:
 def rounds(op_type: str) -> bool:
     """Whether it makes a whole staircase on purpose."""
     return op_type.startswith(_ROUNDING)
+
+
+def sums(op_type: str) -> bool:
+    return any(word in op_type for word in _SUMMING)
 
 
 def may_jump(op_type: str) -> bool:

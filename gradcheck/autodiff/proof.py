@@ -32,6 +32,7 @@ class Recording:
     def __init__(self, program: Program, point: Sequence[Array], places: bool = False) -> None:
         sources = sources_of(program.leaves, Engine(program).load(point))
         self._handles: dict[int, tuple[int, Any]] = {}
+        self.overwritten: set[int] = set()  # the leaves that it assigns to
         self.origins: dict[int, tuple[int, Any]] = {}  # by id: which leaf a tensor is, and itself
         for k, (leaf, source) in enumerate(zip(program.leaves, sources, strict=True)):
             if leaf.variable is None:
@@ -78,6 +79,7 @@ class Recording:
             return replace(step, name=_GATHERS[step.name], inputs=inputs, attrs=attrs)
         if not step.outputs:  # a write: what is read from now on is no longer the leaf
             del self._handles[id(step.inputs[0])]
+            self.overwritten.add(position)
         return step
 
 

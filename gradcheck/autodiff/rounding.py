@@ -12,17 +12,13 @@ import tensorflow as tf
 
 from gradcheck.autodiff import private
 from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.op_kinds import is_random
+from gradcheck.autodiff.op_kinds import is_random, sums
 from gradcheck.autodiff.trace import Step
 from gradcheck.numerics.layout import Array, epsilon, peak
 
 # (step, position among its outputs, its float32 result) -> what later steps should see
 Alteration = Callable[[Step, int, Array], Array]
 
-_SUMMING = (
-    "Sum", "Mean", "Prod", "MatMul", "Conv", "BiasAddGrad", "Einsum", "Cum", "AddN", "Pool",
-    "Scatter", "Softmax", "L2Loss", "EuclideanNorm", "Resize", "LRN",
-)  # fmt: skip
 _SMALLEST_NORMAL = {"float16": 2.0**-14, "bfloat16": 2.0**-126}
 
 
@@ -40,10 +36,6 @@ def _recorded(step: Step, position: int) -> Array:
 
 def _run_wide(step: Step, inputs: Sequence[Any]) -> list[Any]:
     return step.retyped({tf.float16: tf.float32, tf.bfloat16: tf.float32})(*inputs)
-
-
-def _sums(step: Step) -> bool:
-    return any(word in step.name for word in _SUMMING)
 
 
 def _round(values: Array, dtype: str, rng: np.random.Generator | None) -> Array:
@@ -123,7 +115,7 @@ class NarrowRun:
         """With each result rounded, but free of overflow, underflow and stalled sums."""
 
         def alter(step: Step, position: int, values: Array) -> Array:
-            if _sums(step):
+            if sums(step.name):
                 values = values + self._summation_error(step, position)
             return _round(values, step.outputs[position].dtype.name, rng)
 
@@ -135,12 +127,12 @@ class NarrowRun:
         def alter(step: Step, position: int, values: Array) -> Array:
             recorded = _recorded(step, position)
             if cause == "overflow":
-                hit = np.isinf(recorded) | (np.isnan(recorded) & _sums(step))
+                hit = np.isinf(recorded) | (np.isnan(recorded) & sums(step.name))
             elif cause == "underflow":
                 hit = np.abs(recorded) < _SMALLEST_NORMAL[step.outputs[position].dtype.name]
                 hit &= np.abs(values) < 2 * _SMALLEST_NORMAL[step.outputs[position].dtype.name]
             else:
-                adds = _sums(step) or step.name.startswith("Add")
+                adds = sums(step.name) or step.name.startswith("Add")
                 hit = (np.abs(recorded) < np.abs(values)) & (recorded * values > 0) & adds
             return np.where(hit, recorded, values)
 

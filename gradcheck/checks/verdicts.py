@@ -28,6 +28,10 @@ FLAT_MODEL = (
     "An output may have saturated, or the activations vanish: rescale the inputs, check the "
     "logits, or in inference mode fit the batch-norm statistics to one batch"
 )
+OVERWRITTEN = (
+    "fn assigns to this variable, as SpectralNormalization does in training, and no gradient goes "
+    "through an assignment. If that is deliberate, leave it out with `wrt`"
+)
 SURROGATE_HINT = (
     "if a tf.stop_gradient or a surrogate gradient is deliberate, "
     "pass `reference=`, or narrow the check with `wrt=`"
@@ -70,6 +74,8 @@ def conclude(problem: FlatProblem, outcomes: list[Outcome], mode: str, exhaustiv
         elif outcome.fault is not None:
             if defect is not None:
                 outcome.fault.cause, outcome.fault.explanation = "missing", defect.explanation
+            if (recording := problem.ops.recording) and position in recording.overwritten:
+                outcome.fault.remark = OVERWRITTEN
             findings.append(_finding(problem, outcome, kind, mode))
         elif block.size:
             sound.append(outcome)
@@ -144,7 +150,9 @@ def _doubt(problem: FlatProblem, outcome: Outcome) -> tuple[str, str]:
             "be measured. In inference mode, first fit the batch-norm statistics to one batch or "
             "load trained weights; or pass kwargs={'training': True}"
         )
-    if outcome.obstacle == Obstacle.KINK:
+    half = limits.is_half(problem.eps)
+    # Some of a 16-bit model's activations always land on a kink, and the rest is still measured.
+    if outcome.obstacle == Obstacle.KINK and not (half and outcome.resolution < 1):
         return "kink", (
             f"'{name}' lies on kinks, jumps or domain edges, and too little is left to compare. "
             "Check at a point away from them"
@@ -152,10 +160,12 @@ def _doubt(problem: FlatProblem, outcome: Outcome) -> tuple[str, str]:
     if outcome.obstacle == Obstacle.NON_FINITE:
         return "non_finite", f"'{name}' has no finite entry to compare. Leave it out with `wrt`"
     reach = f"only errors above {short(outcome.resolution)} would show"
+    remedy = "Use float64, centre or rescale the inputs, or pass `reference=`"
+    if half:
+        remedy = "Check it in float32, and ask `check_precision` what its 16 bits lose"
     return "noise", (
         f"the slope in '{name}' is lost in rounding noise: "
-        f"{reach if outcome.resolution < 1 else 'no error would show'}. "
-        "Use float64, centre or rescale the inputs, or pass `reference=`"
+        f"{reach if outcome.resolution < 1 else 'no error would show'}. {remedy}"
     )
 
 

@@ -308,7 +308,9 @@ def is_zero(inquiry: Inquiry, outcome: Outcome) -> bool:
     others = max(
         (claims.strength(b) for b in claims.scales.of if not claims.is_only_noise(b)), default=0.0
     )
-    beside = max(others / float(np.abs(claims.opening).max()), outcome.swing)
+    # Differences in 16 bits cannot tell a flat point from a steep slope that soon levels off.
+    swing = 0.0 if limits.is_half(inquiry.oracle.function.eps) else outcome.swing
+    beside = max(others / float(np.abs(claims.opening).max()), swing)
     alone = limits.ZERO_ALONE * claims.scales.of[block].typical
     negligible = limits.places_of_a_run(claims.problem.eps) * max(others, alone)
     silent = claims.is_only_noise(block) or claims.strength(block) <= negligible

@@ -50,7 +50,9 @@ def is_too_rough(windows: Windows, unit: float) -> bool:
     ladder, steps = windows.ladder, np.array(windows.ladder.steps)
     near = steps <= max(unit, 2.0**limits.TOP_STEP)  # far out it may grow at will
     swing = max(peak(ladder.up[near]), peak(ladder.down[near]))
-    if swing <= limits.JUMP_PLACES * ladder.eps * min(unit, 1):  # a constant, up to rounding
+    # A constant may be what is left of terms near 1, but in 16 bits their rounding is a real swing.
+    size = float(ladder.level[0]) if limits.is_half(ladder.eps) else min(unit, 1)
+    if swing <= limits.places_of_a_run(ladder.eps) * size:
         return False
     value, bound = (float(a[0]) for a in windows.best())
     calm = windows.bound[:, 0] * steps[2:] <= limits.ROUGH * max(swing, float(ladder.level[0]))
