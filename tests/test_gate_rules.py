@@ -192,7 +192,7 @@ def test_cases_sent_to_a_worker_that_has_just_died_run_on_another(tmp_path):
     assert ran.returncode == 1 and sorted(map(int, numbers)) == list(range(60))
 
 
-LATE_WORKER = """
+IN_ORDER = """
     import os, time, pytest
     from pathlib import Path
 
@@ -209,7 +209,8 @@ LATE_WORKER = """
 
     def pytest_testnodedown(node):
         Path(f"{node.gateway.id} down").touch()
-
+"""
+LATE_WORKER = """
     def pytest_configure():
         wait("gw2", "gw0 down", "gw1 down")
         wait("gw3", "gw2 retiring")
@@ -228,9 +229,39 @@ LATE_WORKER = """
 
 
 def test_a_worker_that_starts_as_the_last_one_retires_does_not_end_the_run(tmp_path):
-    write(tmp_path, {"conftest.py": LATE_WORKER})
+    write(tmp_path, {"conftest.py": IN_ORDER + LATE_WORKER})
     ran, _, numbers = run_logged(tmp_path, "worksteal", retire=True, crash=None)
     assert ran.returncode == 0 and read(tmp_path / "out")["complete"] and numbers == list("0123")
+
+
+LATE_COLLECTOR = """
+    def pytest_configure():
+        wait("gw1", "gw0 ready")  # so that gw0 gets the first tests
+
+    def pytest_configure_node(node):
+        shutdown = node.shutdown
+        node.shutdown = lambda: (shutdown(), Path(f"{node.gateway.id} dismissed").touch())
+
+    def pytest_collection_modifyitems():
+        wait("gw2", "gw2 dismissed")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(item):
+        wait("gw1", "gw2 ready")
+        if begun:
+            wait("gw1", "gw2 down")
+        begun.append(item)
+        return (yield)
+"""
+
+
+def test_a_crash_in_a_worker_that_collected_late_is_not_put_down_to_an_import(tmp_path):
+    write(tmp_path, {"conftest.py": IN_ORDER + LATE_COLLECTOR})
+    ran, _, numbers = run_logged(tmp_path, "worksteal", retire=True, crash=1)
+    assert ran.returncode == 1 and numbers == list("0123"), ran.stderr
+    assert [entry["id"] for entry in read(tmp_path / "out")["results"]] == [
+        "test_it.py::test_it[1]"
+    ]
 
 
 FAKE_GH = """#!/bin/sh
