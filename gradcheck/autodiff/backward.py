@@ -16,7 +16,7 @@ from gradcheck.autodiff.backends import Engine
 from gradcheck.autodiff.call import Call
 from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
-from gradcheck.autodiff.private import NARROW, binary_op
+from gradcheck.autodiff.private import NARROW, binary_op, eager_tensor
 from gradcheck.autodiff.replay import WIDER, wide
 from gradcheck.autodiff.trace import Step, operations, recording
 from gradcheck.numerics import thresholds as limits
@@ -52,15 +52,17 @@ class BackwardPass:
         """
         rng, read = np.random.default_rng(0), {id(t) for op in self._backward for t in op.inputs}
         saved = [op for op in self._forward if _rounds(op) and read & set(map(id, op.outputs))]
+        # Max pooling's rule compares what was saved, so those ties must stay.
+        compared = {id(t) for op in self._backward if op_kinds.may_jump(op.name) for t in op.inputs}
         last_use = {id(t): op for op in self._backward for t in op.inputs}
         last_use |= dict.fromkeys(map(id, self.gradients))  # type: ignore[arg-type]
         for number in range(count):
             values: dict[int, Any] = {}
             for op in saved:
                 results = op.outputs if number else _correctly_rounded(op, op.inputs, op.outputs)
-                values |= {
-                    id(t): _nudged(y, rng, False) for t, y in zip(op.outputs, results, strict=True)
-                }
+                for t, y in zip(op.outputs, results, strict=True):
+                    apart = number % 2 and id(t) not in compared
+                    values[id(t)] = _scattered(y, rng) if apart else _nudged(y, rng, False)
             for op in self._backward:
                 if op.repeatable and any(is_differentiable(t.dtype) for t in op.outputs):
                     clock.tick()
@@ -118,6 +120,15 @@ def _nudged(tensor: Any, rng: np.random.Generator, may_underflow: bool = True) -
     factor, term = _nudge(limits.RESULT_NUDGES[rng.integers(len(limits.RESULT_NUDGES))], dtype)
     (scaled,) = binary_op("Mul", dtype)(tensor, factor)
     return binary_op("AddV2", dtype)(scaled, term)[0] if may_underflow else scaled
+
+
+def _scattered(tensor: Any, rng: np.random.Generator) -> Any:
+    """Each entry nudged on its own: under one factor, errors that cancel do so in every run."""
+    if not is_differentiable(dtype := tensor.dtype):
+        return tensor
+    factors = np.array([to_numpy(_nudge(places, dtype)[0]) for places in limits.RESULT_NUDGES])
+    chosen = rng.integers(len(factors), size=tuple(tensor.shape), dtype=np.uint8)
+    return binary_op("Mul", dtype)(tensor, eager_tensor(np.asarray(factors[chosen])))[0]
 
 
 def entries_computed(call: Call) -> int:

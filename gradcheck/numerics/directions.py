@@ -37,6 +37,17 @@ def powers_of_two(values: Array) -> Array:
     return np.asarray((bits & kind(mask)).view(values.dtype))
 
 
+def equal_weights(slopes: Array, eps: float) -> Array:
+    """Upstream weights under which outputs with these slopes count alike.
+
+    The slope nearest to 1 gets weight 1, so that the backward pass sees what is large as large.
+    """
+    weights = np.maximum(slopes.min() / slopes, eps**2)
+    if not limits.is_half(eps):  # which has no room above 1
+        weights /= min(float(weights.min()) * max(peak(slopes), 1.0), 1.0)
+    return powers_of_two(weights)
+
+
 def signed_weights(rng: np.random.Generator, size: int, bits: int = 3) -> Array:
     """Random values of either sign, with up to 7 mantissa bits and magnitudes in [0.5, 1)."""
     # Widening a signed byte copies its sign into the top bit; the shift leaves a mantissa.

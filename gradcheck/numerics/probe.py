@@ -9,10 +9,10 @@ import numpy as np
 
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.claims import Claims
-from gradcheck.numerics.compare import Comparison, compare
+from gradcheck.numerics.compare import Comparison, compare, local_scale
 from gradcheck.numerics.confirm import Inquiry
-from gradcheck.numerics.directions import Direction, Effort, powers_of_two
-from gradcheck.numerics.layout import Array, Block, norm, peak, sparse_dot, thinned
+from gradcheck.numerics.directions import Direction, Effort, equal_weights
+from gradcheck.numerics.layout import EPS32, Array, Block, norm, peak, sparse_dot, thinned
 
 
 @dataclass
@@ -47,6 +47,8 @@ class Probe:
             # Most outputs may be on kinks, so a low quantile stands for the sound ones.
             if typical := _quantile(bound, usable & (value != 0), 0.1):
                 noisy = bound > limits.NOISY_OUTPUT * typical
+                if noisy.any():  # a saturated softmax's 1 is noisy only beside its zeros
+                    noisy &= bound > EPS32 * local_scale(value * usable)
                 usable &= ~noisy | (bound <= limits.WORST_RESOLUTION * np.abs(value))
         self.exclude(~self.usable)
 
@@ -61,16 +63,19 @@ class Probe:
         """Each output tensor weighs the same, and within it a noisy output weighs less.
 
         None weighs more than the typical live one: a dead output has no noise, a lucky one seems
-        to have none, and either would otherwise take all the weight.
+        to have none, and either would otherwise take all the weight. A saturated one weighs little,
+        as autodiff rounds it at its own size and not at that of its slope.
         """
         slope, problem = self.slope, self.inquiry.claims.problem
-        sizes = np.abs(slope.value) * self.inquiry.allowance + slope.bound
+        allowance, levels = self.inquiry.allowance, self.inquiry.oracle.level
+        sizes = np.abs(slope.value) + slope.bound / allowance
+        rounding = min(limits.places_of_a_run(problem.eps) / allowance, 1.0)
         for output in problem.outputs.blocks:
-            part = sizes[output.span]
-            typical = _quantile(part, slope.value[output.span] != 0, 0.5)
-            np.maximum(part, typical or peak(sizes) or 1.0, out=part)
-        weights = powers_of_two(np.maximum(sizes.min() / sizes, problem.eps**2))
-        return np.asarray(weights * self.usable, problem.outputs.dtype)
+            part, value, level = (a[output.span] for a in (sizes, slope.value, levels))
+            typical = _quantile(part, value != 0, 0.5) or peak(sizes) or 1.0
+            saturated = level * (rounding * local_scale(value) / (peak(level) or 1.0))
+            np.maximum(part, np.maximum(saturated, typical), out=part, casting="same_kind")
+        return np.asarray(equal_weights(sizes, problem.eps) * self.usable, problem.outputs.dtype)
 
     def trial(self, upstream: Array, claims: Claims | None = None) -> Trial:
         inquiry, vector = self.inquiry, self.direction.vector

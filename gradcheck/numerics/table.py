@@ -9,7 +9,7 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare
 from gradcheck.numerics.confirm import Inquiry, confirm
 from gradcheck.numerics.differences import Slope
-from gradcheck.numerics.directions import Effort, powers_of_two
+from gradcheck.numerics.directions import Effort, equal_weights
 from gradcheck.numerics.layout import Array, Block, norm, peak
 from gradcheck.numerics.locate import narrow_upstream
 from gradcheck.numerics.oracles import Differences
@@ -58,9 +58,9 @@ def judge_tables(inquiry: Inquiry, outcomes: list[Outcome], free: Array, broken:
     if not inquiry.claims.forward_mode:
         # Each output weighs the same, however faint or noisy it is.
         sizes = np.max([table.row_sizes() for table in tables], axis=0)
-        least = peak(sizes) * inquiry.claims.problem.eps
-        sizes = np.where(sizes > least, sizes, peak(sizes) or 1.0)
-        upstreams = inquiry.claims.upstreams(inquiry.rng, powers_of_two(sizes.min() / sizes))
+        eps = inquiry.claims.problem.eps
+        sizes = np.where(sizes > peak(sizes) * eps, sizes, peak(sizes) or 1.0)
+        upstreams = inquiry.claims.upstreams(inquiry.rng, equal_weights(sizes, eps))
     for table in tables:
         clock.doing(f"comparing every entry of '{table.block.name}'")
         if upstreams and table.agrees_in_sum(upstreams):
