@@ -97,7 +97,8 @@ def trace(
         return at_entry.obstacle, entry, output
     shown, together = narrowed, None
     # A bent upstream gradient needs all its entries; a faint fault needs many inputs.
-    if not at_entry.is_fault and (wider := confirm(inquiry, upstream, single, known)).is_fault:
+    retry = not at_entry.is_fault and np.count_nonzero(upstream) > 1
+    if retry and (wider := confirm(inquiry, upstream, single, known)).is_fault:
         at_entry, shown = wider, upstream
     if not at_entry.is_fault and direction.entry is None:
         together = confirm(inquiry, upstream, direction)
