@@ -27,7 +27,7 @@ def classifier(head, gain, seed):
 def test_a_confident_classifier_is_judged_at_a_glance(head, gain):
     model, x = classifier(head, gain, seed=0)
     result = check(model, x)
-    assert result and result.resolution <= 1e-3 and result.evaluations <= 8 and not result.left_out
+    assert result and result.resolution <= 1e-3 and result.evaluations <= 10 and not result.left_out
     with spoiled_layer(model.layers[2]):
         assert check(model, x).verdict == "fail"
 
@@ -40,6 +40,18 @@ def test_a_gradient_that_is_dropped_only_in_a_tail_fails(tail):
         return y, lambda dy: tf.where(tail(z), 0.0, dy * y * (1 - y))
 
     assert check(sigmoid, 20 * normal(100, 10, dtype="float32")).verdict == "fail"
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01, 0.0])
+def test_faint_outputs_on_an_offset_are_not_taken_for_saturated_ones(factor):
+    gains = np.logspace(-8, 0, 2000, dtype=np.float32)
+
+    @tf.custom_gradient
+    def spoiled(y):
+        return tf.identity(y), lambda dy: tf.where(gains < 1e-4, factor * dy, dy)
+
+    result = check(lambda x: spoiled(gains * tf.sin(x) + 10), normal(2000, dtype="float32"))
+    assert result.verdict == ("pass" if factor == 1 else "fail")
 
 
 @tf.custom_gradient

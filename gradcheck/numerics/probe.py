@@ -59,12 +59,12 @@ class Probe:
             self.usable &= ~outputs
             self.slope.value[outputs] = self.slope.bound[outputs] = 0
 
-    def weights(self) -> Array:
+    def weights(self, damped: bool = False) -> Array:
         """Each output tensor weighs the same, and within it a noisy output weighs less.
 
         None weighs more than the typical live one: a dead output has no noise, a lucky one seems
-        to have none, and either would otherwise take all the weight. A saturated one weighs little,
-        as autodiff rounds it at its own size and not at that of its slope.
+        to have none, and either would otherwise take all the weight. If `damped`, a saturated one
+        weighs little, as autodiff may round it at its own size and not at that of its slope.
         """
         slope, problem = self.slope, self.inquiry.claims.problem
         allowance, levels = self.inquiry.allowance, self.inquiry.oracle.level
@@ -73,8 +73,10 @@ class Probe:
         for output in problem.outputs.blocks:
             part, value, level = (a[output.span] for a in (sizes, slope.value, levels))
             typical = _quantile(part, value != 0, 0.5) or peak(sizes) or 1.0
-            saturated = level * (rounding * local_scale(value) / (peak(level) or 1.0))
-            np.maximum(part, np.maximum(saturated, typical), out=part, casting="same_kind")
+            np.maximum(part, typical, out=part)
+            if damped:
+                least = level * (rounding * local_scale(value) / (peak(level) or 1.0))
+                np.maximum(part, least, out=part, casting="same_kind")
         return np.asarray(equal_weights(sizes, problem.eps) * self.usable, problem.outputs.dtype)
 
     def trial(self, upstream: Array, claims: Claims | None = None) -> Trial:

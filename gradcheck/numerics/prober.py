@@ -34,6 +34,7 @@ class Prober:
         self.to_trace = limits.MOST_TRACED_IN_A_MODEL if self.in_a_model else limits.MOST_TRACED
         # No pass is possible any more, so each further tensor gets one look and no second.
         self.decided = False
+        self.damped = False  # saturated outputs have proved to be rounding, and weigh little
         self.opinion = SecondOpinion(inquiry, self.in_a_model)
         self._upstreams: tuple[Array, Array] | None = None
 
@@ -94,6 +95,13 @@ class Prober:
         clock.doing(f"probing {len(group)} of {len(self.claims.scales.of)} tensors")
         trials, lost = self._measure([outcome.block for outcome in group], effort)
         failed = next((trial for trial in trials if trial.comparison().disagrees), None)
+        if failed is not None and (damped := self._damped_trial(failed.probe)):
+            if damped.comparison().disagrees:
+                failed = damped  # the same fault, with less rounding around it
+            elif self._is_rounding(failed):
+                self.damped, self._upstreams = True, None
+                self._examine(group, effort, attempt, later)
+                return
         if failed is not None and later is not None:
             later.append((group, failed))
             return
@@ -117,7 +125,7 @@ class Prober:
         # Backward passes are reused for as long as every output is sharp at a first glance.
         plain = probe.effort == self.efforts[0] == Effort.GLANCE and probe.usable.all()
         upstreams = self._upstreams if plain else None
-        upstreams = upstreams or self.claims.upstreams(self.inquiry.rng, probe.weights())
+        upstreams = upstreams or self.claims.upstreams(self.inquiry.rng, probe.weights(self.damped))
         self._upstreams = upstreams if plain else None
         small, large = map(probe.trial, upstreams)
         return [small, large] if math.isfinite(large.claim) else [small]  # it may overflow
@@ -189,7 +197,9 @@ class Prober:
             return True
         (outcome,) = group
         obstacle = None
-        if not self._is_rounding(failed):
+        # `confirm` asks this last, after ladders that cost a deep model a hundred passes.
+        early = failed.mostly_rounding and self.inquiry.oracle.function.costly
+        if not (early and self._is_rounding(failed)):
             clock.doing(f"tracing a disagreement in '{outcome.block.name}'")
             obstacle, entry, _ = trace(
                 self.inquiry, outcome, failed.upstream, probe.direction, probe.slope, effort
@@ -208,10 +218,13 @@ class Prober:
             return False
         return True
 
+    def _damped_trial(self, probe: Probe) -> Trial | None:
+        """With little weight on saturated outputs, if that changes anything."""
+        if self.damped or np.array_equal(weights := probe.weights(damped=True), probe.weights()):
+            return None
+        return probe.trial(self.claims.upstreams(self.inquiry.rng, weights)[0])
+
     def _is_rounding(self, failed: Trial) -> bool:
-        """`confirm` asks this last, after ladders that cost a deep model a hundred passes."""
-        if not (failed.mostly_rounding and self.inquiry.oracle.function.costly):
-            return False
         rounding = self.claims.rounding(failed.upstream, failed.probe.direction.vector)
         return not replace(failed, bound=failed.bound + float(rounding)).comparison().disagrees
 
