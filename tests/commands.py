@@ -1,5 +1,6 @@
 """Runs the command line and pytest as a user does, in processes of their own."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -11,7 +12,9 @@ PRELUDE = "import gradcheck, keras, numpy as np, pytest, tensorflow as tf\n"
 
 def python(*args, cwd):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    # Otherwise the new process would take itself for the worker that runs this test.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
 
 
 def gradcheck_command(*args, cwd):
