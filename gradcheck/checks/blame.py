@@ -72,9 +72,12 @@ def _with_culprits(result: Result, call: Call, options: dict[str, Any]) -> Resul
     unopened = ["the function could not be recorded, so its parts could not be opened"]
     if (proof := problem.proof) is not None:
         try:
-            inquest = _Inquest(problem, proof, result, options)
-            culprits, unopened = inquest.culprits(), inquest.unopened()
-            details = {"by_depth": inquest.by_depth()}
+            for size in _upstream_sizes(result, problem.eps):
+                inquest = _Inquest(problem, proof, size, options)
+                culprits, unopened = inquest.culprits(), inquest.unopened()
+                details = {"by_depth": inquest.by_depth()}
+                if culprits:
+                    break
         except CANNOT_RUN:  # its steps do not run alone
             pass
         if not culprits and proof.leak is not None and result.findings:
@@ -94,6 +97,14 @@ def _with_culprits(result: Result, call: Call, options: dict[str, Any]) -> Resul
     )
 
 
+def _upstream_sizes(result: Result, eps: float) -> list[float]:
+    """The size and sign that showed the fault, which may have only just reached a clip."""
+    if not result.findings:
+        return [1.0]
+    size, bent = result.findings[0].upstream, result.findings[0].cause == "upstream"
+    return [size, limits.LARGE_UPSTREAM] if bent and not limits.is_half(eps) else [size]
+
+
 def _leak_text(step: Step) -> str:
     if step.kind != Kind.OP or not step.repeatable and step.inputs:
         return f"it could not be opened, as {_SEALED[step.kind]}"
@@ -105,15 +116,13 @@ def _leak_text(step: Step) -> str:
 
 class _Inquest:
     def __init__(
-        self, problem: FlatProblem, proof: Proof, result: Result, options: dict[str, Any]
+        self, problem: FlatProblem, proof: Proof, size: float, options: dict[str, Any]
     ) -> None:
         self.problem, self.proof, self.call = problem, proof, problem.program.root
         self.options = {k: v for k, v in options.items() if k in ("rtol", "atol", "seed")}
         self.setting = {k: v for k, v in options.items() if k in ("order", "modes", "backend")}
         self.reference = options.get("reference")
         rng = np.random.default_rng(options.get("seed", 0))
-        # The upstream gradient has the size and sign that showed the fault.
-        size = result.findings[0].upstream if result.findings else 1.0
         weights = signed_weights(rng, problem.outputs.size)
         weights *= rng.uniform(0.75, 1, weights.size)  # so that those of twin outputs never cancel
         self.upstream = problem.outputs.rounded(
