@@ -89,6 +89,25 @@ def test_the_true_error_is_within_the_bound(name, dtype, seed, exponent, effort)
     assert (np.abs(found.value - true) <= found.tolerance(4 * epsilon(dtype)))[seen].all()
 
 
+@pytest.mark.parametrize(
+    ("x", "offsets", "slopes"),
+    [
+        (-0.9324141, [93.21555, 1.4930935, 533.7633], [-0.00187083, -0.00887003, -0.01379739]),
+        (-0.04566524, [24.192972, 0.22710985, 86.53664], [0.01132014, 0.03681238, 0.0091467]),
+        (1.1142087, [493.40359, 4.5431976, 0.38325241], [-0.00076742, 0.0028156, 0.00059038]),
+    ],
+)
+def test_fine_rounding_does_not_hide_a_coarser_staircase(x, offsets, slopes):
+    def total(x):
+        return (x * np.float32(slopes) + np.float32(offsets) - np.float32(offsets)).sum()[None]
+
+    right, flipped = (
+        Elementwise(total, lambda _, sign=sign: sign * sum(slopes), np.float32([x])).outcome(True)
+        for sign in (1, -1)
+    )
+    assert right.fault is None and right.resolution < 0.02 and flipped.fault is not None
+
+
 @seeded
 @given(dtypes, seeds, st.sets(st.integers(0, 7), min_size=1, max_size=4))
 def test_a_kink_spoils_only_its_own_entries(dtype, seed, kinks):

@@ -81,18 +81,21 @@ def hidden_noise(
     # One output alone is worth a closer look even if it moves only one way.
     both_ways = ladder.up.any(axis=0) & ladder.down.any(axis=0) | (value.size == 1)
     # The farthest rival may lie beyond a real kink, and dwarf the tooth that vetoes the sharpest.
-    suspects = [
+    rivals = [
         (departure > np.abs(steps) * np.maximum(conflict / margin, limits.VETO * bound))
         & (conflict > 0)
-        | flat & both_ways & (changes != 0)
         for conflict in (vetoed.max(axis=0), vetoed[sharpest])
     ]
+    suspects = [rival | flat & both_ways & (changes != 0) for rival in rivals]
+    # Finer rounding may come first, but the stair that the best window missed is not below it.
+    suspects += [rival & (np.abs(steps) >= steps[apart.argmin(axis=0), 0]) for rival in rivals]
     left_line = suspects[0] | suspects[1]
     telling = departure > margin * windows.floor[-1]  # else it is allowed for
     most = largest_rounding * np.fmax.reduce(np.abs(changes), axis=0)
     telling &= departure < most
-    onsets = [np.where(s & telling, np.abs(steps), np.inf).argmin(axis=0) for s in suspects]
-    onsets = onsets[: 1 if np.array_equal(*onsets) else 2]
+    told = [suspect & telling for suspect in suspects]
+    firsts = [np.where(each, np.abs(steps), np.inf).argmin(axis=0) for each in told if each.any()]
+    onsets = list({first.tobytes(): first for first in firsts}.values())
     if value.size == 1:  # where no coarse window is sharp, a stair still dwarfs all before it
         finer = with_finer(np.maximum, np.maximum(*np.split(departure, 2)))
         abrupt = departure * limits.EXPLAINS > np.tile(np.vstack([finer[1:], finer[-1:]]), (2, 1))

@@ -132,13 +132,15 @@ class _Table:
             upstream, opened = inquiry.claims.opening, not self.claimed.any()
             noise = inquiry.claims.rounding(upstream, None, opened)[self.block.span]
             self.tolerance += doubtful * noise / peak(upstream)
-        pending = self._wrong()
+        pending, glanced = self._wrong(), inquiry.oracle.efforts[0] == Effort.GLANCE
         while pending.any() and outcome.fault is None:
             gap = np.nan_to_num(np.abs(self.claimed - true.value), nan=np.inf)
             row, column = divmod(int(np.where(pending, gap, -1).argmax()), self.block.size)
             pending[row, column] = False
             self._hear(row, column, float(known[row, column]))
-            pending &= self._wrong()
+            if glanced and outcome.fault is None:
+                self._look_again(pending)
+            pending, glanced = pending & self._wrong(), False
         left_out = self.kink | self.skipped
         outcome.leave_out(self.kink.any(axis=0), Obstacle.KINK)
         outcome.leave_out(self.skipped.any(axis=0), Obstacle.NON_FINITE)
@@ -155,6 +157,14 @@ class _Table:
         if outcome.own_resolution <= limit:
             noisy = ~left_out & (self.tolerance > np.maximum(signal, limit * peak(signal)))
             outcome.leave_out(noisy.any(axis=0), Obstacle.NOISE)
+
+    def _look_again(self, pending: Array) -> None:
+        """A glance can miss its own noise. Longer steps cost less than hearing every such entry."""
+        oracle = self.inquiry.oracle
+        for k in np.flatnonzero(pending.any(axis=0)).tolist():
+            slope = oracle.slopes(oracle.scales.along_entry(self.block.start + k), Effort.QUICK)
+            as_sharp = pending[:, k] & (slope.tolerance() <= self.tolerance[:, k])
+            self.true.value[as_sharp, k] = slope.value[as_sharp]
 
     def _wrong(self) -> Array:
         slack = self.inquiry.slack.of(self.true.value)
