@@ -45,10 +45,11 @@ class BackwardPass:
         backward = drawn(self._backward)
         return bool(backward), bool(backward - drawn(self._forward))
 
-    def roundings(self, count: int) -> Iterator[list[Array | None]]:
+    def roundings(self, count: int, carried: bool) -> Iterator[list[Array | None]]:
         """How far the gradients move when every result is off by a last place or two.
 
-        The forward pass is not run again, so every activation stays on its side of its kink.
+        Only if `carried` do the forward pass's errors reach its later ops. Otherwise every
+        activation stays on its side of its kink.
         """
         rng, read = np.random.default_rng(0), {id(t) for op in self._backward for t in op.inputs}
         saved = [op for op in self._forward if _rounds(op) and read & set(map(id, op.outputs))]
@@ -57,20 +58,17 @@ class BackwardPass:
         last_use = {id(t): op for op in self._backward for t in op.inputs}
         last_use |= dict.fromkeys(map(id, self.gradients))  # type: ignore[arg-type]
         for number in range(count):
-            values: dict[int, Any] = {}
-            for op in saved:
+            whole = carried and number % 2
+            values = self._carried_errors(rng, compared) if whole else {}
+            for op in () if whole else saved:
                 results = op.outputs if number else _correctly_rounded(op, op.inputs, op.outputs)
                 for t, y in zip(op.outputs, results, strict=True):
                     apart = number % 2 and id(t) not in compared
                     values[id(t)] = _scattered(y, rng) if apart else _nudged(y, rng, False)
             for op in self._backward:
-                if op.repeatable and any(is_differentiable(t.dtype) for t in op.outputs):
-                    clock.tick()
+                if _computes_floats(op):
                     inputs = [values.get(id(t), t) for t in op.inputs]
-                    try:
-                        results = op.run(*inputs)
-                    except tf.errors.InvalidArgumentError:  # a guard in the backward pass
-                        results = op.outputs
+                    results = _run_again(op, inputs)
                     if not number and _may_stall(op):
                         results = _correctly_rounded(op, inputs, results)
                     for t, y in zip(op.outputs, results, strict=True):
@@ -83,6 +81,28 @@ class BackwardPass:
                 None if g is None else widen(to_numpy(values.get(id(g), g))) - widen(to_numpy(g))
                 for g in self.gradients
             ]
+
+    def _carried_errors(self, rng: np.random.Generator, kept: set[int]) -> dict[int, Any]:
+        """The forward pass's results, each computed from the nudged ones before it."""
+        values: dict[int, Any] = {}
+        for op in filter(_computes_floats, self._forward):
+            results = _run_again(op, [values.get(id(t), t) for t in op.inputs])
+            for t, y in zip(op.outputs, results, strict=True):
+                if is_differentiable(t.dtype) and id(t) not in kept:
+                    values[id(t)] = _scattered(y, rng) if _rounds(op) else y
+        return values
+
+
+def _computes_floats(op: Step) -> bool:
+    return op.repeatable and any(is_differentiable(t.dtype) for t in op.outputs)
+
+
+def _run_again(op: Step, inputs: Sequence[Any]) -> list[Any]:
+    clock.tick()
+    try:
+        return op.run(*inputs)
+    except tf.errors.InvalidArgumentError:  # a guard
+        return op.outputs
 
 
 def _rounds(op: Step) -> bool:

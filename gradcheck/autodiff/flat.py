@@ -153,9 +153,11 @@ class FlatProblem:
     def roundings(self, upstream: Array, opened: bool) -> Iterator[Array]:
         costly = self.ops.work > limits.COSTLY_WORK
         count = limits.ROUNDING_RUNS_COSTLY if costly else limits.ROUNDING_RUNS
+        # A graph rounds otherwise than the recording, whose slopes are then those of a neighbour.
+        carried = self.replay is not None and not self.replay_is_pinned
         for use_replay in {False, opened and self.replay is not None}:
             backward = self._backward_pass(upstream, use_replay)
-            for changes in backward.roundings(count) if backward else ():
+            for changes in backward.roundings(count, carried) if backward else ():
                 yield _conformed(changes, self.inputs)
 
     @cached_property
