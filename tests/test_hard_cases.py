@@ -220,3 +220,18 @@ def test_one_tooth_of_an_inner_rounding_is_not_the_slope():
     x = np.random.default_rng(52).uniform(0.1, 2, (30, 2))
     assert check(divergence, x, seed=2).verdict == "pass"
     assert check(scaled(divergence, 1.0001), x, seed=2).verdict == "fail"
+
+
+EVEN_IN_THEIR_ORDER = {
+    "median": lambda x: tf.sort(x)[:, 7],
+    "midrange": lambda x: tf.reduce_max(x, 1) + tf.reduce_min(x, 1),
+}
+
+
+@pytest.mark.parametrize("name", EVEN_IN_THEIR_ORDER)
+def test_ties_that_look_smooth_along_every_line_in_a_large_input(name):
+    fn, x = EVEN_IN_THEIR_ORDER[name], np.random.default_rng(0).normal(size=(64, 15))
+    x[:8] = 1
+    result = check(fn, x)
+    assert result and result.left_out
+    assert check(scaled(fn, 1.01), x).verdict == "fail"

@@ -12,6 +12,12 @@ def test_rounding_that_a_layer_norm_magnifies_is_no_fault_and_is_not_heard_entry
     assert check(lambda x: program(scaled(lambda x: x + 0, 1.01)(x)), program.x, wrt=[0]).findings
 
 
+def test_a_graph_that_rounds_otherwise_than_its_recording():
+    program = random_program(6000, 972)  # it attends over nearly equal rows in a `tf.function`
+    assert check(lambda x: program(x), program.x, seed=972)
+    assert check(lambda x: program(scaled(lambda x: x + 0, 1.01)(x)), program.x, wrt=[0]).findings
+
+
 def test_blame_finds_a_clip_that_the_check_only_just_reached():
     program = random_program(5000, 687)
     (culprit,) = blame(lambda x: program(x), program.x, seed=687).culprits

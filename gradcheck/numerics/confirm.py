@@ -12,7 +12,7 @@ from gradcheck.numerics.claims import Claims
 from gradcheck.numerics.compare import Slack, compare
 from gradcheck.numerics.directions import Direction
 from gradcheck.numerics.layout import Array, peak
-from gradcheck.numerics.oracles import Differences, HeldDifferences
+from gradcheck.numerics.oracles import Differences
 from gradcheck.numerics.outcome import Fault, Obstacle
 
 
@@ -99,9 +99,10 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         hearing.tolerance += float(claims.rounding(upstream, vector, opened=not analytic))
     if finite and hearing.is_fault and (small or not inquiry.pinned):
         hearing.tolerance += claims.scatter(upstream, vector)
-    # A dense probe has held every tie already, but it says nothing about a NaN.
-    if hearing.is_fault and (small or not finite or not isinstance(oracle, HeldDifferences)):
-        gap = abs(analytic - numeric) if finite else max(abs(numeric), peak(upstream))
+    gap = abs(analytic - numeric) if finite else max(abs(numeric), peak(upstream))
+    if hearing.is_fault and (
+        small or not finite or oracle.may_be_tied(direction, upstream, analytic, gap)
+    ):
         threshold = max(gap * limits.EXPLAINS, limits.NOISE_MARGIN * bound)
         if oracle.is_tie(
             direction,

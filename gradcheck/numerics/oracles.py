@@ -183,6 +183,10 @@ class Differences:
         step = ladder.steps[int(np.flatnonzero(telling).max(initial=0)) + 2]
         return Reading(Slope(value, bound, smooth), step, _curve(ladder))
 
+    def may_be_tied(self, direction: Direction, upstream: Array, claim: float, gap: float) -> bool:
+        """Whether a tie could be why the slope lies `gap` from `claim`. Cheaper than `is_tie`."""
+        return True
+
     def is_tie(
         self, direction: Direction, upstream: Array, step: float, threshold: float, gradient: Array
     ) -> bool:
@@ -223,6 +227,7 @@ class HeldDifferences(Differences):
     """
 
     function: Replay
+    tangled = False  # a tie has looked smooth along one line, as the median of equal values does
 
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
         replay = self.function.held(in_custom_rules=True)
@@ -232,6 +237,8 @@ class HeldDifferences(Differences):
             return held
         free = self._read(self.function, direction, effort)
         better = ~free.smooth | (free.bound > limits.HELD_GAIN * held.bound)
+        if self.tangled:
+            free.smooth &= np.abs(free.value - held.value) <= free.bound + held.bound
         if all_tied or not better.any():
             return replace(free, smooth=free.smooth & ~better)
         parts = ((held.value, free.value), (held.bound, free.bound), (held.smooth, free.smooth))
@@ -250,6 +257,18 @@ class HeldDifferences(Differences):
             ladder = self._climb(self.function.held(False), direction, steps, upstream)
             reading.slope.bound += np.abs(ladder.central()[0] - reading.slope.value)
         return reading
+
+    def may_be_tied(self, direction: Direction, upstream: Array, claim: float, gap: float) -> bool:
+        if not (held := self.function.held(in_custom_rules=True)).has_kinks:
+            return False
+        ladder = self._climb(held, direction, direction.steps(Effort.GLANCE, held.eps), upstream)
+        return bool(held.ties) and abs(float(ladder.central()[0][0]) - claim) < gap / 2
+
+    def is_tie(
+        self, direction: Direction, upstream: Array, step: float, threshold: float, gradient: Array
+    ) -> bool:
+        self.tangled |= (found := super().is_tie(direction, upstream, step, threshold, gradient))
+        return found
 
 
 class Referenced:
