@@ -99,19 +99,8 @@ def confirm(inquiry: Inquiry, upstream: Array, direction: Direction, known: floa
         hearing.tolerance += float(claims.rounding(upstream, vector, opened=not analytic))
     if finite and hearing.is_fault and (small or not inquiry.pinned):
         hearing.tolerance += claims.scatter(upstream, vector)
-    gap = abs(analytic - numeric) if finite else max(abs(numeric), peak(upstream))
-    if hearing.is_fault and (
-        small or not finite or oracle.may_be_tied(direction, upstream, analytic, gap)
-    ):
-        threshold = max(gap * limits.EXPLAINS, limits.NOISE_MARGIN * bound)
-        if oracle.is_tie(
-            direction,
-            upstream,
-            reading.step,
-            threshold,
-            claims.gradient(upstream) if finite else vector * np.nan,
-        ):
-            hearing.obstacle = Obstacle.KINK
+    if hearing.is_fault and oracle.is_tie(direction, upstream, reading, claims):
+        hearing.obstacle = Obstacle.KINK
     if hearing.is_fault and witness:
         direct = direct or confirm(witness, upstream, direction, known)
         tells = direct.tolerance < abs(analytic - numeric) or not finite

@@ -183,25 +183,23 @@ class Differences:
         step = ladder.steps[int(np.flatnonzero(telling).max(initial=0)) + 2]
         return Reading(Slope(value, bound, smooth), step, _curve(ladder))
 
-    def may_be_tied(self, direction: Direction, upstream: Array, claim: float, gap: float) -> bool:
-        """Whether a tie could be why the slope lies `gap` from `claim`. Cheaper than `is_tie`."""
-        return True
-
     def is_tie(
-        self, direction: Direction, upstream: Array, step: float, threshold: float, gradient: Array
+        self, direction: Direction, upstream: Array, reading: Reading, claims: Claims
     ) -> bool:
-        """Whether the slope along `direction` changes as soon as other entries move too.
-
-        `gradient` is autodiff's; all NaN if that broke down, and then a domain's edge counts too.
-        """
+        """Whether the slope along `direction` changes as soon as other entries move too."""
+        claim = claims.slope(upstream, direction.vector)
+        value, finite = float(reading.slope.value[0]), np.isfinite(claim)
+        gap = abs(claim - value) if finite else max(abs(value), peak(upstream))
+        threshold = max(gap * limits.EXPLAINS, limits.NOISE_MARGIN * float(reading.slope.bound[0]))
         change = functools.partial(self._weighted, self.function, upstream)
-        step = max(step, limits.JUMP_PLACES * direction.smallest_step(self.function.eps))
-        steps = {step}
+        step = max(reading.step, limits.JUMP_PLACES * direction.smallest_step(self.function.eps))
+        steps, vector = {step}, direction.vector
         if direction.entry is not None and self.scales.x[direction.entry] == 0:
             # Steps from zero are so fine that an iterative kernel may take them for zero.
             steps.add(max(step, direction.unit * 2.0 ** limits.SECOND_GLANCES[0]))
+        gradient = claims.gradient(upstream) if finite else vector * np.nan
+        # Where autodiff broke down, a domain's edge counts too.
         others, edges = list(self._others(direction, gradient)), bool(np.isnan(gradient).all())
-        vector = direction.vector
         return not all(slopes_add(change, vector, others, t, threshold, edges) for t in steps)
 
     def _others(self, direction: Direction, gradient: Array) -> Iterator[Array]:
@@ -258,16 +256,22 @@ class HeldDifferences(Differences):
             reading.slope.bound += np.abs(ladder.central()[0] - reading.slope.value)
         return reading
 
-    def may_be_tied(self, direction: Direction, upstream: Array, claim: float, gap: float) -> bool:
-        if not (held := self.function.held(in_custom_rules=True)).has_kinks:
-            return False
-        ladder = self._climb(held, direction, direction.steps(Effort.GLANCE, held.eps), upstream)
-        return bool(held.ties) and abs(float(ladder.central()[0][0]) - claim) < gap / 2
-
     def is_tie(
-        self, direction: Direction, upstream: Array, step: float, threshold: float, gradient: Array
+        self, direction: Direction, upstream: Array, reading: Reading, claims: Claims
     ) -> bool:
-        self.tangled |= (found := super().is_tie(direction, upstream, step, threshold, gradient))
+        """In a large input, only if the claim is right with the ties held. That is cheap to ask."""
+        claim, held = claims.slope(upstream, direction.vector), self.function.held(True)
+        if direction.vector.size <= limits.SMALL_INPUT or not np.isfinite(claim):
+            return super().is_tie(direction, upstream, reading, claims)
+        if not held.has_kinks:
+            return False
+        value = self._climb(held, direction, (reading.step,), upstream).central()[0]
+        if not (held.ties and abs(value - claim) < abs(reading.slope.value - claim) / 2):
+            return False
+        # Only a sharp reading shows that the kinks inside make a smooth whole.
+        found = self._two_glances(self.function, direction, upstream) is None
+        found = found or super().is_tie(direction, upstream, reading, claims)
+        self.tangled |= found
         return found
 
 
