@@ -1,3 +1,6 @@
 import gradcheck
 
-gradcheck.use_logical_cpus(2)  # for the replica cases; it must come before the first op
+
+def pytest_pycollect_makemodule() -> None:
+    """Before the first op, and not in a process that only hands out tests."""
+    gradcheck.use_logical_cpus(2)  # for the replica cases

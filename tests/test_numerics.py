@@ -63,7 +63,7 @@ class Elementwise:
         first = self.guide(upstream)
         inquiry = Inquiry(Claims(self, oracle.scales, (upstream, first)), oracle, Slack(), rng)
         with np.errstate(all="ignore"):
-            return judge(inquiry, first, exhaustive)[0]
+            return judge(inquiry, np.flatnonzero(~np.isfinite(first)), exhaustive)[0]
 
 
 def point(seed, size, dtype):

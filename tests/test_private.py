@@ -52,6 +52,13 @@ def test_gradient_functions_are_listed_and_heard():
     assert "Sin" in ran and "Cos" not in ran and "Cos" in private.registered_gradients()
 
 
+def test_it_is_known_who_wrote_a_gradient_function(monkeypatch):
+    assert private.rule_module("Sin").startswith("tensorflow.")
+    assert private.rule_module("Floor").startswith("tensorflow")
+    monkeypatch.setitem(private.ops.gradient_registry._registry["Sin"], "type", lambda op, dy: dy)
+    assert private.rule_module("Sin") == __name__
+
+
 def test_a_copied_layer_shares_nothing():
     layer = keras.Sequential([keras.layers.Dense(2, dtype="float16"), keras.layers.Dropout(0.5)])
     x = np.ones((1, 2), np.float32)

@@ -8,10 +8,13 @@ import pytest
 import tensorflow as tf
 
 from gradcheck import check, compute_gradient
-from gradcheck.autodiff import op_kinds, replay
+from gradcheck.autodiff import op_kinds, private, replay
 from gradcheck.autodiff.call import bind
 from gradcheck.autodiff.flat import FlatProblem
-from planted import normal, scaled, spoiled_layer
+from gradcheck.autodiff.rerun import recorded_pull
+from gradcheck.numerics.directions import Effort
+from gradcheck.numerics.oracles import Differences
+from planted import layer_norm, normal, scaled, spoiled_layer
 
 X = np.random.default_rng(0).uniform(0.2, 0.8, (3, 5, 7))
 
@@ -103,6 +106,73 @@ def test_one_forward_pass_serves_every_row_of_a_plain_jacobian():
     (analytic,), _ = compute_gradient(fn, [x])
     np.testing.assert_allclose(analytic, np.diag(np.cos(x)))
     assert len(calls) < 10
+
+
+def test_a_recorded_backward_pass_gives_the_tapes_own_gradient():
+    x = tf.constant(normal(4, 6, dtype="float32"))
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        y = tf.gather(layer_norm(x), [3, 0, 3]) @ tf.transpose(x)
+
+    def pull(upstream):
+        return tape.gradient(y, [x], upstream[0])
+
+    _, again = recorded_pull(pull, [tf.ones_like(y)])
+    assert again is not pull
+    np.testing.assert_array_equal(again([y * 3])[0], pull([y * 3])[0])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda dy: dy + dy.numpy(),
+        lambda dy: dy if tf.reduce_max(dy) < 2 else dy / 2,
+        tf.function(lambda dy: 2 * dy).get_concrete_function(tf.ones(2)),
+    ],
+    ids=["numpy", "branch", "graph"],
+)
+def test_a_backward_pass_that_goes_past_the_recorder_is_not_rerun(rule):
+    def pull(upstream):
+        return [rule(upstream[0])]
+
+    assert recorded_pull(pull, [tf.ones(2)])[1] is pull
+
+
+@pytest.mark.parametrize("limit, verdict", [(np.inf, "pass"), (100.0, "fail")])
+def test_a_users_rule_for_a_built_in_op_runs_every_time(monkeypatch, limit, verdict):
+    def clipping(op, dy):
+        return dy * tf.cos(op.inputs[0]) * min(1.0, limit / np.abs(dy.numpy()).max())
+
+    monkeypatch.setitem(private.ops.gradient_registry._registry["Sin"], "type", clipping)
+    assert check(tf.sin, normal(4)).verdict == verdict
+
+
+def test_a_proved_recording_stands_in_for_the_function_bit_for_bit():
+    weight = tf.Variable(normal(2, dtype="float32"))
+
+    def fn(x):
+        return tf.image.resize(x * weight, (4, 5), "bicubic")
+
+    with bind(fn, normal(1, 3, 3, 2, dtype="float32")) as call:
+        problem = FlatProblem(call, "eager", "reverse")
+        assert problem.replay
+        before, moved = call.evaluations, problem.evaluate(problem.x * 1.25)
+        assert call.evaluations == before
+        np.testing.assert_array_equal(moved, problem.run(problem.x * 1.25))
+
+
+@pytest.mark.parametrize("effort", Effort)
+def test_entries_moved_in_one_run_equal_entries_moved_alone(effort):
+    with (
+        bind(lambda x: tf.sqrt(x) * tf.cumsum(x), np.array([1e-3, 0.0, 7.0, 4e5])) as call,
+        np.errstate(all="ignore"),
+    ):
+        problem = FlatProblem(call, "eager", "reverse")
+        oracle = Differences(problem.replay, problem.scales, np.random.default_rng(0))
+        for entry, slope in enumerate(oracle.along_entries(np.arange(4), effort)):
+            alone = oracle.slopes(problem.scales.along_entry(entry), effort)
+            np.testing.assert_array_equal(slope.smooth, alone.smooth)
+            assert (np.abs(slope.value - alone.value) <= alone.bound).all()
 
 
 def test_a_backward_pass_that_uses_up_what_it_saved_gets_a_forward_pass_each_time():

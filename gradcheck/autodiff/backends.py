@@ -14,12 +14,11 @@ from gradcheck import clock
 from gradcheck.autodiff.call import Call, Leaf, Program
 from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.private import eager_tensor, with_autograph
+from gradcheck.autodiff.rerun import Pull, recorded_pull
 from gradcheck.autodiff.state import assign, copies_of
 from gradcheck.autodiff.tape import AbstractGradientTape
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array
-
-Pull = Callable[[Sequence[Any]], list[Any]]
 
 
 def dense(gradient: Any) -> Any:
@@ -139,12 +138,14 @@ class Engine:
         return [to_numpy(y) for y in outputs], [g if g is None else to_numpy(g) for g in found]
 
     def _pull_from_kept_tape(self, upstream: list[Any]) -> tuple[list[Any], list[Any]]:
-        if self._kept is None:
-            sources = sources_of(self.program.leaves, self.load(self.point))
-            self._kept = taped(self.program, sources, AbstractGradientTape(persistent=True))
         clock.tick()
-        outputs, pull = self._kept
-        return outputs, pull(upstream)
+        if self._kept is not None:
+            return self._kept[0], self._kept[1](upstream)
+        sources = sources_of(self.program.leaves, self.load(self.point))
+        outputs, pull = taped(self.program, sources, AbstractGradientTape(persistent=True))
+        gradients, again = recorded_pull(pull, upstream)
+        self._kept = outputs, again
+        return outputs, gradients
 
     def differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
         sources = sources_of(self.program.leaves, tensors)

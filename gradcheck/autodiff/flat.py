@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -53,7 +54,7 @@ class FlatProblem:
 
     @cached_property
     def y(self) -> Array:
-        return self.evaluate(self.x) if self._seen is None else self._seen
+        return self.run(self.x) if self._seen is None else self._seen
 
     @cached_property
     def ops(self) -> Ops:
@@ -66,7 +67,7 @@ class FlatProblem:
     @cached_property
     def proof(self) -> Proof | None:
         def agrees(x: Array, moved: Recording) -> bool:
-            return self.engine.backend == "eager" or self._matches(moved, self.evaluate(x))
+            return self.engine.backend == "eager" or self._matches(moved, self.run(x))
 
         recording = self.ops.recording
         return (
@@ -81,7 +82,7 @@ class FlatProblem:
             return None
         return Replay(self.proof, self.inputs, self.outputs, self.ops.largest_rounding(True))
 
-    @property
+    @cached_property
     def replay_is_pinned(self) -> bool:
         """Whether it passes through the very activations that autodiff saw."""
         return self.replay is not None and np.array_equal(
@@ -108,9 +109,19 @@ class FlatProblem:
     def _point(self, x: Array) -> list[Array]:
         return self.engine.point if x is self.x else self.inputs.unpack(x)
 
+    def run(self, x: Array) -> Array:
+        """The outputs of the function itself; NaN outside its domain."""
+        return self._values(self.engine.values, x)
+
     def evaluate(self, x: Array) -> Array:
+        """The same, from its recorded ops where they are proved to be all of it."""
+        if self.replay and self.replay_is_pinned and self.engine.backend == "eager":
+            return self._values(self.replay.in_own_types, x)
+        return self.run(x)
+
+    def _values(self, function: Callable[[list[Array]], Sequence[Any]], x: Array) -> Array:
         try:
-            return self._packed(self.engine.values(self._point(x)))
+            return self._packed(function(self._point(x)))
         except OUTSIDE_DOMAIN:
             return np.full(self.outputs.size, np.nan, self.outputs.dtype)
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from gradcheck.autodiff import op_kinds
 from gradcheck.autodiff.call import Program
+from gradcheck.autodiff.discovery import is_library
 from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
+from gradcheck.autodiff.private import rule_module
 from gradcheck.autodiff.proof import Proof, Recording, prove
 from gradcheck.autodiff.trace import Kind, operations
 from gradcheck.numerics import thresholds as limits
@@ -44,7 +46,7 @@ class Ops:
     def has_plain_backward(self) -> bool:
         """Whether only TensorFlow's own rules run, which read nothing but what the tape saved."""
         return self.recording is not None and all(
-            step.repeatable and op_kinds.is_built_in(step.name) for step in self.recording.steps
+            step.repeatable and is_library(rule_module(step.name)) for step in self.recording.steps
         )
 
     def largest_rounding(self, complete: bool) -> float:

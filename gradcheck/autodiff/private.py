@@ -193,6 +193,12 @@ def registered_gradients() -> dict[str, Any]:
     return {name: function for name, function in entries.items() if function is not None}
 
 
+def rule_module(op_type: str) -> str | None:
+    """Where the op's gradient function was written. With no function, none of a user's runs."""
+    rule = ops.gradient_registry._registry.get(op_type, {}).get("type")
+    return "tensorflow" if rule is None else getattr(rule, "__globals__", {}).get("__name__")
+
+
 @contextmanager
 def listening_to_gradients(listener: Callable[[str], None]) -> Iterator[None]:
     """Reports the op type each time a registered gradient function has run."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from gradcheck.autodiff.holding import Holder
 from gradcheck.autodiff.nests import is_differentiable, to_numpy
 from gradcheck.autodiff.private import binary_op, eager_tensor
 from gradcheck.autodiff.proof import Proof
+from gradcheck.autodiff.rerun import Rerun
 from gradcheck.autodiff.sealed import magnified
 from gradcheck.autodiff.stacking import Moved, Stack, run_stacked
 from gradcheck.autodiff.trace import Kind, Step
@@ -246,6 +248,17 @@ class Replay:
         moved = changes * np.reshape(steps, (-1, *[1] * base.ndim))
         moved += base
         return Stack(moved)
+
+    @cached_property
+    def _rerun(self) -> Rerun:
+        sources = [tensor for _, tensor in self.recording.origins.values()]
+        return Rerun([node.step for node in self.nodes], sources, self.recording.outputs)
+
+    def in_own_types(self, point: Sequence[Array]) -> list[Any]:
+        """The outputs as the function itself would compute them, with no float64 and no pins."""
+        clock.tick()
+        leaves = list(map(eager_tensor, point))
+        return self._rerun([leaves[k] for k, _ in self.recording.origins.values()])
 
     def gradients(self, upstream: Sequence[Any]) -> list[Any]:
         """A second opinion: TensorFlow's rules for the recorded ops, and no other rule or stop."""

@@ -225,7 +225,7 @@ class StepProblem(FlatProblem):
         """Gives the loss the step's random numbers. False if the step draws, but none that fit."""
         call, own = self.step.call, Draws(ALL_DRAWS)
         call.draws = own
-        self.evaluate(self.x)
+        self.run(self.x)
         fitting = own.stretches_of(self.step.draws) if own.first else [own]
 
         def distance(draws: Draws) -> float:

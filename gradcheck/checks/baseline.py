@@ -20,10 +20,16 @@ Run = Callable[[Sequence[Array], Sequence[Array]], list[Array]]  # (point, upstr
 
 class Baseline:
     def __init__(
-        self, run: Run, point: Sequence[Array], upstream: Sequence[Array], rng: np.random.Generator
+        self,
+        run: Run,
+        point: Sequence[Array],
+        upstream: Sequence[Array],
+        rng: np.random.Generator,
+        known: list[Array] | None = None,
     ) -> None:
+        """`known` is what `run` gives at the point itself, if that has been run already."""
         self._run, self._point, self._upstream, self._rng = run, point, upstream, rng
-        self.expected = run(point, upstream)
+        self.expected = run(point, upstream) if known is None else known
         floats = [array for array in (*point, *self.expected) if is_inexact(array)]
         self.eps = max((epsilon(array.dtype) for array in floats), default=0.0)
 

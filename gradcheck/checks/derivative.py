@@ -95,7 +95,7 @@ def judge_problem(
     clock.doing("recording the function")
     problem.keep_tape()
     try:
-        claims, first = _open(problem, rng)
+        claims, broken = _open(problem, rng)
         other = _open_reference(reference, claims) if reference else None
     except UnsupportedError as error:
         where = f"{label} mode, backend '{options.backend}'"
@@ -108,13 +108,13 @@ def judge_problem(
     if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
         return inconclusive("random", RANDOM_REMEDY), []
     inquiry, *spare = _inquiries(problem, claims, options, exhaustive, rng)
-    outcomes = judge(inquiry, first, exhaustive, other)
+    outcomes = judge(inquiry, broken, exhaustive, other)
     result = conclude(problem, outcomes, label, exhaustive and other is None)
     doubtful = result.reason_code in ("noise", "kink") or (result and result.left_out and small)
     blurred = other is None and problem.replay is not None and problem.replay.blurred
     # A blurred replay sees through rounding, and only the real function sees each kink.
     if blurred and spare and (doubtful if inquiry.witness else result.reason_code == "noise"):
-        again = judge(spare[0], first, exhaustive)
+        again = judge(spare[0], broken, exhaustive)
         second = conclude(problem, again, label, exhaustive)
         if second or second.findings or (not result and second.reason_code != "noise"):
             result, outcomes = second, again
@@ -124,19 +124,22 @@ def judge_problem(
 
 
 def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array]:
-    """Autodiff's side, and its first derivative along a dense vector."""
+    """Autodiff's side, and where its derivative along a dense vector is not finite."""
     upstream = signed_weights(rng, problem.outputs.size, 7).astype(
         problem.outputs.dtype, copy=False
     )
     if problem.forward_mode:
         tangent = signed_weights(rng, problem.inputs.size).astype(problem.inputs.dtype)
-        return Claims(problem, problem.scales, (upstream, None)), problem.first_derivative(tangent)
+        first = problem.first_derivative(tangent)
+        return Claims(problem, problem.scales, (upstream, None)), np.flatnonzero(
+            ~np.isfinite(first)
+        )
     for scale in limits.LOSS_SCALES_16:
         first = problem.first_derivative(opening := upstream * scale)
         if np.isfinite(first).all() or not limits.is_half(problem.eps):
             break
     guide = first if problem.guides_itself else None
-    return Claims(problem, problem.scales, (opening, guide)), first
+    return Claims(problem, problem.scales, (opening, guide)), np.flatnonzero(~np.isfinite(first))
 
 
 def _open_reference(reference: Program, claims: Claims) -> Claims:
@@ -184,8 +187,6 @@ def _is_by_chance(problem: FlatProblem, small: bool) -> bool:
 
 def _varies(problem: FlatProblem, repeats: int) -> bool:
     """Whether repeats differ by more than a changing order of summation explains."""
-    base = problem.evaluate(problem.x)
+    base = problem.run(problem.x)
     allowed = limits.DECISIVE * limits.places_of_a_run(problem.eps) * local_scale(base)
-    return any(
-        compare(problem.evaluate(problem.x), base, allowed).disagrees for _ in range(repeats)
-    )
+    return any(compare(problem.run(problem.x), base, allowed).disagrees for _ in range(repeats))

@@ -17,7 +17,7 @@ from gradcheck.errors import UsageError, require_callable
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.oracles import Differences
-from gradcheck.numerics.problem import Function
+from gradcheck.numerics.problem import Function, RealFunction
 from gradcheck.numerics.table import measure_columns
 
 MOST_ENTRIES = 1 << 26
@@ -108,7 +108,8 @@ def _numeric(problem: FlatProblem, delta: float | None) -> Array:
     if not matrix.size:
         return matrix
     if delta is not None:
-        real = problem.real_function()
+        x = problem.x
+        real = RealFunction(problem.run, x, problem.run(x), problem.outputs, problem.eps)
         for entry in range(problem.inputs.size):
             up, down = real.changes(problem.inputs.one_hot(entry), [delta, -delta])
             matrix[:, entry] = (up - down) / (2 * delta)
@@ -119,6 +120,6 @@ def _numeric(problem: FlatProblem, delta: float | None) -> Array:
     oracle = Differences(function, problem.scales, np.random.default_rng(0))
     for block in problem.inputs.blocks:
         precision = limits.allowance(problem.eps) * limits.SUSPICION
-        table = measure_columns(oracle, block, problem.scales.of[block].movable, precision)
+        table = measure_columns(oracle, block, np.isfinite(problem.x[block.span]), precision)
         matrix[:, block.span] = np.where(np.isfinite(table.bound), table.value, np.nan)
     return matrix

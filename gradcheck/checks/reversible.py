@@ -21,7 +21,7 @@ from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
-from gradcheck.checks.baseline import Baseline, Run
+from gradcheck.checks.baseline import Baseline
 from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive
 from gradcheck.errors import UsageError, require_callable, require_count, require_slack
@@ -98,11 +98,15 @@ class _Reversal:
                 )
             return [to_numpy(tensor) for _, tensor in found]
 
-        recovered = self.inputs[: len(invert(self.y, []))]
+        recovered = self.inputs[: len(inverted := invert(self.y, []))]
         if changed := [pair.slot.name for pair in self._state_changes()]:
             self.notes.append(f"note: the inverse updates {listing(changed)} a second time")
         slots = [Slot(leaf.name, "reconstruction") for leaf in recovered]
-        pairs = self._pairs(invert, [], slots, [leaf.value for leaf in recovered])
+        pairs = self._pairs(
+            Baseline(invert, self.y, [], self.rng, inverted),
+            slots,
+            [leaf.value for leaf in recovered],
+        )
         details = {"reconstruction_error": max(_largest_gap(pair) for pair in pairs)}
         upstream, runner = random_like(self.y, self.rng), Runner(call)
         try:
@@ -120,11 +124,8 @@ class _Reversal:
         left_out = result.left_out + self.left_out
         return amended(result, notes=result.notes + self.notes, details=details, left_out=left_out)
 
-    def _pairs(
-        self, run: Run, upstream: list[Array], slots: list[Slot], expected: list[Array]
-    ) -> list[Pair]:
+    def _pairs(self, baseline: Baseline, slots: list[Slot], expected: list[Array]) -> list[Pair]:
         """The bound is how far rounding the output moves what is computed from it."""
-        baseline = Baseline(run, self.y, upstream, self.rng)
         pairs = baseline.pairs(slots, expected, lambda: Ops(self.call).eps)
         return [replace(pair, actual=pair.expected, expected=pair.actual) for pair in pairs]
 
@@ -138,15 +139,12 @@ class _Reversal:
             self.left_out += sum(leaf.value.size for leaf in missing)
 
         def run(y: Sequence[Array], dy: Sequence[Array]) -> list[Array]:
-            parts = self._match(self._apply("backward", backward, [y, dy]))
-            found = [
-                t if t is None else nests.values_of(t) for part in parts for t in part.values()
-            ]
-            return or_zeros(found, [leaf.value for part in parts for leaf in part])
+            return _arrays(*self._match(self._apply("backward", backward, [y, dy])))
 
         slots = [Slot(leaf.name, "reconstruction", "from backward") for leaf in given]
         expected = [leaf.value for leaf in given] + [taped[leaves.index(v)] for v in gradients]
-        return self._pairs(run, upstream, slots + gradient_slots(list(gradients)), expected) + twice
+        baseline = Baseline(run, self.y, upstream, self.rng, _arrays(given, gradients))
+        return self._pairs(baseline, slots + gradient_slots(list(gradients)), expected) + twice
 
     def _state_changes(self) -> list[Pair]:
         """The float variables that differ from what the forward pass left."""
@@ -232,6 +230,11 @@ class _Reversal:
         found |= {leaf: by_id.get(id(leaf.variable)) for leaf in weights if order}
         given = zip(inputs, tensors[:start], strict=False)
         return {leaf: tensor for leaf, tensor in given if tensor is not None}, found
+
+
+def _arrays(*parts: dict[Leaf, Any]) -> list[Array]:
+    found = [t if t is None else nests.values_of(t) for part in parts for t in part.values()]
+    return or_zeros(found, [leaf.value for part in parts for leaf in part])
 
 
 def _largest_gap(pair: Pair) -> float:

@@ -33,7 +33,7 @@ class Claims:
 
     def gradient(self, upstream: Array) -> Array:
         """The gradient under test; in forward mode, only a guide."""
-        known = next((g for u, g in self._latest if u is upstream), None)
+        known = next((g for u, g in self._latest if np.array_equal(u, upstream)), None)
         if known is None:
             del self._latest[: 1 - _REMEMBERED]
             if self._other_pull is not None:

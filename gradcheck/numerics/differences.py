@@ -13,6 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import Direction, Steps
 from gradcheck.numerics.layout import Array
 
 
@@ -37,32 +38,32 @@ class Slope:
 class Ladder:
     """Changes of each output (columns) at each step (rows, coarse to fine), both ways."""
 
-    steps: tuple[float, ...]
+    steps: Steps
     up: Array
     down: Array
     level: Array  # magnitude of the outputs themselves
     eps: float
     smallest_step: float  # moves the input by its last place
 
+    @classmethod
+    def of(cls, rows: Array, steps: Steps, level: Array, eps: float, along: Direction) -> Ladder:
+        """`rows` has each step followed by its mirror image."""
+        return cls(steps, rows[::2], rows[1::2], level, eps, along.smallest_step(eps))
+
     def columns(self, which: slice) -> Ladder:
         up, down, level = self.up[:, which], self.down[:, which], self.level[which]
         return Ladder(self.steps, up, down, level, self.eps, self.smallest_step)
 
     def central(self, row: int = 0) -> tuple[Array, Array]:
-        return central(self.up[row], self.down[row], self.steps[row], self.level, self.eps)
-
-
-def central(
-    up: Array, down: Array, step: Array | float, level: Array, eps: float
-) -> tuple[Array, Array]:
-    """The slope at one tiny step. Curvature, noise and kinks all show in the even difference."""
-    odd = up - down
-    bound = np.abs(up + down)
-    bound *= limits.GAP_MARGIN
-    bound += eps * (level + np.abs(odd))
-    bound[np.isnan(bound)] = np.inf
-    odd[np.isinf(bound)] = 0
-    return odd / (2 * step), bound / (2 * step)
+        """The slope at one tiny step. Curvature, noise and kinks all show in the even part."""
+        odd = self.up[row] - self.down[row]
+        bound = np.abs(self.up[row] + self.down[row])
+        bound *= limits.GAP_MARGIN
+        bound += self.eps * (self.level + np.abs(odd))
+        if not np.isfinite(bound.sum()):
+            bound[np.isnan(bound)] = np.inf
+            odd[np.isinf(bound)] = 0
+        return odd / (2 * self.steps[row]), bound / (2 * self.steps[row])
 
 
 def extrapolation_weights(steps: Array) -> Array:

@@ -17,6 +17,9 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, Array, Block, Layout, peak, thinned, underflow
 
 Steps = tuple[float, ...]  # from coarse to fine
+Part = tuple[
+    Block, Array, float
+]  # of a direction: `signed_weights` times units, and a power of two
 
 
 class Effort(IntEnum):
@@ -116,8 +119,9 @@ class TensorScale:
     """The natural scale of one tensor's entries."""
 
     def __init__(self, values: Array) -> None:
-        self.movable = np.isfinite(values)
-        self.values = values if self.movable.all() else np.where(self.movable, values, 0)
+        self.values = (
+            values if (finite := np.isfinite(values)).all() else np.where(finite, values, 0)
+        )
         self.huge = huge_entries(self.values)
         ordinary = self.values[~self.huge] if self.huge.any() else self.values
         sample = thinned(ordinary).astype(np.float64)
@@ -158,9 +162,12 @@ class Scales:
         top = 2.0**limits.TOP_STEP * max(own, unit, 1.0)
         return Direction(self.layout.one_hot(entry), unit, own, top, entry)
 
-    def along(self, parts: Iterable[tuple[Block, Array, float]]) -> Direction:
-        """A dense direction from each tensor's `signed_weights` times units, and a power of two."""
-        vector, own, smallest = np.zeros_like(self.x), 1.0, 1.0
+    def along(self, parts: Iterable[Part], out: Array | None = None) -> Direction:
+        vector, own, smallest = (
+            np.zeros(self.x.size, self.x.dtype) if out is None else out,
+            1.0,
+            1.0,
+        )
         for block, values, factor in parts:
             scale = self.of[block]
             np.multiply(values, factor, out=vector[block.span], casting="same_kind")
@@ -170,10 +177,10 @@ class Scales:
 
     def random(self, rng: np.random.Generator, block: Block, among: Array | None = None) -> Array:
         """Random steps of natural size for one tensor, or for the entries flagged in `among`."""
-        scale = self.of[block]
-        values = scale.units()
+        values = self.of[block].units()
         values *= signed_weights(rng, block.size)
-        among = scale.movable if among is None else among & scale.movable
+        movable = np.isfinite(self.x[block.span])
+        among = movable if among is None else among & movable
         return values if among.all() else np.asarray(values * among)
 
 

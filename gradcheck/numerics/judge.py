@@ -14,7 +14,7 @@ from gradcheck.numerics.confirm import Inquiry, confirm
 from gradcheck.numerics.explain.causes import diagnose
 from gradcheck.numerics.explain.evidence import Evidence
 from gradcheck.numerics.explain.extent import survey
-from gradcheck.numerics.layout import Array, Layout
+from gradcheck.numerics.layout import Array, Layout, only
 from gradcheck.numerics.outcome import Fault, Obstacle, Outcome
 from gradcheck.numerics.probe import Probe
 from gradcheck.numerics.prober import Prober, is_zero
@@ -29,20 +29,20 @@ def is_small(inputs: Layout, outputs: Layout) -> bool:
 
 
 def judge(
-    inquiry: Inquiry, first: Array, exhaustive: bool, reference: Claims | None = None
+    inquiry: Inquiry, broken: Array, exhaustive: bool, reference: Claims | None = None
 ) -> list[Outcome]:
     """An outcome for each input that has entries, also if time runs out.
 
-    `first` is the pull or push of a dense vector. It shows where autodiff breaks down.
+    `broken` lists the places at which the pull or push of a dense vector is not finite.
     """
     claims = inquiry.claims
     outcomes = [Outcome(block) for block in claims.problem.inputs.blocks if block.size]
     if not claims.problem.outputs.size:
-        return [_with_no_output(outcome, claims, first) for outcome in outcomes]
+        return [_with_no_output(outcome, claims) for outcome in outcomes]
     limit = limits.worst_resolution(claims.problem.eps)
     try:
         if reference is None:
-            _measure(inquiry, outcomes, first, exhaustive)
+            _measure(inquiry, outcomes, broken, exhaustive)
         else:
             judge_against(claims, reference, outcomes, inquiry.slack, inquiry.rng)
         for outcome in outcomes:
@@ -64,15 +64,16 @@ def judge(
     return outcomes
 
 
-def _measure(inquiry: Inquiry, outcomes: list[Outcome], first: Array, exhaustive: bool) -> None:
+def _measure(inquiry: Inquiry, outcomes: list[Outcome], broken: Array, exhaustive: bool) -> None:
     claims, problem = inquiry.claims, inquiry.claims.problem
     free, excluded = np.isfinite(problem.x), np.zeros(problem.outputs.size, bool)
-    if (broken := ~np.isfinite(first)).any() and claims.forward_mode:
-        _judge_non_finite(inquiry, outcomes, free, excluded := broken)
-    elif broken.any():
-        _judge_non_finite(inquiry, outcomes, broken & free, ~excluded)
-        free &= ~broken
-    fixed = ~free
+    if broken.size and claims.forward_mode:
+        excluded[broken] = True
+        _judge_non_finite(inquiry, outcomes, free, excluded)
+    elif broken.size:
+        _judge_non_finite(inquiry, outcomes, only(free, broken), ~excluded)
+        free[broken] = False
+    fixed = np.flatnonzero(~free)
     pending = [o for o in outcomes if o.fault is None and free[o.block.span].any()]
     inputs, outputs = problem.inputs.size, problem.outputs.size
     if not exhaustive:
@@ -81,11 +82,12 @@ def _measure(inquiry: Inquiry, outcomes: list[Outcome], first: Array, exhaustive
         for outcome in pending:
             Prober(inquiry, free, excluded).examine_columns(outcome)
     elif pending:
-        judge_tables(inquiry, pending, free, bool(broken.any()))
+        judge_tables(inquiry, pending, free, bool(broken.size))
     for outcome in outcomes:
         span = outcome.block.span
         if outcome.fault is None and not free[span].all():
-            outcome.leave_out(fixed[span], outcome.non_finite or Obstacle.NON_FINITE)
+            from_the_start = np.isin(np.arange(span.start, span.stop), fixed)
+            outcome.leave_out(from_the_start, outcome.non_finite or Obstacle.NON_FINITE)
             outcome.leave_out(~free[span], Obstacle.KINK)
 
 
@@ -153,10 +155,11 @@ def _judge_non_finite(
             outcome.convict(fault, hearing.bound)
 
 
-def _with_no_output(outcome: Outcome, claims: Claims, gradient: Array) -> Outcome:
+def _with_no_output(outcome: Outcome, claims: Claims) -> Outcome:
     """With nothing in the output, every gradient must be exactly zero."""
     block, outcome.zero = outcome.block, True
-    if not claims.forward_mode and (wrong := gradient[block.span] != 0).any():
+    gradient = None if claims.forward_mode else claims.gradient(claims.opening)
+    if gradient is not None and (wrong := gradient[block.span] != 0).any():
         entry = block.start + int(wrong.argmax())
         fault = Fault(entry, 0, float(gradient[entry]), 0.0, 0.0, claims.opening)
         fault.count = int(block.entries(wrong).sum())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.claims import Claims
-from gradcheck.numerics.differences import Ladder, Slope, Windows, central
+from gradcheck.numerics.differences import Ladder, Slope, Windows
 from gradcheck.numerics.directions import Direction, Effort, Scales, Steps
 from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
 from gradcheck.numerics.problem import Function, Replay
@@ -56,14 +57,18 @@ class Differences:
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
         return self._read(self.function, direction, effort)
 
-    def glances(self, entries: Array) -> Slope:
-        """A glance along each of a few entries (columns), all in one run."""
+    def along_entries(self, entries: Array, effort: Effort) -> Iterator[Slope]:
+        """The slopes in each entry. As many as memory allows are moved in one run."""
         function, directions = self.function, map(self.scales.along_entry, entries.tolist())
-        steps = np.array([each.steps(Effort.GLANCE, function.eps)[0] for each in directions])
-        vectors = np.repeat(entries, 2)[:, None] == np.arange(self.scales.x.size)
-        rows = function.changes(vectors, np.outer(steps, [1, -1]).ravel().tolist())
-        value, bound = central(rows[::2], rows[1::2], steps[:, None], self.level, function.eps)
-        return Slope(value.T, bound.T, np.isfinite(bound.T))
+        each = max(self.scales.x.size, self.level.size) * 4**effort  # so its steps grow
+        while batch := list(itertools.islice(directions, max(limits.LARGEST_KEPT // each, 1))):
+            steps = [direction.steps(effort, function.eps) for direction in batch]
+            vectors = np.repeat([d.vector for d in batch], [2 * len(own) for own in steps], axis=0)
+            rows = function.changes(vectors, _both_ways(itertools.chain(*steps)))
+            for direction, own in zip(batch, steps, strict=True):
+                part, rows = rows[: 2 * len(own)], rows[2 * len(own) :]
+                ladder = Ladder.of(part, own, self.level, function.eps, direction)
+                yield self._read(function, direction, effort, ladder)
 
     def at_steps(self, direction: Direction, steps: Steps) -> Slope:
         value, bound = Windows(self._climb(self.function, direction, steps)).best()
@@ -76,14 +81,13 @@ class Differences:
         self, function: Function, direction: Direction, steps: Steps, upstream: Array | None = None
     ) -> Ladder:
         """Of every output, or of their sum under `upstream`."""
-        both = [sign * step for step in steps for sign in (1, -1)]
+        both = _both_ways(steps)
         if upstream is None:
             rows, level = function.changes(direction.vector, both), self.level
         else:
             rows = self._weighted(function, upstream, direction.vector, both)[:, None]
             level = np.array([norm(upstream * self.level)])
-        smallest = direction.smallest_step(function.eps)
-        return Ladder(steps, rows[::2], rows[1::2], level, function.eps, smallest)
+        return Ladder.of(rows, steps, level, function.eps, direction)
 
     @staticmethod
     def _weighted(function: Function, upstream: Array, vector: Array, steps: list[float]) -> Array:
@@ -92,8 +96,10 @@ class Differences:
         parts = (function.changes(vector, steps[k : k + batch]) for k in starts)
         return np.concatenate([rows[:, used] @ upstream[used].astype(float) for rows in parts])
 
-    def _read(self, function: Function, direction: Direction, effort: Effort) -> Slope:
-        ladder = self._climb(function, direction, direction.steps(effort, function.eps))
+    def _read(
+        self, function: Function, direction: Direction, effort: Effort, ladder: Ladder | None = None
+    ) -> Slope:
+        ladder = ladder or self._climb(function, direction, direction.steps(effort, function.eps))
         if effort == Effort.GLANCE:
             value, bound = ladder.central()
             return Slope(value, bound, np.isfinite(bound))
@@ -235,7 +241,7 @@ class HeldDifferences(Differences):
             return held
         free = self._read(self.function, direction, effort)
         better = ~free.smooth | (free.bound > limits.HELD_GAIN * held.bound)
-        if self.tangled:
+        if self.tangled:  # after `better`: the held reading is no measure of such an output
             free.smooth &= np.abs(free.value - held.value) <= free.bound + held.bound
         if all_tied or not better.any():
             return replace(free, smooth=free.smooth & ~better)
@@ -297,6 +303,10 @@ class Referenced:
         rows = self.reference.jacobian
         bound = limits.places_of_a_sum(problem.eps) * (np.abs(rows) @ np.abs(direction.vector))
         return Slope(rows @ direction.vector, bound, np.isfinite(bound))
+
+
+def _both_ways(steps: Iterable[float]) -> list[float]:
+    return [sign * step for step in steps for sign in (1, -1)]
 
 
 def _curve(ladder: Ladder) -> list[tuple[float, float]]:

@@ -146,28 +146,33 @@ class Prober:
         crowd = math.sqrt(len(shares)) if self.efforts[0] > Effort.GLANCE else 1.0
         return [power_of_two((least / share if share > 0 else 1.0) / crowd) for share in shares]
 
+    def _along_gradient(self, agreed: Trial) -> Direction:
+        """Along the gradient's signs all shares add up, which resolves a common factor.
+
+        It is as large as a model's weights, so it overwrites the direction that has agreed.
+        """
+        scales, rng, shares = self.claims.scales, self.inquiry.rng, []
+        blocks, vector = agreed.probe.blocks, agreed.probe.direction.vector
+        guide = self.claims.gradient(agreed.upstream)
+        for block in blocks:
+            values = scales.of[block].units(relative=True)  # such steps stay inside the domain
+            values *= signed_weights(rng, block.size)
+            gradient = guide[block.span]
+            np.copysign(values, gradient, out=values, where=gradient != 0, casting="same_kind")
+            part = np.multiply(values, self.free[block.span], out=vector[block.span])
+            shares.append(abs(dot(part, np.nan_to_num(gradient, posinf=0.0, neginf=0.0))))
+        # With unequal shares of both signs, two faults are unlikely to cancel.
+        factors = (rng.choice([-1, 1], len(shares)) * self._equalisers(shares)).tolist()
+        parts = (vector[block.span] for block in blocks)
+        return scales.along(zip(blocks, parts, factors, strict=True), vector)
+
     def _measure(self, blocks: list[Block], effort: Effort) -> tuple[list[Trial], Array]:
         """A random direction and one that follows the gradient, and the outputs that both lost."""
         first = self._random(blocks, effort, self.free)
         trials = self._trials(first)
         if any(t.comparison().disagrees for t in trials) or self.claims.is_only_noise(blocks[0]):
             return trials, ~first.usable
-        # Along the gradient's signs every entry's share adds up, which resolves a common factor.
-        # Steps relative to each entry stay inside the domain.
-        scales, rng, parts, shares = self.claims.scales, self.inquiry.rng, [], []
-        guide = self.claims.gradient(trials[0].upstream)
-        for block in blocks:
-            values = scales.of[block].units(relative=True)
-            values *= signed_weights(rng, block.size)
-            gradient = guide[block.span]
-            np.copysign(values, gradient, out=values, where=gradient != 0, casting="same_kind")
-            parts.append(values if self.free[block.span].all() else values * self.free[block.span])
-            shares.append(abs(dot(parts[-1], np.nan_to_num(gradient, posinf=0.0, neginf=0.0))))
-        # With unequal shares of both signs, two faults are unlikely to cancel.
-        factors = (rng.choice([-1, 1], len(shares)) * self._equalisers(shares)).tolist()
-        direction = scales.along(zip(blocks, parts, factors, strict=True))
-        del parts, guide
-        second = self._probe(blocks, direction, effort)
+        second = self._probe(blocks, self._along_gradient(trials[0]), effort)
         upstream = trials[-1].upstream
         if (upstream[~second.usable] != 0).any():
             upstream = upstream * second.usable

@@ -26,17 +26,11 @@ def measure_columns(oracle: Differences, block: Block, among: Array, precision: 
     pending = among.copy()
     for effort in (e for e in oracle.efforts if e != Effort.SPARSE or e == oracle.efforts[-1]):
         still, rough = np.zeros(block.size, bool), np.flatnonzero(pending)
-        batch = max(limits.LARGEST_KEPT // max(oracle.scales.x.size, shape[0]), 1)
-        batch = batch if effort == Effort.GLANCE else 1
-        for k in (rough[start : start + batch] for start in range(0, len(rough), batch)):
-            if effort == Effort.GLANCE:
-                slope = oracle.glances(block.start + k)
-            else:
-                slope = oracle.slopes(oracle.scales.along_entry(block.start + int(k[0])), effort)
-            for part in ("value", "bound", "smooth"):
-                getattr(table, part)[:, k] = getattr(slope, part).reshape(-1, len(k))
-            table.swing = max(table.swing, slope.swing)
-            still[k] = ~table.value[:, k].any(axis=0) & (not slope.swing)
+        for k, slope in zip(rough, oracle.along_entries(block.start + rough, effort), strict=True):
+            oracle.columns[block.start + int(k)] = slope
+            table.value[:, k], table.bound[:, k] = slope.value, slope.bound
+            table.smooth[:, k], table.swing = slope.smooth, max(table.swing, slope.swing)
+            still[k] = not (slope.swing or slope.value.any())
         size = np.abs(table.value) * units
         column = np.where(still, peak(size), size.max(axis=0, initial=0.0))
         row = size.max(axis=1, keepdims=True, initial=0.0)
@@ -44,10 +38,8 @@ def measure_columns(oracle: Differences, block: Block, among: Array, precision: 
         sharp = (table.bound * units <= precision * scale).all(axis=0)
         # A column that one tiny step leaves still may be on a staircase.
         pending &= ~sharp | (still & (effort == Effort.GLANCE))
-    columns = zip(table.value.T.copy(), table.bound.T.copy(), table.smooth.T.copy(), strict=True)
-    oracle.columns |= {
-        block.start + n: Slope(*parts) for n, parts in enumerate(columns) if among[n]
-    }
+        if not pending.any():
+            break
     return table
 
 
@@ -65,7 +57,7 @@ def judge_tables(inquiry: Inquiry, outcomes: list[Outcome], free: Array, broken:
         clock.doing(f"comparing every entry of '{table.block.name}'")
         if upstreams and table.agrees_in_sum(upstreams):
             continue
-        if inquiry.claims.problem.outputs.size > limits.TINY_INPUT:
+        if inquiry.claims.problem.outputs.size > 1:
             table.compare_sums(upstreams[:1], only_if_all_wrong=True)  # a pass for each row is dear
         if table.outcome.fault is None:
             table.compare_entries(broken)
@@ -160,9 +152,9 @@ class _Table:
 
     def _look_again(self, pending: Array) -> None:
         """A glance can miss its own noise. Longer steps cost less than hearing every such entry."""
-        oracle = self.inquiry.oracle
-        for k in np.flatnonzero(pending.any(axis=0)).tolist():
-            slope = oracle.slopes(oracle.scales.along_entry(self.block.start + k), Effort.QUICK)
+        columns = np.flatnonzero(pending.any(axis=0))
+        slopes = self.inquiry.oracle.along_entries(self.block.start + columns, Effort.QUICK)
+        for k, slope in zip(columns, slopes, strict=True):
             as_sharp = pending[:, k] & (slope.tolerance() <= self.tolerance[:, k])
             self.true.value[as_sharp, k] = slope.value[as_sharp]
 
