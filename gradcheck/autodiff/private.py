@@ -15,7 +15,7 @@ from keras.src.backend.common import global_state
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import context, execute
+from tensorflow.python.eager import context, core, execute
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import config, op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import custom_gradient
@@ -25,6 +25,7 @@ from gradcheck.autodiff.patching import patched
 
 OpListener = Callable[[str, list[Any], dict[str, Any], list[Any]], None]
 NARROW = ("float16", "bfloat16")
+KernelError: type[Exception] = core._NotOkStatusException  # as `around_ops` sees an OpError
 
 
 @contextmanager

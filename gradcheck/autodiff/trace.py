@@ -16,6 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheck.autodiff import nests, private
+from gradcheck.autodiff.channels import channels_last_if_needed
 from gradcheck.autodiff.discovery import is_library
 from gradcheck.autodiff.layers import is_layer, layer_classes
 from gradcheck.autodiff.patching import patched
@@ -75,7 +76,7 @@ def functions_opened() -> Iterator[None]:
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), channels_last_if_needed():
             warnings.filterwarnings("ignore", module="tensorflow")  # tf.data warns of the switch
             yield
     finally:
