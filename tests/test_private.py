@@ -86,7 +86,21 @@ def test_graphs_are_seen():
         lambda run, f, *a, **k: seen.append(f) or run(f, *a, **k)
     ):
         graph(tf.ones(1))
-    assert seen == [graph]
+        assert private.call_graph(graph, [tf.zeros(1)], []) == 0
+    assert seen == [graph, graph]
+
+
+def test_a_called_graph_is_found():
+    inner = tf.function(tf.sin, autograph=False)
+    graph = tf.function(lambda x: inner(x), autograph=False).get_concrete_function(tf.ones(1)).graph
+    (call,) = (op for op in graph.get_operations() if "PartitionedCall" in op.type)
+    assert "Sin" in [op.type for op in private.called_graph(call).get_operations()]
+
+
+def test_a_tape_is_noticed():
+    with tf.GradientTape():
+        assert private.a_tape_is_active()
+    assert not private.a_tape_is_active()
 
 
 def test_autograph_converts_inside_a_plain_trace():

@@ -28,7 +28,7 @@ class BackwardPass:
 
     def __init__(self, differentiate: Callable[[], tuple[Sequence[Any], Sequence[Any]]]) -> None:
         """`differentiate` returns outputs, which are the last thing before the backward pass."""
-        with recording() as steps:
+        with recording(into_graphs=True) as steps:
             outputs, self.gradients = differentiate()
         ops, last = operations(steps), set(map(id, outputs))
         end = max((k + 1 for k, op in enumerate(ops) if last & set(map(id, op.outputs))), default=0)

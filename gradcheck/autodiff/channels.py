@@ -5,6 +5,7 @@ Keras compiles each such convolution, so without this no channels-first model co
 
 from __future__ import annotations
 
+import itertools
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,18 +29,23 @@ def channels_last_if_needed() -> AbstractContextManager[None]:
 def _run(run: Any, context: Any, op_type: str, name: Any, *arguments: Any) -> Any:
     if (count := _WINDOWED.get(op_type)) is None:
         return run(context, op_type, name, *arguments)
-    # Handed a Keras variable, TensorFlow would take a slower path that does not lead through here.
+    # A Keras variable or a NumPy integer would send the op down a path that does not lead here.
     tensors = [tf.convert_to_tensor(t) if is_variable(t) else t for t in arguments[:count]]
     attrs = dict(zip(arguments[count::2], arguments[count + 1 :: 2], strict=True))
+    by_axis = {key: np.ravel(attrs[key]) for key in _FOR_EACH_AXIS if attrs.get(key) is not None}
+
+    def attempt(order: list[int] | None = None) -> Any:
+        for key, values in by_axis.items():
+            moved = values.reshape(len(order), -1)[order] if order and values.size else values
+            attrs[key] = moved.ravel().tolist()
+        return run(context, op_type, name, *tensors, *itertools.chain(*attrs.items()))
+
     try:
-        return run(context, op_type, name, *tensors, *arguments[count:])
+        return attempt()
     except KernelError:
         if (layout := tf.compat.as_str(attrs["data_format"] or "")) not in _CHANNELS_LAST:
             raise
     order = [0, *range(2, len(layout)), 1]
-    for key in (key for key in _FOR_EACH_AXIS if attrs.get(key)):
-        attrs[key] = np.reshape(attrs[key], (len(layout), -1))[order].ravel().tolist()
     attrs["data_format"] = _CHANNELS_LAST[layout]
     tensors[0] = tf.transpose(tensors[0], order)
-    found = run(context, op_type, name, *tensors, *(x for pair in attrs.items() for x in pair))
-    return tf.transpose(found, np.argsort(order))
+    return tf.transpose(attempt(order), np.argsort(order))

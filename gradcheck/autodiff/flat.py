@@ -166,6 +166,7 @@ class FlatProblem:
         count = limits.ROUNDING_RUNS_COSTLY if costly else limits.ROUNDING_RUNS
         # A graph rounds otherwise than the recording, whose slopes are then those of a neighbour.
         carried = self.replay is not None and not self.replay_is_pinned
+        opened = opened or self.ops.has_graphs  # under a tape, their forward pass stays closed
         for use_replay in {False, opened and self.replay is not None}:
             backward = self._backward_pass(upstream, use_replay)
             for changes in backward.roundings(count, carried) if backward else ():

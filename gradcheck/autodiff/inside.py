@@ -49,6 +49,10 @@ class Ops:
             step.repeatable and is_library(rule_module(step.name)) for step in self.recording.steps
         )
 
+    @property
+    def has_graphs(self) -> bool:
+        return any(s.kind == Kind.GRAPH for s in (self.recording.steps if self.recording else ()))
+
     def largest_rounding(self, complete: bool) -> float:
         """The share of an output's swing up to which a jump is taken for rounding."""
         discrete = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from keras.src.backend.common import global_state
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import context, core, execute
+from tensorflow.python.eager import context, core, execute, record
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import config, op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import custom_gradient
@@ -122,6 +122,20 @@ def around_custom_gradients(around: Callable[..., Any]) -> AbstractContextManage
 def around_concrete_functions(around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Routes each call of a graph through `around(run, function, inputs, captured_inputs)`."""
     return patched(concrete_function.ConcreteFunction, "_call_flat", around)
+
+
+def call_graph(function: Any, inputs: Sequence[Any], captured: Sequence[Any]) -> Any:
+    """A concrete function on flat tensors, with others in place of those that it captured."""
+    return function._call_flat(list(inputs), list(captured))
+
+
+def called_graph(call: Any) -> Any:
+    """The graph of the function that a `PartitionedCall` op calls."""
+    return call.graph._get_function(call.get_attr("f").name).graph
+
+
+def a_tape_is_active() -> bool:
+    return bool(record.could_possibly_record())
 
 
 def with_autograph(fn: Any) -> Callable[..., Any]:

@@ -39,7 +39,7 @@ class Recording:
                 self.origins[id(source)] = k, source
             else:
                 self._handles |= {id(c.handle): (k, c.value()) for c in copies_of(source)}
-        with recording(places) as self.everything:
+        with recording(places, into_graphs=True) as self.everything:
             self.outputs = program(sources)
         self.varying = {*self.origins, *self._handles}
         self.steps = self._dependent(self.everything)
@@ -49,10 +49,9 @@ class Recording:
         for step in steps:
             if step.kind == Kind.OP and step.inputs and id(step.inputs[0]) in self._handles:
                 step = self._on_a_variable(step)
-            if step.kind == Kind.CUSTOM_GRADIENT:
+            if step.children:
                 step = replace(step, children=self._dependent(step.children))
-            depends = step.kind == Kind.CUSTOM_GRADIENT and bool(step.children)
-            depends = depends or any(id(tensor) in self.varying for tensor in step.inputs)
+            depends = step.children or any(id(tensor) in self.varying for tensor in step.inputs)
             if depends and step.outputs and step.name not in op_kinds.READ_NO_VALUES:
                 self.varying.update(map(id, step.outputs))
                 kept.append(step)
@@ -85,7 +84,7 @@ class Recording:
 
 @dataclass
 class Proof:
-    """The steps that lead to the outputs. A custom gradient with no `children` is sealed."""
+    """The steps that lead to the outputs. A custom gradient or graph with no body is sealed."""
 
     recording: Recording
     steps: list[Step] = field(default_factory=list)
@@ -115,8 +114,7 @@ def leading_to(targets: Sequence[Any], steps: list[Step]) -> list[Step]:
     def prune(steps: list[Step]) -> list[Step]:
         kept = []
         for step in reversed(steps):
-            inside = [child for child in step.children if step.kind == Kind.CUSTOM_GRADIENT]
-            if inside:
+            if inside := step.children:
                 step = replace(step, children=prune(inside))
             if step.children if inside else not needed.isdisjoint(map(id, step.outputs)):
                 needed.update(map(id, step.inputs))
@@ -141,7 +139,7 @@ class _Matcher:
     def _match_one(self, step: Step, other: Step) -> Step:
         if len(step.outputs) != len(other.outputs):
             raise _OtherPathError
-        if step.kind == Kind.CUSTOM_GRADIENT:
+        if step.kind == Kind.CUSTOM_GRADIENT or step.children:
             try:
                 opened = replace(step, children=self.match(step.children, other.children))
                 if all(

@@ -25,7 +25,7 @@ from gradcheck.autodiff.proof import Proof
 from gradcheck.autodiff.rerun import Rerun
 from gradcheck.autodiff.sealed import magnified
 from gradcheck.autodiff.stacking import Moved, Stack, run_stacked
-from gradcheck.autodiff.trace import Kind, Step
+from gradcheck.autodiff.trace import Step
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array, Layout, epsilon, extreme, peak, widen
 
@@ -133,10 +133,9 @@ def _pin(recorded: Any, exact: Any, inputs: list[Any]) -> Any:
 
 
 def flatten(steps: Sequence[Step], in_rule: bool = False) -> Iterator[tuple[Step, bool]]:
-    """The steps to run, each with whether it lies in the body of a custom gradient."""
+    """The steps to run, each with whether it lies in a body that has its own gradient."""
     for step in steps:
-        opened = step.kind == Kind.CUSTOM_GRADIENT and step.children
-        yield from flatten(step.children, True) if opened else [(step, in_rule)]
+        yield from flatten(step.children, True) if step.children else [(step, in_rule)]
 
 
 class Replay:

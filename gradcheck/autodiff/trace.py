@@ -6,7 +6,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -18,6 +18,8 @@ import tensorflow as tf
 from gradcheck.autodiff import nests, private
 from gradcheck.autodiff.channels import channels_last_if_needed
 from gradcheck.autodiff.discovery import is_library
+from gradcheck.autodiff.failures import CANNOT_RUN
+from gradcheck.autodiff.graphs import can_interpret, interpret
 from gradcheck.autodiff.layers import is_layer, layer_classes
 from gradcheck.autodiff.patching import patched
 
@@ -25,7 +27,7 @@ from gradcheck.autodiff.patching import patched
 class Kind(StrEnum):
     OP = "op"
     CUSTOM_GRADIENT = "custom_gradient"
-    GRAPH = "function"  # a concrete function, which cannot be opened
+    GRAPH = "function"  # a concrete function
 
 
 @dataclass(eq=False)
@@ -37,7 +39,7 @@ class Step:
     attrs: dict[str, Any] = field(default_factory=dict)
     again: Callable[..., list[Any]] | None = None  # runs what is no op, on other inputs
     body: Callable[..., list[Any]] | None = None  # the same, where no gradient is wanted
-    children: list[Step] = field(default_factory=list)  # the body of a custom gradient
+    children: list[Step] = field(default_factory=list)  # the body of what is no op, if it is open
     source: str | None = None
     layers: tuple[Any, ...] = ()  # that were running, outermost first
 
@@ -57,8 +59,11 @@ class Step:
 
 
 def operations(steps: Sequence[Step]) -> list[Step]:
-    """The ops and graphs in the order that they ran, with custom gradients opened."""
-    opened = (operations(s.children) if s.kind == Kind.CUSTOM_GRADIENT else [s] for s in steps)
+    """The ops and closed graphs, in the order that they ran."""
+    opened = (
+        operations(s.children) if s.children or s.kind == Kind.CUSTOM_GRADIENT else [s]
+        for s in steps
+    )
     return [step for part in opened for step in part]
 
 
@@ -84,9 +89,9 @@ def functions_opened() -> Iterator[None]:
 
 
 @contextmanager
-def recording(places: bool = False) -> Iterator[list[Step]]:
+def recording(places: bool = False, into_graphs: bool = False) -> Iterator[list[Step]]:
     """The steps that run inside. With `places`, each has its source line and its layers."""
-    recorder = _Recorder(places)
+    recorder = _Recorder(places, into_graphs)
     with ExitStack() as stack:
         stack.enter_context(functions_opened())
         stack.enter_context(private.listening_to_ops(recorder.op))
@@ -98,8 +103,9 @@ def recording(places: bool = False) -> Iterator[list[Step]]:
 
 
 class _Recorder:
-    def __init__(self, places: bool) -> None:
+    def __init__(self, places: bool, into_graphs: bool) -> None:
         self.open: list[list[Step]] = [[]]
+        self._into_graphs = into_graphs
         self._places, self._layers = places, tuple[Any, ...]()
 
     def op(self, name: str, inputs: list[Any], attrs: dict[str, Any], outputs: list[Any]) -> None:
@@ -140,7 +146,7 @@ class _Recorder:
 
     def graph(self, original: Any, function: Any, inputs: Any, captured_inputs: Any) -> Any:
         def again(*tensors: Any) -> list[Any]:
-            return _tensors(original(function, list(tensors[:count]), list(tensors[count:])))
+            return _tensors(private.call_graph(function, tensors[:count], tensors[count:]))
 
         if not tf.executing_eagerly():
             return original(function, inputs, captured_inputs)
@@ -148,7 +154,19 @@ class _Recorder:
         count = len(tensors)
         step = Step(Kind.GRAPH, function.graph.name, [*tensors, *captured_inputs], again=again)
         step.source = _calling_line() if self._places else None
-        return self._enclose(step, lambda: original(function, inputs, captured_inputs))
+
+        def proceed() -> Any:
+            # A tape would take the ops' own gradient rules for those of the graph.
+            if self._into_graphs and not private.a_tape_is_active():
+                with suppress(*CANNOT_RUN):  # as where an op has a kernel only under XLA
+                    if can_interpret(function.graph):
+                        found = interpret(function.graph, step.inputs)
+                        return function.function_type.pack_output(found)
+            result = original(function, inputs, captured_inputs)
+            step.children.clear()
+            return result
+
+        return self._enclose(step, proceed)
 
     def _enclose(self, step: Step, proceed: Callable[[], Any]) -> Any:
         self.open.append(step.children)

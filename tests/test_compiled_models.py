@@ -1,0 +1,117 @@
+"""Models whose ops do not run eagerly as they stand: loaded, concrete or channels-first."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from gradcheck import blame, check
+from gradcheck.autodiff.channels import channels_last_if_needed
+from gradcheck.autodiff.graphs import can_interpret, interpret
+from planted import normal, scaled, spoiled_layer
+
+layers = keras.layers
+X = normal(16, 48, dtype="float32")
+
+
+class Stack(tf.Module):
+    """Too deep for differences in float32. A tf.function in it becomes a call in the graph."""
+
+    def __init__(self, factor, depth=12):
+        self.kernels = [
+            tf.Variable(normal(48, 48, dtype="float32", seed=k) / 5) for k in range(depth)
+        ]
+        self.tap = scaled(tf.identity, factor)
+        self.layer = tf.function(lambda x, kernel: tf.nn.relu(x @ kernel), autograph=False)
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 48))], autograph=False)
+    def __call__(self, x):
+        for k, kernel in enumerate(self.kernels):
+            x = self.layer(self.tap(x) if k == 6 else x, kernel)
+        return {"features": x}
+
+
+def concrete(module, folder):
+    return module.__call__.get_concrete_function()
+
+
+def loaded(module, folder):
+    tf.saved_model.save(module, folder)
+    return tf.saved_model.load(folder)
+
+
+@pytest.mark.parametrize("form", [concrete, loaded])
+def test_a_deep_graph_is_resolved(form, tmp_path):
+    module = Stack(1.0)
+    result = check(form(module, str(tmp_path)), X)
+    assert result and result.resolution <= 1e-3 and len(result.right) == 13
+
+
+@pytest.mark.parametrize("form", [concrete, loaded])
+def test_a_fault_in_a_deep_graph_fails_and_the_graph_is_blamed(form, tmp_path):
+    module = Stack(1.01)
+    model = form(module, str(tmp_path))
+    result = blame(lambda x: tf.tanh(model(x)["features"]), X)
+    assert result.verdict == "fail" and len(result.findings) == 7
+    assert [(culprit.kind, culprit.cause) for culprit in result.culprits] == [("function", "scale")]
+
+
+def test_a_graph_is_interpreted_to_the_same_values():
+    table = tf.Variable(normal(5, 3))
+
+    def fn(x):
+        parts = tf.split(tf.gather(table, [4, 0, 4]) * tf.ensure_shape(x, (None, 3)), [1, 2], 1)
+        return tf.einsum("ij,ik->jk", *parts), tf.cast(x[::-1, None], tf.float32)
+
+    function, x = tf.function(fn, autograph=False), tf.constant(normal(3, 3))
+    graph = function.get_concrete_function(x)
+    found = interpret(graph.graph, [x, *graph.captured_inputs])
+    for got, expected in zip(found, fn(x), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("factor, verdict", [(1.0, "pass"), (1.01, "fail")])
+def test_a_graph_with_a_loop_is_judged_as_a_closed_box(factor, verdict):
+    def fn(x):
+        return tf.scan(lambda total, row: tf.sin(total) + row, scaled(tf.identity, factor)(x))
+
+    x = normal(4, 2)
+    graph = tf.function(fn, autograph=False).get_concrete_function(tf.constant(x))
+    assert not can_interpret(graph.graph)
+    assert check(graph, x).verdict == verdict
+
+
+def test_a_channels_first_model_is_resolved():
+    first = {"data_format": "channels_first"}
+    model = keras.Sequential(
+        [
+            keras.Input((3, 40)),
+            layers.Conv1D(8, 3, padding="same", activation="relu", **first),
+            layers.BatchNormalization(1),
+            layers.ReLU(),
+            layers.Flatten(),
+            layers.Dense(4),
+        ]
+    )
+    x, options = normal(4, 3, 40, dtype="float32"), {"kwargs": {"training": True}}
+    result = check(model, x, **options)
+    assert result and result.resolution <= 1e-3 and result.evaluations < 15
+    with spoiled_layer(model.layers[1]):
+        assert check(model, x, **options).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, layout, pads: tf.nn.conv2d(x, normal(2, 3, 2, 4), (2, 1), pads, layout),
+        lambda x, layout, pads: tf.nn.conv2d(x, normal(2, 3, 2, 4), 1, "SAME", layout, (1, 2)),
+        lambda x, layout, pads: tf.nn.max_pool2d(x, (2, 3), (2, 1), "VALID", layout),
+    ],
+    ids=["padded", "dilated", "pooled"],
+)
+def test_each_axis_keeps_its_stride_window_and_padding(op):
+    x, none, rows, columns = normal(1, 6, 7, 2), [0, 0], [1, 0], [0, 2]
+    with channels_last_if_needed():
+        found = op(tf.constant(np.moveaxis(x, -1, 1)), "NCHW", [none, none, rows, columns])
+    expected = op(tf.constant(x), "NHWC", [none, rows, columns, none])
+    np.testing.assert_allclose(np.moveaxis(found, 1, -1), expected, atol=1e-12)
