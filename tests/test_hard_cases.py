@@ -235,3 +235,25 @@ def test_ties_that_look_smooth_along_every_line_in_a_large_input(name):
     result = check(fn, x)
     assert result and result.left_out
     assert check(scaled(fn, 1.01), x).verdict == "fail"
+
+
+WORDS, LABELS = normal(200, 8, dtype="float32"), np.arange(6)[:, None]
+DRAWN = {
+    "sampled_softmax": lambda x: tf.nn.sampled_softmax_loss(
+        tf.constant(WORDS), tf.zeros(200), LABELS, x, 10, 200
+    ),
+    "mixup": lambda x: tf.tanh(x + tf.gather(x, tf.random.shuffle(tf.range(6)))),
+    "counts": lambda x: tf.sin(x * tf.random.poisson((6, 8), 3.0)),
+}
+
+
+@pytest.mark.parametrize("fn", DRAWN.values(), ids=DRAWN)
+def test_drawn_classes_orders_and_counts_are_held(fn):
+    x = normal(6, 8, dtype="float32")
+    assert check(fn, x).verdict == "pass"
+    assert check(lambda x: fn(scaled(tf.identity, 1.01)(x)), x).verdict == "fail"
+
+
+def test_shuffled_values_are_not_held_as_if_they_were_constants():
+    result = check(lambda x: tf.stop_gradient(tf.random.shuffle(x)) + x, normal(30))
+    assert result.reason_code == "random"

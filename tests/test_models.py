@@ -9,6 +9,8 @@ import tensorflow as tf
 from gradcheck.suites.models import MODELS, application, fit_statistics, seeded, transformer
 
 from gradcheck import blame, check
+from gradcheck.autodiff.call import bind
+from gradcheck.autodiff.inside import Ops
 from planted import dropped_weight, normal, scaled, spoiled_layer, steeper
 
 TRAINING = {"kwargs": {"training": True}}
@@ -196,3 +198,10 @@ def test_a_bias_before_a_norm_is_zero_also_under_a_confident_softmax(seed):
     assert check(model, x, **TRAINING)
     with dropped_weight(body[3].beta):
         assert check(model, x, **TRAINING).verdict == "fail"
+
+
+def test_a_mean_that_cancels_is_no_vanished_activation():
+    layers = [keras.layers.Dense(8), keras.layers.LayerNormalization()]
+    model = keras.Sequential([keras.Input((8,)), *layers, keras.layers.LayerNormalization()])
+    with bind(model, normal(4, 8, dtype="float32")) as call:
+        assert Ops(call).faintest_activation > 0.1

@@ -97,6 +97,14 @@ def test_a_called_graph_is_found():
     assert "Sin" in [op.type for op in private.called_graph(call).get_operations()]
 
 
+def test_an_identity_is_a_new_tensor_that_a_tape_follows():
+    x = tf.ones(1)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = private.identity(x)
+    assert y is not x and tape.gradient(y, x) == 1
+
+
 def test_a_tape_is_noticed():
     with tf.GradientTape():
         assert private.a_tape_is_active()

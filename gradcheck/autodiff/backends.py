@@ -13,7 +13,7 @@ import tensorflow as tf
 from gradcheck import clock
 from gradcheck.autodiff.call import Call, Leaf, Program
 from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.private import eager_tensor, with_autograph
+from gradcheck.autodiff.private import eager_tensor, identity, with_autograph
 from gradcheck.autodiff.rerun import Pull, recorded_pull
 from gradcheck.autodiff.state import assign, copies_of
 from gradcheck.autodiff.tape import AbstractGradientTape
@@ -48,7 +48,7 @@ def taped(
     with tape:
         tape.watch(list(sources))
         # A target that is also a source, or is listed twice, needs a tensor of its own.
-        outputs = [tf.identity(output) for output in program(sources)]
+        outputs = [identity(output) for output in program(sources)]
 
     def pull(upstream: Sequence[Any]) -> list[Any]:
         chosen = [sources[k] for k in positions]

@@ -18,7 +18,7 @@ from gradcheck.autodiff.draws import Draws, sparing_global_stream
 from gradcheck.autodiff.failures import lacks_rule
 from gradcheck.autodiff.layers import added_losses, is_layer, require_tensorflow_backend
 from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.private import keras_global_seed
+from gradcheck.autodiff.private import identity, keras_global_seed
 from gradcheck.autodiff.signatures import LIST_HINT, argument_names, as_arguments, as_list, name_of
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
@@ -219,7 +219,7 @@ class Call:
 
         def value(leaf: Leaf, like: Any, own: Any) -> Any:
             if leaf not in given and tf.executing_eagerly():
-                own = tf.identity(own)  # a cache, such as a bijector's, goes by the object
+                own = identity(own)  # a cache, such as a bijector's, goes by the object
             return nests.with_values(like, given.get(leaf, own))
 
         return self.filled(value)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from gradcheck.autodiff.nests import is_differentiable
 from gradcheck.autodiff.op_kinds import GLOBAL_DRAWS
 from gradcheck.autodiff.private import around_ops, keeping_op_seeds
 
@@ -26,7 +27,10 @@ class Draws:
             result = run(context, op_type, *arguments)
             if op_type not in self.op_types:
                 return result
-            key = next(count), op_type, tuple(result.shape), result.dtype
+            drawn = result[0] if isinstance(result, list | tuple) else result
+            if op_type == "RandomShuffle" and is_differentiable(drawn.dtype):
+                return result
+            key = next(count), op_type, tuple(drawn.shape), drawn.dtype
             return self.first.setdefault(key, result)
 
         return around_ops(around)

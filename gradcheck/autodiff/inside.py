@@ -68,9 +68,9 @@ class Ops:
 
     @property
     def faintest_activation(self) -> float:
-        """The smallest of the activations' peaks, leaving out zeros and statistics."""
-        tensors = [t for step in self._steps for t in step.outputs if t.dtype.is_floating]
-        peaks = (peak(to_numpy(t).astype(float)) for t in tensors if t.shape.rank > 1)
+        """The smallest peak, other than zero, of what a dense or convolutional layer computes."""
+        tensors = (s.outputs[0] for s in self._steps if op_kinds.applies_weights(s.name))
+        peaks = (peak(to_numpy(t).astype(float)) for t in tensors if t.dtype.is_floating)
         return min((size for size in peaks if size), default=1.0)
 
     def proof(self, scales: Scales, agrees: Callable[[Array, Recording], bool]) -> Proof | None:

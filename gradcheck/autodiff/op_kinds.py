@@ -43,10 +43,12 @@ ALONG_AXES = frozenset(
     ["Softmax", "LogSoftmax", "Sum", "Mean", "Prod", "Max", "Min", "Cumsum", "Cumprod"]
 )
 STACKABLE = ENTRYWISE | RESHAPES | ALONG_AXES
-# They draw from a global stream, and no float input enters the result.
-GLOBAL_DRAWS = frozenset(
-    {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "Multinomial"}
-)
+# They draw from a global stream, and the result has no slope in any input, shuffled floats aside.
+GLOBAL_DRAWS = frozenset([
+    "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "Multinomial",
+    "RandomPoissonV2", "RandomShuffle", "UniformCandidateSampler", "LogUniformCandidateSampler",
+    "FixedUnigramCandidateSampler",
+])  # fmt: skip
 # The same, from a seed that they are given.
 SEEDED_DRAWS = frozenset(
     f"Stateless{name}V2"
@@ -68,7 +70,8 @@ def is_built_in(op_type: str) -> bool:
 
 
 def is_random(op_type: str) -> bool:
-    return any(word in op_type for word in ("Random", "Rng", "TruncatedNormal", "Multinomial"))
+    words = ("Random", "Rng", "TruncatedNormal", "Multinomial", "CandidateSampler")
+    return any(word in op_type for word in words)
 
 
 def rounds(op_type: str) -> bool:
@@ -78,6 +81,10 @@ def rounds(op_type: str) -> bool:
 
 def sums(op_type: str) -> bool:
     return any(word in op_type for word in _SUMMING)
+
+
+def applies_weights(op_type: str) -> bool:
+    return any(word in op_type for word in ("MatMul", "Conv", "Einsum"))
 
 
 def may_jump(op_type: str) -> bool:

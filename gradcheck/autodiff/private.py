@@ -114,6 +114,13 @@ def binary_op(op_type: str, dtype: Any) -> Callable[..., list[Any]]:
     return op_runner(op_type, {"T": dtype.as_datatype_enum}, 1)
 
 
+def identity(tensor: Any) -> Any:
+    """`tf.identity` of numbers, at a third of the cost if they are eager."""
+    if isinstance(tensor, ops.EagerTensor) and context.executing_eagerly():
+        return binary_op("Identity", tensor.dtype)(tensor)[0]
+    return tf.identity(tensor)
+
+
 def around_custom_gradients(around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Routes each eager `tf.custom_gradient` call through `around(run, f, args, kwargs)`."""
     return patched(custom_gradient, "_eager_mode_decorator", around)

@@ -48,9 +48,10 @@ def wide(tensor: Any) -> Any:
 class Node:
     """One step of the replay."""
 
-    def __init__(self, step: Step, in_custom_rule: bool, keep: bool) -> None:
-        """With `keep`, the float64 inputs and pins stay in memory between runs."""
-        self.step, self.in_custom_rule, self._keep = step, in_custom_rule, keep
+    def __init__(self, step: Step, in_custom_rule: bool, kept: dict[int, Any] | None) -> None:
+        """With `kept`, which all nodes share, float64 copies and pins stay between runs."""
+        self.step, self.in_custom_rule, self._kept = step, in_custom_rule, kept
+        self._keep = keep = kept is not None
         self.run = step.retyped(WIDER) if step.repeatable else None  # None once it proves sealed
         narrow = any(t.dtype in WIDER for t in (*step.inputs, *step.outputs))
         # Some pooling has no float64 kernel, which a small replay can afford to find out first.
@@ -58,14 +59,16 @@ class Node:
         self._exact = not narrow or (step.name in op_kinds.EXACT and not tried)
         if self.run is None and not narrow:  # it is in float64 already
             self.run = step.body or step.run
-        self._inputs: dict[int, Any] = {}
         self._pins: list[Any] | None = None
 
+    def _wide(self, tensor: Any) -> Any:
+        kept = {} if self._kept is None else self._kept
+        if id(tensor) not in kept:
+            kept[id(tensor)] = wide(tensor)
+        return kept[id(tensor)]
+
     def recorded(self, position: int) -> Any:
-        tensor = self._inputs.get(position)
-        tensor = wide(self.step.inputs[position]) if tensor is None else tensor
-        self._inputs |= {position: tensor} if self._keep else {}
-        return tensor
+        return self._wide(self.step.inputs[position])
 
     def pins(self) -> list[Any] | None:
         """What to add to each output, or None if the op has no float64 arithmetic."""
@@ -76,7 +79,7 @@ class Node:
         except tf.errors.OpError:  # no kernel
             exact = []
         pairs = zip(self.step.outputs, exact, strict=False)
-        pins = [_pin(*pair, self.step.inputs) for pair in pairs]
+        pins = [_pin(y, self._wide(y), found, self.step.inputs) for y, found in pairs]
         if not pins or any(pin is False for pin in pins):
             self.run = None
             return None
@@ -113,13 +116,13 @@ def _pinned(values: Sequence[Any], pin: Any) -> Moved:
     return [add(value, pin)[0] for value in values]
 
 
-def _pin(recorded: Any, exact: Any, inputs: list[Any]) -> Any:
+def _pin(recorded: Any, values: Any, exact: Any, inputs: list[Any]) -> Any:
     """None where there is nothing to add, and False where the op computes something else."""
     if exact.dtype != WIDER.get(recorded.dtype, recorded.dtype) or exact.shape != recorded.shape:
         return False
     if not is_differentiable(recorded.dtype):
         return None if np.array_equal(recorded, exact) else False
-    (pin,) = binary_op("Sub", exact.dtype)(values := wide(recorded), exact)
+    (pin,) = binary_op("Sub", exact.dtype)(values, exact)
     if not (largest := extreme(to_numpy(pin))):
         return None
     if not np.isfinite(largest):  # an overflow stays one, whatever is added to it
@@ -150,16 +153,16 @@ class Replay:
         sizes = [t.shape.num_elements() for step, _ in steps for t in step.outputs]
         self._largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
         self.costly = sum(sizes) + limits.OP_OVERHEAD * len(steps) > limits.COSTLY_WORK
-        keep = sum(sizes) + inputs.size <= limits.LARGEST_KEPT
-        self.nodes = [Node(step, in_rule, keep) for step, in_rule in steps]
-        for node in self.nodes if keep else ():
+        kept = dict[int, Any]() if sum(sizes) + inputs.size <= limits.LARGEST_KEPT else None
+        self.nodes = [Node(step, in_rule, kept) for step, in_rule in steps]
+        for node in () if kept is None else self.nodes:
             node.pins()
         self._last_use = {id(t): n for n in self.nodes for t in n.step.inputs}
         self._last_use |= dict.fromkeys(map(id, self.recording.outputs))  # type: ignore[arg-type]
         self._outputs = Layout(
             (b.name, b.shape, np.complex128 if b.width == 2 else np.float64) for b in outputs.blocks
         )
-        self._recorded = self._outputs.pack([to_numpy(wide(t)) for t in self.recording.outputs])
+        self._recorded = self._outputs.pack([widen(to_numpy(t)) for t in self.recording.outputs])
         self.level, self._rng = self._outputs.magnitudes(self._recorded), np.random.default_rng(0)
         for block, tensor in zip(outputs.blocks, self.recording.outputs, strict=True):
             self.level[block.span] *= id(tensor) in self.recording.varying  # a constant is exact
