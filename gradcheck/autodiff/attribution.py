@@ -26,6 +26,7 @@ from gradcheck.autodiff.stacking import Moved
 from gradcheck.autodiff.trace import Step
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array, dot, norm, peak
+from gradcheck.numerics.problem import Side
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Attribution:
                 self._noise[id(tensor)] = EPS64 * peak(_real(moved[0])) / step
                 tangents[id(tensor)] = tangent.astype(self.problem.inputs.dtype)
 
-        replay.follow(vector, [step, -step], replay.held(in_custom_rules=True), seen)
+        replay.follow(vector, [step, -step], replay.held(Side.TENSORFLOWS), seen)
         for key, (position, _) in self.recording.origins.items():
             tangents[key] = vector[self.problem.inputs.blocks[position].span]
         return tangents

@@ -1,4 +1,4 @@
-"""Keeps the entries of a replay that lie on a kink on the side that TensorFlow takes there."""
+"""Keeps the entries of a replay that lie on a kink on one side of it, as a rule TensorFlow's."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from gradcheck.autodiff.stacking import Moved
 from gradcheck.autodiff.trace import Step
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array
+from gradcheck.numerics.problem import Side
 
 if TYPE_CHECKING:
     from gradcheck.autodiff.replay import Node
 
 
 class Holder:
-    def __init__(self, in_custom_rules: bool) -> None:
-        self._in_custom_rules = in_custom_rules
+    def __init__(self, side: Side) -> None:
+        self._side = side
         self.start()
 
     def start(self) -> None:
@@ -45,7 +46,7 @@ class Holder:
     def hold(self, node: Node, given: list[Moved | None], found: list[Moved]) -> list[Moved]:
         """The outputs of `node` at each step. Steps come in pairs: one, then its mirror image."""
         step, count = node.step, len(found[0])
-        if not self.can_hold(step) or (node.in_custom_rule and not self._in_custom_rules):
+        if not self.can_hold(step) or (node.in_custom_rule and self._side == Side.NEITHER):
             return found
         if node.run is None or count % 2:
             return found
@@ -58,7 +59,23 @@ class Holder:
         held: list[Moved] = [[tf.cast(tensor, moved[0].dtype)] * count for tensor, moved in pairs]
         if not _is_discrete(step):
             held[0] = _along_the_rule(node, given, found[0], [t for t in tied for _ in range(2)])
+        if node.in_custom_rule and self._side == Side.OTHER:
+            held[0] = _on_the_other_side(step, held[0], found[0], tied)
         return held
+
+
+def _on_the_other_side(step: Step, held: Moved, free: Moved, tied: list[Array]) -> Moved:
+    if any(value.shape != step.outputs[0].shape for value in free):
+        return held
+    here, found = tf.cast(step.outputs[0], free[0].dtype), []
+    for k, value in enumerate(held):
+        own, mirror = free[k], free[k ^ 1]
+        if _is_discrete(step):
+            other = tf.where(own == here, mirror, own)
+        else:  # the slopes of the two sides add up to the odd difference
+            other = here + (own - mirror) - (value - here)
+        found.append(tf.where(tied[k // 2], other, value))
+    return found
 
 
 def _tied(step: Step, pairs: list[Moved]) -> Array:

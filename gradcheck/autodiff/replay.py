@@ -28,6 +28,7 @@ from gradcheck.autodiff.stacking import Moved, Stack, run_stacked
 from gradcheck.autodiff.trace import Step
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array, Layout, epsilon, extreme, peak, widen
+from gradcheck.numerics.problem import Side
 
 WIDER = {
     tf.float16: tf.float64,
@@ -172,8 +173,8 @@ class Replay:
         """Known for certain only once each op has been tried in float64, as a first run does."""
         return any(node.run is None for node in self.nodes)
 
-    def held(self, in_custom_rules: bool) -> HeldReplay:
-        return HeldReplay(self, in_custom_rules)
+    def held(self, side: Side) -> HeldReplay:
+        return HeldReplay(self, side)
 
     def changes(self, vector: Array, steps: Sequence[float], holder: Holder | None = None) -> Array:
         rows = np.zeros((len(steps), self.level.size))
@@ -283,8 +284,8 @@ class Replay:
 
 
 class HeldReplay(Holder):
-    def __init__(self, replay: Replay, in_custom_rules: bool) -> None:
-        super().__init__(in_custom_rules)
+    def __init__(self, replay: Replay, side: Side) -> None:
+        super().__init__(side)
         self._replay, self.level, self.eps = replay, replay.level, replay.eps
         self.largest_rounding, self.costly = replay.largest_rounding, replay.costly
         self.has_kinks = any(self.can_hold(node.step) for node in replay.nodes)

@@ -15,7 +15,7 @@ from gradcheck.numerics.claims import Claims
 from gradcheck.numerics.differences import Ladder, Slope, Windows
 from gradcheck.numerics.directions import Direction, Effort, Scales, Steps
 from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
-from gradcheck.numerics.problem import Function, Replay
+from gradcheck.numerics.problem import Function, Replay, Side
 from gradcheck.numerics.smoothness import hidden_noise, is_smooth, is_too_rough, slopes_add
 
 _CHUNK = 1 << 15  # outputs read at once: keeps temporaries in cache
@@ -40,6 +40,9 @@ class Reading:
 
 class Differences:
     """Finite differences of a function, real or replayed."""
+
+    side = Side.TENSORFLOWS
+    has_a_choice = False  # whether the latest slopes depend on `side`
 
     def __init__(self, function: Function, scales: Scales, rng: np.random.Generator) -> None:
         self.function, self.scales, self.rng = function, scales, rng
@@ -234,9 +237,10 @@ class HeldDifferences(Differences):
     tangled = False  # a tie has looked smooth along one line, as the median of equal values does
 
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
-        replay = self.function.held(in_custom_rules=True)
+        replay = self.function.held(self.side)
         held = self._read(replay, direction, effort)
         ties, all_tied = replay.ties, replay.all_tied
+        self.has_a_choice = bool(replay.ties_in_custom_rules)
         if not ties:
             return held
         free = self._read(self.function, direction, effort)
@@ -252,13 +256,13 @@ class HeldDifferences(Differences):
     def quick_reading(self, direction: Direction, upstream: Array) -> Reading | None:
         if reading := self._two_glances(self.function, direction, upstream):
             return reading
-        held = self.function.held(in_custom_rules=True)
+        held = self.function.held(self.side)
         reading = self._two_glances(held, direction, upstream) if held.has_kinks else None
         if reading is None or held.all_tied:
             return None
         if held.ties_in_custom_rules:  # the rule may take either side of its kink
             steps = direction.steps(Effort.GLANCE, held.eps)
-            ladder = self._climb(self.function.held(False), direction, steps, upstream)
+            ladder = self._climb(self.function.held(Side.NEITHER), direction, steps, upstream)
             reading.slope.bound += np.abs(ladder.central()[0] - reading.slope.value)
         return reading
 
@@ -266,13 +270,15 @@ class HeldDifferences(Differences):
         self, direction: Direction, upstream: Array, reading: Reading, claims: Claims
     ) -> bool:
         """In a large input, only if the claim is right with the ties held. That is cheap to ask."""
-        claim, held = claims.slope(upstream, direction.vector), self.function.held(True)
+        claim, held = claims.slope(upstream, direction.vector), self.function.held(self.side)
         if direction.vector.size <= limits.SMALL_INPUT or not np.isfinite(claim):
             return super().is_tie(direction, upstream, reading, claims)
         if not held.has_kinks:
             return False
         value = self._climb(held, direction, (reading.step,), upstream).central()[0]
-        if not (held.ties and abs(value - claim) < abs(reading.slope.value - claim) / 2):
+        if not (
+            held.ties and abs(value - claim) < limits.TIE_RELIEF * abs(reading.slope.value - claim)
+        ):
             return False
         # Only a sharp reading shows that the kinks inside make a smooth whole.
         found = self._two_glances(self.function, direction, upstream) is None

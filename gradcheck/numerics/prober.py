@@ -20,6 +20,7 @@ from gradcheck.numerics.locate import trace
 from gradcheck.numerics.opinion import SecondOpinion
 from gradcheck.numerics.outcome import Obstacle, Outcome
 from gradcheck.numerics.probe import Probe, Trial
+from gradcheck.numerics.problem import Side
 
 Postponed = list[tuple[list[Outcome], Trial]]
 
@@ -35,6 +36,7 @@ class Prober:
         # No pass is possible any more, so each further tensor gets one look and no second.
         self.decided = False
         self.damped = False  # saturated outputs have proved to be rounding, and weigh little
+        self.tried_sides = False
         self.opinion = SecondOpinion(inquiry, self.in_a_model)
         self._upstreams: tuple[Array, Array] | None = None
 
@@ -67,10 +69,11 @@ class Prober:
             for effort in self.efforts:
                 probe = self._probe([block], self.claims.scales.along_entry(entry), effort)
                 trials = self._trials(probe)
-                rough = trials[0].bound > self.inquiry.goal * trials[0].scale > 0
-                if probe.usable.all() and not rough:
+                still = effort > Effort.GLANCE and not probe.slope.swing
+                sharp = trials[0].bound <= self.inquiry.goal * trials[0].scale
+                if probe.usable.all() and (sharp or still):
                     break
-            for trial in [t for t in trials if t.comparison().disagrees][:1]:
+            if trial := _first_failed(trials):
                 trace(self.inquiry, outcome, trial.upstream, probe.direction, probe.slope, effort)
             if outcome.fault is not None:
                 return
@@ -94,7 +97,9 @@ class Prober:
             return
         clock.doing(f"probing {len(group)} of {len(self.claims.scales.of)} tensors")
         trials, lost = self._measure([outcome.block for outcome in group], effort)
-        failed = next((trial for trial in trials if trial.comparison().disagrees), None)
+        if _first_failed(trials) and (better := self._on_the_other_side(group, effort)):
+            trials, lost = better
+        failed = _first_failed(trials)
         if failed is not None and (damped := self._damped_trial(failed.probe)):
             if damped.comparison().disagrees:
                 failed = damped  # the same fault, with less rounding around it
@@ -115,6 +120,20 @@ class Prober:
             group[0].left_out = 0  # even the noisiest output has no slope to speak of
         elif not self.decided:
             self._follow_up(group, effort, lost, steps_help)
+
+    def _on_the_other_side(
+        self, group: list[Outcome], effort: Effort
+    ) -> tuple[list[Trial], Array] | None:
+        """A custom rule may take the other side of its kink, and then does so throughout."""
+        oracle = self.inquiry.oracle
+        if self.tried_sides or not oracle.has_a_choice:
+            return None
+        self.tried_sides, oracle.side = True, Side.OTHER
+        trials, lost = self._measure([outcome.block for outcome in group], effort)
+        if _first_failed(trials):
+            oracle.side = Side.TENSORFLOWS
+            return None
+        return trials, lost
 
     def _probe(self, blocks: list[Block], direction: Direction, effort: Effort) -> Probe:
         probe = Probe(self.inquiry, blocks, direction, effort)
@@ -170,7 +189,7 @@ class Prober:
         """A random direction and one that follows the gradient, and the outputs that both lost."""
         first = self._random(blocks, effort, self.free)
         trials = self._trials(first)
-        if any(t.comparison().disagrees for t in trials) or self.claims.is_only_noise(blocks[0]):
+        if _first_failed(trials) or self.claims.is_only_noise(blocks[0]):
             return trials, ~first.usable
         second = self._probe(blocks, self._along_gradient(trials[0]), effort)
         upstream = trials[-1].upstream
@@ -250,10 +269,11 @@ class Prober:
     def _count_left_out(self, group: list[Outcome], trials: list[Trial], lost: Array) -> None:
         probe = next(trial.probe for trial in reversed(trials[:2]))
         slope, count = probe.slope, int(np.count_nonzero(lost))
+        inputs = slope.ties or self._zeros_passed_over(trials)
         kinked = bool(slope.ties) or not slope.smooth.all() or self.excluded.any()
         for outcome in group:
             outcome.swing = max(outcome.swing, slope.swing)
-            outcome.left_out = (count + slope.ties) * (outcome is group[0])
+            outcome.left_out = (count + inputs) * (outcome is group[0])
             if kinked or count:
                 outcome.obstacle = Obstacle.KINK if kinked else Obstacle.NOISE
             # Where kinks hide a part, the rest being zero says nothing.
@@ -261,6 +281,17 @@ class Prober:
                 shrunk = probe.direction.own * self.claims.scales.of[outcome.block].shrink / 16
                 reach = norm(np.abs(slope.value) + slope.bound) + (probe.unseen if count else 0.0)
                 outcome.largest_slope = min(outcome.largest_slope, reach * shrunk)
+
+    def _zeros_passed_over(self, trials: list[Trial]) -> int:
+        """Only the random direction moves them, so only it can vouch for them."""
+        last = trials[-1].probe
+        random = next((trial for trial in trials if trial.probe is not last), None)
+        if random is None or (
+            random.bound <= self.limit * random.scale and random.probe.usable[last.usable].all()
+        ):
+            return 0
+        spans = (block.span for block in last.blocks)
+        return sum(int((self.free[s] & (last.direction.vector[s] == 0)).sum()) for s in spans)
 
     def _follow_up(
         self, group: list[Outcome], effort: Effort, lost: Array, steps_help: bool
@@ -305,11 +336,11 @@ class Prober:
             if not probe.usable.any() or not probe.direction.vector.any():
                 continue
             trials = self._trials(probe)
-            failed = next((trial for trial in trials if trial.comparison().disagrees), None)
+            failed = _first_failed(trials)
             for outcome in group if failed is not None else ():
                 own = self._random([outcome.block], effort, self.free & among)
                 own.exclude(~lost)
-                for trial in [t for t in self._trials(own) if t.comparison().disagrees][:1]:
+                if trial := _first_failed(self._trials(own)):
                     trace(self.inquiry, outcome, trial.upstream, own.direction, own.slope, effort)
                 if outcome.fault is not None:
                     return
@@ -336,6 +367,10 @@ def is_zero(inquiry: Inquiry, outcome: Outcome) -> bool:
         alone = 0.0
     small = max(limits.worst_resolution(claims.problem.eps) * beside, alone)
     return silent and outcome.largest_slope <= small
+
+
+def _first_failed(trials: list[Trial]) -> Trial | None:
+    return next((trial for trial in trials if trial.comparison().disagrees), None)
 
 
 def _halves(group: list[Outcome]) -> list[list[Outcome]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 import numpy as np
@@ -68,8 +69,16 @@ class Function(Protocol):
         """
 
 
+class Side(Enum):
+    """Of a kink in the body of a custom gradient, whose rule may take either."""
+
+    TENSORFLOWS = auto()
+    OTHER = auto()
+    NEITHER = auto()
+
+
 class Replay(Function, Protocol):
-    def held(self, in_custom_rules: bool) -> HeldReplay:
+    def held(self, side: Side) -> HeldReplay:
         """The same, with each entry that a step would take across a kink kept on its branch."""
 
 

@@ -96,6 +96,7 @@ BISECTIONS = 24  # an exponential on its way to overflow looks like a jump for a
 JUMP_SHARE = 1 / 24  # of its change, that a jump keeps through them
 ROUGH = 2.0**-10  # noise above this share of an output is structure too fine to measure
 TIE_STEPS = (2.0, 5.0, 0.125)  # multiples of a step, at all of which a tie must show alike
+TIE_RELIEF = 0.5  # ties are a suspect if holding them leaves less than this of a disagreement
 EXPLAINS = 1 / 64  # an effect below this share of a disagreement is not its cause
 
 # Effort
