@@ -130,15 +130,13 @@ def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array
     )
     if problem.forward_mode:
         tangent = signed_weights(rng, problem.inputs.size).astype(problem.inputs.dtype)
-        first = problem.first_derivative(tangent)
-        return Claims(problem, problem.scales, (upstream, None)), np.flatnonzero(
-            ~np.isfinite(first)
-        )
-    for scale in limits.LOSS_SCALES_16:
-        first = problem.first_derivative(opening := upstream * scale)
-        if np.isfinite(first).all() or not limits.is_half(problem.eps):
-            break
-    guide = first if problem.guides_itself else None
+        first, opening, guide = problem.first_derivative(tangent), upstream, None
+    else:
+        for scale in limits.LOSS_SCALES_16:
+            first = problem.first_derivative(opening := upstream * scale)
+            if np.isfinite(first).all() or not limits.is_half(problem.eps):
+                break
+        guide = first if problem.guides_itself else None
     return Claims(problem, problem.scales, (opening, guide)), np.flatnonzero(~np.isfinite(first))
 
 

@@ -17,9 +17,7 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, Array, Block, Layout, peak, thinned, underflow
 
 Steps = tuple[float, ...]  # from coarse to fine
-Part = tuple[
-    Block, Array, float
-]  # of a direction: `signed_weights` times units, and a power of two
+Part = tuple[Block, Array, float]  # `signed_weights` times a tensor's units, and a power of two
 
 
 class Effort(IntEnum):
@@ -119,9 +117,8 @@ class TensorScale:
     """The natural scale of one tensor's entries."""
 
     def __init__(self, values: Array) -> None:
-        self.values = (
-            values if (finite := np.isfinite(values)).all() else np.where(finite, values, 0)
-        )
+        finite = np.isfinite(values)
+        self.values = values if finite.all() else np.where(finite, values, 0)
         self.huge = huge_entries(self.values)
         ordinary = self.values[~self.huge] if self.huge.any() else self.values
         sample = thinned(ordinary).astype(np.float64)
@@ -163,11 +160,9 @@ class Scales:
         return Direction(self.layout.one_hot(entry), unit, own, top, entry)
 
     def along(self, parts: Iterable[Part], out: Array | None = None) -> Direction:
-        vector, own, smallest = (
-            np.zeros(self.x.size, self.x.dtype) if out is None else out,
-            1.0,
-            1.0,
-        )
+        """A dense direction. If `out` is given, it must be zero outside the parts."""
+        vector = np.zeros(self.x.size, self.x.dtype) if out is None else out
+        own, smallest = 1.0, 1.0
         for block, values, factor in parts:
             scale = self.of[block]
             np.multiply(values, factor, out=vector[block.span], casting="same_kind")

@@ -63,7 +63,8 @@ class Differences:
     def along_entries(self, entries: Array, effort: Effort) -> Iterator[Slope]:
         """The slopes in each entry. As many as memory allows are moved in one run."""
         function, directions = self.function, map(self.scales.along_entry, entries.tolist())
-        each = max(self.scales.x.size, self.level.size) * 4**effort  # so its steps grow
+        # Each effort takes about four times the steps of the one before.
+        each = max(self.scales.x.size, self.level.size) * 4**effort
         while batch := list(itertools.islice(directions, max(limits.LARGEST_KEPT // each, 1))):
             steps = [direction.steps(effort, function.eps) for direction in batch]
             vectors = np.repeat([d.vector for d in batch], [2 * len(own) for own in steps], axis=0)
@@ -276,9 +277,8 @@ class HeldDifferences(Differences):
         if not held.has_kinks:
             return False
         value = self._climb(held, direction, (reading.step,), upstream).central()[0]
-        if not (
-            held.ties and abs(value - claim) < limits.TIE_RELIEF * abs(reading.slope.value - claim)
-        ):
+        gap = abs(reading.slope.value - claim)
+        if not (held.ties and abs(value - claim) < limits.TIE_RELIEF * gap):
             return False
         # Only a sharp reading shows that the kinks inside make a smooth whole.
         found = self._two_glances(self.function, direction, upstream) is None
