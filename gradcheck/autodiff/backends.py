@@ -20,6 +20,8 @@ from gradcheck.autodiff.tape import AbstractGradientTape
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array
 
+Taped = tuple[list[Any], Pull]  # outputs, and the backward pass from them
+
 
 def dense(gradient: Any) -> Any:
     return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
@@ -42,7 +44,7 @@ def taped(
     sources: Sequence[Any],
     tape: AbstractGradientTape,
     wanted: Sequence[int] | None = None,
-) -> tuple[list[Any], Pull]:
+) -> Taped:
     """The forward half of `vjp`, and a function that runs the backward half."""
     positions = range(len(sources)) if wanted is None else wanted
     with tape:
@@ -89,8 +91,7 @@ class Engine:
     def __init__(self, program: Program, backend: str = "eager", mode: str = "reverse") -> None:
         self.program, self.backend, self.mode = program, backend, mode
         self.wanted: list[int] | None = None
-        self.keeps_tape = False  # if set, one forward pass serves all pulls at the user's point
-        self._kept: tuple[list[Any], Pull] | None = None
+        self.kept: KeptTape | None = None
         self._compiled: Callable[..., Any] | None = None
         like = program.outputs if mode == "reverse" else self.point
         self._idle_seeds = [] if backend == "eager" else [np.ones_like(a) for a in like]
@@ -127,8 +128,8 @@ class Engine:
         As a rule the forward pass runs each time: a backward pass may use up what it left behind.
         """
         upstream = list(map(eager_tensor, seeds))
-        if self.keeps_tape and all(map(operator.is_, point, self.point)):
-            outputs, found = self._pull_from_kept_tape(upstream)
+        if self.kept and all(map(operator.is_, point, self.point)):
+            outputs, found = self.kept.pull(upstream)
         elif self.backend == "eager":
             outputs, found = self.differentiate(self.load(point), upstream)
         else:
@@ -136,16 +137,6 @@ class Engine:
             self._compiled = self._compiled or self._compile(*inputs)
             outputs, found = self._compiled(*inputs)
         return [to_numpy(y) for y in outputs], [g if g is None else to_numpy(g) for g in found]
-
-    def _pull_from_kept_tape(self, upstream: list[Any]) -> tuple[list[Any], list[Any]]:
-        clock.tick()
-        if self._kept is not None:
-            return self._kept[0], self._kept[1](upstream)
-        sources = sources_of(self.program.leaves, self.load(self.point))
-        outputs, pull = taped(self.program, sources, AbstractGradientTape(persistent=True))
-        gradients, again = recorded_pull(pull, upstream)
-        self._kept = outputs, again
-        return outputs, gradients
 
     def differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
         sources = sources_of(self.program.leaves, tensors)
@@ -155,6 +146,27 @@ class Engine:
 
     def _compile(self, tensors: list[Any], seeds: list[Any]) -> Any:
         return trace(self.program.root, self.differentiate, [tensors, seeds], self.backend == "xla")
+
+
+class KeptTape:
+    """One forward pass that serves all pulls at the user's point."""
+
+    def __init__(self, engine: Engine, forward: Taped | None, record: bool) -> None:
+        """`forward` is that pass, if it has run. With `record`, the first pull is recorded too."""
+        self._engine, self._forward, self._record = engine, forward, record
+
+    def pull(self, upstream: list[Any]) -> tuple[list[Any], list[Any]]:
+        clock.tick()
+        if self._forward is None:
+            program = self._engine.program
+            sources = sources_of(program.leaves, self._engine.load(self._engine.point))
+            self._forward = taped(program, sources, AbstractGradientTape(persistent=True))
+        outputs, pull = self._forward
+        if not self._record:
+            return outputs, pull(upstream)
+        gradients, again = recorded_pull(pull, upstream)
+        self._forward, self._record = (outputs, again), False
+        return outputs, gradients
 
 
 def trace(call: Call, body: Callable[..., Any], inputs: list[Any], jit: bool = False) -> Any:

@@ -18,7 +18,7 @@ from gradcheck.autodiff.draws import Draws, sparing_global_stream
 from gradcheck.autodiff.failures import lacks_rule
 from gradcheck.autodiff.layers import added_losses, is_layer, require_tensorflow_backend
 from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.private import identity, keras_global_seed
+from gradcheck.autodiff.private import around_concrete_functions, identity, keras_global_seed
 from gradcheck.autodiff.signatures import LIST_HINT, argument_names, as_arguments, as_list, name_of
 from gradcheck.autodiff.state import State
 from gradcheck.autodiff.tape import unwrap
@@ -77,6 +77,7 @@ class Call:
         if is_layer(fn) and nests.is_array(flag):
             raise UsageError(f"args puts an array in the place of `training`. {LIST_HINT}")
         self.state, self.evaluations, self.narrowed = State(), 0, False
+        self.runs_graphs = False  # whether `fn` calls a `tf.function` or a concrete one
         self.skipped: list[str] = []
         self.leaves: list[Leaf] = []
         self.weights: list[Leaf] = []
@@ -115,8 +116,14 @@ class Call:
         """Named outputs, what `fn` returned, and the variables that it made and that it read."""
         __tracebackhide__ = True
         self.evaluations += 1
+
+        def noted(run: Any, *args: Any, **kwargs: Any) -> Any:
+            self.runs_graphs = True
+            return run(*args, **kwargs)
+
         with self.state.watching_creation() as created, tf.GradientTape() as tape:
-            outputs, returned = self.run(())
+            with around_concrete_functions(noted):
+                outputs, returned = self.run(())
         self.state.add(tape.watched_variables())
         self.state.restore()
         return outputs, returned, created, tape.watched_variables()

@@ -6,6 +6,7 @@ code. So this follows the function's closure, globals and attributes instead.
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
 import types
@@ -25,11 +26,12 @@ _ATOMS = (
     str, bytes, int, float, complex, type(None), np.ndarray, np.generic, tf.Tensor, tf.Operation,
     tf.TensorShape, tf.DType, types.ModuleType, types.FrameType, types.CodeType,
 )  # fmt: skip
-_MOST_OBJECTS = 300_000
+_MOST_OBJECTS, _REMEMBERED = 300_000, 1 << 14
 TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
 _STATE = (tf.Variable, keras.Variable, *TABLES)
 
 
+@functools.cache
 def is_library(module: str | None) -> bool:
     """Whether a module belongs to Python, TensorFlow, Keras or NumPy rather than to the user."""
     parts = str(module).split(".")
@@ -45,18 +47,23 @@ def reachable_variables(*roots: Any) -> list[Any]:
         if id(item) in seen:
             continue
         seen[id(item)] = item  # holding it keeps its id unique
-        if issubclass(type(item), _STATE):
+        if _is_state(type(item)):
             found.append(item)
         elif len(seen) > _MOST_OBJECTS:
-            return [o for o in gc.get_objects() if issubclass(type(o), _STATE)]
+            return [o for o in gc.get_objects() if _is_state(type(o))]
         else:
-            nearby = _neighbours(item)
-            pending += [n for n in nearby if not issubclass(type(n), _ATOMS) or _is_variable(n)]
+            pending += [n for n in _neighbours(item) if _may_hold_state(type(n))]
     return found
 
 
-def _is_variable(item: Any) -> bool:
-    return issubclass(type(item), tf.Variable)
+@functools.lru_cache(_REMEMBERED)  # `issubclass` is slow on abstract classes
+def _is_state(kind: type) -> bool:
+    return issubclass(kind, _STATE)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _may_hold_state(kind: type) -> bool:
+    return _is_state(kind) or not issubclass(kind, _ATOMS)
 
 
 def _neighbours(item: Any) -> Iterable[Any]:
@@ -75,7 +82,7 @@ def _neighbours(item: Any) -> Iterable[Any]:
 
 
 def _named_globals(function: types.FunctionType) -> Iterator[Any]:
-    names = dict.fromkeys(_names(function.__code__))
+    names = _names(function.__code__)
     cells = [value for cell in function.__closure__ or () for value in gc.get_referents(cell)]
     pending = [function.__globals__[n] for n in names if n in function.__globals__] + cells
     pending += [sys.modules[name] for name in names if name in sys.modules]
@@ -88,10 +95,12 @@ def _named_globals(function: types.FunctionType) -> Iterator[Any]:
             pending += [vars(value)[name] for name in names if name in vars(value)]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+@functools.lru_cache(_REMEMBERED)
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            names += _names(constant)
         elif isinstance(constant, str):
-            yield constant  # for getattr(module, "name") and globals()["name"]
+            names.append(constant)  # for getattr(module, "name") and globals()["name"]
+    return tuple(dict.fromkeys(names))

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff import failures
-from gradcheck.autodiff.backends import Engine
+from gradcheck.autodiff.backends import Engine, KeptTape
 from gradcheck.autodiff.backward import BackwardPass
 from gradcheck.autodiff.call import Program
 from gradcheck.autodiff.failures import CANNOT_RUN, OUTSIDE_DOMAIN, UnsupportedError
@@ -58,7 +58,13 @@ class FlatProblem:
 
     @cached_property
     def ops(self) -> Ops:
-        return Ops(self.program, self._places)
+        # The recorder opens graphs, and a tape would then take their ops' rules for their own.
+        as_called = self.program is self.program.root and not self.program.root.runs_graphs
+        return Ops(self.program, self._places, tape=as_called and self._pulls_eagerly)
+
+    @property
+    def _pulls_eagerly(self) -> bool:
+        return self.guides_itself and self.engine.backend == "eager" and not self.forward_mode
 
     @cached_property
     def eps(self) -> float:
@@ -192,8 +198,8 @@ class FlatProblem:
     def _derivative(self, engine: Engine, seed: Array, x: Array, first: bool = False) -> Array:
         reverse = engine.mode == "reverse"
         given, wanted = (self.outputs, self.inputs) if reverse else (self.inputs, self.outputs)
-        if engine.keeps_tape and not first:  # what the recording missed may have any rule
-            engine.keeps_tape = self.replay is not None
+        if engine.kept and not first and self.replay is None:
+            engine.kept = None  # what the recording missed may have any rule
         outputs, found = engine.derivatives(self._point(x), given.unpack(seed))
         if first:
             self._seen = self._packed(outputs)
@@ -201,10 +207,11 @@ class FlatProblem:
 
     def keep_tape(self) -> None:
         """Spares the forward pass of each pull, where that is safe and costs little memory."""
-        plain = self.engine.backend == "eager" and not self.forward_mode
-        self.engine.keeps_tape = (
-            plain and self.ops.has_plain_backward and self.ops.work <= limits.COSTLY_WORK
-        )
+        recording = self.ops.recording if self._pulls_eagerly else None
+        if recording is None or not self.ops.has_plain_backward:
+            return
+        if recording.taped or self.ops.work <= limits.COSTLY_WORK:
+            self.engine.kept = KeptTape(self.engine, recording.taped, record=self.ops.are_small)
 
     def first_derivative(self, seed: Array) -> Array:
         """One pull or push at the user's point, which also sorts out what cannot run."""

@@ -23,10 +23,11 @@ from gradcheck.numerics.layout import Array, epsilon, peak
 class Ops:
     """One eager run. A function that only a graph can run shows nothing."""
 
-    def __init__(self, program: Program, places: bool = False) -> None:
+    def __init__(self, program: Program, places: bool = False, tape: bool = False) -> None:
         self._program, self.recording = program, None
+        point = [leaf.value for leaf in program.leaves]
         try:
-            self.recording = Recording(program, [leaf.value for leaf in program.leaves], places)
+            self.recording = Recording(program, point, places, tape)
         except CANNOT_RUN:
             self._steps = []
         else:
@@ -34,8 +35,9 @@ class Ops:
         types = {t.dtype for step in self._steps for t in step.outputs}
         narrow = (epsilon(t.as_numpy_dtype) for t in types if is_differentiable(t))
         self.eps = max(narrow, default=0.0)  # of the narrowest type that the inputs pass through
-        sizes = (t.shape.num_elements() or 0 for step in self._steps for t in step.outputs)
-        self.work = sum(sizes) + limits.OP_OVERHEAD * len(self._steps)
+        entries = sum(t.shape.num_elements() or 0 for step in self._steps for t in step.outputs)
+        launches = limits.OP_OVERHEAD * len(self._steps)
+        self.work, self.are_small = entries + launches, entries <= launches
 
     @property
     def draws_random(self) -> bool:

@@ -15,11 +15,12 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.autodiff import op_kinds
-from gradcheck.autodiff.backends import Engine, sources_of
+from gradcheck.autodiff.backends import Engine, sources_of, taped
 from gradcheck.autodiff.call import Program
 from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.nests import is_differentiable
 from gradcheck.autodiff.state import copies_of
+from gradcheck.autodiff.tape import AbstractGradientTape
 from gradcheck.autodiff.trace import Kind, Step, recording
 from gradcheck.numerics.layout import Array
 
@@ -29,9 +30,14 @@ _GATHERS = {"ResourceGather": "GatherV2", "ResourceGatherNd": "GatherNd"}
 class Recording:
     """The steps of one run that depend on the program's leaves."""
 
-    def __init__(self, program: Program, point: Sequence[Array], places: bool = False) -> None:
+    def __init__(
+        self, program: Program, point: Sequence[Array], places: bool = False, tape: bool = False
+    ) -> None:
+        """With `tape`, the same run is the forward half of any number of backward passes."""
         sources = sources_of(program.leaves, Engine(program).load(point))
         self._handles: dict[int, tuple[int, Any]] = {}
+        self.everything: list[Step]
+        self.outputs: list[Any]
         self.overwritten: set[int] = set()  # the leaves that it assigns to
         self.origins: dict[int, tuple[int, Any]] = {}  # by id: which leaf a tensor is, and itself
         for k, (leaf, source) in enumerate(zip(program.leaves, sources, strict=True)):
@@ -39,8 +45,15 @@ class Recording:
                 self.origins[id(source)] = k, source
             else:
                 self._handles |= {id(c.handle): (k, c.value()) for c in copies_of(source)}
-        with recording(places, into_graphs=True) as self.everything:
-            self.outputs = program(sources)
+
+        def run(sources: Sequence[Any]) -> list[Any]:
+            with recording(places, into_graphs=True) as self.everything:
+                self.outputs = program(sources)
+            return self.outputs
+
+        self.taped = taped(run, sources, AbstractGradientTape(persistent=True)) if tape else None
+        if not tape:
+            run(sources)
         self.varying = {*self.origins, *self._handles}
         self.steps = self._dependent(self.everything)
 

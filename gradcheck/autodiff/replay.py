@@ -49,10 +49,12 @@ def wide(tensor: Any) -> Any:
 class Node:
     """One step of the replay."""
 
-    def __init__(self, step: Step, in_custom_rule: bool, kept: dict[int, Any] | None) -> None:
-        """With `kept`, which all nodes share, float64 copies and pins stay between runs."""
-        self.step, self.in_custom_rule, self._kept = step, in_custom_rule, kept
-        self._keep = keep = kept is not None
+    def __init__(
+        self, step: Step, in_custom_rule: bool, copies: dict[int, Any], keep: bool
+    ) -> None:
+        """All nodes share the float64 `copies`. With `keep`, those and the pins outlast a run."""
+        self.step, self.in_custom_rule = step, in_custom_rule
+        self._copies, self._keep = copies, keep
         self.run = step.retyped(WIDER) if step.repeatable else None  # None once it proves sealed
         narrow = any(t.dtype in WIDER for t in (*step.inputs, *step.outputs))
         # Some pooling has no float64 kernel, which a small replay can afford to find out first.
@@ -63,10 +65,9 @@ class Node:
         self._pins: list[Any] | None = None
 
     def _wide(self, tensor: Any) -> Any:
-        kept = {} if self._kept is None else self._kept
-        if id(tensor) not in kept:
-            kept[id(tensor)] = wide(tensor)
-        return kept[id(tensor)]
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = wide(tensor)
+        return self._copies[id(tensor)]
 
     def recorded(self, position: int) -> Any:
         return self._wide(self.step.inputs[position])
@@ -154,9 +155,9 @@ class Replay:
         sizes = [t.shape.num_elements() for step, _ in steps for t in step.outputs]
         self._largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
         self.costly = sum(sizes) + limits.OP_OVERHEAD * len(steps) > limits.COSTLY_WORK
-        kept = dict[int, Any]() if sum(sizes) + inputs.size <= limits.LARGEST_KEPT else None
-        self.nodes = [Node(step, in_rule, kept) for step, in_rule in steps]
-        for node in () if kept is None else self.nodes:
+        self._copies, self._keep = dict[int, Any](), sum(sizes) + inputs.size <= limits.LARGEST_KEPT
+        self.nodes = [Node(step, in_rule, self._copies, self._keep) for step, in_rule in steps]
+        for node in self.nodes if self._keep else ():
             node.pins()
         self._last_use = {id(t): n for n in self.nodes for t in n.step.inputs}
         self._last_use |= dict.fromkeys(map(id, self.recording.outputs))  # type: ignore[arg-type]
@@ -237,6 +238,8 @@ class Replay:
             for tensor in node.step.inputs:
                 if self._last_use[id(tensor)] is node:
                     values.pop(id(tensor), None)
+                    if not self._keep:
+                        self._copies.pop(id(tensor), None)
         return moved
 
     def _moved_leaf(

@@ -24,6 +24,7 @@ class Trial:
     claim: float
     measured: float
     bound: float
+    rounding: float  # the part of it that was measured, and is no allowance
     slack: float
     scale: float  # of a sum of these slopes under random signs, or of the sum itself if larger
     shares: dict[Block, float]  # each tensor's part of autodiff's slope
@@ -32,6 +33,16 @@ class Trial:
     def comparison(self, signal: float | None = None) -> Comparison:
         signal = self.scale if signal is None else signal
         return compare(self.claim, self.measured, self.bound, self.slack, signal)
+
+    @property
+    def agrees_closely(self) -> bool:
+        return abs(self.claim - self.measured) <= self.rounding
+
+    @property
+    def leaves_no_doubt(self) -> bool:
+        """It resolves each tensor as finely as the direction along the gradient would."""
+        least = min(map(abs, self.shares.values())) * self.probe.inquiry.allowance
+        return self.agrees_closely and self.rounding <= limits.SUSPICION * least / 2
 
 
 class Probe:
@@ -103,7 +114,8 @@ class Probe:
         bound = noise + own + limits.SUSPICION * inquiry.allowance * faintest
         sums = limits.NOISE_MARGIN * norm(upstream) * peak(vector) if inquiry.slack.atol else 0.0
         slack = float(inquiry.slack.of(limits.NOISE_MARGIN * scale, sums))
-        return Trial(self, upstream, claim, measured, bound, slack, scale, shares, own > noise)
+        sizes = bound, noise + own, slack, scale
+        return Trial(self, upstream, claim, measured, *sizes, shares, own > noise)
 
     def lined_up(self, plain: Trial) -> list[Trial]:
         """Under an upstream gradient with their own signs, slopes add up and rounding does not."""

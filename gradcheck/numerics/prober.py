@@ -191,6 +191,9 @@ class Prober:
         trials = self._trials(first)
         if _first_failed(trials) or self.claims.is_only_noise(blocks[0]):
             return trials, ~first.usable
+        close = first.usable.all() and all(trial.agrees_closely for trial in trials)
+        if close and any(trial.leaves_no_doubt for trial in trials):
+            return trials, ~first.usable
         second = self._probe(blocks, self._along_gradient(trials[0]), effort)
         upstream = trials[-1].upstream
         if (upstream[~second.usable] != 0).any():
@@ -257,7 +260,9 @@ class Prober:
         doubts = [t.comparison().error for t in trials if t.comparison().disagrees]
         floor = 2 * self.inquiry.allowance + max(doubts, default=0.0)
         for trial in trials:
-            closest, doubled = trial.comparison(), replace(trial, bound=2 * trial.bound)
+            # A gap above the rounding of such a trial calls for the second direction.
+            bound = trial.rounding if trial.leaves_no_doubt else trial.bound
+            closest, doubled = trial.comparison(), replace(trial, bound=2 * bound)
             for outcome in group:
                 own = doubled.comparison(abs(trial.shares[outcome.block]))
                 shown = replace(own, error=closest.error, tolerance=closest.tolerance)
