@@ -9,12 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 import gradcheck
 from gradcheck.report.files import read_report, write_report
 from peers import CHECKERS
-from planted import dropped, layer_norm, normal, scaled
+from planted import dropped, layer_norm, masked, normal, scaled
 from verdict_set import FUNCTIONS, variants
 
 SMALL, LARGE, HUGE = (8, 512), (8, 128, 768), (80, 128, 768)
@@ -114,8 +115,11 @@ def run():
         tf.constant(large),
     )
     small_check, small_jacobians, small_failure = on_small_functions()
-    speed_up = times["tf.test.compute_gradient"][0] / ours[0]
-    failing = ratio(lambda: gradcheck.check(faulty, large).findings[0], passing, 3)
+    theirs = functools.partial(tf.test.compute_gradient, layer_norm, [small])
+    speed_up = ratio(theirs, lambda: gradcheck.assert_gradients(layer_norm, small), 3)
+    kept = np.ones(LARGE, np.float32)
+    twin = functools.partial(gradcheck.assert_gradients, masked(layer_norm, kept), large)
+    failing = ratio(lambda: gradcheck.check(faulty, large).findings[0], twin, 3)
     rows = [
         ("`check` on small functions, over TensorFlow's checker", small_check, "at most 1"),
         ("`compute_gradient` on them, over TensorFlow's", small_jacobians, "at most 1.5"),

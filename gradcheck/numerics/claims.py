@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from gradcheck.numerics.directions import Scales, signed_weights
 from gradcheck.numerics.layout import EPS32, Array, Block, dot, norm, peak, sparse_dot, underflow
 from gradcheck.numerics.problem import Problem
 
-_REMEMBERED = 3  # gradients, each as large as the input
+_REMEMBERED = 3  # gradients of a large input; of a small one, as many as fit into LARGEST_KEPT
 
 
 class Claims:
@@ -29,29 +30,29 @@ class Claims:
         """
         self.problem, self.scales, (self.opening, self._guide) = problem, scales, opening
         self.forward_mode, self._other_pull = problem.forward_mode and pull is None, pull
-        self._latest: list[tuple[Array, Array]] = []
+        self._latest: dict[tuple[Any, ...], Array] = {}
+        size = max(problem.inputs.size, problem.outputs.size, limits.OP_OVERHEAD)
+        self._room = max(_REMEMBERED, limits.LARGEST_KEPT // size)
+        if self._guide is not None and self._room > _REMEMBERED:
+            self._latest[_key(self.opening, None)] = self._guide
 
-    def gradient(self, upstream: Array) -> Array:
+    def gradient(self, upstream: Array, x: Array | None = None) -> Array:
         """The gradient under test; in forward mode, only a guide."""
-        known = next((g for u, g in self._latest if np.array_equal(u, upstream)), None)
-        if known is None:
-            del self._latest[: 1 - _REMEMBERED]
-            if self._other_pull is not None:
-                known = self._other_pull(upstream)
-            elif self.forward_mode:
-                known = self.problem.guide(upstream)
+        if (key := _key(upstream, x)) not in self._latest:
+            if len(self._latest) >= self._room:
+                del self._latest[next(iter(self._latest))]
+            if x is None and (self._other_pull or self.forward_mode):
+                self._latest[key] = (self._other_pull or self.problem.guide)(upstream)
             else:
-                known = self.problem.pull(upstream, self.problem.x)
-            self._latest.append((upstream, known))
-        return known
+                self._latest[key] = self.problem.pull(upstream, self.problem.x if x is None else x)
+        return self._latest[key]
 
     def slope(self, upstream: Array, vector: Array, x: Array | None = None) -> float:
         """Of the weighted outputs along `vector`, at `x` or at the user's point."""
         problem = self.problem
         if self.forward_mode:
             return sparse_dot(upstream, problem.push(vector, problem.x if x is None else x))
-        gradient = self.gradient(upstream) if x is None else problem.pull(upstream, x)
-        return sparse_dot(vector, gradient)
+        return sparse_dot(vector, self.gradient(upstream, x))
 
     def entries(self, upstream: Array, entries: Sequence[int]) -> Array:
         if not self.forward_mode:
@@ -135,6 +136,10 @@ class Claims:
     @property
     def underflow(self) -> float:
         return underflow(np.float32 if self.problem.eps >= EPS32 else np.float64)
+
+
+def _key(upstream: Array, x: Array | None) -> tuple[Any, ...]:
+    return upstream.dtype, upstream.tobytes(), x is None or hash(x.tobytes())
 
 
 def _finite_norm(values: Array) -> float:

@@ -81,10 +81,10 @@ def trace(
     direction: Direction,
     slope: Slope,
     effort: Effort,
-) -> tuple[Obstacle | None, int, int]:
+) -> tuple[Obstacle | None, int]:
     """Follows a disagreement to an entry, and convicts `outcome` if it survives a closer look.
 
-    Returns what stood in the way, if anything did, with that entry and output.
+    Returns what stood in the way, if anything did, with that entry.
     """
     narrowed = narrow_upstream(inquiry, upstream, direction, slope)
     output = int(np.abs(narrowed).argmax())
@@ -94,7 +94,7 @@ def trace(
     known = limits.places_of_a_sum(inquiry.claims.problem.eps) * row
     at_entry = confirm(inquiry, narrowed, single, known)
     if at_entry.obstacle:
-        return at_entry.obstacle, entry, output
+        return at_entry.obstacle, entry
     shown, together = narrowed, None
     # A bent upstream gradient needs all its entries; a faint fault needs many inputs.
     retry = not at_entry.is_fault and np.count_nonzero(upstream) > 1
@@ -104,7 +104,7 @@ def trace(
         together = confirm(inquiry, upstream, direction)
     if (together or at_entry).is_fault:
         _convict(outcome, at_entry, together, shown, (entry, output))
-    return None, entry, output
+    return None, entry
 
 
 def _convict(

@@ -228,7 +228,7 @@ class Prober:
         early = failed.mostly_rounding and self.inquiry.oracle.function.costly
         if not (early and self._is_rounding(failed)):
             clock.doing(f"tracing a disagreement in '{outcome.block.name}'")
-            obstacle, entry, _ = trace(
+            obstacle, entry = trace(
                 self.inquiry, outcome, failed.upstream, probe.direction, probe.slope, effort
             )
         if outcome.fault is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import traceback
 from collections.abc import Generator
 from pathlib import Path
@@ -20,6 +22,18 @@ class Collection:
     def __init__(self, settings: Settings, shard: tuple[int, int] | None) -> None:
         self._settings, self._shard = settings, shard
         self._ops: dict[str, Op] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        """Searching TensorFlow for garbage, as it loads and at exit, costs a worker a second."""
+        if not session.config.getoption("gradcheck_command"):
+            return (yield)
+        atexit.register(gc.freeze)
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            gc.enable()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(self, file_path: Path, parent: Any) -> Generator[None, Any, Any]:

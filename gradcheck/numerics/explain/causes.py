@@ -178,12 +178,11 @@ class _Case:
         return "scale", f"{which} is {name}"
 
     def _factor_elsewhere(self, factor: float) -> bool | None:
-        if (found := self.evidence.elsewhere(self.entries[:3])) is None:
-            return None
-        claimed, value, bound = found
-        if not (np.abs(value * (factor - 1)) > 2 * bound).any():
-            return None
-        return bool((np.abs(claimed - factor * value) <= 2 * bound * max(abs(factor), 1)).all())
+        """By the first entry that can tell; None if none can."""
+        for claimed, value, bound in filter(None, map(self.evidence.elsewhere, self.entries[:3])):
+            if abs(value * (factor - 1)) > 2 * bound:
+                return bool(abs(claimed - factor * value) <= 2 * bound * max(abs(factor), 1))
+        return None
 
     def transposed(self) -> Diagnosis:
         if self.holds(self._jacobian_transposed):

@@ -26,10 +26,9 @@ class Evidence:
         self.problem, outputs = inquiry.claims.problem, inquiry.claims.problem.outputs
         self.truth: Oracle = inquiry.oracle
         # Shared by all the faults of a check, so that they share the backward passes too.
-        size = peak(inquiry.claims.opening)
-        self._upstreams = [
-            outputs.rounded(signed_weights(self.rng, outputs.size, 7) * size) for _ in range(2)
-        ]
+        opening = inquiry.claims.opening
+        other = signed_weights(self.rng, outputs.size, 7) * peak(opening)
+        self._upstreams = [opening, outputs.rounded(other)]
         self.thorough = True  # whether hypotheses that cost further passes are worth testing
 
     def about(self, outcome: Outcome) -> Evidence:
@@ -94,22 +93,18 @@ class Evidence:
             return rule(found.disagrees, np.inf, limit)
         return rule(found.disagrees, found.own_resolution if trial.scale else 0.0, limit)
 
-    def elsewhere(self, entries: Sequence[int]) -> tuple[Array, Array, Array] | None:
+    def elsewhere(self, entry: int) -> tuple[float, float, float] | None:
         """Autodiff's gradient at a nearby point, with the right one and its tolerance."""
         if self.problem.x.size > limits.SMALL_INPUT or self._nearby is None:
             return None
         upstream, x = self._upstreams[0], self._nearby.scales.x
-        vectors = [self.problem.inputs.one_hot(entry) for entry in entries]
-        if self.claims.forward_mode:
-            claimed = np.array([self.claims.slope(upstream, vector, x) for vector in vectors])
-        else:
-            claimed = self.problem.pull(upstream, x)[list(entries)].astype(np.float64)
+        vector = self.problem.inputs.one_hot(entry)
         if isinstance(self.truth, Referenced) and self.truth.measured is None:
-            value = np.array([self.truth.reference.slope(upstream, v, x) for v in vectors])
-            slope = Slope(value, np.zeros(len(entries)), np.isfinite(value))
+            value = np.array([self.truth.reference.slope(upstream, vector, x)])
+            slope = Slope(value, np.zeros(1), np.isfinite(value))
         else:
-            slope = self._nearby.gradient(upstream, entries)
-        return claimed, slope.value, self._tolerance(slope)
+            slope = self._nearby.gradient(upstream, [entry])
+        return self.claims.slope(upstream, vector, x), slope.value[0], self._tolerance(slope)[0]
 
     @cached_property
     def _nearby(self) -> Differences | None:
