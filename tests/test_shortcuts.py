@@ -14,7 +14,7 @@ from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.autodiff.rerun import recorded_pull
 from gradcheck.numerics.directions import Effort
 from gradcheck.numerics.oracles import Differences
-from planted import layer_norm, normal, scaled, spoiled_layer
+from planted import layer_norm, masked, normal, scaled, spoiled_layer
 
 X = np.random.default_rng(0).uniform(0.2, 0.8, (3, 5, 7))
 
@@ -106,6 +106,54 @@ def test_one_forward_pass_serves_every_row_of_a_plain_jacobian():
     (analytic,), _ = compute_gradient(fn, [x])
     np.testing.assert_allclose(analytic, np.diag(np.cos(x)))
     assert len(calls) < 10
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (512, 2048)])
+def test_the_recorded_run_serves_every_backward_pass(shape):
+    result = check(layer_norm, normal(*shape, dtype="float32"))
+    assert result and result.evaluations == 3  # to find variables, to record, and to prove
+
+
+def test_the_tape_of_the_recorded_run_misses_what_the_users_would():
+    def paused(x):
+        with private.record.stop_recording():
+            sine = tf.sin(x)
+        return x * sine
+
+    assert check(paused, normal(4)).verdict == "fail"
+
+
+def test_a_graph_keeps_its_own_gradient_though_the_recorder_opens_it():
+    @tf.function(autograph=False)
+    def wrong_when_traced(x):
+        return tf.sin(x) if tf.executing_eagerly() else scaled(tf.sin, 1.01)(x)
+
+    assert check(wrong_when_traced, normal(4)).verdict == "fail"
+
+
+@pytest.fixture
+def directions(monkeypatch):
+    taken, changes = [], replay.Replay.changes
+    monkeypatch.setattr(replay.Replay, "changes", lambda *a: taken.append(1) or changes(*a))
+    return taken
+
+
+def test_a_probe_that_agrees_to_rounding_needs_no_second_direction(directions):
+    x = normal(8, 512, dtype="float32")
+    results = [check(layer_norm, x, seed=seed) for seed in range(8)]
+    assert all(result and result.resolution < 2.5e-4 for result in results)
+    assert len(directions) < 12
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_one_direction_passes_no_faint_fault_of_a_scalar(seed):
+    def loss(x):
+        return tf.reduce_sum(tf.sin(x))
+
+    x, steeper = normal(4096, dtype="float32", seed=seed), np.ones(4096, np.float32)
+    steeper[:64] = 1.01
+    assert check(masked(loss, steeper), x, seed=seed).verdict == "fail"
+    assert check(scaled(loss, 1 + 2.5e-4), x, seed=seed).verdict == "fail"
 
 
 def test_a_recorded_backward_pass_gives_the_tapes_own_gradient():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from gradcheck import clock
 from gradcheck.autodiff.call import Call, Leaf, Program
+from gradcheck.autodiff.devices import unoptimised
 from gradcheck.autodiff.nests import to_numpy
 from gradcheck.autodiff.private import eager_tensor, identity, with_autograph
 from gradcheck.autodiff.rerun import Pull, recorded_pull
@@ -92,6 +94,7 @@ class Engine:
         self.program, self.backend, self.mode = program, backend, mode
         self.wanted: list[int] | None = None
         self.kept: KeptTape | None = None
+        self.optimised = True  # whether graphs go through TensorFlow's optimiser
         self._compiled: Callable[..., Any] | None = None
         like = program.outputs if mode == "reverse" else self.point
         self._idle_seeds = [] if backend == "eager" else [np.ones_like(a) for a in like]
@@ -118,7 +121,11 @@ class Engine:
         if self.backend != "eager":
             return self.derivatives(point, self._idle_seeds)[0]
         sources = sources_of(self.program.leaves, self.load(point))
-        return [to_numpy(output) for output in self.program(sources)]
+        with self._optimiser():
+            return [to_numpy(output) for output in self.program(sources)]
+
+    def _optimiser(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.optimised else unoptimised()
 
     def derivatives(
         self, point: Sequence[Array], seeds: Sequence[Array]
@@ -128,14 +135,15 @@ class Engine:
         As a rule the forward pass runs each time: a backward pass may use up what it left behind.
         """
         upstream = list(map(eager_tensor, seeds))
-        if self.kept and all(map(operator.is_, point, self.point)):
-            outputs, found = self.kept.pull(upstream)
-        elif self.backend == "eager":
-            outputs, found = self.differentiate(self.load(point), upstream)
-        else:
-            inputs = self.load(point), upstream
-            self._compiled = self._compiled or self._compile(*inputs)
-            outputs, found = self._compiled(*inputs)
+        with self._optimiser():
+            if self.kept and all(map(operator.is_, point, self.point)):
+                outputs, found = self.kept.pull(upstream)
+            elif self.backend == "eager":
+                outputs, found = self.differentiate(self.load(point), upstream)
+            else:
+                inputs = self.load(point), upstream
+                self._compiled = self._compiled or self._compile(*inputs)
+                outputs, found = self._compiled(*inputs)
         return [to_numpy(y) for y in outputs], [g if g is None else to_numpy(g) for g in found]
 
     def differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:

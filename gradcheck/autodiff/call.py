@@ -121,9 +121,9 @@ class Call:
             self.runs_graphs = True
             return run(*args, **kwargs)
 
-        with self.state.watching_creation() as created, tf.GradientTape() as tape:
-            with around_concrete_functions(noted):
-                outputs, returned = self.run(())
+        graphs = around_concrete_functions(noted)
+        with self.state.watching_creation() as created, tf.GradientTape() as tape, graphs:
+            outputs, returned = self.run(())
         self.state.add(tape.watched_variables())
         self.state.restore()
         return outputs, returned, created, tape.watched_variables()

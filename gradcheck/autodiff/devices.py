@@ -1,4 +1,4 @@
-"""Finds devices for replicas, and keeps a GPU's float32 whole."""
+"""Finds devices for replicas, and keeps their kernels from rounding in other ways."""
 
 from __future__ import annotations
 
@@ -19,6 +19,18 @@ def full_float32() -> Iterator[None]:
         yield
     finally:
         tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+@contextmanager
+def unoptimised() -> Iterator[None]:
+    """Graphs run the very kernels that an eager call does, and so round alike."""
+    option = "disable_meta_optimizer"
+    before = tf.config.optimizer.get_experimental_options().get(option, False)
+    tf.config.optimizer.set_experimental_options({option: True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({option: before})
 
 
 def use_logical_cpus(count: int = 2) -> bool:

@@ -11,7 +11,7 @@ import gc
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -47,23 +47,18 @@ def reachable_variables(*roots: Any) -> list[Any]:
         if id(item) in seen:
             continue
         seen[id(item)] = item  # holding it keeps its id unique
-        if _is_state(type(item)):
+        if issubclass(type(item), _STATE):
             found.append(item)
         elif len(seen) > _MOST_OBJECTS:
-            return [o for o in gc.get_objects() if _is_state(type(o))]
+            return [o for o in gc.get_objects() if issubclass(type(o), _STATE)]
         else:
-            pending += [n for n in _neighbours(item) if _may_hold_state(type(n))]
+            pending += [n for n in _neighbours(item) if _may_hold_state(cast(Any, type(n)))]
     return found
 
 
 @functools.lru_cache(_REMEMBERED)  # `issubclass` is slow on abstract classes
-def _is_state(kind: type) -> bool:
-    return issubclass(kind, _STATE)
-
-
-@functools.lru_cache(_REMEMBERED)
 def _may_hold_state(kind: type) -> bool:
-    return _is_state(kind) or not issubclass(kind, _ATOMS)
+    return issubclass(kind, _STATE) or not issubclass(kind, _ATOMS)
 
 
 def _neighbours(item: Any) -> Iterable[Any]:

@@ -52,9 +52,11 @@ class FlatProblem:
         self.defects: dict[int, Defect] = {}  # by position among the leaves
         self._seen: Array | None = None  # the outputs, as autodiff's own run had them
 
-    @cached_property
+    @property
     def y(self) -> Array:
-        return self.run(self.x) if self._seen is None else self._seen
+        if self._seen is None:
+            self._seen = self.run(self.x)
+        return self._seen
 
     @cached_property
     def ops(self) -> Ops:
@@ -91,9 +93,12 @@ class FlatProblem:
     @cached_property
     def replay_is_pinned(self) -> bool:
         """Whether it passes through the very activations that autodiff saw."""
-        return self.replay is not None and np.array_equal(
-            self._packed(self.replay.recording.outputs), self.y
-        )
+        return self.replay is not None and self.ran_as_recorded
+
+    @property
+    def ran_as_recorded(self) -> bool:
+        recording = self.ops.recording
+        return recording is not None and np.array_equal(self._packed(recording.outputs), self.y)
 
     def real_function(self) -> RealFunction:
         largest = self.ops.largest_rounding(complete=self.replay is not None)
@@ -146,10 +151,11 @@ class FlatProblem:
     def has_second_opinion(self) -> bool:
         return self.replay is not None
 
-    def second_opinion(self, upstream: Array) -> Array:
+    def second_opinion(self, upstream: Array, x: Array | None = None) -> Array:
         assert self.replay is not None
+        seeds = [tf.constant(u) for u in self.outputs.unpack(upstream)]
         try:
-            found = self.replay.gradients([tf.constant(u) for u in self.outputs.unpack(upstream)])
+            found = self.replay.gradients(seeds, None if x is None else self.inputs.unpack(x))
         except CANNOT_RUN:  # an op has no rule of its own
             return np.full(self.inputs.size, np.nan, self.inputs.dtype)
         return _conformed([g if g is None else to_numpy(g) for g in found], self.inputs)

@@ -20,18 +20,6 @@ from gradcheck.errors import first_line
 from gradcheck.numerics.layout import Array
 
 
-@contextmanager
-def unoptimised() -> Iterator[None]:
-    """Graphs run the very kernels that an eager call does, and so round alike."""
-    option = "disable_meta_optimizer"
-    before = tf.config.optimizer.get_experimental_options().get(option, False)
-    tf.config.optimizer.set_experimental_options({option: True})
-    try:
-        yield
-    finally:
-        tf.config.optimizer.set_experimental_options({option: before})
-
-
 def _require_repeatable(stage: Stage) -> None:
     if stage.call.draws and stage.call.draws.first:
         raise NotApplicableError("a graph would draw other numbers from the global random stream")

@@ -266,11 +266,13 @@ class Replay:
         leaves = list(map(eager_tensor, point))
         return self._rerun([leaves[k] for k, _ in self.recording.origins.values()])
 
-    def gradients(self, upstream: Sequence[Any]) -> list[Any]:
+    def gradients(self, upstream: Sequence[Any], point: Sequence[Array] | None = None) -> list[Any]:
         """A second opinion: TensorFlow's rules for the recorded ops, and no other rule or stop."""
-        origins, values = list(self.recording.origins.values()), dict[int, Any]()
+        origins = list(self.recording.origins.values())
+        sources = [tensor if point is None else eager_tensor(point[k]) for k, tensor in origins]
+        values = dict(zip(self.recording.origins, sources, strict=True))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch([tensor for _, tensor in origins])
+            tape.watch(sources)
             for step in (node.step for node in self.nodes):
                 given = [values.get(id(tensor), tensor) for tensor in step.inputs]
                 found = given if step.name in op_kinds.STOP_GRADIENTS else step.run(*given)
@@ -278,7 +280,7 @@ class Replay:
             outputs = [tf.identity(values.get(id(t), t)) for t in self.recording.outputs]
         totals: list[Any] = [None] * len(self.inputs.blocks)
         for (k, _), part in zip(
-            origins, tape.gradient(outputs, [t for _, t in origins], list(upstream)), strict=True
+            origins, tape.gradient(outputs, sources, list(upstream)), strict=True
         ):
             if part is not None:
                 part = tf.convert_to_tensor(part)

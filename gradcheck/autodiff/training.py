@@ -216,10 +216,10 @@ class StepProblem(FlatProblem):
         for change in super().roundings(np.full_like(upstream, scale), opened):
             yield change * (weight / scale)
 
-    def second_opinion(self, upstream: Array) -> Array:
+    def second_opinion(self, upstream: Array, x: Array | None = None) -> Array:
         weight, scale = float(upstream[0]), self.step.loss_scale
         factor = scale * math.frexp(weight)[0] or scale  # so that weights still round apart
-        return super().second_opinion(np.full_like(upstream, factor)) * (weight / factor)
+        return super().second_opinion(np.full_like(upstream, factor), x) * (weight / factor)
 
     def share_draws(self) -> bool:
         """Gives the loss the step's random numbers. False if the step draws, but none that fit."""

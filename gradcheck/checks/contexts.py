@@ -12,6 +12,7 @@ import numpy as np
 from gradcheck import clock
 from gradcheck.autodiff import graph_situations, situations
 from gradcheck.autodiff.call import Call, bind
+from gradcheck.autodiff.devices import unoptimised
 from gradcheck.autodiff.draws import Draws
 from gradcheck.autodiff.failures import CANNOT_RUN
 from gradcheck.autodiff.flat import FlatProblem
@@ -108,7 +109,7 @@ def judge_contexts(
         result = plain = judge_call(call, reference, options)
         if plain.reason_code not in ("random", "non_finite", "time", "unsupported"):
             tour = _Tour(call, options, reference, bool(plain), may_raise)
-            with graph_situations.unoptimised():
+            with unoptimised():
                 tour.visit(contexts if plain or _has_a_plain_gradient(call) else ())
             result = tour.conclusion(plain, contexts)
     return described(result, call, check="contexts", seed=options.seed)

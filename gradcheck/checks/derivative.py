@@ -10,6 +10,7 @@ import numpy as np
 
 from gradcheck import clock
 from gradcheck.autodiff.call import Program
+from gradcheck.autodiff.compiled import Realigned, without_optimiser
 from gradcheck.autodiff.failures import UnsupportedError
 from gradcheck.autodiff.flat import FlatProblem
 from gradcheck.checks.verdicts import RANDOM_REMEDY, conclude, inconclusive
@@ -20,12 +21,14 @@ from gradcheck.numerics.compare import Slack, compare, local_scale
 from gradcheck.numerics.confirm import Inquiry
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.judge import is_small, judge
-from gradcheck.numerics.layout import Array
+from gradcheck.numerics.layout import Array, Block
 from gradcheck.numerics.oracles import Differences, HeldDifferences
 from gradcheck.numerics.outcome import Outcome
 from gradcheck.reproduce.script import reproduction
 from gradcheck.result import Result, amended, with_script
 from gradcheck.text import round_up, short
+
+Doubt = dict[Block, float]  # the share by which each tensor's gradient is uncertain
 
 _REPEATS = 24  # a few random bits, such as dropout on three entries, can repeat by chance
 
@@ -95,7 +98,7 @@ def judge_problem(
     clock.doing("recording the function")
     problem.keep_tape()
     try:
-        claims, broken = _open(problem, rng)
+        claims, broken, doubt = _open(problem, rng)
         other = _open_reference(reference, claims) if reference else None
     except UnsupportedError as error:
         where = f"{label} mode, backend '{options.backend}'"
@@ -108,13 +111,13 @@ def judge_problem(
     if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
         return inconclusive("random", RANDOM_REMEDY), []
     inquiry, *spare = _inquiries(problem, claims, options, exhaustive, rng)
-    outcomes = judge(inquiry, broken, exhaustive, other)
+    outcomes = _widened(judge(inquiry, broken, exhaustive, other), doubt)
     result = conclude(problem, outcomes, label, exhaustive and other is None)
     doubtful = result.reason_code in ("noise", "kink") or (result and result.left_out and small)
     blurred = other is None and problem.replay is not None and problem.replay.blurred
     # A blurred replay sees through rounding, and only the real function sees each kink.
     if blurred and spare and (doubtful if inquiry.witness else result.reason_code == "noise"):
-        again = judge(spare[0], broken, exhaustive)
+        again = _widened(judge(spare[0], broken, exhaustive), doubt)
         second = conclude(problem, again, label, exhaustive)
         if second or second.findings or (not result and second.reason_code != "noise"):
             result, outcomes = second, again
@@ -123,21 +126,34 @@ def judge_problem(
     return result, outcomes
 
 
-def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array]:
-    """Autodiff's side, and where its derivative along a dense vector is not finite."""
+def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array, Doubt]:
+    """Autodiff's side, where it is not finite along a dense vector, and how far it is in doubt."""
     upstream = signed_weights(rng, problem.outputs.size, 7).astype(
         problem.outputs.dtype, copy=False
     )
     if problem.forward_mode:
         tangent = signed_weights(rng, problem.inputs.size).astype(problem.inputs.dtype)
-        first, opening, guide = problem.first_derivative(tangent), upstream, None
+        first = without_optimiser(problem, tangent, problem.first_derivative(tangent))
+        opening, guide = upstream, None
     else:
         for scale in limits.LOSS_SCALES_16:
             first = problem.first_derivative(opening := upstream * scale)
             if np.isfinite(first).all() or not limits.is_half(problem.eps):
                 break
+        first = without_optimiser(problem, opening, first)
         guide = first if problem.guides_itself else None
-    return Claims(problem, problem.scales, (opening, guide)), np.flatnonzero(~np.isfinite(first))
+    broken = np.flatnonzero(~np.isfinite(first))
+    if realigned := Realigned.if_due(problem, opening, first):
+        claims = Claims(problem, problem.scales, (opening, None), realigned.pull)
+        return claims, broken, realigned.doubt
+    return Claims(problem, problem.scales, (opening, guide)), broken, {}
+
+
+def _widened(outcomes: list[Outcome], doubt: Doubt) -> list[Outcome]:
+    for outcome in outcomes:
+        outcome.resolution += doubt.get(outcome.block, 0.0)
+        outcome.own_resolution += doubt.get(outcome.block, 0.0)
+    return outcomes
 
 
 def _open_reference(reference: Program, claims: Claims) -> Claims:
