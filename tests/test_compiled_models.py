@@ -8,7 +8,7 @@ import tensorflow as tf
 from gradcheck import blame, check
 from gradcheck.autodiff.channels import channels_last_if_needed
 from gradcheck.autodiff.graphs import can_interpret, interpret
-from planted import normal, scaled, spoiled_layer, with_backward
+from planted import normal, scaled, spoiled_layer
 
 layers = keras.layers
 X = normal(16, 48, dtype="float32")
@@ -115,54 +115,3 @@ def test_each_axis_keeps_its_stride_window_and_padding(op):
         found = op(tf.constant(np.moveaxis(x, -1, 1)), "NCHW", [none, none, rows, columns])
     expected = op(tf.constant(x), "NHWC", [none, rows, columns, none])
     np.testing.assert_allclose(np.moveaxis(found, 1, -1), expected, atol=1e-12)
-
-
-def deep_network(tap=tf.identity):
-    """The optimiser multiplies where it divides, which moves some activations across a kink."""
-    blocks = [
-        [
-            layers.Dense(128),
-            layers.Lambda(lambda x: x / 3),
-            layers.BatchNormalization(),
-            layers.ReLU(),
-        ]
-        for _ in range(20)
-    ]
-    blocks.insert(2, [layers.Lambda(tap, output_shape=(128,))])
-    model = keras.Sequential([keras.Input((48,)), *sum(blocks, [])])
-    return lambda x: model(x, training=True), normal(512, 48, dtype="float32")
-
-
-def optimiser_is_on():
-    return not tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer")
-
-
-@pytest.mark.parametrize("backend", ["eager", "function"])
-def test_a_deep_model_that_the_optimiser_rounds_otherwise_is_resolved(backend):
-    fn, x = deep_network()
-    result = check(tf.function(fn) if backend == "eager" else fn, x, backend=backend)
-    assert result and result.resolution <= 1e-3 and result.evaluations <= 12
-    assert any("optimiser off" in note for note in result.notes) and optimiser_is_on()
-
-
-@pytest.mark.parametrize("factor", [lambda: 1.01, lambda: 1.0 + optimiser_is_on()])
-def test_a_fault_in_such_a_model_fails_even_if_only_the_optimised_graph_has_it(factor):
-    def spoil(pull, dy, x):
-        return dy * tf.reshape(tf.numpy_function(lambda: np.float32(factor()), [], tf.float32), ())
-
-    fn, x = deep_network(with_backward(tf.identity, spoil))
-    assert check(fn, x, backend="function", wrt=[0]).verdict == "fail"
-
-
-def test_what_xla_rounds_across_a_kink_costs_resolution_and_is_no_fault():
-    result = check(*deep_network(), backend="xla")
-    assert result.verdict != "fail" and result.resolution < 0.1 and result.evaluations <= 20
-    assert any("rounds otherwise" in note for note in result.notes) or result.resolution < 1e-3
-
-
-def test_that_doubt_hides_no_fault_under_xla():
-    fn, x = deep_network(scaled(tf.identity, 1.1))
-    assert check(fn, x, backend="xla", wrt=[0]).verdict == "fail"
-    fn, x = deep_network(scaled(tf.identity, 1.002))
-    result = check(fn, x, backend="xla", wrt=[0])
-    assert result.verdict == "fail" or result.resolution >= 2e-3

@@ -10,9 +10,9 @@ import numpy as np
 
 from gradcheck import clock
 from gradcheck.autodiff.call import Program
-from gradcheck.autodiff.compiled import Realigned, without_optimiser
 from gradcheck.autodiff.failures import UnsupportedError
 from gradcheck.autodiff.flat import FlatProblem
+from gradcheck.autodiff.realigning import Realigned, without_optimiser
 from gradcheck.checks.verdicts import RANDOM_REMEDY, conclude, inconclusive
 from gradcheck.errors import UsageError
 from gradcheck.numerics import thresholds as limits
@@ -27,8 +27,6 @@ from gradcheck.numerics.outcome import Outcome
 from gradcheck.reproduce.script import reproduction
 from gradcheck.result import Result, amended, with_script
 from gradcheck.text import round_up, short
-
-Doubt = dict[Block, float]  # the share by which each tensor's gradient is uncertain
 
 _REPEATS = 24  # a few random bits, such as dropout on three entries, can repeat by chance
 
@@ -98,8 +96,9 @@ def judge_problem(
     clock.doing("recording the function")
     problem.keep_tape()
     try:
-        claims, broken, doubt = _open(problem, rng)
-        other = _open_reference(reference, claims) if reference else None
+        claims, broken = _open(problem, rng)
+        twin = FlatProblem(reference, "eager", "reverse") if reference else None
+        other = _open_reference(twin, claims) if twin else None
     except UnsupportedError as error:
         where = f"{label} mode, backend '{options.backend}'"
         return inconclusive("unsupported", f"TensorFlow cannot run this in {where}: {error}"), []
@@ -110,14 +109,16 @@ def judge_problem(
     small = problem.x.size <= limits.SMALL_INPUT
     if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
         return inconclusive("random", RANDOM_REMEDY), []
+    if (realigned := Realigned(problem, twin)).is_due(claims.opening):
+        claims = Claims(problem, problem.scales, (claims.opening, None), realigned.pull)
     inquiry, *spare = _inquiries(problem, claims, options, exhaustive, rng)
-    outcomes = _widened(judge(inquiry, broken, exhaustive, other), doubt)
+    outcomes = _widened(judge(inquiry, broken, exhaustive, other), realigned.doubt)
     result = conclude(problem, outcomes, label, exhaustive and other is None)
     doubtful = result.reason_code in ("noise", "kink") or (result and result.left_out and small)
     blurred = other is None and problem.replay is not None and problem.replay.blurred
     # A blurred replay sees through rounding, and only the real function sees each kink.
     if blurred and spare and (doubtful if inquiry.witness else result.reason_code == "noise"):
-        again = _widened(judge(spare[0], broken, exhaustive), doubt)
+        again = _widened(judge(spare[0], broken, exhaustive), realigned.doubt)
         second = conclude(problem, again, label, exhaustive)
         if second or second.findings or (not result and second.reason_code != "noise"):
             result, outcomes = second, again
@@ -126,8 +127,8 @@ def judge_problem(
     return result, outcomes
 
 
-def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array, Doubt]:
-    """Autodiff's side, where it is not finite along a dense vector, and how far it is in doubt."""
+def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array]:
+    """Autodiff's side, and where its derivative along a dense vector is not finite."""
     upstream = signed_weights(rng, problem.outputs.size, 7).astype(
         problem.outputs.dtype, copy=False
     )
@@ -142,22 +143,17 @@ def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array
                 break
         first = without_optimiser(problem, opening, first)
         guide = first if problem.guides_itself else None
-    broken = np.flatnonzero(~np.isfinite(first))
-    if realigned := Realigned.if_due(problem, opening, first):
-        claims = Claims(problem, problem.scales, (opening, None), realigned.pull)
-        return claims, broken, realigned.doubt
-    return Claims(problem, problem.scales, (opening, guide)), broken, {}
+    return Claims(problem, problem.scales, (opening, guide)), np.flatnonzero(~np.isfinite(first))
 
 
-def _widened(outcomes: list[Outcome], doubt: Doubt) -> list[Outcome]:
+def _widened(outcomes: list[Outcome], doubt: dict[Block, float]) -> list[Outcome]:
     for outcome in outcomes:
         outcome.resolution += doubt.get(outcome.block, 0.0)
         outcome.own_resolution += doubt.get(outcome.block, 0.0)
     return outcomes
 
 
-def _open_reference(reference: Program, claims: Claims) -> Claims:
-    problem = FlatProblem(reference, "eager", "reverse")
+def _open_reference(problem: FlatProblem, claims: Claims) -> Claims:
     first = problem.first_derivative(claims.opening)
     if problem.defects:
         why = next(iter(problem.defects.values())).explanation

@@ -1,0 +1,146 @@
+"""Makes up for a function that rounds otherwise than its recording, or than its reference.
+
+In a large model, one last place moves some activation across its kink, and the gradient becomes
+that of a neighbouring point. Such a gap is told from a fault by moving the point a little: a fault
+comes along, and rounding is drawn anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gradcheck.autodiff.flat import FlatProblem
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import Array, Block, dot, norm
+from gradcheck.text import short
+
+
+def without_optimiser(problem: FlatProblem, seed: Array, first: Array) -> Array:
+    """The derivative `first` again, with the optimiser off if all that it changes is rounding."""
+    engine = problem.engine
+    if engine.backend == "xla" or not (_may_cross_kinks(problem) and _left_recording(problem)):
+        return first
+    derivative = problem.push if problem.forward_mode else problem.pull
+    blocks = (problem.outputs if problem.forward_mode else problem.inputs).blocks
+
+    def gap(x: Array) -> Array:
+        engine.optimised = True
+        optimised = derivative(seed, x)
+        engine.optimised = False
+        return np.asarray(optimised - derivative(seed, x))
+
+    engine.optimised = False
+    plain = problem.first_derivative(seed)
+    slight = _slight(first, plain, blocks)
+    # Among the rest are gradients that are nothing but rounding, and must weigh little.
+    pools = {b: norm(plain[b.span]) for b in slight}, {b: 1.0 for b in blocks if b not in slight}
+    if problem.ran_as_recorded and not _recurs(problem, first - plain, gap, pools):
+        _note(problem, slight, "an eager run", "it was judged with the graph optimiser off")
+        return plain
+    engine.optimised = True
+    return problem.first_derivative(seed)
+
+
+class Realigned:
+    """The gradient under test, with each tensor that is close to the standard's replaced by that.
+
+    `doubt` has the largest share by which each was moved, which its resolution must take on.
+    """
+
+    def __init__(self, problem: FlatProblem, reference: FlatProblem | None) -> None:
+        """Without a reference, the standard is TensorFlow's gradient of the recording."""
+        self.problem, self.reference, self.doubt = problem, reference, dict[Block, float]()
+        self._most = 0.0  # a wider gap is no longer that rounding, under another upstream gradient
+
+    def _standard(self, upstream: Array, x: Array) -> Array:
+        if self.reference is None:
+            return self.problem.second_opinion(upstream, x)
+        return self.reference.pull(upstream, self.reference.x if x is self.problem.x else x)
+
+    def is_due(self, upstream: Array) -> bool:
+        """Whether the two differ by rounding, and by enough to be taken for a fault."""
+        problem, reference = self.problem, self.reference
+        if not _may_cross_kinks(problem) or problem.forward_mode or limits.is_half(problem.eps):
+            return False
+        if reference is None and (not _left_recording(problem) or problem.replay is None):
+            return False
+        if reference is not None and np.array_equal(problem.y, reference.y):
+            return False
+        found, standard = problem.pull(upstream, problem.x), self._standard(upstream, problem.x)
+        slight = _slight(found, standard, problem.inputs.blocks)
+        largest, eps = max(slight.values(), default=0.0), problem.eps
+        # A reference is compared entry by entry, which shows far smaller gaps than a probe does.
+        unseen = (
+            limits.places_of_a_sum(eps) if reference else limits.SUSPICION * limits.allowance(eps)
+        )
+        if largest <= unseen:
+            return False
+
+        def gap(x: Array) -> Array:
+            return np.asarray(problem.pull(upstream, x) - self._standard(upstream, x))
+
+        if _recurs(problem, found - standard, gap, [{b: norm(standard[b.span]) for b in slight}]):
+            return False
+        self._most = largest / limits.EXPLAINS
+        other = "the reference" if reference else "an eager run"
+        _note(problem, slight, other, "the resolution allows for that")
+        return True
+
+    def pull(self, upstream: Array) -> Array:
+        x = self.problem.x
+        found, standard = self.problem.pull(upstream, x).copy(), self._standard(upstream, x)
+        for block, share in _slight(found, standard, self.problem.inputs.blocks).items():
+            if share <= self._most:
+                found[block.span] = standard[block.span]
+                self.doubt[block] = max(self.doubt.get(block, 0.0), share)
+        return found
+
+
+def _may_cross_kinks(problem: FlatProblem) -> bool:
+    """In a small input that is unlikely, and each disagreement is cheap to hear on its own."""
+    return problem.guides_itself and not problem.defects and problem.x.size > limits.SMALL_INPUT
+
+
+def _left_recording(problem: FlatProblem) -> bool:
+    compiled = problem.engine.backend != "eager" or problem.program.root.runs_graphs
+    return compiled and not problem.ran_as_recorded
+
+
+def _slight(found: Array, base: Array, blocks: Sequence[Block]) -> dict[Block, float]:
+    """The tensors that differ by no more than rounding can, with the share by which they do."""
+    sizes = ((b, norm(found[b.span] - base[b.span]), norm(base[b.span])) for b in blocks)
+    return {block: gap / size for block, gap, size in sizes if gap < limits.ONLY_NOISE * size}
+
+
+def _recurs(
+    problem: FlatProblem,
+    here: Array,
+    gap: Callable[[Array], Array],
+    pools: Sequence[dict[Block, float]],
+) -> bool:
+    """Whether the gap `here` comes back at every nearby point, in one pool of tensors or another.
+
+    A pool gives each tensor's unit. One point would not do, as its own rounding can be far larger.
+    """
+
+    def comes_back(there: Array, pool: dict[Block, float]) -> bool:
+        overlap, whole = (
+            sum(dot(here[b.span], other[b.span]) / unit**2 for b, unit in pool.items())
+            for other in (there, here)
+        )
+        return bool(whole) and not abs(overlap - whole) > whole / 2  # so does what is not finite
+
+    # Each entry moves by its own digits, so ties and zeros stay.
+    move = (4 * np.frexp(np.abs(problem.x))[0] - 3) * limits.places_of_a_run(problem.inputs.eps)
+    gaps = (gap(problem.x * (1 + move * factor)) for factor in limits.NUDGES[:3])
+    return all(any(comes_back(there, pool) for pool in pools) for there in gaps)
+
+
+def _note(problem: FlatProblem, shares: dict[Block, float], other: str, remedy: str) -> None:
+    if (share := max(shares.values(), default=0.0)) > limits.allowance(problem.eps):
+        problem.program.root.notes.append(
+            f"fn rounds otherwise than {other}, which moves a gradient by {short(share, 1)} of "
+            f"its size: {remedy}"
+        )

@@ -1,0 +1,75 @@
+"""A graph, XLA or a reference rounds otherwise, and so takes some activations across a kink."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from gradcheck import check
+from planted import normal, scaled, with_backward
+
+X = normal(512, 128, dtype="float32")
+KERNELS = [tf.Variable(normal(128, 128, dtype="float32", seed=k) * 0.45) for k in range(24)]
+
+
+def network(x, third=lambda x: x / 3, bend=tf.nn.relu):
+    """Both TensorFlow's optimiser and XLA turn the division into a product."""
+    for kernel in KERNELS:
+        x = third(x) @ kernel
+        x = bend(x - tf.reduce_mean(x, 0))
+    return x
+
+
+def reference(x, **options):
+    return network(x, lambda x: x * (1 / 3), **options)
+
+
+def optimiser_is_on():
+    return not tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer")
+
+
+def behind(tap):
+    return lambda x: network(tap(x))
+
+
+@pytest.mark.parametrize(
+    "fn, options",
+    [
+        (tf.function(network, autograph=False), {}),
+        (network, {"backend": "function"}),
+    ],
+)
+def test_a_graph_is_resolved_without_the_optimiser(fn, options):
+    result = check(fn, X, **options)
+    assert result and result.resolution <= 1e-3 and result.evaluations <= 12
+    assert optimiser_is_on()
+
+
+@pytest.mark.parametrize("factor", [lambda: 1.001, lambda: 1.0 + optimiser_is_on()])
+def test_a_fault_in_a_graph_fails_even_if_only_the_optimised_one_has_it(factor):
+    def spoil(pull, dy, x):
+        return dy * tf.reshape(tf.numpy_function(lambda: np.float32(factor()), [], tf.float32), ())
+
+    fn = behind(with_backward(tf.identity, spoil))
+    assert check(fn, X[:64], backend="function", wrt=[0]).verdict == "fail"
+
+
+@pytest.mark.parametrize("options", [{"backend": "xla"}, {"reference": reference}])
+def test_elsewhere_it_costs_resolution_and_is_no_fault(options):
+    result = check(network, X, **options)
+    assert result.verdict != "fail" and result.resolution < 0.1 and result.evaluations <= 20
+    assert any("rounds otherwise" in note for note in result.notes) or result.resolution < 1e-3
+
+
+@pytest.mark.parametrize("options", [{"backend": "xla"}, {"reference": reference}])
+def test_that_doubt_hides_no_fault(options):
+    assert check(behind(scaled(tf.identity, 1.1)), X, wrt=[0], **options).verdict == "fail"
+    faint = check(behind(scaled(tf.identity, 1.002)), X, wrt=[0], **options)
+    assert faint.verdict == "fail" or faint.resolution >= 2e-3
+
+
+def test_rounding_that_depth_magnifies_is_no_gap_from_a_reference():
+    options = {"kwargs": {"bend": tf.sin}, "reference": reference, "wrt": [0]}
+    result = check(network, X, **options)
+    assert result and result.resolution < 1e-3
+    steeper = scaled(tf.identity, 1.001)
+    assert check(lambda x, bend: network(steeper(x), bend=bend), X, **options).verdict == "fail"
