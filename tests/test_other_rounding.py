@@ -50,7 +50,7 @@ def test_a_fault_in_a_graph_fails_even_if_only_the_optimised_one_has_it(factor):
         return dy * tf.reshape(tf.numpy_function(lambda: np.float32(factor()), [], tf.float32), ())
 
     fn = behind(with_backward(tf.identity, spoil))
-    assert check(fn, X[:64], backend="function", wrt=[0]).verdict == "fail"
+    assert check(fn, X[:16], backend="function", wrt=[0]).verdict == "fail"
 
 
 @pytest.mark.parametrize("options", [{"backend": "xla"}, {"reference": reference}])
@@ -62,14 +62,26 @@ def test_elsewhere_it_costs_resolution_and_is_no_fault(options):
 
 @pytest.mark.parametrize("options", [{"backend": "xla"}, {"reference": reference}])
 def test_that_doubt_hides_no_fault(options):
-    assert check(behind(scaled(tf.identity, 1.1)), X, wrt=[0], **options).verdict == "fail"
-    faint = check(behind(scaled(tf.identity, 1.002)), X, wrt=[0], **options)
+    assert check(behind(scaled(tf.identity, 1.1)), X[:16], wrt=[0], **options).verdict == "fail"
+    faint = check(behind(scaled(tf.identity, 1.002)), X[:128], wrt=[0], **options)
     assert faint.verdict == "fail" or faint.resolution >= 2e-3
 
 
 def test_rounding_that_depth_magnifies_is_no_gap_from_a_reference():
     options = {"kwargs": {"bend": tf.sin}, "reference": reference, "wrt": [0]}
-    result = check(network, X, **options)
+    result = check(network, X[:16], **options)
     assert result and result.resolution < 1e-3
     steeper = scaled(tf.identity, 1.001)
-    assert check(lambda x, bend: network(steeper(x), bend=bend), X, **options).verdict == "fail"
+    assert (
+        check(lambda x, bend: network(steeper(x), bend=bend), X[:16], **options).verdict == "fail"
+    )
+
+
+def test_a_fault_at_a_threshold_is_not_nudged_away():
+    def wrong_at_six(pull, dy, x):
+        return tf.where(x == 6, 1.1 * pull(dy), pull(dy))
+
+    x = X[:32].copy()
+    x[3, 5] = 6
+    result = check(with_backward(lambda x: x / 3, wrong_at_six), x, reference=lambda x: x * (1 / 3))
+    assert [finding.input_index for finding in result.findings] == [(3, 5)]

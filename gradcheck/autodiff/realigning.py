@@ -59,7 +59,7 @@ class Realigned:
             return self.problem.second_opinion(upstream, x)
         return self.reference.pull(upstream, self.reference.x if x is self.problem.x else x)
 
-    def is_due(self, upstream: Array) -> bool:
+    def start_if_due(self, upstream: Array) -> bool:
         """Whether the two differ by rounding, and by enough to be taken for a fault."""
         problem, reference = self.problem, self.reference
         if not _may_cross_kinks(problem) or problem.forward_mode or limits.is_half(problem.eps):
@@ -132,9 +132,10 @@ def _recurs(
         )
         return bool(whole) and not abs(overlap - whole) > whole / 2  # so does what is not finite
 
-    # Each entry moves by its own digits, so ties and zeros stay.
-    move = (4 * np.frexp(np.abs(problem.x))[0] - 3) * limits.places_of_a_run(problem.inputs.eps)
-    gaps = (gap(problem.x * (1 + move * factor)) for factor in limits.NUDGES[:3])
+    # Each entry moves by its own low digits, so ties stay, and so do round numbers such as 0 or 6.
+    digits = np.modf(np.frexp(np.abs(problem.x))[0] * 2**limits.ROUND_DIGITS)[0]
+    move = 2 * (digits - digits.round()) * limits.places_of_a_run(problem.inputs.eps)
+    gaps = (gap(problem.x * (1 + move * factor)) for factor in limits.NUDGES[: limits.RECURRENCES])
     return all(any(comes_back(there, pool) for pool in pools) for there in gaps)
 
 

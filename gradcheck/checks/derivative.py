@@ -109,7 +109,7 @@ def judge_problem(
     small = problem.x.size <= limits.SMALL_INPUT
     if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
         return inconclusive("random", RANDOM_REMEDY), []
-    if (realigned := Realigned(problem, twin)).is_due(claims.opening):
+    if (realigned := Realigned(problem, twin)).start_if_due(claims.opening):
         claims = Claims(problem, problem.scales, (claims.opening, None), realigned.pull)
     inquiry, *spare = _inquiries(problem, claims, options, exhaustive, rng)
     outcomes = _widened(judge(inquiry, broken, exhaustive, other), realigned.doubt)

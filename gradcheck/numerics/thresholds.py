@@ -42,6 +42,8 @@ OTHER_ROUNDING = 1 + 3 / 128  # an upstream factor that changes every rounding, 
 NUDGES = (1, 3, 2, 5, 4, 7)  # in last places: moves that change roundings, and keep ties and zeros
 # Two runs of one function may differ by this many times what such moves of the input do.
 INPUT_NUDGES, INPUT_NUDGES_16, RUN_MARGIN, RUN_MARGIN_16 = (3, -5, 7), (1, -1, 2), 8.0, 2.0
+RECURRENCES = 3  # nearby points: at any one of them, rounding may mimic a fault's gap
+ROUND_DIGITS = 8  # binary: a number with no more may be a threshold, and is not moved off it
 JITTERED_RUNS = 16  # enough for one of them to cross a kink that lies within rounding
 RESULT_NUDGES = (-2, -1, 1, 2)  # in last places: how far off each result of a backward pass may be
 ROUNDING_RUNS, ROUNDING_RUNS_COSTLY = 6, 2  # of the backward pass; a long one averages by itself
