@@ -1,11 +1,13 @@
 """A graph, XLA or a reference rounds otherwise, and so takes some activations across a kink."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from gradcheck import check
+from gradcheck import check, check_train_step
 from planted import normal, scaled, with_backward
+from step_faults import compiled, descend
 
 X = normal(512, 128, dtype="float32")
 KERNELS = [tf.Variable(normal(128, 128, dtype="float32", seed=k) * 0.45) for k in range(24)]
@@ -85,3 +87,19 @@ def test_a_fault_at_a_threshold_is_not_nudged_away():
     x[3, 5] = 6
     result = check(with_backward(lambda x: x / 3, wrong_at_six), x, reference=lambda x: x * (1 / 3))
     assert [finding.input_index for finding in result.findings] == [(3, 5)]
+
+
+@pytest.mark.parametrize("factor, verdict", [(1.0, "pass"), (1.01, "fail")])
+def test_a_training_step_that_calls_a_graph(factor, verdict):
+    graph = tf.function(network, autograph=False).get_concrete_function(tf.constant(X))
+
+    def loss():
+        return tf.reduce_mean(tf.sin(graph(model(X))))
+
+    def step(*_):
+        descend(model, lambda: factor * loss())
+
+    model = compiled([keras.layers.Dense(128, use_bias=False)], X, step)
+    result = check_train_step(model, X, loss=loss, wrt=model)
+    assert result.verdict == verdict and optimiser_is_on()
+    assert result.findings or result.resolution <= 1e-3

@@ -257,3 +257,16 @@ def test_what_cannot_be_checked_gets_a_clear_error():
     ]:
         with pytest.raises(gradcheck.UsageError, match=message):
             gradcheck.check_train_step(model, **data)
+
+
+@pytest.mark.parametrize("factor, verdict", [(1.0, "pass"), (1.01, "fail")])
+def test_dropout_in_a_call_that_xla_compiles(factor, verdict):
+    """From one seed, XLA and an eager kernel draw different masks."""
+
+    def step(model, x, y, _):
+        descend(model, lambda: factor * whole_loss(model, x, y))
+
+    data = batch()
+    model = compiled([keras.layers.Dropout(0.5, seed=1), *two_layers()], data["x"], step)
+    model.stack.call = tf.function(model.stack.call, jit_compile=True, autograph=False)
+    assert gradcheck.check_train_step(model, **data).verdict == verdict

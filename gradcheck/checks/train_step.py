@@ -13,7 +13,9 @@ import tensorflow as tf
 
 from gradcheck import clock
 from gradcheck.autodiff.call import Call, bind
+from gradcheck.autodiff.devices import unoptimised
 from gradcheck.autodiff.signatures import as_list
+from gradcheck.autodiff.trace import functions_opened
 from gradcheck.autodiff.training import Step, StepProblem, as_batch, require_compiled
 from gradcheck.checks.derivative import Options, judge_problem
 from gradcheck.checks.verdicts import SURROGATE_HINT, described, inconclusive
@@ -58,7 +60,7 @@ def check_train_step(
             require_callable(name, given)
     batch = as_batch(model, (x, y, sample_weight))
     objective = functools.partial(_total, loss or functools.partial(_compiled_loss, model, *batch))
-    with bind(objective, (), own_stream=True) as call, np.errstate(all="ignore"):
+    with unoptimised(), bind(objective, (), own_stream=True) as call, np.errstate(all="ignore"):
         call.drop_losses("")
         call.notes.clear()
         call.output_names, step = ["loss"], Step(model, batch, call)
@@ -99,7 +101,8 @@ def _compiled_loss(model: Any, x: Any, y: Any, sample_weight: Any, training: boo
 
 def _total(loss: Callable[[], Any]) -> Any:
     __tracebackhide__ = True
-    value = loss()
+    with functions_opened():  # as in the step: XLA would draw another dropout mask from one seed
+        value = loss()
     if not isinstance(value, tf.Tensor) or not value.dtype.is_floating:
         raise UsageError(f"loss returns a {type(value).__name__}: return a float tensor")
     return tf.reduce_sum(value)
