@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gradcheck.suites.models import seeded
 
 from gradcheck import blame, check
 from gradcheck.autodiff.channels import channels_last_if_needed
@@ -71,14 +72,51 @@ def test_a_graph_is_interpreted_to_the_same_values():
 
 
 @pytest.mark.parametrize("factor, verdict", [(1.0, "pass"), (1.01, "fail")])
-def test_a_graph_with_a_loop_is_judged_as_a_closed_box(factor, verdict):
+def test_a_graph_that_cannot_be_interpreted_is_judged_as_a_closed_box(factor, verdict):
     def fn(x):
-        return tf.scan(lambda total, row: tf.sin(total) + row, scaled(tf.identity, factor)(x))
+        rows = tf.TensorArray(x.dtype, 4).unstack(scaled(tf.sin, factor)(x))
+        return rows.concat()
 
     x = normal(4, 2)
     graph = tf.function(fn, autograph=False).get_concrete_function(tf.constant(x))
     assert not can_interpret(graph.graph)
     assert check(graph, x).verdict == verdict
+
+
+def test_loops_branches_and_lists_are_interpreted_before_and_after_a_gradient_was_built():
+    def fn(x):
+        def body(k, total, rows):
+            total = tf.cond(total[0] > 0, lambda: tf.sin(total), lambda: total * 2) + x[k]
+            return k + 1, total, rows.write(k, total)
+
+        rows = tf.TensorArray(x.dtype, 0, dynamic_size=True)
+        rows = tf.while_loop(lambda k, *_: k < 6, body, (0, x[0], rows))[2]
+        return rows.stack(), tf.map_fn(tf.cos, x)[rows.size() - 1]
+
+    x = tf.constant(normal(6, 2))
+    function = tf.function(fn, autograph=False).get_concrete_function(x)
+    for _ in range(2):
+        assert can_interpret(function.graph)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            expected = function(x)
+        for got, right in zip(interpret(function.graph, [x])[:2], expected, strict=True):
+            np.testing.assert_allclose(got, right, rtol=1e-14)
+
+
+@pytest.mark.parametrize("factor, verdict", [(1.0, "pass"), (1.002, "fail")])
+def test_a_loaded_recurrent_model_is_resolved(factor, verdict, tmp_path):
+    with seeded(0) as rng:
+        stack = [layers.Embedding(9, 8), layers.GRU(16, return_sequences=True)]
+        stack += [layers.SimpleRNN(16, scaled(tf.nn.relu, factor))]
+        model = keras.Sequential([keras.Input((12,), dtype="int32"), *stack])
+    tokens = rng.integers(9, size=(4, 12), dtype="int32")
+    module = tf.Module()
+    module.weights = [weight.value for weight in model.weights]
+    module.run = tf.function(model, [tf.TensorSpec((None, 12), "int32")], autograph=False)
+    restored = loaded(module, str(tmp_path))
+    result = check(restored.run, tokens)
+    assert result.verdict == verdict and (result.findings or result.resolution <= 1e-3)
 
 
 def test_a_channels_first_model_is_resolved():

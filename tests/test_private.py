@@ -94,7 +94,7 @@ def test_a_called_graph_is_found():
     inner = tf.function(tf.sin, autograph=False)
     graph = tf.function(lambda x: inner(x), autograph=False).get_concrete_function(tf.ones(1)).graph
     (call,) = (op for op in graph.get_operations() if "PartitionedCall" in op.type)
-    assert "Sin" in [op.type for op in private.called_graph(call).get_operations()]
+    assert "Sin" in [op.type for op in private.called_graph(call, "f").get_operations()]
 
 
 def test_an_identity_is_a_new_tensor_that_a_tape_follows():

@@ -136,9 +136,9 @@ def call_graph(function: Any, inputs: Sequence[Any], captured: Sequence[Any]) ->
     return function._call_flat(list(inputs), list(captured))
 
 
-def called_graph(call: Any) -> Any:
-    """The graph of the function that a `PartitionedCall` op calls."""
-    return call.graph._get_function(call.get_attr("f").name).graph
+def called_graph(call: Any, attr: str) -> Any:
+    """The graph of the function that an op names in `attr`."""
+    return call.graph._get_function(call.get_attr(attr).name).graph
 
 
 def a_tape_is_active() -> bool:
