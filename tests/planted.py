@@ -31,6 +31,11 @@ def scaled(fn, factor):
     return with_backward(fn, lambda pull, dy, x: pull(dy) * factor)
 
 
+def steeper_in_every_mode(x, factor):
+    """Forward mode passes a custom gradient by, and a saved loop cannot hold one."""
+    return x + (factor - 1) * (x - tf.stop_gradient(x))
+
+
 def masked(fn, keep):
     return with_backward(fn, lambda pull, dy, x: pull(dy) * tf.cast(keep, x.dtype))
 

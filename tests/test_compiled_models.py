@@ -9,7 +9,7 @@ from gradcheck.suites.models import seeded
 from gradcheck import blame, check
 from gradcheck.autodiff.channels import channels_last_if_needed
 from gradcheck.autodiff.graphs import can_interpret, interpret
-from planted import normal, scaled, spoiled_layer
+from planted import normal, scaled, spoiled_layer, steeper_in_every_mode
 
 layers = keras.layers
 X = normal(16, 48, dtype="float32")
@@ -108,7 +108,7 @@ def test_loops_branches_and_lists_are_interpreted_before_and_after_a_gradient_wa
 def test_a_loaded_recurrent_model_is_resolved(factor, verdict, tmp_path):
     with seeded(0) as rng:
         stack = [layers.Embedding(9, 8), layers.GRU(16, return_sequences=True)]
-        stack += [layers.SimpleRNN(16, scaled(tf.nn.relu, factor))]
+        stack += [layers.SimpleRNN(16, lambda x: tf.nn.relu(steeper_in_every_mode(x, factor)))]
         model = keras.Sequential([keras.Input((12,), dtype="int32"), *stack])
     tokens = rng.integers(9, size=(4, 12), dtype="int32")
     module = tf.Module()

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from gradcheck import check, check_train_step
-from planted import normal, scaled, with_backward
+from planted import normal, scaled, steeper_in_every_mode, with_backward
 from step_faults import compiled, descend
 
 X = normal(512, 128, dtype="float32")
@@ -67,6 +67,16 @@ def test_that_doubt_hides_no_fault(options):
     assert check(behind(scaled(tf.identity, 1.1)), X[:16], wrt=[0], **options).verdict == "fail"
     faint = check(behind(scaled(tf.identity, 1.002)), X[:128], wrt=[0], **options)
     assert faint.verdict == "fail" or faint.resolution >= 2e-3
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.002])
+def test_forward_mode_under_xla(factor):
+    fn = behind(lambda x: steeper_in_every_mode(x, factor))
+    result = check(fn, X, wrt=[0], modes=["forward"], backend="xla")
+    if result.verdict == "fail":
+        assert factor > 1
+    else:
+        assert factor - 1 <= result.resolution < 0.1 and result.evaluations <= 30
 
 
 def test_rounding_that_depth_magnifies_is_no_gap_from_a_reference():

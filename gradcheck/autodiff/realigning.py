@@ -7,12 +7,16 @@ comes along, and rounding is drawn anew.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from gradcheck.autodiff.flat import FlatProblem
+from gradcheck.autodiff.trace import functions_opened
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array, Block, dot, norm
 from gradcheck.text import short
 
@@ -44,32 +48,44 @@ def without_optimiser(problem: FlatProblem, seed: Array, first: Array) -> Array:
 
 
 class Realigned:
-    """The gradient under test, with each tensor that is close to the standard's replaced by that.
+    """The derivative under test, with each tensor that is close to the standard's replaced by that.
 
-    `doubt` has the largest share by which each was moved, which its resolution must take on.
+    `doubt` has the largest share by which each input's was moved, which its resolution takes on.
     """
 
     def __init__(self, problem: FlatProblem, reference: FlatProblem | None) -> None:
-        """Without a reference, the standard is TensorFlow's gradient of the recording."""
+        """Without a reference, the standard is TensorFlow's gradient of the recording, or in
+        forward mode an eager run."""
         self.problem, self.reference, self.doubt = problem, reference, dict[Block, float]()
-        self._most = 0.0  # a wider gap is no longer that rounding, under another upstream gradient
+        self._tested = problem.push if problem.forward_mode else problem.pull
+        self._blocks = (problem.outputs if problem.forward_mode else problem.inputs).blocks
+        self._most = 0.0  # a wider gap is no longer that rounding, under another seed
 
-    def _standard(self, upstream: Array, x: Array) -> Array:
+    @cached_property
+    def _eager_forward(self) -> FlatProblem:
+        return FlatProblem((self.reference or self.problem).program, "eager", "forward")
+
+    def _standard(self, seed: Array, x: Array) -> Array:
+        if self.problem.forward_mode:
+            with functions_opened():
+                return self._eager_forward.push(seed, x)
         if self.reference is None:
-            return self.problem.second_opinion(upstream, x)
-        return self.reference.pull(upstream, self.reference.x if x is self.problem.x else x)
+            return self.problem.second_opinion(seed, x)
+        return self.reference.pull(seed, self.reference.x if x is self.problem.x else x)
 
     def start_if_due(self, upstream: Array) -> bool:
         """Whether the two differ by rounding, and by enough to be taken for a fault."""
-        problem, reference = self.problem, self.reference
-        if not _may_cross_kinks(problem) or problem.forward_mode or limits.is_half(problem.eps):
+        problem, reference, seed = self.problem, self.reference, upstream
+        if not _may_cross_kinks(problem) or limits.is_half(problem.eps):
             return False
         if reference is None and (not _left_recording(problem) or problem.replay is None):
             return False
         if reference is not None and np.array_equal(problem.y, reference.y):
             return False
-        found, standard = problem.pull(upstream, problem.x), self._standard(upstream, problem.x)
-        slight = _slight(found, standard, problem.inputs.blocks)
+        if problem.forward_mode:
+            seed = problem.scales.units * signed_weights(np.random.default_rng(0), problem.x.size)
+        found, standard = self._tested(seed, problem.x), self._standard(seed, problem.x)
+        slight = _slight(found, standard, self._blocks)
         largest, eps = max(slight.values(), default=0.0), problem.eps
         # A reference is compared entry by entry, which shows far smaller gaps than a probe does.
         unseen = (
@@ -79,7 +95,7 @@ class Realigned:
             return False
 
         def gap(x: Array) -> Array:
-            return np.asarray(problem.pull(upstream, x) - self._standard(upstream, x))
+            return np.asarray(self._tested(seed, x) - self._standard(seed, x))
 
         if _recurs(problem, found - standard, gap, [{b: norm(standard[b.span]) for b in slight}]):
             return False
@@ -88,13 +104,19 @@ class Realigned:
         _note(problem, slight, other, "the resolution allows for that")
         return True
 
-    def pull(self, upstream: Array) -> Array:
-        x = self.problem.x
-        found, standard = self.problem.pull(upstream, x).copy(), self._standard(upstream, x)
-        for block, share in _slight(found, standard, self.problem.inputs.blocks).items():
-            if share <= self._most:
-                found[block.span] = standard[block.span]
-                self.doubt[block] = max(self.doubt.get(block, 0.0), share)
+    def derivative(self, seed: Array) -> Array:
+        """The pull of an upstream gradient, or the push of a tangent, at the user's point."""
+        problem = self.problem
+        found, standard = self._tested(seed, problem.x).copy(), self._standard(seed, problem.x)
+        for block, share in _slight(found, standard, self._blocks).items():
+            if share > self._most:
+                continue
+            found[block.span] = standard[block.span]
+            inputs = [block]
+            if problem.forward_mode:  # the whole gap may be that of any one tensor which moved
+                inputs = [b for b in problem.inputs.blocks if seed[b.span].any()]
+            for each in inputs:
+                self.doubt[each] = max(self.doubt.get(each, 0.0), share * math.sqrt(len(inputs)))
         return found
 
 

@@ -110,7 +110,8 @@ def judge_problem(
     if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
         return inconclusive("random", RANDOM_REMEDY), []
     if (realigned := Realigned(problem, twin)).start_if_due(claims.opening):
-        claims = Claims(problem, problem.scales, (claims.opening, None), realigned.pull)
+        other_way = {"push" if problem.forward_mode else "pull": realigned.derivative}
+        claims = Claims(problem, problem.scales, (claims.opening, None), **other_way)
     inquiry, *spare = _inquiries(problem, claims, options, exhaustive, rng)
     outcomes = _widened(judge(inquiry, broken, exhaustive, other), realigned.doubt)
     result = conclude(problem, outcomes, label, exhaustive and other is None)

@@ -23,13 +23,15 @@ class Claims:
         scales: Scales,
         opening: tuple[Array, Array | None],
         pull: Callable[[Array], Array] | None = None,
+        push: Callable[[Array], Array] | None = None,
     ) -> None:
         """`opening` is a dense upstream gradient, with its guide if that is known already.
 
-        `pull` is another gradient of the problem, to be used in place of its own.
+        `pull` or `push` is another derivative at the user's point, in place of the problem's own.
         """
         self.problem, self.scales, (self.opening, self._guide) = problem, scales, opening
         self.forward_mode, self._other_pull = problem.forward_mode and pull is None, pull
+        self._push = push or (lambda tangent: problem.push(tangent, problem.x))
         self._latest: dict[tuple[Any, ...], Array] = {}
         size = max(problem.inputs.size, problem.outputs.size, limits.OP_OVERHEAD)
         self._room = max(_REMEMBERED, limits.LARGEST_KEPT // size)
@@ -49,9 +51,9 @@ class Claims:
 
     def slope(self, upstream: Array, vector: Array, x: Array | None = None) -> float:
         """Of the weighted outputs along `vector`, at `x` or at the user's point."""
-        problem = self.problem
         if self.forward_mode:
-            return sparse_dot(upstream, problem.push(vector, problem.x if x is None else x))
+            pushed = self._push(vector) if x is None else self.problem.push(vector, x)
+            return sparse_dot(upstream, pushed)
         return sparse_dot(vector, self.gradient(upstream, x))
 
     def entries(self, upstream: Array, entries: Sequence[int]) -> Array:
@@ -64,7 +66,7 @@ class Claims:
         problem = self.problem
         if self.forward_mode:
             tangents = map(problem.inputs.one_hot, range(problem.inputs.size))
-            return np.array([problem.push(v, problem.x) for v in tangents], np.float64).T
+            return np.array(list(map(self._push, tangents)), np.float64).T
         rows = map(problem.outputs.one_hot, range(problem.outputs.size))
         return np.array([self.gradient(u) for u in rows], np.float64)
 
