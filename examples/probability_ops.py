@@ -8,7 +8,7 @@ import functools
 import tensorflow_probability as tfp
 
 import gradcheck
-from gradcheck import array
+from gradcheck import KnownFault, array
 
 bijectors, kernels = tfp.bijectors, tfp.math.psd_kernels
 register = functools.partial(gradcheck.register, dtypes="float64", backends="eager")
@@ -40,7 +40,12 @@ register(
 register(kernels.ExponentiatedQuadratic().matrix, name="rbf", inputs=[array("m 2"), array("n 2")])
 register(tfp.math.log1mexp, inputs=[POSITIVE], order=3)
 register(tfp.math.lambertw, inputs=[POSITIVE])
-register(tfp.math.lbeta, inputs=[POSITIVE, POSITIVE])
+RACE = "with the graph's arithmetic optimised, the last bit varies in an occasional run"
+register(
+    tfp.math.lbeta,
+    inputs=[POSITIVE, POSITIVE],
+    known_faults=[KnownFault(RACE, check="determinism")],
+)
 
 # A Keras 2 layer: its class takes `dtype`, so it serves as the factory.
 register(
