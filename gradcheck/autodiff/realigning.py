@@ -26,8 +26,7 @@ def without_optimiser(problem: FlatProblem, seed: Array, first: Array) -> Array:
     engine = problem.engine
     if engine.backend == "xla" or not (_may_cross_kinks(problem) and _left_recording(problem)):
         return first
-    derivative = problem.push if problem.forward_mode else problem.pull
-    blocks = (problem.outputs if problem.forward_mode else problem.inputs).blocks
+    derivative, blocks = _under_test(problem)
 
     def gap(x: Array) -> Array:
         engine.optimised = True
@@ -57,8 +56,7 @@ class Realigned:
         """Without a reference, the standard is TensorFlow's gradient of the recording, or in
         forward mode an eager run."""
         self.problem, self.reference, self.doubt = problem, reference, dict[Block, float]()
-        self._tested = problem.push if problem.forward_mode else problem.pull
-        self._blocks = (problem.outputs if problem.forward_mode else problem.inputs).blocks
+        self._tested, self._blocks = _under_test(problem)
         self._most = 0.0  # a wider gap is no longer that rounding, under another seed
 
     @cached_property
@@ -118,6 +116,13 @@ class Realigned:
             for each in inputs:
                 self.doubt[each] = max(self.doubt.get(each, 0.0), share * math.sqrt(len(inputs)))
         return found
+
+
+def _under_test(problem: FlatProblem) -> tuple[Callable[[Array, Array], Array], Sequence[Block]]:
+    """The derivative of the problem's mode, and the tensors of its result."""
+    if problem.forward_mode:
+        return problem.push, problem.outputs.blocks
+    return problem.pull, problem.inputs.blocks
 
 
 def _may_cross_kinks(problem: FlatProblem) -> bool:
