@@ -32,8 +32,13 @@ class Inquiry:
         return limits.allowance(self.claims.problem.eps)
 
     @property
+    def limit(self) -> float:
+        """The worst resolution at which a gradient may pass."""
+        return limits.worst_resolution(self.claims.problem.eps)
+
+    @property
     def goal(self) -> float:
-        return min(limits.GOAL * self.allowance, limits.worst_resolution(self.claims.problem.eps))
+        return min(limits.GOAL * self.allowance, self.limit)
 
 
 @dataclass

@@ -35,6 +35,10 @@ class Trial:
         return compare(self.claim, self.measured, self.bound, self.slack, signal)
 
     @property
+    def is_sharp(self) -> bool:
+        return self.bound < self.probe.inquiry.limit * self.scale
+
+    @property
     def agrees_closely(self) -> bool:
         return abs(self.claim - self.measured) <= self.rounding
 

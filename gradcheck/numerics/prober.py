@@ -26,15 +26,16 @@ Postponed = list[tuple[list[Outcome], Trial]]
 
 
 class Prober:
-    def __init__(self, inquiry: Inquiry, free: Array, excluded: Array) -> None:
+    def __init__(self, inquiry: Inquiry, free: Array, excluded: Array, one_look: bool = False) -> None:
         """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
         self.inquiry, self.claims, self.efforts = inquiry, inquiry.claims, inquiry.oracle.efforts
         self.free, self.excluded = free, excluded
-        self.limit = limits.worst_resolution(self.claims.problem.eps)
+        self.limit = inquiry.limit
         self.in_a_model = len(self.claims.problem.inputs.blocks) > limits.MOST_TRACED
         self.to_trace = limits.MOST_TRACED_IN_A_MODEL if self.in_a_model else limits.MOST_TRACED
         # No pass is possible any more, so each further tensor gets one look and no second.
-        self.decided = False
+        self.decided = one_look
+        self.lost = excluded
         self.damped = False  # saturated outputs have proved to be rounding, and weigh little
         self.tried_sides = False
         self.opinion = SecondOpinion(inquiry, self.in_a_model)
@@ -112,6 +113,7 @@ class Prober:
             return
         if failed is not None and self._pursue(group, failed, attempt):
             return
+        self.lost = lost
         self._credit(group, trials)
         self._count_left_out(group, trials, lost)
         steps_help = not trials[-1].mostly_rounding
@@ -149,12 +151,12 @@ class Prober:
         small, large = map(probe.trial, upstreams)
         return [small, large] if math.isfinite(large.claim) else [small]  # it may overflow
 
-    def _random(self, blocks: list[Block], effort: Effort, among: Array) -> Probe:
+    def _random(self, blocks: list[Block], effort: Effort) -> Probe:
         scales, rng = self.claims.scales, self.inquiry.rng
         silent = self.claims.is_only_noise(blocks[0])
         factors = self._equalisers([1.0 if silent else self.claims.strength(b) for b in blocks])
         parts = (
-            (block, scales.random(rng, block, among[block.span]), factor)
+            (block, scales.random(rng, block, self.free[block.span]), factor)
             for block, factor in zip(blocks, factors, strict=True)
         )
         return self._probe(blocks, scales.along(parts), effort)
@@ -187,7 +189,7 @@ class Prober:
 
     def _measure(self, blocks: list[Block], effort: Effort) -> tuple[list[Trial], Array]:
         """A random direction and one that follows the gradient, and the outputs that both lost."""
-        first = self._random(blocks, effort, self.free)
+        first = self._random(blocks, effort)
         trials = self._trials(first)
         if _first_failed(trials) or self.claims.is_only_noise(blocks[0]):
             return trials, ~first.usable
@@ -195,17 +197,20 @@ class Prober:
         if close and any(trial.leaves_no_doubt for trial in trials):
             return trials, ~first.usable
         second = self._probe(blocks, self._along_gradient(trials[0]), effort)
-        upstream = trials[-1].upstream
-        if (upstream[~second.usable] != 0).any():
-            upstream = upstream * second.usable
-        trials.append(last := second.trial(upstream))
+        # Where the random direction is blunt, this one must show a bent upstream gradient too.
+        upstreams = [trial.upstream for trial in (trials[-1:] if trials[0].is_sharp else trials)]
+        if (second.usable & ~first.usable).any():
+            trials += self._trials(second)
+        trials += [second.trial(upstream * second.usable) for upstream in upstreams]
+        last = trials[-1]
         faintest = min(map(abs, last.shares.values()))
         if last.mostly_rounding and limits.DECISIVE * last.bound > self.limit * faintest:
             trials += second.lined_up(last)
-        if (second.usable & ~first.usable).any():
-            trials.insert(0, self._trials(second)[0])
-        # Zeros stay still in the second direction, so it vouches only for outputs that moved.
-        return trials, ~(first.usable | second.usable & (second.slope.value != 0))
+        # Zeros stay still in the second direction, so alone it sees only outputs that moved.
+        seen = {first: first.usable, second: second.usable & (first.usable | (second.slope.value != 0))}
+        # A sharp probe gives the resolution, so a blunt one must not vouch for what that left out.
+        sharp = [trial for trial in trials if trial.is_sharp]
+        return trials, ~np.any([seen[probe] for probe in {t.probe for t in sharp or trials}], axis=0)
 
     def _pursue(self, group: list[Outcome], failed: Trial, attempt: int) -> bool:
         """Follows up a disagreement. False if it comes to nothing, and the trials stand."""
@@ -272,7 +277,7 @@ class Prober:
                 )
 
     def _count_left_out(self, group: list[Outcome], trials: list[Trial], lost: Array) -> None:
-        probe = next(trial.probe for trial in reversed(trials[:2]))
+        probe = trials[0].probe
         slope, count = probe.slope, int(np.count_nonzero(lost))
         inputs = slope.ties or self._zeros_passed_over(trials)
         kinked = bool(slope.ties) or not slope.smooth.all() or self.excluded.any()
@@ -289,11 +294,8 @@ class Prober:
 
     def _zeros_passed_over(self, trials: list[Trial]) -> int:
         """Only the random direction moves them, so only it can vouch for them."""
-        last = trials[-1].probe
-        random = next((trial for trial in trials if trial.probe is not last), None)
-        if random is None or (
-            random.bound <= self.limit * random.scale and random.probe.usable[last.usable].all()
-        ):
+        random, last = trials[0], trials[-1].probe
+        if random.probe is last or (random.is_sharp and random.probe.usable[last.usable].all()):
             return 0
         spans = (block.span for block in last.blocks)
         return sum(int((self.free[s] & (last.direction.vector[s] == 0)).sum()) for s in spans)
@@ -336,23 +338,15 @@ class Prober:
         number = rng.integers(limits.KINK_PARTS, size=x.size)
         parts = [number == k for k in range(limits.KINK_PARTS)]
         for among in parts if plain.all() or not plain.any() else [plain, *parts]:
-            probe = self._random([outcome.block for outcome in group], effort, self.free & among)
-            probe.exclude(~lost)
-            if not probe.usable.any() or not probe.direction.vector.any():
-                continue
-            trials = self._trials(probe)
-            failed = _first_failed(trials)
-            for outcome in group if failed is not None else ():
-                own = self._random([outcome.block], effort, self.free & among)
-                own.exclude(~lost)
-                if trial := _first_failed(self._trials(own)):
-                    trace(self.inquiry, outcome, trial.upstream, own.direction, own.slope, effort)
-                if outcome.fault is not None:
-                    return
-            if among is plain and failed is None and lost.all():
-                self._credit(group, trials)
-                group[0].left_out = int(np.count_nonzero(~plain))
-            if among is plain and (probe.usable == lost).all():
+            prober = Prober(self.inquiry, self.free & among, ~lost, one_look=True)
+            alone = [Outcome(outcome.block) for outcome in group]
+            prober._examine(alone, effort)
+            all_there_is = among is plain and lost.all()
+            alone[0].left_out += int(np.count_nonzero(~plain)) * all_there_is
+            for outcome, part in zip(group, alone, strict=True):
+                if part.fault or (all_there_is and part.resolution < outcome.resolution):
+                    vars(outcome).update(vars(part), obstacle=Obstacle.KINK)
+            if any(o.fault for o in group) or (among is plain and not prober.lost[lost].any()):
                 return
 
 
@@ -370,7 +364,7 @@ def is_zero(inquiry: Inquiry, outcome: Outcome) -> bool:
     silent = claims.is_only_noise(block) or claims.strength(block) <= negligible
     if outcome.surely_moves and claims.problem.eps < EPS32:  # in float32 the pins have slopes too
         alone = 0.0
-    small = max(limits.worst_resolution(claims.problem.eps) * beside, alone)
+    small = max(inquiry.limit * beside, alone)
     return silent and outcome.largest_slope <= small
 
 
