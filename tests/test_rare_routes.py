@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from gradcheck.suites.models import transformer
 
 from gradcheck import check
-from planted import dropped, normal, scaled, with_backward
+from planted import dense_stack, dropped, masked, normal, one_wrong_entry, scaled, with_backward
 
 WAVES = np.linspace(0, 9, 3000)[:, None]
 
@@ -19,6 +20,16 @@ def through_numpy(fn, slope):
 
     def hidden(x):
         return tf.constant(fn(x.numpy())) + (x - tf.constant(x.numpy())) * slope(x.numpy())
+
+    return hidden
+
+
+def unrecorded(fn):
+    """The same values and gradients, with no recording to be had."""
+
+    def hidden(x):
+        copy = tf.constant(x.numpy())
+        return fn(copy + (x - copy))
 
     return hidden
 
@@ -58,6 +69,17 @@ def test_a_fault_among_huge_constants_alone_is_found():
     assert check(faulty, x).findings[0].input_index[1] < 4
 
 
+def test_huge_constants_do_not_drown_their_neighbours_in_a_sum():
+    x = normal(40, 30)
+    x[:, :4] = -1e9
+
+    def total(x):
+        return tf.reduce_sum(x * x * 1e-9 + x, 1)
+
+    assert check(total, x)
+    assert check(dropped(total, x.shape, (3, 9)), x).findings[0].input_index == (3, 9)
+
+
 @pytest.mark.parametrize("factor, verdict", [(1.0, "pass"), (1.01, "fail")])
 def test_a_sum_over_kinks_with_no_recording_is_judged_by_its_other_entries(factor, verdict):
     x = normal(700)
@@ -66,6 +88,85 @@ def test_a_sum_over_kinks_with_no_recording_is_judged_by_its_other_entries(facto
     result = check(lambda x: tf.reduce_sum(magnitude(x)), x)
     assert result.verdict == verdict
     assert result.left_out == 100 or verdict == "fail"
+
+
+def test_a_sum_over_kinks_with_no_recording_shows_a_small_upstream_gradient_being_lost():
+    def total(x):
+        return tf.reduce_sum(tf.abs(x) + tf.sin(x) + 2 * x)
+
+    x = normal(700)
+    x[::7] = 0
+    flushing = with_backward(total, lambda pull, dy, x: pull(tf.where(abs(dy) < 1e-3, 0 * dy, dy)))
+    assert [f.cause for f in check(unrecorded(flushing), x).findings] == ["upstream"]
+
+
+def with_row_maxima(x):
+    return tf.reduce_sum(tf.sin(x) + 2 * x + tf.reduce_max(x, 1, keepdims=True) / 2, 1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tie_in_every_output_with_no_recording_hides_no_fault(seed):
+    """A direction moves a few of the tied pairs alike, and those outputs alone are sharp."""
+    x = normal(40, 30, seed=seed)
+    x[:, :2] = 5
+    right = check(unrecorded(with_row_maxima), x, seed=seed)
+    assert right and right.left_out
+    result = check(unrecorded(dropped(with_row_maxima, x.shape, (1, 4))), x, seed=seed)
+    assert [finding.input_index for finding in result.findings] == [(1, 4)]
+
+
+@pytest.mark.parametrize("factor, verdict", [(1.0, "pass"), (1.01, "fail")])
+def test_a_float32_sum_over_ties_with_no_recording_is_judged_by_its_other_entries(factor, verdict):
+    x = normal(40, 30, dtype="float32")
+    x[:20, :2] = 5
+    result = check(unrecorded(scaled(lambda x: tf.reduce_sum(with_row_maxima(x)), factor)), x)
+    assert result.verdict == verdict
+    assert result.left_out == 40 or verdict == "fail"
+
+
+def test_a_wrong_border_is_found_by_probes_with_no_recording():
+    inside = np.pad(np.ones((38, 38)), 1)
+    (finding,) = check(unrecorded(masked(tf.sin, inside)), normal(40, 40)).findings
+    assert finding.pattern.startswith("within the border")
+
+
+def test_a_noisy_jacobian_is_compared_row_by_row():
+    fn, x = unrecorded(lambda x: tf.nn.softmax(x) + 3), normal(12, dtype="float32")
+    assert check(fn, x)
+    faulty = unrecorded(one_wrong_entry(lambda x: tf.nn.softmax(x) + 3, 3, 7, 1e-4))
+    assert [(f.output_index, f.input_index) for f in check(faulty, x).findings] == [((3,), (7,))]
+
+
+def test_gradients_that_are_not_finite_in_many_tensors_are_all_named():
+    breaking = with_backward(tf.identity, lambda pull, dy, x: dy * np.nan)
+    model, weights = dense_stack(6, 12)
+    result = check(lambda: breaking(model(normal(4, 12, dtype="float32"))), (), wrt=weights)
+    assert {finding.cause for finding in result.findings} == {"non_finite"}
+    named = " ".join([*(finding.input for finding in result.findings), *result.notes])
+    assert all(weight.name.removesuffix(":0") in named for weight in weights)
+
+
+def test_the_short_tensors_of_a_small_16_bit_transformer_are_resolved():
+    assert check(*transformer(depth=1, width=32, dtype="mixed_float16"))
+
+
+MATRIX, ROWS = normal(5, 5), normal(4, 5)
+MISTAKES = {
+    "transposed": (lambda v: tf.linalg.matvec(MATRIX, v), lambda dy: tf.linalg.matvec(MATRIX, dy)),
+    "broadcast": (lambda v: v + ROWS, lambda dy: dy[0]),
+}
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_fault_is_explained_against_a_reference_that_names_its_arguments_otherwise(cause):
+    reference, backward = MISTAKES[cause]
+    faulty = with_backward(reference, lambda pull, dy, x: backward(dy))
+    assert [f.cause for f in check(faulty, normal(5), reference=reference).findings] == [cause]
+
+
+def test_a_reference_that_is_not_finite_vouches_for_nothing():
+    result = check(tf.square, np.arange(3.0), reference=lambda x: tf.sqrt(x**4))
+    assert result.reason_code == "non_finite" and result.left_out == 1
 
 
 RECTIFIERS = {
@@ -86,3 +187,13 @@ def test_a_custom_rule_may_take_the_other_side_of_its_kink(body, passes):
     result = check(lambda x: rectifier(x) @ mixing, x)
     assert result and result.left_out == 300
     assert check(lambda x: scaled(rectifier, 1.01)(x) @ mixing, x).verdict == "fail"
+
+
+def test_a_custom_rule_that_takes_the_middle_of_its_kink_is_no_fault():
+    @tf.custom_gradient
+    def rectifier(x):
+        return tf.nn.relu(x), lambda dy: dy * (1 + tf.sign(x)) / 2
+
+    x, mixing = normal(3, 600), normal(600, 2, seed=1)
+    x[0] = 0
+    assert check(lambda bias: rectifier(x + bias) @ mixing, np.zeros(600)).verdict != "fail"

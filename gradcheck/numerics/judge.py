@@ -39,14 +39,13 @@ def judge(
     outcomes = [Outcome(block) for block in claims.problem.inputs.blocks if block.size]
     if not claims.problem.outputs.size:
         return [_with_no_output(outcome, claims) for outcome in outcomes]
-    limit = limits.worst_resolution(claims.problem.eps)
     try:
         if reference is None:
             _measure(inquiry, outcomes, broken, exhaustive)
         else:
             judge_against(claims, reference, outcomes, inquiry.slack, inquiry.rng)
         for outcome in outcomes:
-            if outcome.ruling(limit) == Ruling.UNRESOLVED:
+            if outcome.ruling(inquiry.limit) == Ruling.UNRESOLVED:
                 outcome.zero = is_zero(inquiry, outcome)
         evidence = None
         for outcome in outcomes:
@@ -57,7 +56,7 @@ def judge(
                 diagnose(evidence.about(outcome), outcome.block, outcome.fault)
     except clock.OutOfTime:
         for outcome in outcomes:
-            if outcome.ruling(limit) == Ruling.UNRESOLVED:
+            if outcome.ruling(inquiry.limit) == Ruling.UNRESOLVED:
                 outcome.obstacle = Obstacle.TIME
         if not any(outcome.fault or outcome.obstacle == Obstacle.TIME for outcome in outcomes):
             outcomes[-1].own_resolution, outcomes[-1].obstacle = math.inf, Obstacle.TIME
@@ -103,7 +102,7 @@ def _probe(inquiry: Inquiry, outcomes: list[Outcome], free: Array, excluded: Arr
         part = Outcome(outcome.block)
         Prober(inquiry, np.array(huge), excluded).examine([part])
         if part.fault is not None:
-            vars(outcome).update(vars(part))
+            outcome.adopt(part)
         elif part.own_resolution > limits.WORST_RESOLUTION and not is_zero(inquiry, part):
             outcome.leave_out(scales[outcome.block].huge, Obstacle.NOISE)
 

@@ -295,7 +295,7 @@ class Referenced:
 
     def gradient(self, upstream: Array, entries: Sequence[int]) -> Slope:
         value = self.reference.entries(upstream, entries)
-        block = self.reference.scales.layout.find(entries[0])  # its own inputs have other names
+        block = self.reference.scales.layout.find(entries[0])
         rounding = self.reference.usual_rounding(upstream, block)
         return Slope(value, np.full(value.shape, rounding), np.isfinite(value))
 

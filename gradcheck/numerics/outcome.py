@@ -92,6 +92,10 @@ class Outcome:
             self.left_out_entries = (self.block.start + np.flatnonzero(known | places)).tolist()
             self.obstacle = self.obstacle or obstacle
 
+    def adopt(self, part: Outcome) -> None:
+        """Takes what was found for some of the input's entries as the finding for all of it."""
+        vars(self).update(vars(part))
+
     def convict(self, fault: Fault, tolerance: float, scale: float = 0.0) -> None:
         self.fault = fault
         finite = [abs(v) for v in (fault.analytic, fault.numeric, scale) if math.isfinite(v)]

@@ -26,7 +26,9 @@ Postponed = list[tuple[list[Outcome], Trial]]
 
 
 class Prober:
-    def __init__(self, inquiry: Inquiry, free: Array, excluded: Array, one_look: bool = False) -> None:
+    def __init__(
+        self, inquiry: Inquiry, free: Array, excluded: Array, one_look: bool = False
+    ) -> None:
         """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
         self.inquiry, self.claims, self.efforts = inquiry, inquiry.claims, inquiry.oracle.efforts
         self.free, self.excluded = free, excluded
@@ -35,7 +37,6 @@ class Prober:
         self.to_trace = limits.MOST_TRACED_IN_A_MODEL if self.in_a_model else limits.MOST_TRACED
         # No pass is possible any more, so each further tensor gets one look and no second.
         self.decided = one_look
-        self.lost = excluded
         self.damped = False  # saturated outputs have proved to be rounding, and weigh little
         self.tried_sides = False
         self.opinion = SecondOpinion(inquiry, self.in_a_model)
@@ -113,7 +114,6 @@ class Prober:
             return
         if failed is not None and self._pursue(group, failed, attempt):
             return
-        self.lost = lost
         self._credit(group, trials)
         self._count_left_out(group, trials, lost)
         steps_help = not trials[-1].mostly_rounding
@@ -207,10 +207,11 @@ class Prober:
         if last.mostly_rounding and limits.DECISIVE * last.bound > self.limit * faintest:
             trials += second.lined_up(last)
         # Zeros stay still in the second direction, so alone it sees only outputs that moved.
-        seen = {first: first.usable, second: second.usable & (first.usable | (second.slope.value != 0))}
+        moved = first.usable | (second.slope.value != 0)
+        seen = {first: first.usable, second: second.usable & moved}
         # A sharp probe gives the resolution, so a blunt one must not vouch for what that left out.
-        sharp = [trial for trial in trials if trial.is_sharp]
-        return trials, ~np.any([seen[probe] for probe in {t.probe for t in sharp or trials}], axis=0)
+        vouching = {trial.probe for trial in trials if trial.is_sharp} or {first, second}
+        return trials, ~np.any([seen[probe] for probe in vouching], axis=0)
 
     def _pursue(self, group: list[Outcome], failed: Trial, attempt: int) -> bool:
         """Follows up a disagreement. False if it comes to nothing, and the trials stand."""
@@ -338,15 +339,16 @@ class Prober:
         number = rng.integers(limits.KINK_PARTS, size=x.size)
         parts = [number == k for k in range(limits.KINK_PARTS)]
         for among in parts if plain.all() or not plain.any() else [plain, *parts]:
-            prober = Prober(self.inquiry, self.free & among, ~lost, one_look=True)
-            alone = [Outcome(outcome.block) for outcome in group]
-            prober._examine(alone, effort)
-            all_there_is = among is plain and lost.all()
-            alone[0].left_out += int(np.count_nonzero(~plain)) * all_there_is
+            alone = [Outcome(outcome.block, obstacle=Obstacle.KINK) for outcome in group]
+            Prober(self.inquiry, self.free & among, ~lost, one_look=True)._examine(alone, effort)
+            recovered = among is plain and alone[0].left_out <= int(np.count_nonzero(~lost))
+            alone[0].left_out += int(np.count_nonzero(~plain)) * recovered
             for outcome, part in zip(group, alone, strict=True):
-                if part.fault or (all_there_is and part.resolution < outcome.resolution):
-                    vars(outcome).update(vars(part), obstacle=Obstacle.KINK)
-            if any(o.fault for o in group) or (among is plain and not prober.lost[lost].any()):
+                if part.fault or (
+                    recovered and lost.all() and part.resolution < outcome.resolution
+                ):
+                    outcome.adopt(part)
+            if recovered or any(outcome.fault for outcome in group):
                 return
 
 

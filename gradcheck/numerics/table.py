@@ -145,9 +145,8 @@ class _Table:
         claimed = np.where(left_out, true.value, self.claimed)
         slack = inquiry.slack.of(true.value)
         outcome.credit(compare(claimed, true.value, self.tolerance + true.bound, slack, signal))
-        limit = limits.worst_resolution(inquiry.claims.problem.eps)
-        if outcome.own_resolution <= limit:
-            noisy = ~left_out & (self.tolerance > np.maximum(signal, limit * peak(signal)))
+        if outcome.own_resolution <= inquiry.limit:
+            noisy = ~left_out & (self.tolerance > np.maximum(signal, inquiry.limit * peak(signal)))
             outcome.leave_out(noisy.any(axis=0), Obstacle.NOISE)
 
     def _look_again(self, pending: Array) -> None:

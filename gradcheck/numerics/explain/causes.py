@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
@@ -10,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import signed_weights
+from gradcheck.numerics.directions import power_of_two, signed_weights
 from gradcheck.numerics.explain.evidence import Evidence
 from gradcheck.numerics.explain.extent import name_patch
 from gradcheck.numerics.explain.factors import axis_groups, name_factor
@@ -104,6 +105,7 @@ class _Case:
 
         at_fault = claimed(shown)
         small = limits.SMALL_UPSTREAM**2 / peak(shown)
+        reversal = -1 / power_of_two(peak(shown))  # to a size near 1, where nothing is flushed
         gentle = claimed(shown, 1.0 if limits.is_half(evidence.problem.eps) else small)
         if differs(gentle, at_fault, shown):
             true, bound = evidence.true(shown, self.entries)
@@ -112,7 +114,7 @@ class _Case:
                     "the backward pass clips the upstream gradient: "
                     "it is right for a small one, and too small for a large one"
                 )
-        elif not differs(claimed(shown, -1), at_fault, shown) and not differs(
+        elif not differs(claimed(shown, reversal), at_fault, shown) and not differs(
             claimed(first + second), self.claims.sum(axis=0), first + second
         ):
             return None
@@ -290,15 +292,14 @@ class _Case:
             position = np.zeros(self.outputs.size, int) - 1
             grid = np.indices(output.shape)[axis]
             position[output.span] = np.repeat(grid.ravel(), output.width)
-            starts, upstream = range(known + 1), self.upstreams[0]
-            while len(starts) > 1:  # the first slice from which on nothing comes back
-                middle = starts[(len(starts) - 1) // 2]
-                dead = not self.evidence.claimed(
-                    upstream * (position >= middle), self.entries
-                ).any()
-                starts = range(starts[0], middle + 1) if dead else range(middle + 1, starts[-1] + 1)
-            if starts[0] and self.holds(lambda u, k=position < starts[0]: self._true(u * k)):  # type: ignore[misc]
-                tail = f"from {starts[0]} on along output axis {axis}"
+
+            def is_dead(start: int, position: Array = position) -> bool:
+                tail = self.upstreams[0] * (position >= start)
+                return not self.evidence.claimed(tail, self.entries).any()
+
+            start = bisect.bisect_left(range(known), True, key=is_dead)
+            if start and self.holds(lambda u, k=position < start: self._true(u * k)):  # type: ignore[misc]
+                tail = f"from {start} on along output axis {axis}"
                 return "missing", f"the upstream gradient is dropped {tail}"
         return None
 

@@ -88,7 +88,7 @@ class Evidence:
         direction = scales.along([(block, values, 1.0)])
         probe = Probe(self.inquiry, [block], direction, self.inquiry.oracle.efforts[0])
         trial = probe.trial(self._upstreams[0] * probe.weights())
-        found, limit = trial.comparison(), limits.worst_resolution(self.problem.eps)
+        found, limit = trial.comparison(), self.inquiry.limit
         if probe.unseen > limit * norm(probe.slope.value):
             return rule(found.disagrees, np.inf, limit)
         return rule(found.disagrees, found.own_resolution if trial.scale else 0.0, limit)
