@@ -6,7 +6,17 @@ import tensorflow as tf
 from gradcheck.suites.models import transformer
 
 from gradcheck import check
-from planted import dense_stack, dropped, masked, normal, one_wrong_entry, scaled, with_backward
+from planted import (
+    dense_stack,
+    dropped,
+    ignoring_upstream,
+    masked,
+    normal,
+    one_wrong_entry,
+    scaled,
+    steeper_in_every_mode,
+    with_backward,
+)
 
 WAVES = np.linspace(0, 9, 3000)[:, None]
 
@@ -189,11 +199,19 @@ def test_a_custom_rule_may_take_the_other_side_of_its_kink(body, passes):
     assert check(lambda x: scaled(rectifier, 1.01)(x) @ mixing, x).verdict == "fail"
 
 
-def test_a_custom_rule_that_takes_the_middle_of_its_kink_is_no_fault():
-    @tf.custom_gradient
-    def rectifier(x):
-        return tf.nn.relu(x), lambda dy: dy * (1 + tf.sign(x)) / 2
+def test_a_fault_is_traced_where_its_worst_entry_bends_every_output():
+    x, gains = np.round(2 * normal(700)) / 2, normal(700, seed=1)
+    x[:2] = 4
 
-    x, mixing = normal(3, 600), normal(600, 2, seed=1)
-    x[0] = 0
-    assert check(lambda bias: rectifier(x + bias) @ mixing, np.zeros(600)).verdict != "fail"
+    def shifted(x):
+        return (x + tf.reduce_max(x)) * gains
+
+    assert check(shifted, x)
+    assert check(lambda x: shifted(steeper_in_every_mode(x, 1.05)), x).verdict == "fail"
+
+
+def test_an_ignored_upstream_gradient_shows_on_the_edge_of_the_domain():
+    x = np.abs(normal(700))
+    x[::7] = 0
+    careless = ignoring_upstream(lambda x: tf.reduce_sum(x**2.5))
+    assert [f.cause for f in check(careless, x).findings] == ["upstream"]

@@ -88,7 +88,9 @@ class FlatProblem:
     def replay(self) -> Replay | None:
         if self.proof is None or not self.proof.complete:
             return None
-        return Replay(self.proof, self.inputs, self.outputs, self.ops.largest_rounding(True))
+        compiled = self.engine.backend == "xla" or self.program.root.runs_graphs
+        largest = self.ops.largest_rounding(True)
+        return Replay(self.proof, self.inputs, self.outputs, largest, compiled)
 
     @cached_property
     def replay_is_pinned(self) -> bool:

@@ -36,6 +36,11 @@ class Holder:
         return sum(held for node, (held, _) in self._counts.items() if node.in_custom_rule)
 
     @property
+    def rule_ranks_ties(self) -> bool:
+        tied = (node for node, (held, _) in self._counts.items() if held and node.in_custom_rule)
+        return any(node.step.name == op_kinds.SORT for node in tied)
+
+    @property
     def all_tied(self) -> bool:
         return 0 < self.ties == sum(size for _, size in self._counts.values())
 

@@ -17,6 +17,7 @@ KINKED = frozenset([
     "SegmentMin", "SegmentMaxV2", "SegmentMinV2", "UnsortedSegmentMax", "UnsortedSegmentMin",
     "TensorScatterMax", "TensorScatterMin", "Dilation2D",
 ])  # fmt: skip
+SORT = "TopKV2"
 STAIRCASES = frozenset({"Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "TruncateDiv"})
 # They only move or choose values, and so round nothing.
 EXACT = (KINKED - {"LeakyRelu", "Selu", "Dilation2D"}) | STOP_GRADIENTS | frozenset([

@@ -147,8 +147,14 @@ class Replay:
     eps = EPS64
 
     def __init__(
-        self, proof: Proof, inputs: Layout, outputs: Layout, largest_rounding: float
+        self,
+        proof: Proof,
+        inputs: Layout,
+        outputs: Layout,
+        largest_rounding: float,
+        compiled: bool = False,
     ) -> None:
+        """`compiled` says that the function under test may run other kernels than were recorded."""
         self.recording, self.inputs = proof.recording, inputs
         self.largest_rounding = largest_rounding
         steps = list(flatten(proof.steps))
@@ -157,6 +163,8 @@ class Replay:
         self.costly = sum(sizes) + limits.OP_OVERHEAD * len(steps) > limits.COSTLY_WORK
         self._copies, self._keep = dict[int, Any](), sum(sizes) + inputs.size <= limits.LARGEST_KEPT
         self.nodes = [Node(step, in_rule, self._copies, self._keep) for step, in_rule in steps]
+        for node in self.nodes if compiled else ():  # XLA ranks ties otherwise: -0 below 0
+            node.in_custom_rule |= node.step.name == op_kinds.SORT
         for node in self.nodes if self._keep else ():
             node.pins()
         self._last_use = {id(t): n for n in self.nodes for t in n.step.inputs}

@@ -55,7 +55,8 @@ class SecondOpinion:
             last = [o for o in wrong if found[o].largest_error >= worst / 2][-1]
             column = inquiry.oracle.column(entry := last.block.start + found[last].entry)
             direction = claims.scales.along_entry(entry)
-            trace(inquiry, last, upstream * column.smooth, direction, column, failed.probe.effort)
+            if (smooth := upstream * column.smooth).any():
+                trace(inquiry, last, smooth, direction, column, failed.probe.effort)
             if (confirmed := last.fault) is None:
                 return False
             confirmed.wrong, confirmed.undecided = found[last].wrong, found[last].undecided

@@ -15,7 +15,7 @@ from gradcheck.numerics.claims import Claims
 from gradcheck.numerics.differences import Ladder, Slope, Windows
 from gradcheck.numerics.directions import Direction, Effort, Scales, Steps
 from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
-from gradcheck.numerics.problem import Function, Replay, Side
+from gradcheck.numerics.problem import Function, HeldReplay, Replay, Side
 from gradcheck.numerics.smoothness import hidden_noise, is_smooth, is_too_rough, slopes_add
 
 _CHUNK = 1 << 15  # outputs read at once: keeps temporaries in cache
@@ -41,7 +41,7 @@ class Reading:
 class Differences:
     """Finite differences of a function, real or replayed."""
 
-    side = Side.TENSORFLOWS
+    side: Side | None = Side.TENSORFLOWS  # None: what a tie spoils is left out
     has_a_choice = False  # whether the latest slopes depend on `side`
 
     def __init__(self, function: Function, scales: Scales, rng: np.random.Generator) -> None:
@@ -237,8 +237,11 @@ class HeldDifferences(Differences):
     function: Replay
     tangled = False  # a tie has looked smooth along one line, as the median of equal values does
 
+    def _held(self) -> HeldReplay:
+        return self.function.held(self.side or Side.TENSORFLOWS)
+
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
-        replay = self.function.held(self.side)
+        replay = self._held()
         held = self._read(replay, direction, effort)
         ties, all_tied = replay.ties, replay.all_tied
         self.has_a_choice = bool(replay.ties_in_custom_rules)
@@ -248,7 +251,7 @@ class HeldDifferences(Differences):
         better = ~free.smooth | (free.bound > limits.HELD_GAIN * held.bound)
         if self.tangled:  # after `better`: the held reading is no measure of such an output
             free.smooth &= np.abs(free.value - held.value) <= free.bound + held.bound
-        if all_tied or not better.any():
+        if all_tied or self.side is None or not better.any():
             return replace(free, smooth=free.smooth & ~better)
         parts = ((held.value, free.value), (held.bound, free.bound), (held.smooth, free.smooth))
         value, bound, smooth = (np.where(better, *part) for part in parts)
@@ -257,32 +260,32 @@ class HeldDifferences(Differences):
     def quick_reading(self, direction: Direction, upstream: Array) -> Reading | None:
         if reading := self._two_glances(self.function, direction, upstream):
             return reading
-        held = self.function.held(self.side)
+        held = self._held()
         reading = self._two_glances(held, direction, upstream) if held.has_kinks else None
-        if reading is None or held.all_tied:
-            return None
-        if held.ties_in_custom_rules:  # the rule may take either side of its kink
-            steps = direction.steps(Effort.GLANCE, held.eps)
-            ladder = self._climb(self.function.held(Side.NEITHER), direction, steps, upstream)
-            reading.slope.bound += np.abs(ladder.central()[0] - reading.slope.value)
-        return reading
+        return None if held.all_tied else reading
 
     def is_tie(
         self, direction: Direction, upstream: Array, reading: Reading, claims: Claims
     ) -> bool:
-        """In a large input, only if the claim is right with the ties held. That is cheap to ask."""
-        claim, held = claims.slope(upstream, direction.vector), self.function.held(self.side)
+        """In a large input, only if holding ties makes the claim right, or a rule has a choice."""
+        claim, held = claims.slope(upstream, direction.vector), self._held()
         if direction.vector.size <= limits.SMALL_INPUT or not np.isfinite(claim):
             return super().is_tie(direction, upstream, reading, claims)
         if not held.has_kinks:
             return False
         value = self._climb(held, direction, (reading.step,), upstream).central()[0]
         gap = abs(reading.slope.value - claim)
-        if not (held.ties and abs(value - claim) < limits.TIE_RELIEF * gap):
+        relieved = bool(held.ties and abs(value - claim) < limits.TIE_RELIEF * gap)
+        if not (relieved or held.ties_in_custom_rules):
             return False
-        # Only a sharp reading shows that the kinks inside make a smooth whole.
-        found = self._two_glances(self.function, direction, upstream) is None
-        found = found or super().is_tie(direction, upstream, reading, claims)
+        if held.rule_ranks_ties:
+            found = True
+        elif self._two_glances(self.function, direction, upstream):  # the whole looks smooth
+            found = super().is_tie(direction, upstream, reading, claims)
+        elif not (found := relieved):  # a rule may take any slope between those of the two sides
+            free = self.function.held(Side.NEITHER)
+            middle, bend = self._climb(free, direction, (reading.step,), upstream).central()
+            found = bool(gap < limits.DECISIVE * (abs(middle - value) + bend))
         self.tangled |= found
         return found
 

@@ -241,6 +241,8 @@ class Prober:
             self.to_trace, self.decided = self.to_trace - 1, self.in_a_model
         elif obstacle and attempt < limits.ATTEMPTS:
             self.free[entry] = False
+            if self.inquiry.oracle.has_a_choice:  # the rule breaks ties in a way of its own
+                self.inquiry.oracle.side = None
             self._examine(group, effort, attempt + 1)
         elif not obstacle and effort < self.efforts[-1] and not failed.mostly_rounding:
             self._examine(group, Effort(effort + 1), attempt)
@@ -371,7 +373,8 @@ def is_zero(inquiry: Inquiry, outcome: Outcome) -> bool:
 
 
 def _first_failed(trials: list[Trial]) -> Trial | None:
-    return next((trial for trial in trials if trial.comparison().disagrees), None)
+    """Under an upstream gradient of zero, as where no output is usable, nothing can be traced."""
+    return next((t for t in trials if t.comparison().disagrees and t.upstream.any()), None)
 
 
 def _halves(group: list[Outcome]) -> list[list[Outcome]]:

@@ -87,6 +87,7 @@ class HeldReplay(Function, Protocol):
     ties: int  # how many entries the latest `changes` held
     all_tied: bool  # if so, nothing was left to measure
     ties_in_custom_rules: int  # whose side of the kink is the rule's own choice
+    rule_ranks_ties: bool  # some are sorted, so that no step bounds what the rule may choose
 
 
 @dataclass
