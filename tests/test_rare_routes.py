@@ -14,7 +14,6 @@ from planted import (
     normal,
     one_wrong_entry,
     scaled,
-    steeper_in_every_mode,
     with_backward,
 )
 
@@ -199,6 +198,25 @@ def test_a_custom_rule_may_take_the_other_side_of_its_kink(body, passes):
     assert check(lambda x: scaled(rectifier, 1.01)(x) @ mixing, x).verdict == "fail"
 
 
+def test_a_fault_that_no_entry_shows_alone_shows_in_all_together():
+    def total(x):
+        return tf.reduce_sum(tf.sin(x)) + 1e4
+
+    x = normal(5000, dtype="float32")
+    assert check(unrecorded(total), x).verdict != "fail"
+    assert "together" in check(unrecorded(scaled(total, 1.01)), x).findings[0].remark
+
+
+def test_many_ties_under_a_sum_with_no_recording_are_not_taken_for_such_a_fault():
+    x = normal(2, 12, 12, 3, dtype="float32") * (normal(2, 12, 12, 1, seed=5) > -0.5)
+    mixing = normal(12, 5, dtype="float32")
+
+    def loss(x):
+        return tf.reduce_sum(tf.sin(tf.reshape(tf.sort(x), [-1, 12]) @ mixing))
+
+    assert check(unrecorded(loss), x.ravel()).verdict != "fail"
+
+
 def test_a_fault_is_traced_where_its_worst_entry_bends_every_output():
     x, gains = np.round(2 * normal(700)) / 2, normal(700, seed=1)
     x[:2] = 4
@@ -207,7 +225,7 @@ def test_a_fault_is_traced_where_its_worst_entry_bends_every_output():
         return (x + tf.reduce_max(x)) * gains
 
     assert check(shifted, x)
-    assert check(lambda x: shifted(steeper_in_every_mode(x, 1.05)), x).verdict == "fail"
+    assert check(scaled(shifted, 1.05), x).verdict == "fail"
 
 
 def test_an_ignored_upstream_gradient_shows_on_the_edge_of_the_domain():

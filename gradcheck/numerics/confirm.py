@@ -52,6 +52,14 @@ class Hearing:
     curve: list[tuple[float, float]] = field(default_factory=list)  # (step, central difference)
 
     @property
+    def scale(self) -> float:
+        return max(abs(self.numeric), abs(self.analytic)) or 1.0
+
+    @property
+    def error(self) -> float:
+        return abs(self.analytic - self.numeric) / self.scale
+
+    @property
     def is_fault(self) -> bool:
         comparison = compare(self.analytic, self.numeric, self.tolerance, self.slack)
         return self.obstacle is None and comparison.disagrees

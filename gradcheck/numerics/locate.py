@@ -102,6 +102,10 @@ def trace(
         at_entry, shown = wider, upstream
     if not at_entry.is_fault and direction.entry is None:
         together = confirm(inquiry, upstream, direction)
+        # A faint fault hides in each entry's noise. Many ties bend a slope with no entry wrong.
+        due = together.error * abs(at_entry.numeric)
+        if together.is_fault and due > limits.DECISIVE * (at_entry.tolerance + at_entry.slack):
+            return Obstacle.KINK, entry
     if (together or at_entry).is_fault:
         _convict(outcome, at_entry, together, shown, (entry, output))
     return None, entry
@@ -114,6 +118,4 @@ def _convict(
     outcome.convict(fault, (at_entry.tolerance + at_entry.slack) / abs(float(shown[at[1]])))
     if together is not None:
         fault.remark = "each entry alone is within noise, but together they are wrong"
-        scale = max(abs(together.numeric), abs(together.analytic))
-        outcome.error = abs(together.analytic - together.numeric) / scale
-        outcome.tolerance = together.tolerance / scale
+        outcome.error, outcome.tolerance = together.error, together.tolerance / together.scale
