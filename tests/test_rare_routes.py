@@ -14,6 +14,7 @@ from planted import (
     normal,
     one_wrong_entry,
     scaled,
+    steeper_in_every_mode,
     with_backward,
 )
 
@@ -224,8 +225,8 @@ def test_a_fault_is_traced_where_its_worst_entry_bends_every_output():
     def shifted(x):
         return (x + tf.reduce_max(x)) * gains
 
-    assert check(shifted, x)
-    assert check(scaled(shifted, 1.05), x).verdict == "fail"
+    assert check(shifted, x, seed=8)
+    assert check(lambda x: shifted(steeper_in_every_mode(x, 1.05)), x, seed=8).verdict == "fail"
 
 
 def test_an_ignored_upstream_gradient_shows_on_the_edge_of_the_domain():
