@@ -344,11 +344,10 @@ class Prober:
             alone = [Outcome(outcome.block, obstacle=Obstacle.KINK) for outcome in group]
             Prober(self.inquiry, self.free & among, ~lost, one_look=True)._examine(alone, effort)
             recovered = among is plain and alone[0].left_out <= int(np.count_nonzero(~lost))
-            alone[0].left_out += int(np.count_nonzero(~plain)) * recovered
+            stands_in = among is plain and bool(lost.all())
+            alone[0].left_out += int(np.count_nonzero(~plain)) * stands_in
             for outcome, part in zip(group, alone, strict=True):
-                if part.fault or (
-                    recovered and lost.all() and part.resolution < outcome.resolution
-                ):
+                if part.fault or (stands_in and part.resolution < outcome.resolution):
                     outcome.adopt(part)
             if recovered or any(outcome.fault for outcome in group):
                 return
