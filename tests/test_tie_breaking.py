@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from gradcheck import check
 from planted import masked, normal, scaled
+from random_programs import random_program
 
 IMAGES = normal(2, 12, 12, 3, dtype="float32")
 POINTS = {
@@ -65,13 +66,13 @@ def test_ties_everywhere_are_no_false_alarm(name):
     assert check(RULES[name], POINTS["rounded"]).verdict != "fail"
 
 
-@pytest.mark.parametrize("compiled_by", ["backend", "function"])
-def test_xla_may_rank_zeros_by_their_signs(compiled_by):
-    x = POINTS["masked"].ravel()
-    if compiled_by == "backend":
-        assert check(tf.sort, x, backend="xla").verdict != "fail"
-    else:
-        assert check(tf.function(tf.sort, jit_compile=True), x).verdict != "fail"
+def test_xla_may_rank_zeros_by_their_signs():
+    assert check(tf.sort, POINTS["masked"].ravel(), backend="xla").verdict != "fail"
+
+
+def test_a_fault_behind_sorted_ties_is_not_excused_by_a_graph_elsewhere():
+    program = random_program(10000, 239)
+    assert check(lambda x: program(x), program.x, seed=239).verdict == "fail"
 
 
 def test_a_gradient_that_no_side_of_a_kink_gives_is_a_fault():

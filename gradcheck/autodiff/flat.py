@@ -88,9 +88,8 @@ class FlatProblem:
     def replay(self) -> Replay | None:
         if self.proof is None or not self.proof.complete:
             return None
-        compiled = self.engine.backend == "xla" or self.program.root.runs_graphs
         largest = self.ops.largest_rounding(True)
-        return Replay(self.proof, self.inputs, self.outputs, largest, compiled)
+        return Replay(self.proof, self.inputs, self.outputs, largest, self.engine.backend == "xla")
 
     @cached_property
     def replay_is_pinned(self) -> bool:
