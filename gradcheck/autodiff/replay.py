@@ -154,7 +154,7 @@ class Replay:
         largest_rounding: float,
         compiled: bool = False,
     ) -> None:
-        """`compiled` says that the function under test runs XLA's kernels, not the recorded ones."""
+        """`compiled` says that the function under test runs under XLA, unlike its recording."""
         self.recording, self.inputs = proof.recording, inputs
         self.largest_rounding = largest_rounding
         steps = list(flatten(proof.steps))
