@@ -1,11 +1,18 @@
 """Set-up for the project's own tests."""
 
+import os
 import random
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gradcheck
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other worker's core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 pytest_plugins = ["pytester"]
 
@@ -24,5 +31,27 @@ def pytest_collectstart():
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        sample = item.get_closest_marker("one_in")
+        if sample and zlib.crc32(item.name.encode()) % sample.args[0]:
+            item.add_marker("long")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
     seed_weights()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_extras():
+    """New processes lack JAX and SciPy, as after a plain install. Keras would import both."""
+    with pytest.MonkeyPatch.context() as patch:
+        hiding = Path(__file__).parent / "tests/without_extras"
+        patch.setenv("PYTHONPATH", str(hiding), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture
+def with_extras(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])

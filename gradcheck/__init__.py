@@ -1,6 +1,6 @@
-"""Gradient checks for TensorFlow whose verdict needs no tolerance to tune.
+"""Gradient checks for TensorFlow, PyTorch and JAX, whose verdict needs no tolerance to tune.
 
-Names load on first use, so importing this package does not import TensorFlow.
+Names load on first use, so importing this package imports no framework.
 """
 
 from __future__ import annotations
@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradcheck import v1
-    from gradcheck.autodiff.devices import use_logical_cpus
-    from gradcheck.autodiff.tape import AbstractGradientTape
     from gradcheck.checks.backends import check_backends
-    from gradcheck.checks.blame import blame
+    from gradcheck.checks.blame_on_nan import BlameOnNaN
     from gradcheck.checks.contexts import check_contexts
     from gradcheck.checks.determinism import check_determinism
-    from gradcheck.checks.gradients import assert_gradients, check
+    from gradcheck.checks.gradients import assert_gradients, blame, check
     from gradcheck.checks.jacobian import compute_gradient, max_error
     from gradcheck.checks.precision import check_precision
     from gradcheck.checks.replicas import check_replicas
@@ -24,22 +22,24 @@ if TYPE_CHECKING:
     from gradcheck.checks.train_step import check_train_step
     from gradcheck.checks.values import check_values
     from gradcheck.errors import GradientError, InconclusiveError, UsageError
+    from gradcheck.frameworks.tensorflow.running.devices import use_logical_cpus
+    from gradcheck.frameworks.tensorflow.running.tape import AbstractGradientTape
     from gradcheck.registry.declaration import KnownFault, Tolerance, register
     from gradcheck.registry.search import search
     from gradcheck.registry.specs import array, indices, mask
     from gradcheck.result import Culprit, Finding, Result, Verdict
     from gradcheck.testcase import TestCase
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
-    "autodiff.devices": ["use_logical_cpus"],
-    "autodiff.tape": ["AbstractGradientTape"],
+    "frameworks.tensorflow.running.devices": ["use_logical_cpus"],
+    "frameworks.tensorflow.running.tape": ["AbstractGradientTape"],
     "checks.backends": ["check_backends"],
-    "checks.blame": ["blame"],
+    "checks.blame_on_nan": ["BlameOnNaN"],
     "checks.contexts": ["check_contexts"],
     "checks.determinism": ["check_determinism"],
-    "checks.gradients": ["assert_gradients", "check"],
+    "checks.gradients": ["assert_gradients", "blame", "check"],
     "checks.jacobian": ["compute_gradient", "max_error"],
     "checks.train_step": ["check_train_step"],
     "checks.precision": ["check_precision"],
@@ -56,6 +56,7 @@ _MODULES = {
 
 __all__ = [
     "AbstractGradientTape",
+    "BlameOnNaN",
     "Culprit",
     "Finding",
     "GradientError",

@@ -38,7 +38,7 @@ def _count(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="gradcheck", description="Checks TensorFlow gradients.", epilog=_STATUSES)
+    parser = _Parser(prog="gradcheck", description="Checks gradients.", epilog=_STATUSES)
     parser.add_argument("--version", action="version", version=gradcheck.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

@@ -49,6 +49,17 @@ def running(title: str, time_limit: float | None) -> Iterator[None]:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
+def is_watching() -> bool:
+    """Whether a tick can have any effect."""
+    clock = _running.get()
+    return clock is not None and min(clock.deadline, clock.next_line) < math.inf
+
+
+def has_deadline() -> bool:
+    clock = _running.get()
+    return clock is not None and clock.deadline < math.inf
+
+
 def doing(what: str) -> None:
     if clock := _running.get():
         clock.doing = what

@@ -8,10 +8,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 from gradcheck import clock
 from gradcheck.errors import require_time_limit
+from gradcheck.frameworks.patching import ONE_AT_A_TIME
+from gradcheck.memory import WillNotFitError
 from gradcheck.result import Result, Verdict, amended
 
 listeners: list[Callable[[Result], None]] = []
@@ -37,6 +39,13 @@ def out_of_time(what: str = "nothing was compared", **fields: object) -> Result:
     return Result(verdict=Verdict.INCONCLUSIVE, **fields)  # type: ignore[arg-type]
 
 
+def out_of_memory(error: MemoryError, **fields: object) -> Result:
+    reason = f"memory ran out ({error}). Check a smaller batch"
+    reason = str(error) if isinstance(error, WillNotFitError) else reason.replace(" ()", "")
+    fields = {"resolution": math.inf, **fields, "reason_code": "memory", "reason": reason}
+    return Result(verdict=Verdict.INCONCLUSIVE, **fields)  # type: ignore[arg-type]
+
+
 def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
     """Runs a check under its `time_limit`, and announces it, unless another check called it."""
 
@@ -45,13 +54,20 @@ def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
         __tracebackhide__ = True
         start, limit = time.perf_counter(), require_time_limit(kwargs.get("time_limit"))
         subject = args[0] if args else kwargs.get("fn")
-        name = str(getattr(subject, "__name__", type(subject).__name__))
-        with unrecorded() as nested, clock.running(name, limit or default_time_limit[-1]):
+        name = str(getattr(subject, "__name__", getattr(subject, "name", type(subject).__name__)))
+        kind = _CHECK_NAMES.get(check.__name__, check.__name__.removeprefix("check_"))
+        facts: dict[str, Any] = {"name": name, "check": kind, "seed": kwargs.get("seed", 0)}
+        with (
+            ONE_AT_A_TIME,
+            unrecorded() as nested,
+            clock.running(name, limit or default_time_limit[-1]),
+        ):
             try:
                 result = check(*args, **kwargs)
             except clock.OutOfTime:
-                kind = _CHECK_NAMES.get(check.__name__, check.__name__.removeprefix("check_"))
-                result = out_of_time(name=name, check=kind, seed=kwargs.get("seed", 0))
+                result = out_of_time(**facts)
+            except MemoryError as error:
+                result = out_of_memory(error, **facts)
         result = amended(result, seconds=time.perf_counter() - start)
         for listener in () if nested else listeners:
             listener(result)

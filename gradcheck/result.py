@@ -62,6 +62,7 @@ class Culprit:
     cause: str = "unknown"
     detail: str = ""
     path: str = ""  # of a layer, through the layers around it
+    intended: str = ""  # of a stop or a surrogate: the item of `intended` that takes it at its word
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -74,6 +75,7 @@ class Result:
     error: float = 0.0
     tolerance: float = 0.0
     resolution: float = 0.0
+    rounding: float | None = None
     left_out: int = 0
     args: tuple[Any, ...] = field(default=(), compare=False)
     kwargs: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -84,6 +86,7 @@ class Result:
     name: str = ""
     check: str = "gradient"
     modes: tuple[str, ...] = ()
+    framework: str = ""
     backend: str = "eager"
     dtype: str = ""
     exhaustive: bool = False
@@ -93,6 +96,7 @@ class Result:
     right: list[str] = field(default_factory=list)
     zero: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    intended: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     seconds: float = field(default=0.0, compare=False)
@@ -121,7 +125,7 @@ class Result:
         raise error
 
     def script(self) -> str:
-        """A program that shows the worst wrong entry with plain TensorFlow."""
+        """A program that shows the worst wrong entry with its framework alone."""
         writer: Callable[[], str] | None = self.__dict__.get("_script")
         if writer is None:
             raise UsageError(

@@ -27,9 +27,10 @@ def run_pytest(options: argparse.Namespace) -> int:
     for name, value in {"TF_CPP_MIN_LOG_LEVEL": "3", **SHARING_A_GPU}.items():
         os.environ.setdefault(name, value)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _silenced() as (out, chatter):
+    with _silenced() as (out, chatter), tempfile.TemporaryDirectory() as cache:
         progress = _Progress(out, options)
-        code = pytest.main(arguments, plugins=[progress])
+        # With a cache of its own, a run leaves nothing behind and `--last-failed` skips nothing.
+        code = pytest.main([f"--override-ini=cache_dir={cache}", *arguments], plugins=[progress])
         chatter.seek(0)
         lines = [line for line in chatter.read().splitlines() if line.strip()]
     if progress.reporter is None and code == pytest.ExitCode.OK:  # such as pytest's --help
@@ -99,7 +100,7 @@ def _locate(text: str) -> Path:
 
 
 def _flags(options: argparse.Namespace) -> list[str]:
-    flags = ["-p", "no:cacheprovider", "--color=no"] + (["-k", options.k] if options.k else [])
+    flags = ["--color=no"] + (["-k", options.k] if options.k else [])
     flags += [f"--gradcheck-with={extra}" for extras in options.extras or () for extra in extras]
     for name in ("report", "seed", "shard", "examples", "time_limit"):
         if (value := getattr(options, name, None)) is not None:

@@ -15,7 +15,13 @@ from gradcheck.errors import (
     require_time_limit,
 )
 
-BACKENDS = ("eager", "function", "graph", "xla")
+BACKENDS_OF = {
+    "tensorflow": ("eager", "function", "graph", "xla"),
+    "torch": ("eager", "compile"),
+    "jax": ("eager", "jit"),
+}
+FRAMEWORKS = tuple(BACKENDS_OF)
+BACKENDS = tuple(dict.fromkeys(name for names in BACKENDS_OF.values() for name in names))
 CONTEXTS = (
     "dynamic_shapes", "reuse", "second_backward", "sparse_upstream", "unused_output", "no_tape",
     "vectorized", "saved_model",
@@ -30,10 +36,18 @@ FAULT_CLASSES = {
     "documented": "the docs say so, or state a precondition that the input breaks",
 }
 # For the processes that we start: by default, each would claim the whole card.
-SHARING_A_GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+SHARING_A_GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 MODES = ("reverse", "forward")
 DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+NARROW = DTYPES[:2]
 _ORDER_NAMES = {1: "gradient", 2: "second_order", 3: "third_order"}
+
+
+def name_of_dtype(dtype: Any) -> Any:
+    """Of any framework's."""
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
 
 
 def order_name(order: int) -> str:
@@ -44,7 +58,7 @@ def order_name(order: int) -> str:
 @dataclass(frozen=True)
 class Settings:
     dtypes: tuple[str, ...] = ("float32", "float64")
-    backends: tuple[str, ...] = ("eager", "function")
+    backends: tuple[str, ...] = ("eager", "function", "jit")  # each op takes its framework's
     modes: tuple[str, ...] = ("reverse",)
     order: int = 1
     examples: int | None = None  # of each search; by default 24, and the long axes

@@ -62,6 +62,12 @@ def format_result(result: Result) -> str:
         lines.append(f"  zero within noise: {listing(result.zero)}")
     if result.skipped:
         lines.append(f"  skipped, as Python floats: {listing(result.skipped)}")
+    if result.intended:
+        lines.append(f"  taken at their word: {listing(result.intended)}")
+    if result.rounding:
+        lines.append(
+            f"  rounding moves a gradient by up to {short(result.rounding, 1)} of its size"
+        )
     lines += [f"  {note}" for note in result.notes]
     if not result:
         lines.append(f"  reproduce with seed={result.seed}")

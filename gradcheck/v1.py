@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradcheck.autodiff.devices import full_float32
-from gradcheck.autodiff.sessions import default_session, jacobians
 from gradcheck.checks.jacobian import max_error
 from gradcheck.errors import UsageError
+from gradcheck.frameworks.tensorflow.running.devices import full_float32
+from gradcheck.frameworks.tensorflow.running.sessions import default_session, jacobians
 
 __all__ = ["compute_gradient", "compute_gradient_error"]
 

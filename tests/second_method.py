@@ -54,7 +54,7 @@ class Subject:
     def run(self, action, values, *more):
         """`action(fn, tensors, *more)` on the case's backend, with fresh state."""
         op = self.case.op
-        made = subject(self.fn, op.inputs, self.dtype, self.own, 0, op.kwargs)
+        made = subject(self.fn, op.inputs, self.dtype, self.own, 0, op.kwargs, "tensorflow")
 
         def fn(*tensors):
             if len(tensors) == len(self.own):

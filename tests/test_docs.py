@@ -1,5 +1,6 @@
 """The examples in the docs, and those in examples/, run as written."""
 
+import linecache
 import re
 import runpy
 import shlex
@@ -7,12 +8,13 @@ import shutil
 import unittest
 import zipfile
 
+import numpy as np
 import pytest
 
 import gradcheck
 from commands import ROOT, gradcheck_command, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -26,6 +28,7 @@ def blocks(page, language):
 )
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    linecache.clearcache()  # each page has the same name
     (tmp_path / "page.py").write_text(blocks(page, "python"))
     for value in runpy.run_path("page.py").values():
         if isinstance(value, type) and issubclass(value, unittest.TestCase):
@@ -56,6 +59,29 @@ def test_the_readme_shows_a_real_failure():
     ]
 
 
+@pytest.mark.parametrize(
+    "example, culprit",
+    [
+        ("torch_function", "'Swish'"),
+        ("jax_rule", "'softsign'"),
+        ("nan_in_fit", "layer '.*log_features"),
+    ],
+)
+def test_each_example_names_its_culprit(example, culprit, capsys):
+    runpy.run_path(str(ROOT / f"examples/{example}.py"), run_name="__main__")
+    assert re.search(f"culprit .*{culprit}.* at .*{example}.py", capsys.readouterr().out)
+
+
+def test_the_worked_example_has_its_true_numbers():
+    x, v, step = np.array([0.5, 1.0]), np.array([1.0, -1.0]), 2.0**-26
+    measured = (np.tanh((x + step * v) ** 2).sum() - np.tanh((x - step * v) ** 2).sum()) / (
+        2 * step
+    )
+    claimed = (2 * x / np.cosh(x * x) ** 2) @ v
+    page = (ROOT / "docs/method.md").read_text()
+    assert all(f"| {value:.8f} |" in page for value in (measured, claimed, claimed / 2))
+
+
 @pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
 def test_the_cpp_op(tmp_path):
     shutil.copytree(ROOT / "examples/cpp_op", tmp_path / "op")
@@ -67,7 +93,8 @@ def test_the_cpp_op(tmp_path):
     )
 
 
-def test_a_published_library(tmp_path):
+@pytest.mark.long
+def test_a_published_library(tmp_path, with_extras):
     example = ROOT / "examples/probability_ops.py"
     ran = gradcheck_command("run", example, "--examples", 8, cwd=tmp_path)
     summary = "56 results: (56 pass|1 known fault, 55 pass)"  # the known fault is a race

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from gradcheck import array
 from gradcheck.audit.declare import COMPLEX, IMAGE, MATRIX, POSITIVE, REAL, SINGLE, VECTOR, VOLUME, register_op
-from gradcheck.autodiff.private import onednn_is_on
+from gradcheck.frameworks.tensorflow.private import onednn_is_on
 
 raw = tf.raw_ops
 

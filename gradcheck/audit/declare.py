@@ -27,8 +27,8 @@ def register_op(name: str, fn: Callable[..., Any], *inputs: Any, **options: Any)
 
 
 def register_ops(module: Any, names: str, *inputs: Any, prefix: str = "", **options: Any) -> None:
-    """Several functions of one module that take the same inputs."""
-    for name in names.split():
+    """Several functions of one module that take the same inputs, as far as this version has them."""
+    for name in (name for name in names.split() if hasattr(module, name)):
         register_op(prefix + name, getattr(module, name), *inputs, **options)
 
 

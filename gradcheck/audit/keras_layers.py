@@ -31,12 +31,12 @@ def layer(
     names: str, spec: Any, *args: Any, masked: bool = False, examples: int = 0, contexts: Any = None, **config: Any
 ) -> None:
     """`args` that are functions are called with the dtype, to make inner layers."""
-    for name in names.split():
+    for name in (name for name in names.split() if hasattr(layers, name)):  # some are newer
         COVERED.add(name)
         kind, inputs = getattr(layers, name), spec if isinstance(spec, tuple) else (spec,)
         calls: dict[str, dict[str, Any]] = {"": {}}
         training = inspect.signature(kind.call).parameters.get("training")
-        if training and name != "SpectralNormalization":  # which then overwrites its own kernel
+        if training:
             calls = {"": {"training": False}, "_training": {"training": True}}
         calls |= {"_masked": {"mask": MASK}} if masked else {}
         for suffix, kwargs in calls.items():

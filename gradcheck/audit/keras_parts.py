@@ -1,9 +1,11 @@
 """Every Keras activation and loss, and the Keras ops with a fault of their own."""
 
+from typing import Any
+
 import keras
 
 from gradcheck import array, indices
-from gradcheck.audit.declare import MATRIX, POSITIVE, PROBABILITY, VECTOR, like, register_op, register_ops
+from gradcheck.audit.declare import MATRIX, POSITIVE, PROBABILITY, VECTOR, register_op, register_ops
 
 losses = keras.losses
 LABELS = array("m n", low=0, high=1)
@@ -15,8 +17,12 @@ ACTIVATIONS = """
 REGRESSION = "mean_squared_error mean_absolute_error huber log_cosh cosine_similarity"
 
 
+def like(value: Any, x: Any) -> Any:
+    return keras.ops.convert_to_tensor(value, keras.backend.standardize_dtype(x.dtype))
+
+
 register_ops(keras.activations, ACTIVATIONS, VECTOR, prefix="keras_")
-register_op("keras_fmod", keras.ops.fmod, VECTOR, array("n", low=0.5))
+register_ops(keras.ops, "fmod", VECTOR, array("n", low=0.5), prefix="keras_")
 register_op("keras_glu", keras.activations.glu, array(4))
 register_ops(losses, REGRESSION, VECTOR, VECTOR, prefix="keras_")
 register_ops(losses, "mean_squared_logarithmic_error poisson", POSITIVE, POSITIVE, prefix="keras_")
@@ -42,11 +48,19 @@ register_op(
     lambda z: losses.categorical_focal_crossentropy(like([[0, 1, 0]], z), z, from_logits=True),
     array((1, 3)),
 )
-register_op(
-    "keras_sparse_categorical_focal_crossentropy",
-    lambda z: losses.sparse_categorical_focal_crossentropy([1], z, from_logits=True),
-    array((1, 3)),
-)
+if hasattr(losses, "sparse_categorical_focal_crossentropy"):
+    register_op(
+        "keras_sparse_categorical_focal_crossentropy",
+        lambda z: losses.sparse_categorical_focal_crossentropy([1], z, from_logits=True),
+        array((1, 3)),
+    )
+for gamma in (0.0, 0.5):
+    register_op(
+        f"keras_BinaryFocalCrossentropy_gamma_{gamma:g}",
+        lambda z, gamma=gamma: losses.BinaryFocalCrossentropy(gamma=gamma, from_logits=True)(like([1, 0], z), z),
+        array(2),
+        dtypes="float32",
+    )
 register_op(
     "keras_categorical_generalized_cross_entropy",
     lambda p: losses.categorical_generalized_cross_entropy(keras.ops.array([1]), p, 0.5),

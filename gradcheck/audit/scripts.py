@@ -11,16 +11,16 @@ import numpy as np
 from gradcheck.audit.catalogue import fault_cases
 from gradcheck.audit.faults.shown import SCRIPTS
 from gradcheck.audit.segments import UNINITIALISED
-from gradcheck.autodiff.call import bind
-from gradcheck.autodiff.private import NARROW
-from gradcheck.autodiff.state import State
+from gradcheck.calls.call import bind
 from gradcheck.errors import UsageError
+from gradcheck.frameworks.tensorflow.binding.state import TensorFlowState
+from gradcheck.frameworks.tensorflow.scripts.emitter import TensorFlowEmitter
 from gradcheck.registry.cases import Case, run_case
 from gradcheck.registry.declaration import KnownFault
 from gradcheck.registry.drawing import cast
 from gradcheck.registry.subject import is_factory, subject
-from gradcheck.reproduce.emitter import Emitter
 from gradcheck.result import Finding
+from gradcheck.settings import NARROW
 
 _HEAD = "# {fault.fault_class}: {fault.reason}\n# Seen in {fault.versions}, on a CPU.\n"
 _SCRIPT = """\
@@ -95,11 +95,11 @@ def write_scripts(folder: Path) -> Iterator[str]:
 def _script(case: Case, fault: KnownFault, finding: Finding) -> str:
     """One entry of one derivative, by the tape and by a central difference."""
     op, args = case.op, list(cast(tuple(fault.args or ()), case.dtype))
-    with bind(subject(op.fn, op.inputs, case.dtype, args, 0, op.kwargs), args, op.kwargs) as call:
+    with bind(subject(op.fn, op.inputs, case.dtype, args, 0, op.kwargs, "tensorflow"), args, op.kwargs) as call:
         floats = [k for k, arg in enumerate(args) if _is_float(arg)]
         places = dict(zip((leaf.name for leaf in call.leaves), floats, strict=False))
         output, outputs = call.output_names[0].removeprefix("output"), call.outputs
-    emitter = Emitter(State(), reserved="x value gradient autodiff index step above below found")
+    emitter = TensorFlowEmitter(TensorFlowState(), reserved="x value gradient autodiff index step above below found")
     fn = emitter.function(op.fn) + f"(dtype={case.dtype!r})" * is_factory(op.fn)
     keywords = [f"{name}={emitter.expression(value)}" for name, value in op.kwargs.items()]
 

@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.backends import random_like
-from gradcheck.autodiff.call import Call, bind
-from gradcheck.autodiff.failures import CANNOT_RUN
-from gradcheck.autodiff.inside import Ops
-from gradcheck.autodiff.runs import Runner
-from gradcheck.checks.baseline import Baseline
+from gradcheck.calls.call import Call, bind
+from gradcheck.calls.engine import Engine
+from gradcheck.calls.runs import Runner
+from gradcheck.checks.baseline import Baseline, draws_random, inner_eps
 from gradcheck.checks.comparison import tally
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive, merge
 from gradcheck.errors import UsageError, require_choices, require_count, require_slack
 from gradcheck.numerics.compare import Slack
+from gradcheck.numerics.directions import random_like
 from gradcheck.recording import recorded
 from gradcheck.result import Result
-from gradcheck.settings import BACKENDS
+from gradcheck.settings import BACKENDS, BACKENDS_OF
 
 
 @recorded
@@ -27,7 +26,7 @@ def check_backends(
     fn: Any,
     args: Any,
     *,
-    backends: Sequence[str] = BACKENDS,
+    backends: Sequence[str] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     wrt: Any = None,
     variables: Any = None,
@@ -35,18 +34,22 @@ def check_backends(
     atol: float | None = None,
     seed: int = 0,
     time_limit: float | None = None,
+    framework: str | None = None,
 ) -> Result:
     """Checks that values, gradients and updated state agree between backends, within rounding.
 
-    The first of `backends` is the standard for the others.
+    The first of `backends` is the standard for the others. By default they are all that the
+    framework has.
     """
     __tracebackhide__ = True
-    backends = require_choices("backends", backends, BACKENDS)
-    if len(backends) < 2:
+    backends = () if backends is None else require_choices("backends", backends, BACKENDS)
+    if len(backends) == 1:
         raise UsageError(f"backends={backends!r} leaves nothing to compare: list at least two")
     require_count("seed", seed, 0)
     slack = require_slack(rtol, atol)
-    with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
+    bound = bind(fn, args, kwargs, wrt, variables, framework=framework, backends=backends)
+    with bound as call, np.errstate(all="ignore"):
+        backends = backends or BACKENDS_OF[call.framework.name]
         call.require_leaves()
         result = _compare(call, backends, slack, np.random.default_rng(seed))
     settings = {"check": "backends", "backend": "+".join(backends), "rtol": rtol, "atol": atol}
@@ -59,7 +62,7 @@ def _compare(
     standard, upstream = Runner(call, backends[0]), random_like(call.outputs, rng)
     try:
         baseline = Baseline(standard, standard.point, upstream, rng)
-    except CANNOT_RUN as error:
+    except call.framework.kernels.cannot_run as error:
         return cannot_run(f"with backend '{backends[0]}'", error)
     if not baseline.repeats():
         return inconclusive("random", RANDOM_REMEDY)
@@ -68,16 +71,16 @@ def _compare(
         runner = Runner(call, backend)
         try:
             actual = runner(runner.point, upstream)
-        except CANNOT_RUN as error:
+        except call.framework.kernels.cannot_run as error:
             results.append(cannot_run(f"with backend '{backend}'", error))
             continue
         slots = standard.slots(backend)
         if len(actual) != len(slots):
             raise UsageError(f"fn returns other outputs with backend '{backend}': make them match")
-        pairs = baseline.pairs(slots, actual, lambda: Ops(call).eps)
+        pairs = baseline.pairs(slots, actual, lambda: inner_eps(Engine(call)))
         result = tally(pairs, (backend, backends[0]), slack, baseline.eps)
         values_differ = any(finding.kind == "output" for finding in result.findings)
-        if values_differ and backend == "xla" and Ops(call).draws_random:
+        if values_differ and backend == "xla" and draws_random(Engine(call)):
             result = inconclusive(
                 "random", "XLA draws other random numbers from the same seed. Pass the noise in"
             )

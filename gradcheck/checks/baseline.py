@@ -7,13 +7,15 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
-from gradcheck.autodiff.runs import Slot
+from gradcheck.calls.runs import Slot
 from gradcheck.checks.comparison import Pair, differ, usual_rounding
+from gradcheck.frameworks.loading import refusals
+from gradcheck.frameworks.protocol import Engine, Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.numerics.noise import jitter, moves, typical
+from gradcheck.program.program import Recording
 
 Run = Callable[[Sequence[Array], Sequence[Array]], list[Array]]  # (point, upstream) -> tensors
 
@@ -37,7 +39,7 @@ class Baseline:
         upstream = [jitter(u, 2 * self.eps, self._rng) for u in self._upstream]
         try:
             return self._run([change(array) for array in self._point], upstream)
-        except OUTSIDE_DOMAIN:
+        except refusals():
             return []
 
     @cached_property
@@ -106,3 +108,22 @@ class Baseline:
         gap = np.abs(widen(pair.actual) - widen(pair.expected))
         on_kink = (gap > allowed) & (gap <= limits.GAP_MARGIN * moved.max(axis=0))
         pair.left_out, pair.allowed = int(on_kink.sum()), np.where(on_kink, 2 * gap, allowed)
+
+
+def _forward_pass(engine: Engine) -> Recording | None:
+    (engine := engine.eager()).wanted = []
+    try:
+        return engine.record(engine.point, [], Keep(0))
+    except engine.kernels.cannot_run:
+        return None
+
+
+def inner_eps(engine: Engine) -> float:
+    """The last place of the narrowest type that the inputs pass through."""
+    recording = _forward_pass(engine)
+    return recording.program.eps if recording else 0.0
+
+
+def draws_random(engine: Engine) -> bool:
+    recording = _forward_pass(engine)
+    return bool(recording and recording.drawn[0])

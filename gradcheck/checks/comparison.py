@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.runs import Slot
+from gradcheck.calls.runs import Slot
 from gradcheck.checks.verdicts import inconclusive, severity
+from gradcheck.explain.extent import describe, thumbnail
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Comparison, Ruling, Slack, compare, local_scale
-from gradcheck.numerics.explain.extent import describe, thumbnail
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, peak, widen
 from gradcheck.result import Finding, Result, Verdict
 from gradcheck.text import short
@@ -65,7 +65,7 @@ def tally(
         key = (pair.slot.name, pair.slot.kind)
         findings[key] = max(findings.get(key, finding), finding, key=severity)
     sound = [(p, c) for p, c in sound if (p.slot.name, p.slot.kind) not in findings]
-    limit = limits.worst_resolution(eps)
+    limit = limits.worst_resolution_of_runs(eps)
     best, zero = _best_of_each(sound, eps)
     right = {slot: c for slot, c in best.items() if c.ruling(limit) == Ruling.AGREES}
     worst_first = sorted(findings.values(), key=lambda f: (-f.error, -severity(f)))
@@ -125,7 +125,7 @@ def _best_of_each(
         for p, c in sound
         if p.expected.size and is_inexact(p.actual) and p.slot.kind != "state"
     ]
-    limit, best, zero = limits.worst_resolution(eps), dict[Slot, Comparison](), []
+    limit, best, zero = limits.worst_resolution_of_runs(eps), dict[Slot, Comparison](), []
     for pair, comparison in judged:
         resolved = (
             c.scale
@@ -144,7 +144,7 @@ def _is_zero(pair: Pair, others: float, eps: float) -> bool:
     """Both are zero within rounding, and that rounding is small beside the other tensors."""
     size, noise = peak(widen(pair.expected)), peak(np.asarray(pair.allowed, float))
     if limits.is_half(eps):  # the expected value is from float32, so it knows whether it is zero
-        small = limits.worst_resolution(eps) * max(others, 1.0)
+        small = limits.worst_resolution_of_runs(eps) * max(others, 1.0)
         return size <= limits.WORST_RESOLUTION * noise and noise <= small
     return size <= noise <= max(limits.WORST_RESOLUTION * others, limits.ZERO_ALONE)
 

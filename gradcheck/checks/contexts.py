@@ -3,67 +3,40 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.autodiff import graph_situations, situations
-from gradcheck.autodiff.call import Call, bind
-from gradcheck.autodiff.devices import unoptimised
-from gradcheck.autodiff.draws import Draws
-from gradcheck.autodiff.failures import CANNOT_RUN
-from gradcheck.autodiff.flat import FlatProblem
-from gradcheck.autodiff.inside import Ops
-from gradcheck.autodiff.situations import NotApplicableError, Situation, Stage
-from gradcheck.checks.baseline import Baseline
+from gradcheck.calls.call import Call, bind
+from gradcheck.calls.choice import framework_of
+from gradcheck.calls.engine import Engine
+from gradcheck.calls.situations import NotApplicableError, Situation
+from gradcheck.checks.baseline import Baseline, inner_eps
 from gradcheck.checks.comparison import tally
 from gradcheck.checks.derivative import Options
-from gradcheck.checks.gradients import judge_call
+from gradcheck.checks.gradients import examine
 from gradcheck.checks.verdicts import described, inconclusive, merge
 from gradcheck.errors import first_line, require_choices, require_count
+from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.recording import out_of_time, recorded
 from gradcheck.result import Finding, Result, Verdict, amended, with_script
 from gradcheck.settings import CONTEXTS
 from gradcheck.text import listing
+from gradcheck.twin.real import RealProblem
 
-_Way = Callable[[Stage], Iterator[Situation]]
-# How each context calls the function, and what a failure in it usually means.
-_WAYS: dict[str, tuple[list[_Way], str]] = {
-    "dynamic_shapes": (
-        [graph_situations.dynamic_shapes],
-        "a static shape such as x.shape[0] is used where tf.shape(x) is needed",
-    ),
-    "reuse": (
-        [situations.called_twice, situations.after_an_update],
-        "the backward pass reads state that is kept on self, or a cache has gone stale",
-    ),
-    "second_backward": (
-        [situations.second_backward],
-        "the backward pass consumes or overwrites what the forward pass saved",
-    ),
-    "sparse_upstream": (
-        [situations.sparse_upstream],
-        "dy is IndexedSlices after a gather, and needs tf.convert_to_tensor first",
-    ),
-    "unused_output": (
-        [situations.unused_output],
-        "the backward pass mishandles the None or zeros that an unused output hands it",
-    ),
-    "no_tape": (
-        [situations.no_tape],
-        "another forward pass runs with no tape, so the gradient belongs to other values",
-    ),
-    "vectorized": (
-        [graph_situations.jacobian_rows, graph_situations.vectorized_map],
-        "vectorizing drops a custom gradient, or its state is shared between examples",
-    ),
-    "saved_model": (
-        [graph_situations.saved_model],
-        "a custom gradient cannot be saved, or is lost on the way",
-    ),
+# What a failure in each context usually means.
+_MEANINGS = {
+    "dynamic_shapes": "a static shape such as x.shape[0] is used where tf.shape(x) is needed",
+    "reuse": "the backward pass reads state that is kept on self, or a cache has gone stale",
+    "second_backward": "the backward pass consumes or overwrites what the forward pass saved",
+    "sparse_upstream": "dy is IndexedSlices after a gather, and needs tf.convert_to_tensor first",
+    "unused_output": "the backward pass mishandles the None or zeros of an unused output",
+    "no_tape": "another forward pass runs with no tape, so the gradient belongs to other values",
+    "vectorized": "vectorizing drops a custom gradient, or its state is shared between examples",
+    "saved_model": "a custom gradient cannot be saved, or is lost on the way",
 }
 
 
@@ -76,8 +49,10 @@ def check_contexts(
     kwargs: Mapping[str, Any] | None = None,
     wrt: Any = None,
     variables: Any = None,
+    intended: Any = None,
     seed: int = 0,
     time_limit: float | None = None,
+    framework: str | None = None,
 ) -> Result:
     """Calls `fn` as real programs do: under unknown shapes, twice, behind a gather, saved.
 
@@ -87,7 +62,10 @@ def check_contexts(
     __tracebackhide__ = True
     chosen = CONTEXTS if contexts is None else require_choices("contexts", contexts, CONTEXTS)
     require_count("seed", seed, 0)
-    return judge_contexts(fn, args, chosen, Options(seed=seed), kwargs, wrt, variables)
+    part_of_tensorflow("check_contexts", framework_of(framework, fn, (args, kwargs)), "contexts")
+    return judge_contexts(
+        fn, args, chosen, Options(seed=seed), kwargs, wrt, variables, None, intended
+    )
 
 
 def judge_contexts(
@@ -99,26 +77,28 @@ def judge_contexts(
     wrt: Any = None,
     variables: Any = None,
     reference: Any = None,
+    intended: Any = None,
     may_raise: bool = False,
 ) -> Result:
     """With `may_raise`, an exception in a context is noted, as it misleads nobody."""
     __tracebackhide__ = True
-    with bind(fn, args, kwargs, wrt, variables, own_stream=True) as call, np.errstate(all="ignore"):
+    bound = bind(fn, args, kwargs, wrt, variables, own_stream=True, framework="tensorflow")
+    with bound as call, np.errstate(all="ignore"):
         call.require_leaves()
-        call.draws = Draws()
-        result = plain = judge_call(call, reference, options)
+        call.draws = call.framework.new_draws()
+        result = plain = examine(call, reference, intended, options)
         if plain.reason_code not in ("random", "non_finite", "time", "unsupported"):
-            tour = _Tour(call, options, reference, bool(plain), may_raise)
-            with unoptimised():
+            tour = _Tour(call, options, (reference, intended), bool(plain), may_raise)
+            with tour.contexts.unoptimised():
                 tour.visit(contexts if plain or _has_a_plain_gradient(call) else ())
             result = tour.conclusion(plain, contexts)
     return described(result, call, check="contexts", seed=options.seed)
 
 
 def _has_a_plain_gradient(call: Call) -> bool:
-    problem = FlatProblem(call, "eager", "reverse")
+    problem = RealProblem(Engine(call))
     try:
-        problem.first_derivative(np.ones(problem.outputs.size, problem.outputs.dtype))
+        problem.first_run(np.ones(problem.outputs.size, problem.outputs.dtype))
     except clock.OutOfTime:
         return False
     return not problem.defects
@@ -126,10 +106,16 @@ def _has_a_plain_gradient(call: Call) -> bool:
 
 class _Tour:
     def __init__(
-        self, call: Call, options: Options, reference: Any, plain_is_right: bool, may_raise: bool
+        self,
+        call: Call,
+        options: Options,
+        truth: tuple[Any, Any],
+        plain_is_right: bool,
+        may_raise: bool,
     ) -> None:
-        self.call, self.options, self.reference = call, options, reference
-        self.stage = Stage(call, np.random.default_rng(options.seed))
+        self.call, self.options, self.truth = call, options, truth
+        self.contexts = part_of_tensorflow("check_contexts", call.framework.name, "contexts")
+        self.stage = self.contexts.Stage(call, np.random.default_rng(options.seed))
         self.plain_is_right, self.may_raise = plain_is_right, may_raise
         self.results: dict[str, Result] = {}
         self.not_run: dict[str, str] = {}
@@ -145,13 +131,13 @@ class _Tour:
                 self.late = list(contexts[number:])
                 found = [result for result in found if result.findings]
             if found:
-                remark = f"in the context '{context}' this usually means that {_WAYS[context][1]}"
+                remark = f"in the context '{context}' this usually means that {_MEANINGS[context]}"
                 self.results[context] = _shown_by(merge(found), context, remark)
             if self.late:
                 return
 
     def _visit(self, context: str, found: list[Result]) -> None:
-        for way in _WAYS[context][0]:
+        for way in self.contexts.WAYS[context]:
             try:
                 found.extend(self._compare(situation, context) for situation in way(self.stage))
             except NotApplicableError as why:
@@ -162,12 +148,12 @@ class _Tour:
     def _compare(self, situation: Situation, context: str) -> Result:
         try:
             actual = situation.actual()
-        except CANNOT_RUN as error:
+        except self.call.framework.kernels.cannot_run as error:
             if self.may_raise:
                 raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
             return self._raised(error)
         baseline = Baseline(situation.expected, situation.point, situation.upstream, self.stage.rng)
-        pairs = baseline.pairs(situation.slots, actual, lambda: Ops(self.call).eps, False)
+        pairs = baseline.pairs(situation.slots, actual, lambda: inner_eps(Engine(self.call)), False)
         return tally(pairs, (context, "a plain call"), eps=baseline.eps)
 
     def _raised(self, error: BaseException) -> Result:
@@ -186,10 +172,12 @@ class _Tour:
 
     def _slope_elsewhere(self) -> list[Result]:
         """A stale cache spoils a plain call too, once the inputs and the variables have moved."""
-        call, (args, kwargs) = self.call, situations.moved_arguments(self.stage)
+        call, (args, kwargs) = self.call, self.contexts.moved_arguments(self.stage)
         wrt = [leaf.name if leaf.variable is None else leaf.variable for leaf in call.leaves]
-        with bind(call.fn, args, kwargs, wrt, list(call.state.variables.values())) as moved:
-            result = judge_call(moved, self.reference, self.options)
+        with bind(
+            call.fn, args, kwargs, wrt, list(call.state.variables.values()), framework="tensorflow"
+        ) as moved:
+            result = examine(moved, *self.truth, self.options)
         call.evaluations += moved.evaluations
         if result.reason_code == "time":
             raise clock.OutOfTime
@@ -218,7 +206,9 @@ class _Tour:
         if passed := [name for name, state in states.items() if state == Verdict.PASS]:
             notes.insert(0, f"like a plain call in: {listing(passed)}")
         details = {**result.details, "contexts": states, "not_run": self.not_run}
-        result = amended(result, notes=result.notes + notes, details=details)
+        result = amended(
+            result, notes=result.notes + notes, details=details, intended=plain.intended
+        )
         return with_script(result, None)
 
 

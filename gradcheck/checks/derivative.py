@@ -1,32 +1,34 @@
-"""Judges one derivative of one program, by the best source of a slope that it allows."""
+"""Judges one derivative of one function, by its twin if it has one."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.autodiff.call import Program
-from gradcheck.autodiff.failures import UnsupportedError
-from gradcheck.autodiff.flat import FlatProblem
-from gradcheck.autodiff.realigning import Realigned, without_optimiser
 from gradcheck.checks.verdicts import RANDOM_REMEDY, conclude, inconclusive
 from gradcheck.errors import UsageError
+from gradcheck.explain.causes import explain
+from gradcheck.frameworks.protocol import Engine, Keep, UnsupportedError
+from gradcheck.judge.claims import Claims
+from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.judge import is_small, judge
+from gradcheck.judge.outcome import Obstacle, Outcome
+from gradcheck.judge.problem import Problem
+from gradcheck.judge.reference import judge_against
+from gradcheck.judge.zero import is_zero
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.claims import Claims
-from gradcheck.numerics.compare import Slack, compare, local_scale
-from gradcheck.numerics.confirm import Inquiry
+from gradcheck.numerics.compare import Ruling, Slack, compare, local_scale
 from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.judge import is_small, judge
-from gradcheck.numerics.layout import Array, Block
-from gradcheck.numerics.oracles import Differences, HeldDifferences
-from gradcheck.numerics.outcome import Outcome
-from gradcheck.reproduce.script import reproduction
-from gradcheck.result import Result, amended, with_script
+from gradcheck.result import Result, amended
 from gradcheck.text import round_up, short
+from gradcheck.twin.crossed import Crossed
+from gradcheck.twin.real import RealProblem
+from gradcheck.twin.subject import Subject
 
 _REPEATS = 24  # a few random bits, such as dropout on three entries, can repeat by chance
 
@@ -39,165 +41,176 @@ class Options:
     exhaustive: bool | None = None
     slack: Slack = field(default_factory=Slack)
     seed: int = 0
+    keep: Keep = Keep.VALUES
+
+
+@dataclass(frozen=True)
+class Reference:
+    engine: Engine
+    by_slope: bool = False  # it has no gradient that can be trusted, so its values are differenced
+
+
+@dataclass
+class Judgement:
+    result: Result
+    outcomes: list[Outcome] = field(default_factory=list)
+    subject: Subject | None = None
 
 
 def judge_derivative(
-    problem: FlatProblem,
-    reference: Program | None,
-    label: str,
-    options: Options,
-    kinks: Sequence[Array] = (),
-) -> Result:
-    """Flags in `kinks`, which has an array for each input, the entries that it leaves out."""
-    result, outcomes = judge_problem(problem, reference, label, options)
-    for outcome in outcomes if kinks else ():
-        flags = kinks[problem.inputs.blocks.index(outcome.block)]
-        for entry in outcome.left_out_entries if outcome.obstacle != "noise" else ():
-            flags[outcome.block.index(entry)] = True
-    if reference is not None:
-        findings = [replace(f, labels=("autodiff", "reference")) for f in result.findings]
-        notes = [note for note in result.notes if "`reference=`" not in note]
-        result = amended(result, findings=findings, notes=notes)
+    engine: Engine, reference: Reference | None, label: str, options: Options
+) -> Judgement:
+    size = sum(leaf.value.size for leaf in engine.leaves)
+    if options.exhaustive and size > limits.LARGEST_EXHAUSTIVE:
+        raise UsageError(
+            f"exhaustive=True would move {size:,} entries one by one, above the "
+            f"limit of {limits.LARGEST_EXHAUSTIVE:,}: leave it out, or narrow the check with `wrt`"
+        )
+    try:
+        subject = Subject(engine, np.random.default_rng(options.seed), options.keep)
+    except UnsupportedError as error:
+        where = f"{label} mode, backend '{engine.backend}'"
+        return Judgement(inconclusive("unsupported", f"this cannot run in {where}: {error}"))
+    if (obstacle := _obstacle(subject)) is not None:
+        return Judgement(obstacle, [], subject)
+    truth = None if reference is None else _Truth(reference, options.seed)
+    judgement = _judged(subject, truth, label, options)
+    result, small = judgement.result, size <= limits.SMALL_INPUT
+    # A sharp ladder has shown that the function repeats.
+    sharp = any(f.steps and f.uncertainty < limits.SHARP * abs(f.numeric) for f in result.findings)
+    unproved = not (result or sharp or subject.has_twin) and result.reason_code != "time"
+    if unproved and small and _varies(subject.real, _REPEATS):
+        return Judgement(inconclusive("random", RANDOM_REMEDY), [], subject)
     if rtol := result.details.pop("suggested_rtol", None):
-        result = _with_tested_rtol(result, rtol, problem, reference, options)
-    if not result.findings:
-        return result
-    finding = result.findings[0]
-    fault = next((o.fault for o in outcomes if o.block.name == finding.input), None)
-    writer = functools.partial(reproduction, problem, options.backend, finding, fault, reference)
-    return with_script(result, writer)
+        judgement.result = _with_tested_rtol(result, rtol, subject, truth, options)
+    return judgement
+
+
+def _obstacle(subject: Subject) -> Result | None:
+    real = subject.real
+    spoiled = ~np.isfinite(real.y)
+    if real.masked.size and (real.masked.size == real.y.size or subject.is_broken):
+        spoiled[real.masked] = True
+    if spoiled.any():
+        name = real.outputs.find(int(spoiled.argmax())).name
+        why = f"'{name}' is not finite at this point. Choose inputs inside the domain"
+        return inconclusive("non_finite", why, details={"value_not_finite": True})
+    if not subject.has_twin and _varies(
+        real, limits.ATTEMPTS if real.x.size <= limits.SMALL_INPUT else 1
+    ):
+        return inconclusive("random", RANDOM_REMEDY)
+    return None
+
+
+class _Truth:
+    """A reference, ready to be compared with."""
+
+    def __init__(self, reference: Reference, seed: int) -> None:
+        self.by_slope = reference.by_slope
+        if self.by_slope:
+            self.problem: Problem = RealProblem(reference.engine)
+            return
+        try:
+            subject = Subject(reference.engine, np.random.default_rng(seed))
+        except UnsupportedError as error:
+            raise UsageError(
+                f"reference has no usable gradient ({error}): pass one that has"
+            ) from None
+        if subject.real.defects:
+            why = next(iter(subject.real.defects.values())).explanation
+            raise UsageError(f"reference has no usable gradient ({why}): pass one that has")
+        self.by_slope = subject.proof.leak is not None  # its tape misses what went through NumPy
+        self.problem = subject.twin if subject.twin and subject.has_twin else subject.real
+        self.has_twin = subject.has_twin
+
+
+def _problems(
+    subject: Subject, truth: _Truth | None, exhaustive: bool
+) -> Iterator[tuple[Problem, bool]]:
+    if truth is None:
+        return subject.problems(exhaustive)
+    own = next(subject.problems(False))[0]
+    return iter([(Crossed(own, truth.problem) if truth.by_slope else own, exhaustive)])
+
+
+def _judged(subject: Subject, truth: _Truth | None, label: str, options: Options) -> Judgement:
+    real, rng = subject.real, np.random.default_rng([options.seed, 1])
+    exhaustive = options.exhaustive
+    exhaustive = is_small(real.inputs, real.outputs) if exhaustive is None else exhaustive
+    outcomes = pending = [Outcome(block) for block in real.inputs.blocks if block.size]
+    opening = signed_weights(rng, real.outputs.size, 7) if real.forward_mode else subject.seed
+    fresh: list[Outcome] = []
+    try:
+        for problem, one_by_one in _problems(subject, truth, exhaustive):
+            inquiry = Inquiry(problem, opening.astype(problem.outputs.dtype), options.slack, rng)
+            subject.lend_first_gradient(inquiry.claims)
+            fresh = pending if pending is outcomes else [Outcome(o.block) for o in pending]
+            if truth is None or truth.by_slope:
+                judge(inquiry, fresh, one_by_one)
+            else:
+                _against(inquiry, Claims(truth.problem, inquiry.claims.opening), fresh)
+            _take_what_is_better(pending, fresh)
+            pending = [o for o in outcomes if o.ruling == Ruling.UNRESOLVED and not o.non_finite]
+            pending = [
+                o for o in pending if o.obstacle != Obstacle.KINK or problem.function.blurred
+            ]
+            if not pending or any(outcome.fault for outcome in outcomes):
+                break
+        for outcome in outcomes:
+            outcome.zero |= outcome.negligible and outcome.ruling == Ruling.UNRESOLVED
+        with contextlib.suppress(MemoryError):  # the verdict stands
+            explain(outcomes)
+    except clock.OutOfTime:
+        _take_what_is_better(pending, fresh if len(fresh) == len(pending) else pending)
+        _mark_as_late(outcomes)
+    compared_by_entry = exhaustive and (truth is None or truth.by_slope)
+    return Judgement(conclude(subject, outcomes, label, compared_by_entry), outcomes, subject)
+
+
+def _against(inquiry: Inquiry, reference: Claims, outcomes: list[Outcome]) -> None:
+    judge_against(inquiry, reference, outcomes)
+    for outcome in outcomes:
+        outcome.zero = outcome.ruling == Ruling.UNRESOLVED and is_zero(inquiry, outcome)
+
+
+def _take_what_is_better(outcomes: list[Outcome], others: list[Outcome]) -> None:
+    for outcome, other in zip(outcomes, others, strict=True):
+        sees_kink = other.obstacle == Obstacle.KINK and not outcome.negligible
+        if other.ruling != Ruling.UNRESOLVED or sees_kink:
+            outcome.adopt(other)
+        outcome.negligible |= other.negligible
+
+
+def _mark_as_late(outcomes: list[Outcome]) -> None:
+    for outcome in outcomes:
+        if outcome.ruling == Ruling.UNRESOLVED:
+            outcome.obstacle = Obstacle.TIME
+    if not any(outcome.fault or outcome.obstacle == Obstacle.TIME for outcome in outcomes):
+        last = outcomes[-1]
+        last.own_resolution, last.zero, last.obstacle = math.inf, False, Obstacle.TIME
 
 
 def _with_tested_rtol(
-    result: Result, rtol: float, problem: FlatProblem, reference: Program | None, options: Options
+    result: Result, rtol: float, subject: Subject, truth: _Truth | None, options: Options
 ) -> Result:
     """`rtol` is relative to each entry, so the small ones may need more than was sampled."""
-    while not judge_problem(
-        problem, reference, "", replace(options, slack=Slack(rtol, options.slack.atol))
-    )[0]:
-        if (rtol := round_up(rtol * limits.RTOL_MARGIN)) > limits.WORST_RESOLUTION:
+    while not _judged(
+        subject, truth, "", replace(options, slack=Slack(rtol, options.slack.atol))
+    ).result:
+        if (rtol := round_up(rtol * 2)) > limits.WORST_RESOLUTION:
             return result
     note = f"if so small an error is deliberate, this check passes with rtol={short(rtol, 1)}"
     details = {**result.details, "suggested_rtol": rtol}
     return amended(result, notes=[*result.notes, note], details=details)
 
 
-def judge_problem(
-    problem: FlatProblem, reference: Program | None, label: str, options: Options
-) -> tuple[Result, list[Outcome]]:
-    exhaustive = options.exhaustive
-    if exhaustive and problem.inputs.size > limits.LARGEST_EXHAUSTIVE:
-        raise UsageError(
-            f"exhaustive=True would move {problem.inputs.size:,} entries one by one, above the "
-            f"limit of {limits.LARGEST_EXHAUSTIVE:,}: leave it out, or narrow the check with `wrt`"
-        )
-    exhaustive = is_small(problem.inputs, problem.outputs) if exhaustive is None else exhaustive
-    rng = np.random.default_rng(options.seed)
-    clock.doing("recording the function")
-    problem.keep_tape()
+def _varies(problem: RealProblem, repeats: int) -> bool:
+    """Whether repeats differ by more than a changing order of summation explains."""
     try:
-        claims, broken = _open(problem, rng)
-        twin = FlatProblem(reference, "eager", "reverse") if reference else None
-        other = _open_reference(twin, claims) if twin else None
-    except UnsupportedError as error:
-        where = f"{label} mode, backend '{options.backend}'"
-        return inconclusive("unsupported", f"TensorFlow cannot run this in {where}: {error}"), []
-    if not np.isfinite(problem.y).all():
-        name = problem.outputs.find(int(np.isfinite(problem.y).argmin())).name
-        why = f"'{name}' is not finite at this point. Choose inputs inside the domain"
-        return inconclusive("non_finite", why), []
-    small = problem.x.size <= limits.SMALL_INPUT
-    if problem.replay is None and _varies(problem, limits.ATTEMPTS if small else 1):
-        return inconclusive("random", RANDOM_REMEDY), []
-    if (realigned := Realigned(problem, twin)).start_if_due(claims.opening):
-        other_way = {"push" if problem.forward_mode else "pull": realigned.derivative}
-        claims = Claims(problem, problem.scales, (claims.opening, None), **other_way)
-    inquiry, *spare = _inquiries(problem, claims, options, exhaustive, rng)
-    outcomes = _widened(judge(inquiry, broken, exhaustive, other), realigned.doubt)
-    result = conclude(problem, outcomes, label, exhaustive and other is None)
-    doubtful = result.reason_code in ("noise", "kink") or (result and result.left_out and small)
-    blurred = other is None and problem.replay is not None and problem.replay.blurred
-    # A blurred replay sees through rounding, and only the real function sees each kink.
-    if blurred and spare and (doubtful if inquiry.witness else result.reason_code == "noise"):
-        again = _widened(judge(spare[0], broken, exhaustive), realigned.doubt)
-        second = conclude(problem, again, label, exhaustive)
-        if second or second.findings or (not result and second.reason_code != "noise"):
-            result, outcomes = second, again
-    if not result and result.reason_code != "time" and _is_by_chance(problem, small):
-        return inconclusive("random", RANDOM_REMEDY), []
-    return result, outcomes
-
-
-def _open(problem: FlatProblem, rng: np.random.Generator) -> tuple[Claims, Array]:
-    """Autodiff's side, and where its derivative along a dense vector is not finite."""
-    upstream = signed_weights(rng, problem.outputs.size, 7).astype(
-        problem.outputs.dtype, copy=False
-    )
-    if problem.forward_mode:
-        tangent = signed_weights(rng, problem.inputs.size).astype(problem.inputs.dtype)
-        first = without_optimiser(problem, tangent, problem.first_derivative(tangent))
-        opening, guide = upstream, None
-    else:
-        for scale in limits.LOSS_SCALES_16:
-            first = problem.first_derivative(opening := upstream * scale)
-            if np.isfinite(first).all() or not limits.is_half(problem.eps):
-                break
-        first = without_optimiser(problem, opening, first)
-        guide = first if problem.guides_itself else None
-    return Claims(problem, problem.scales, (opening, guide)), np.flatnonzero(~np.isfinite(first))
-
-
-def _widened(outcomes: list[Outcome], doubt: dict[Block, float]) -> list[Outcome]:
-    for outcome in outcomes:
-        outcome.resolution += doubt.get(outcome.block, 0.0)
-        outcome.own_resolution += doubt.get(outcome.block, 0.0)
-    return outcomes
-
-
-def _open_reference(problem: FlatProblem, claims: Claims) -> Claims:
-    first = problem.first_derivative(claims.opening)
-    if problem.defects:
-        why = next(iter(problem.defects.values())).explanation
-        raise UsageError(f"reference has no usable gradient ({why}): pass one that has")
-    return Claims(problem, claims.scales, (claims.opening, first))
-
-
-def _inquiries(
-    problem: FlatProblem,
-    claims: Claims,
-    options: Options,
-    exhaustive: bool,
-    rng: np.random.Generator,
-) -> list[Inquiry]:
-    """By the replay if one was proved, and by the real function: the better one first."""
-    replay, real = problem.replay, problem.real_function()
-    direct = Inquiry(claims, Differences(real, problem.scales, rng), options.slack, rng)
-    if replay is None:
-        return [direct]
-    oracle = (Differences if exhaustive else HeldDifferences)(replay, problem.scales, rng)
-    replayed = replace(direct, oracle=oracle, pinned=problem.replay_is_pinned)
-    if real.costly or (len(problem.inputs.blocks) > limits.MOST_TRACED and not exhaustive):
-        return [replayed]
-    replayed = replace(replayed, witness=direct.oracle)
-    mostly_sealed = exhaustive and replay.blurred and len(replay.nodes) <= limits.FEW_OPS
-    return [direct, replayed] if mostly_sealed else [replayed, direct]
-
-
-def _is_by_chance(problem: FlatProblem, small: bool) -> bool:
-    draws = problem.program.root.draws
-    # A backward pass that repeats the forward pass's draws is right, but did not get the held ones.
-    try:
-        if draws and draws.first and problem.backward_draws == (True, False):
-            return True
-        return small and _varies(
-            problem, _REPEATS if problem.replay is None or problem.ops.draws_random else 2
+        base = problem.run(problem.x)
+        allowed = (
+            limits.DECISIVE * limits.places_of_a_run(problem.precision.eps) * local_scale(base)
         )
+        return any(compare(problem.run(problem.x), base, allowed).disagrees for _ in range(repeats))
     except clock.OutOfTime:
         return False
-
-
-def _varies(problem: FlatProblem, repeats: int) -> bool:
-    """Whether repeats differ by more than a changing order of summation explains."""
-    base = problem.run(problem.x)
-    allowed = limits.DECISIVE * limits.places_of_a_run(problem.eps) * local_scale(base)
-    return any(compare(problem.run(problem.x), base, allowed).disagrees for _ in range(repeats))

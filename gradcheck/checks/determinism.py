@@ -8,19 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.backends import random_like
-from gradcheck.autodiff.call import Call, bind
-from gradcheck.autodiff.failures import CANNOT_RUN
-from gradcheck.autodiff.runs import Runner, Slot
+from gradcheck.calls.call import Call, bind
+from gradcheck.calls.choice import choose
+from gradcheck.calls.modules import is_module
+from gradcheck.calls.runs import Runner, Slot
 from gradcheck.checks.comparison import Pair, tally
 from gradcheck.checks.fresh_process import run_with_op_determinism
 from gradcheck.checks.verdicts import cannot_run, described, inconclusive
-from gradcheck.errors import require_choice, require_count
+from gradcheck.errors import require_count
+from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.recording import recorded
 from gradcheck.result import Finding, Result, Verdict
-from gradcheck.settings import BACKENDS
 from gradcheck.text import short
+
+_WHOLE_CARD = (
+    "this process holds the GPU's whole memory, so another cannot start on it: set "
+    "TF_FORCE_GPU_ALLOW_GROWTH=true before TensorFlow starts"
+)
 
 
 @recorded
@@ -36,6 +41,7 @@ def check_determinism(
     fresh_process: bool = False,
     seed: int = 0,
     time_limit: float | None = None,
+    framework: str | None = None,
 ) -> Result:
     """Checks that values, gradients and updated state are bitwise equal on every run.
 
@@ -45,10 +51,15 @@ def check_determinism(
     __tracebackhide__ = True
     require_count("runs", runs, 2)
     require_count("seed", seed, 0)
-    require_choice("backend", backend, BACKENDS)
-    with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
+    # Before binding runs the first op.
+    room = not fresh_process or choose(framework, fn, (args, kwargs)).makes_room_for_a_process()
+    bound = bind(fn, args, kwargs, wrt, variables, framework=framework, backends=[backend])
+    with bound as call, np.errstate(all="ignore"):
+        call.state.only_variables = not is_module(fn)  # a module may have no other stream
         call.require_leaves()
-        if fresh_process:
+        if not room:
+            result = inconclusive("unsupported", _WHOLE_CARD)
+        elif fresh_process:
             result = run_with_op_determinism(call, runs=runs, backend=backend, seed=seed)
             call.evaluations += result.evaluations
         else:
@@ -66,7 +77,7 @@ def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Re
     findings: dict[int, Finding] = {}
     try:
         first = runner(runner.point, upstream)
-    except CANNOT_RUN as error:
+    except call.framework.kernels.cannot_run as error:
         return cannot_run(f"with backend '{backend}'", error)
     for number in range(2, runs + 1):
         again = runner(runner.point, upstream)
@@ -76,7 +87,7 @@ def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Re
     if not findings:
         return _equal_runs(runner.slots(), first, runs)
     worst_first = sorted(findings.values(), key=lambda finding: -finding.error)
-    hint = "for random ops use a Keras layer, a generator or a stateless op; for racing kernels "
+    hint = "for random ops use a layer, a generator or a stateless op; for racing kernels "
     return Result(
         verdict=Verdict.FAIL,
         findings=worst_first,

@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gradcheck.autodiff.call import Call
+from gradcheck.calls.call import Call
 from gradcheck.checks.verdicts import inconclusive
 from gradcheck.errors import UsageError
-from gradcheck.reproduce.emitter import Emitter, UnwritableError
+from gradcheck.reproduce.emitter import UnwritableError
 from gradcheck.result import Result, amended
 from gradcheck.settings import SHARING_A_GPU
 
@@ -23,7 +23,7 @@ _PROGRAM = """\
 import pickle
 import gradcheck
 
-tf.config.experimental.enable_op_determinism()
+{repeatable}
 fn, args, kwargs = {fn}, {args}, {kwargs}
 fn(*args, **kwargs)  # builds layers
 restore()
@@ -35,7 +35,7 @@ with open({answer!r}, "wb") as file:
 
 def run_with_op_determinism(call: Call, **options: Any) -> Result:
     call.state.restore()
-    emitter = Emitter(call.state, prefer_imports=True)
+    emitter = call.framework.emitter(call.state, prefer_imports=True)
     try:
         fn = emitter.function(call.fn)
         args, kwargs = map(emitter.expression, call.arguments({}))
@@ -46,10 +46,16 @@ def run_with_op_determinism(call: Call, **options: Any) -> Result:
             f"fresh_process cannot rebuild fn in another process ({error}): "
             "define it at the top level of a module"
         ) from None
+    options["framework"] = call.framework.name
     with tempfile.TemporaryDirectory() as folder:
         program, answer = Path(folder, "check.py"), Path(folder, "result.pickle")
         parts = {"fn": fn, "args": args, "kwargs": kwargs, "wrt": narrowed, "options": options}
-        text = _PROGRAM.format(definitions=emitter.definitions(), answer=str(answer), **parts)
+        text = _PROGRAM.format(
+            definitions=emitter.definitions(),
+            repeatable=emitter.dialect.repeatable,
+            answer=str(answer),
+            **parts,
+        )
         program.write_text(text, encoding="utf-8")
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         process = subprocess.run(

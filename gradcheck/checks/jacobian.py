@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from gradcheck.autodiff.call import Call, bind
-from gradcheck.autodiff.flat import FlatProblem
-from gradcheck.autodiff.twins import NoTwinError, narrow_dtype, widened
+from gradcheck.calls.call import bind
+from gradcheck.calls.choice import choose
+from gradcheck.calls.engine import Engine
 from gradcheck.errors import UsageError, require_callable
+from gradcheck.judge.problem import Problem
+from gradcheck.judge.table import measure_columns
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.oracles import Differences
-from gradcheck.numerics.problem import Function, RealFunction
-from gradcheck.numerics.table import measure_columns
+from gradcheck.twin.real import RealProblem
+from gradcheck.twin.subject import Subject
 
 MOST_ENTRIES = 1 << 26
 
@@ -37,20 +38,27 @@ def compute_gradient(
         raise UsageError(f"x is a {type(x).__name__}: pass a list or tuple of the arguments of f")
     if delta is not None and not 0 < delta < math.inf:
         raise UsageError(f"delta={delta!r} will not do: pass a positive step, or None")
-    args = [tf.convert_to_tensor(np.array(a) if isinstance(a, np.ndarray) else a) for a in x]
-    with bind(f, args, wrt=list(range(len(args)))) as call, np.errstate(all="ignore"):
+    framework = choose(None, f, x)
+    args = [framework.converted(item) for item in x]
+    with (
+        bind(f, args, wrt=list(range(len(args))), framework=framework.name) as call,
+        np.errstate(all="ignore"),
+    ):
         call.drop_losses("TensorFlow's function has no place for them")
         if len(call.outputs) != 1:
             raise UsageError(f"f returns {len(call.outputs)} float tensors: return exactly one")
-        problem = FlatProblem(call, "eager", "reverse")
+        problem = RealProblem(Engine(call))
         rows, columns = problem.outputs.size, problem.inputs.size
         if rows * columns > MOST_ENTRIES:
             raise UsageError(
                 f"the Jacobian of f would have {rows} x {columns} entries, above the limit of "
                 f"{MOST_ENTRIES}: use gradcheck.check, which needs no Jacobian"
             )
-        analytic = _analytic(problem)
-        numeric = _numeric_wide(call, delta) if narrow_dtype(call) else _numeric(problem, delta)
+        first_row = _analytic(problem, 1)  # an empty output must still have a sound gradient
+        subject = Subject(Engine(call), np.random.default_rng(0))
+        analytic = _recorded_rows(subject) if rows > 1 else first_row[:rows]
+        analytic = _analytic(problem, rows) if analytic is None else analytic
+        numeric = _numeric(subject, delta)
     blocks = problem.inputs.blocks
     first, second = (
         tuple(matrix[:, block.span].astype(block.real_dtype) for block in blocks)
@@ -71,12 +79,18 @@ def max_error(theoretical: Sequence[Array], numerical: Sequence[Array]) -> Any:
     return functools.reduce(np.maximum, (gap.max() for gap in gaps if gap.size), 0)
 
 
-def _analytic(problem: FlatProblem) -> Array:
+def _recorded_rows(subject: Subject) -> Array | None:
+    """From the recorded ops, where they are proved to be the whole backward pass."""
+    if not subject.has_twin or subject.stands_in or subject.real.masked.size:
+        return None
+    own = subject.in_own_types()
+    return np.array([own.pull(own.outputs.one_hot(row)) for row in range(own.outputs.size)])
+
+
+def _analytic(problem: RealProblem, rows: int) -> Array:
     inputs, outputs = problem.inputs, problem.outputs
-    matrix = np.zeros((outputs.size, inputs.size), inputs.dtype)
-    if outputs.size > 1 and problem.replay is not None:
-        problem.keep_tape()
-    for row in range(max(outputs.size, 1)):  # an empty output must still have a sound gradient
+    matrix = np.zeros((rows, inputs.size), inputs.dtype)
+    for row in range(rows):
         seed = outputs.one_hot(row) if outputs.size else np.zeros(0, outputs.dtype)
         gradients = problem.engine.derivatives(problem.engine.point, outputs.unpack(seed))[1]
         for block, gradient in zip(inputs.blocks, gradients, strict=True):
@@ -95,31 +109,21 @@ def _analytic(problem: FlatProblem) -> Array:
     return matrix
 
 
-def _numeric_wide(call: Call, delta: float | None) -> Array:
-    try:
-        with widened(call) as twin:
-            return _numeric(FlatProblem(twin, "eager", "reverse"), delta)
-    except NoTwinError:
-        return _numeric(FlatProblem(call, "eager", "reverse"), delta)
-
-
-def _numeric(problem: FlatProblem, delta: float | None) -> Array:
-    matrix = np.zeros((problem.outputs.size, problem.inputs.size), problem.inputs.dtype)
+def _numeric(subject: Subject, delta: float | None) -> Array:
+    real, twin = subject.real, subject.twin if subject.has_twin else None
+    half = limits.is_half(real.precision.eps)
+    problem: Problem = twin if twin and (half or not (delta or twin.plan.is_blurred)) else real
+    matrix = np.zeros((real.outputs.size, real.inputs.size), real.inputs.dtype)
     if not matrix.size:
         return matrix
     if delta is not None:
-        x = problem.x
-        real = RealFunction(problem.run, x, problem.run(x), problem.outputs, problem.eps)
-        for entry in range(problem.inputs.size):
-            up, down = real.changes(problem.inputs.one_hot(entry), [delta, -delta])
+        for entry in range(real.inputs.size):
+            up, down = problem.function.changes(real.inputs.one_hot(entry), [delta, -delta])
             matrix[:, entry] = (up - down) / (2 * delta)
         return matrix
-    replay = problem.replay
-    exact = replay is not None and not replay.blurred
-    function: Function = replay if replay and exact else problem.real_function()
-    oracle = Differences(function, problem.scales, np.random.default_rng(0))
-    for block in problem.inputs.blocks:
-        precision = limits.allowance(problem.eps) * limits.SUSPICION
-        table = measure_columns(oracle, block, np.isfinite(problem.x[block.span]), precision)
+    oracle = Differences(problem.function, problem.scales, np.random.default_rng(0))
+    for block in real.inputs.blocks:
+        precision = problem.precision.allowance * limits.SUSPICION
+        table = measure_columns(oracle, block, np.isfinite(real.x[block.span]), precision)
         matrix[:, block.span] = np.where(np.isfinite(table.bound), table.value, np.nan)
     return matrix

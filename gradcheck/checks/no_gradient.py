@@ -8,23 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.backends import Engine, random_like
-from gradcheck.autodiff.call import bind
-from gradcheck.autodiff.failures import CANNOT_RUN, lacks_rule
-from gradcheck.autodiff.runs import gradient_slots, or_zeros
+from gradcheck.calls.call import bind
+from gradcheck.calls.engine import Engine
+from gradcheck.calls.runs import gradient_slots, or_zeros
 from gradcheck.checks.comparison import Pair, tally
 from gradcheck.checks.verdicts import cannot_run
+from gradcheck.numerics.directions import random_like
 from gradcheck.result import Result, Verdict, amended
 
 _STALE = "it is listed in no_gradient, yet it has one: fix the op, or take it off the list"
 
 
 def check_no_gradient(
-    fn: Any, args: Any, kwargs: Any, inputs: Sequence[int | str], backend: str, seed: int
+    fn: Any,
+    args: Any,
+    kwargs: Any,
+    inputs: Sequence[int | str],
+    backend: str,
+    seed: int,
+    framework: str,
 ) -> Result:
     __tracebackhide__ = True
     result = Result(verdict=Verdict.PASS)
-    with bind(fn, args, kwargs) as call:
+    with bind(fn, args, kwargs, framework=framework) as call:
         call.leaves = call.select("no_gradient", inputs, integers=True)
         engine = Engine(call, backend)
         try:
@@ -34,8 +40,8 @@ def check_no_gradient(
                 slots = zip(gradient_slots(call.leaves), found, strict=True)
                 pairs = [Pair(slot, g, np.zeros_like(g), 0.0) for slot, g in slots]
                 result = tally(pairs, ("autodiff", "declared"))
-        except CANNOT_RUN as error:
-            if not lacks_rule(error):
+        except call.framework.kernels.cannot_run as error:
+            if not call.framework.lacks_rule(error):
                 result = cannot_run(f"with backend '{backend}'", error)
     findings = [replace(f, cause="unexpected", explanation=_STALE) for f in result.findings]
     return amended(result, **call.facts(), findings=findings, check="no_gradient", seed=seed)

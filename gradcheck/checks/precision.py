@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-import tensorflow as tf
 
-from gradcheck.autodiff.backends import Derivative, Engine, random_like
-from gradcheck.autodiff.call import Call, Program, bind
-from gradcheck.autodiff.failures import CANNOT_RUN, UnsupportedError
-from gradcheck.autodiff.flat import FlatProblem
-from gradcheck.autodiff.private import NARROW
-from gradcheck.autodiff.rounding import NarrowRun
-from gradcheck.autodiff.runs import Slot, gradient_slots, or_zeros
-from gradcheck.autodiff.signatures import as_list
-from gradcheck.autodiff.trace import operations, recording
-from gradcheck.autodiff.twins import NoTwinError, computes_in, narrow_dtype, numpy_dtype, widened
+from gradcheck.calls.call import Call, Function, bind
+from gradcheck.calls.counterparts import (
+    NoCopyError,
+    computes_in,
+    narrow_dtype,
+    widened,
+)
+from gradcheck.calls.engine import Derivative, Engine
+from gradcheck.calls.runs import Slot, gradient_slots, or_zeros
+from gradcheck.calls.signatures import as_list
 from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
 from gradcheck.checks.derivative import Options
+from gradcheck.checks.orders import modes_over
 from gradcheck.checks.verdicts import (
     RANDOM_REMEDY,
     cannot_run,
-    conclude,
     described,
     inconclusive,
     merge,
+    of_defects,
 )
 from gradcheck.errors import (
     UsageError,
@@ -39,13 +40,18 @@ from gradcheck.errors import (
     require_count,
     require_slack,
 )
+from gradcheck.frameworks.protocol import Keep, UnsupportedError
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Slack, compare
+from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, peak, widen
 from gradcheck.numerics.noise import jitter, spread
+from gradcheck.program.program import Program, Recording
 from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
-from gradcheck.settings import BACKENDS, MODES, order_name
+from gradcheck.settings import MODES, NARROW, name_of_dtype, order_name
+from gradcheck.twin.narrow import NarrowRun
+from gradcheck.twin.real import RealProblem
 
 _DIFFERENT_DRAWS = "the two types draw different random numbers. Pass the noise in"
 _SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-126}
@@ -74,6 +80,7 @@ def check_precision(
     atol: float | None = None,
     seed: int = 0,
     time_limit: float | None = None,
+    framework: str | None = None,
 ) -> Result:
     """Checks values and gradients in float16 or bfloat16 against a float32 twin.
 
@@ -81,16 +88,15 @@ def check_precision(
     The twin is `fn` itself on float32 arguments, a float32 clone of a layer, or `reference`.
     """
     __tracebackhide__ = True
-    dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
+    dtype = name_of_dtype(dtype)
     require_choice("dtype", dtype, NARROW)
     require_count("order", order, 1)
-    require_choice("backend", backend, BACKENDS)
     require_count("seed", seed, 0)
     modes = require_choices("modes", modes, MODES)
     slack = require_slack(rtol, atol)
     if reference is not None:
         require_callable("reference", reference)
-    given = Call(fn, args, kwargs)
+    given = Call(fn, args, kwargs, framework)
     chosen = None if narrow is None else given.select("narrow", narrow)
     if any(leaf.value.dtype.kind == "c" for leaf in chosen or ()):
         raise UsageError("narrow names a complex input, which has no 16-bit type: list real ones")
@@ -99,15 +105,17 @@ def check_precision(
     options = Options(order, modes, backend, None, slack, seed)
     with np.errstate(all="ignore"):
         cast_args, cast_kwargs = given.cast_arguments(
-            lambda a: a if a.dtype.kind == "c" else a.astype(numpy_dtype(dtype)), chosen
+            lambda a: a if a.dtype.kind == "c" else a.astype(np.dtype(dtype)), chosen
         )
-        with bind(fn, cast_args, cast_kwargs, wrt, variables) as call:
+        fn = fn if narrow is not None else given.framework.in_type(fn, dtype)
+        setting: dict[str, Any] = {"framework": given.framework.name, "backends": [backend]}
+        with bind(fn, cast_args, cast_kwargs, wrt, variables, **setting) as call:
             call.require_leaves()
             try:
                 with widened(call, reference) as twin:
                     result = compare_with_twin(call, twin, options)
                     call.evaluations += twin.evaluations
-            except NoTwinError as error:
+            except NoCopyError as error:
                 result = inconclusive("unsupported", str(error))
     facts = {"dtype": narrow_dtype(call) or dtype, "rtol": rtol, "atol": atol}
     name = "precision" if order == 1 else f"{order_name(order)}_precision"
@@ -122,13 +130,14 @@ def compare_with_twin(call: Call, twin: Call, options: Options) -> Result:
             "nothing ran in 16 bits: fn casts its input up at once. Give a Keras layer a dtype "
             "such as 'mixed_float16'",
         )
-    dtype = max(types, key=lambda name: epsilon(numpy_dtype(name)))
+    dtype = max(types, key=lambda name: epsilon(np.dtype(name)))
     if "reverse" in modes and (broken := _unusable_gradients(call, backend)) is not None:
         return broken
     results: list[Result] = []
-    level: list[tuple[Program, Program, str]] = [(call, twin, "")]
+    level: list[tuple[Function, Function, str]] = [(call, twin, "")]
     for _ in range(options.order):
-        for (own, other, inner), mode in itertools.product(level, modes):
+        cells = [(each, m) for each in level for m in modes_over(call, each[2], modes)]
+        for (own, other, inner), mode in cells:
             trial = _Trial(own, other, backend, mode, mode + inner, options.slack, seed)
             results.append(trial.judge(dtype))
         if not all(results):
@@ -139,7 +148,7 @@ def compare_with_twin(call: Call, twin: Call, options: Options) -> Result:
                 Derivative(other, m, "eager", seed),
                 f" over {m}{inner}",
             )
-            for (own, other, inner), m in itertools.product(level, modes)
+            for (own, other, inner), m in cells
         ]
     result = merge(results)
     if eps := result.details.get("last_place"):
@@ -154,11 +163,11 @@ def compare_with_twin(call: Call, twin: Call, options: Options) -> Result:
 
 def _unusable_gradients(call: Call, backend: str) -> Result | None:
     """A failure, if the 16-bit backward pass has the wrong shape or type, or raises."""
-    problem = FlatProblem(call, backend, "reverse")
+    problem = RealProblem(Engine(call, backend))
     with contextlib.suppress(UnsupportedError):  # the comparison reports that
-        problem.first_derivative(np.ones(problem.outputs.size, problem.outputs.dtype))
+        problem.first_run(np.ones(problem.outputs.size, problem.outputs.dtype))
         if any(defect.cause != "missing" for defect in problem.defects.values()):
-            return conclude(problem, [], "reverse", exhaustive=False)
+            return of_defects(problem, "reverse")
     return None
 
 
@@ -167,8 +176,8 @@ class _Trial:
 
     def __init__(
         self,
-        program: Program,
-        twin: Program,
+        program: Function,
+        twin: Function,
         backend: str,
         mode: str,
         label: str,
@@ -188,7 +197,7 @@ class _Trial:
     def _run(
         self, engine: Engine, seeds: Sequence[Array], point: Sequence[Array] | None = None
     ) -> list[Array]:
-        given, wanted = engine.program.outputs, engine.point
+        given, wanted = engine.function.outputs, engine.point
         given, wanted = (given, wanted) if self.reverse else (wanted, given)
         cast = [
             np.asarray(seed).astype(like.dtype) for seed, like in zip(seeds, given, strict=True)
@@ -199,13 +208,15 @@ class _Trial:
 
     def _record(self, seeds: Sequence[Array]) -> NarrowRun:
         eager = Engine(self.program, "eager", self.engine.mode)
-        tensors, upstream = eager.load(eager.point), [tf.constant(seed) for seed in seeds]
-        with recording() as steps:
-            try:
-                outputs, found = eager.differentiate(tensors, upstream)
-            except CANNOT_RUN:  # only the compiled backend can run it: allow the least
-                outputs, found = [], [None] * len(self.slots)
-        return NarrowRun(operations(steps), [*outputs, *found])
+        try:
+            recording = eager.record(eager.point, seeds, Keep.VALUES)
+        except (
+            self.engine.kernels.cannot_run
+        ):  # only the compiled backend can run it: allow the least
+            recording = Recording(
+                Program((), [], {}, (), (), (None,) * len(self.slots), {}, frozenset()), {}
+            )
+        return NarrowRun(recording, eager.kernels)
 
     def judge(self, dtype: str) -> Result:
         self.dtype = dtype
@@ -216,7 +227,7 @@ class _Trial:
         for seeds in (signed, positive):
             try:
                 expected, actual = self._run(self.twin, seeds), self._run(self.engine, seeds)
-            except CANNOT_RUN as error:
+            except self.engine.kernels.cannot_run as error:
                 return cannot_run(f"in {self.label} mode, backend '{self.engine.backend}'", error)
             run = self._record(seeds)
             if (doubt := self._doubt(expected, seeds)) is not None:
@@ -224,9 +235,11 @@ class _Trial:
             pairs.append(self._pairs(run, actual, expected))
             if "forward" in self.label:
                 self._allow_for_scatter(pairs[-1], seeds)
-        eps = epsilon(numpy_dtype(self.dtype))
+        eps = epsilon(np.dtype(self.dtype))
         labels = self.dtype, "float32"
         result = tally(pairs[0] + pairs[1], labels, self.slack, eps)
+        if result.reason_code == "noise":
+            result = self._with_lost_digits(result, pairs[0] + pairs[1], eps)
         causes = {f.cause for f in result.findings if f.kind == "output"} - {"overflow"}
         if (causes and run.draws_narrow_random) or ("unknown" in causes and run.draws_random):
             return inconclusive("random", _DIFFERENT_DRAWS, details={"draws_differ": True})
@@ -234,6 +247,24 @@ class _Trial:
         if self.reverse and self.program is self.program.root:
             return self._with_loss_scales(result, [signed, positive], pairs)
         return result
+
+    def _with_lost_digits(self, result: Result, pairs: list[Pair], eps: float) -> Result:
+        """Rounding may explain why a quarter of a tensor is lost, but does not excuse it."""
+        cause = (
+            "cancellation",
+            f"terms that cancel are rounded to {self.dtype} first, and the result loses its digits",
+        )
+        strict = [
+            replace(
+                pair,
+                allowed=np.minimum(pair.allowed, peak(pair.expected) / 4),
+                cause=pair.cause or cause,
+            )
+            for pair in pairs
+            if peak(pair.expected) > limits.WORST_RESOLUTION * peak(np.asarray(pair.allowed))
+        ]
+        lost = tally(strict, (self.dtype, "float32"), self.slack, eps)
+        return lost if lost.findings else result
 
     def _doubt(self, expected: list[Array], seeds: Sequence[Array]) -> Result | None:
         again = self._run(self.twin, seeds)
@@ -252,7 +283,7 @@ class _Trial:
     def _pairs(self, run: NarrowRun, actual: list[Array], expected: list[Array]) -> list[Pair]:
         exact = run.replay()
         variants = [run.rounded(), *(run.rounded(self.rng) for _ in range(3))]
-        eps, pairs = epsilon(numpy_dtype(self.dtype)), []
+        eps, pairs = epsilon(np.dtype(self.dtype)), []
         for k, (slot, got, want) in enumerate(zip(self.slots, actual, expected, strict=True)):
             blank = _both_at_their_limit(got, want)
             got, want = (np.where(blank, np.zeros((), a.dtype), a) for a in (got, want))
@@ -287,7 +318,7 @@ class _Trial:
         errors = []
         for _ in range(6):
             point = [jitter(a, 4 * epsilon(a.dtype), self.rng) for a in self.engine.point]
-            with contextlib.suppress(tf.errors.OpError):  # outside the domain
+            with contextlib.suppress(*self.engine.kernels.outside_domain):  # outside the domain
                 runs = [self._run(engine, seeds, point) for engine in (self.engine, self.twin)]
                 errors.append(
                     [
@@ -324,7 +355,7 @@ class _Trial:
             for upstream, compared in zip(seeds, pairs, strict=True):
                 try:
                     scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in upstream])
-                except CANNOT_RUN:  # the backward pass guards against overflow
+                except self.engine.kernels.cannot_run:  # the backward pass guards against overflow
                     return False
                 for got, pair in zip(scaled, compared, strict=True):
                     allowed = pair.allowed - _SMALLEST[self.dtype] * (pair.actual != 0)
@@ -346,7 +377,7 @@ def _both_at_their_limit(narrow: Array, wide: Array) -> Array:
     """Where each holds the largest number of its own type, as the maximum of nothing does."""
     if narrow.shape != wide.shape or narrow.dtype.name not in NARROW or wide.dtype.kind != "f":
         return np.array(False)
-    limit = float(tf.as_dtype(narrow.dtype).max)
+    limit = float(ml_dtypes.finfo(narrow.dtype).max)
     return np.asarray(
         (np.abs(wide) == np.finfo(wide.dtype).max) & (widen(narrow) == np.sign(wide) * limit)
     )

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradcheck.autodiff.backends import random_like
-from gradcheck.autodiff.call import bind
-from gradcheck.autodiff.devices import use_logical_cpus
-from gradcheck.autodiff.failures import CANNOT_RUN
-from gradcheck.autodiff.inside import Ops
-from gradcheck.autodiff.mirrored import Batch, Mirror, Share
-from gradcheck.autodiff.runs import Slot, gradient_slots
-from gradcheck.checks.baseline import Baseline
+from gradcheck.calls.call import bind
+from gradcheck.calls.choice import framework_of
+from gradcheck.calls.engine import Engine
+from gradcheck.calls.runs import Slot, gradient_slots
+from gradcheck.checks.baseline import Baseline, draws_random, inner_eps
 from gradcheck.checks.comparison import tally
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive
 from gradcheck.errors import require_choice, require_count, require_slack
+from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.numerics.compare import Slack
+from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, widen
 from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
-from gradcheck.settings import BACKENDS
 from gradcheck.text import listing
 
+# These are TensorFlow's, which is loaded only for its own functions.
+Mirror: TypeAlias = Any
+Share: TypeAlias = Any
 _TOO_FEW_DEVICES = (
     "TensorFlow started with fewer than {0} devices, which cannot be changed now. Call "
     "gradcheck.use_logical_cpus({0}) before any op runs, as at the top of conftest.py. It calls "
@@ -50,6 +51,7 @@ def check_replicas(
     atol: float | None = None,
     seed: int = 0,
     time_limit: float | None = None,
+    framework: str | None = None,
 ) -> Result:
     """Checks a MirroredStrategy run against one device, on each shard or on the full batch.
 
@@ -60,24 +62,24 @@ def check_replicas(
     require_count("replicas", replicas, 2)  # one would be compared with itself
     require_count("seed", seed, 0)
     require_choice("expect", expect, ("per_shard", "full_batch"))
-    require_choice("backend", backend, BACKENDS)
     slack = require_slack(rtol, atol)
-    use_logical_cpus(replicas)  # before binding runs the first op
-    with bind(fn, args, kwargs, wrt, variables) as call, np.errstate(all="ignore"):
+    framework = framework_of(framework, fn, (args, kwargs))
+    mirrored = part_of_tensorflow("check_replicas", framework, "mirrored")
+    mirrored.use_logical_cpus(replicas)  # before binding runs the first op
+    bound = bind(fn, args, kwargs, wrt, variables, framework=framework, backends=[backend])
+    with bound as call, np.errstate(all="ignore"):
         call.require_leaves()
         if expect == "full_batch":
             call.drop_losses("only you know how they combine over replicas")
-        batch, strategy = (
-            Batch(call, batched, shards, replicas),
-            Mirror.strategy_for(call, replicas),
-        )
+        batch = mirrored.Batch(call, batched, shards, replicas)
+        strategy = mirrored.Mirror.strategy_for(call, replicas)
         if backend in ("graph", "xla"):
             reason = f"replicas run with backend 'eager' or 'function', not '{backend}'"
             result = inconclusive("unsupported", reason)
         elif not strategy:
             result = inconclusive("unsupported", _TOO_FEW_DEVICES.format(replicas))
         else:
-            mirror = Mirror(batch, strategy, compiled=backend == "function")
+            mirror = mirrored.Mirror(batch, strategy, compiled=backend == "function")
             result = _compare(mirror, expect == "per_shard", slack, np.random.default_rng(seed))
     sizes = [span.stop - span.start for span in batch.spans]
     details = {**result.details, "expect": expect, "shards": sizes}
@@ -103,7 +105,7 @@ def _compare(mirror: Mirror, per_shard: bool, slack: Slack, rng: np.random.Gener
             np.concatenate(parts) if leaf.name in batch.paths else np.asarray(sum(parts))
             for leaf, *parts in zip(call.leaves, *(s.gradients for s in shares), strict=True)
         ]
-        shares = [Share(*map(_healed, vars(s).values(), vars(whole).values())) for s in shares]
+        shares = [type(s)(*map(_healed, vars(s).values(), vars(whole).values())) for s in shares]
         return laid_out(shares, [], _healed(combined, whole.gradients))
 
     try:
@@ -113,7 +115,7 @@ def _compare(mirror: Mirror, per_shard: bool, slack: Slack, rng: np.random.Gener
         if not per_shard and any(weight != 1 for weight in weights):
             scaled = [np.asarray(u * w, u.dtype) for u, w in zip(upstream, weights, strict=True)]
             combined = mirror.run(scaled)[1]
-    except CANNOT_RUN as error:
+    except mirror.batch.call.framework.kernels.cannot_run as error:
         return cannot_run("on replicas", error)
     if not baseline.repeats():
         return inconclusive("random", RANDOM_REMEDY)
@@ -129,7 +131,7 @@ def _compare(mirror: Mirror, per_shard: bool, slack: Slack, rng: np.random.Gener
     slots += gradient_slots(call.leaves, "combined")
     slots += [Slot(name, "state", where) for where in places for name in names]
     actual = laid_out(shares, outputs, combined)
-    pairs = baseline.pairs(slots, actual, lambda: Ops(call).eps)
+    pairs = baseline.pairs(slots, actual, lambda: inner_eps(Engine(call)))
     # Replicas update a variable that has no copies in turn, so only its finiteness means much.
     shared = [
         name
@@ -143,11 +145,13 @@ def _compare(mirror: Mirror, per_shard: bool, slack: Slack, rng: np.random.Gener
     result = tally(pairs, ("replicas", "one device"), slack, baseline.eps)
     notes = list(result.notes)
     if result.verdict == Verdict.FAIL:
-        if (shared or not per_shard) and Ops(call).draws_random:
+        if (shared or not per_shard) and draws_random(Engine(call)):
             return inconclusive("random", "replicas draw other random numbers. Pass the noise in")
         notes.append(
             "a layer that pools over replicas, such as synchronized batch norm, needs "
-            "expect='full_batch'; plain batch norm and a mean over the shard need 'per_shard'"
+            "expect='full_batch'"
+            if per_shard
+            else "plain batch norm and a mean over the shard need expect='per_shard'"
         )
     if shared:
         notes.append(

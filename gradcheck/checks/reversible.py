@@ -8,24 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from gradcheck.autodiff import nests
-from gradcheck.autodiff.backends import Engine, random_like, sources_of
-from gradcheck.autodiff.call import Call, Leaf, bind
-from gradcheck.autodiff.discovery import reachable_variables
-from gradcheck.autodiff.failures import CANNOT_RUN
-from gradcheck.autodiff.inside import Ops
-from gradcheck.autodiff.layers import is_layer, layer_of
-from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
-from gradcheck.autodiff.state import State
-from gradcheck.autodiff.tape import unwrap
-from gradcheck.checks.baseline import Baseline
+from gradcheck.calls import nests
+from gradcheck.calls.call import Call, bind
+from gradcheck.calls.engine import Engine
+from gradcheck.calls.modules import entry_of, module_of, weights_of
+from gradcheck.calls.nests import to_numpy, unwrap
+from gradcheck.calls.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
+from gradcheck.checks.baseline import Baseline, inner_eps
 from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
 from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive
 from gradcheck.errors import UsageError, require_callable, require_count, require_slack
+from gradcheck.frameworks.protocol import Leaf
 from gradcheck.numerics.compare import Slack, compare
+from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
@@ -47,6 +43,7 @@ def check_reversible(
     atol: float | None = None,
     seed: int = 0,
     time_limit: float | None = None,
+    framework: str | None = None,
 ) -> Result:
     """Checks that `inverse(y)` recovers the input, and that `backward(y, dy)` equals the tape.
 
@@ -60,10 +57,13 @@ def check_reversible(
         require_callable("backward", backward)
     require_count("seed", seed, 0)
     slack = require_slack(rtol, atol)
-    with bind(forward, args, kwargs, None, variables) as call, np.errstate(all="ignore"):
+    with (
+        bind(forward, args, kwargs, None, variables, framework=framework) as call,
+        np.errstate(all="ignore"),
+    ):
         call.require_leaves()
         call.drop_losses("an inverse has no part in them")
-        call.state.add(reachable_variables(inverse, backward))
+        call.state.add(call.reachable(inverse, backward))
         result = _Reversal(call, np.random.default_rng(seed)).judge(inverse, backward, slack)
     return described(result, call, check="reversible", rtol=rtol, atol=atol, seed=seed)
 
@@ -72,10 +72,10 @@ class _Reversal:
     def __init__(self, call: Call, rng: np.random.Generator) -> None:
         self.call, self.rng = call, rng
         self.inputs = [leaf for leaf in call.leaves if leaf.argument in call.names]
-        engine = Engine(call)
-        self.raw = call.raw(sources_of(call.leaves, engine.load(engine.point)))
-        self.y = [to_numpy(tensor) for _, tensor in nests.output_tensors(self.raw)]
-        self.after_forward = State()
+        call.state.restore()
+        self.raw = call.raw(())
+        self.y = [np.array(to_numpy(y)) for _, y in nests.output_tensors(self.raw, call.framework)]
+        self.after_forward = call.framework.new_state()
         self.after_forward.add(call.state.variables.values())
         self.notes: list[str] = []
         self.left_out = 0
@@ -90,7 +90,7 @@ class _Reversal:
                 return inconclusive("random", RANDOM_REMEDY)
 
         def invert(y: Sequence[Array], _: Sequence[Array]) -> list[Array]:
-            found = nests.output_tensors(self._apply("inverse", inverse, [y]))
+            found = nests.output_tensors(self._apply("inverse", inverse, [y]), call.framework)
             if not 0 < len(found) <= len(self.inputs):
                 raise UsageError(
                     f"inverse returns {len(found)} float tensors: return the "
@@ -111,7 +111,7 @@ class _Reversal:
         upstream, runner = random_like(self.y, self.rng), Runner(call)
         try:
             taped = runner(runner.point, upstream)
-        except CANNOT_RUN as error:
+        except call.framework.kernels.cannot_run as error:
             if backward is not None:
                 return cannot_run("under a tape", error)
         else:
@@ -126,7 +126,7 @@ class _Reversal:
 
     def _pairs(self, baseline: Baseline, slots: list[Slot], expected: list[Array]) -> list[Pair]:
         """The bound is how far rounding the output moves what is computed from it."""
-        pairs = baseline.pairs(slots, expected, lambda: Ops(self.call).eps)
+        pairs = baseline.pairs(slots, expected, lambda: inner_eps(Engine(self.call)))
         return [replace(pair, actual=pair.expected, expected=pair.actual) for pair in pairs]
 
     def _backward(self, backward: Any, upstream: list[Array], taped: list[Array]) -> list[Pair]:
@@ -167,7 +167,7 @@ class _Reversal:
             forms.insert(len(args) == 1, [item for group in whole for item in group])
         forms += [form + args[k:] for k in reversed(range(1, len(args))) for form in forms]
         try:
-            signature = inspect.signature(fn.call if is_layer(fn) else fn)
+            signature = inspect.signature(entry_of(fn))
         except (TypeError, ValueError):
             return fn(*forms[0])
         kinds = {parameter.kind for parameter in signature.parameters.values()}
@@ -187,7 +187,11 @@ class _Reversal:
     def _like_output(self, arrays: Sequence[Array]) -> Any:
         given = dict(zip(self.call.output_names, arrays, strict=True))
         return nests.map_leaves(
-            lambda path, y: nests.with_values(y, tf.constant(given[path])) if path in given else y,
+            lambda path, y: (
+                nests.with_values(y, self.call.framework.tensor(given[path], y))
+                if path in given
+                else y
+            ),
             self.raw,
             "output",
         )
@@ -200,15 +204,17 @@ class _Reversal:
         weights, inputs = self.call.weights, self.inputs
         by_key: dict[Any, Any] = {leaf.name: leaf.variable for leaf in weights}
         last = returned[-1] if isinstance(returned, list | tuple) and returned else None
-        if isinstance(last, Mapping) and all(k in by_key or hasattr(k, "deref") for k in last):
-            keys = [by_key[key] if key in by_key else key.deref() for key in last]
+        if isinstance(last, Mapping) and all(
+            k in by_key or nests.is_variable(k) or hasattr(k, "deref") for k in last
+        ):
+            keys = [key.deref() if hasattr(key, "deref") else by_key.get(key, key) for key in last]
             returned = [*returned[:-1], list(last.values()), keys]
         items = [leaf for _, leaf in nests.leaves(returned, "")]
         tensors = [item for item in items if not nests.is_variable(item)]
         orders = [[item for item in items if nests.is_variable(item)]]
         if not orders[0]:
-            layer = layer_of(self.call.fn)
-            own = [layer.trainable_variables, layer.weights] if layer else []
+            module = module_of(self.call.fn)
+            own = [] if module is None else [weights_of(module), getattr(module, "weights", [])]
             orders = [*own, [leaf.variable for leaf in weights], []]
         layouts = [(order, n) for order in orders for n in (1, 2)]
         layouts = [(o, n) for o, n in layouts if len(tensors) == n * len(inputs) + len(o)]
@@ -233,7 +239,7 @@ class _Reversal:
 
 
 def _arrays(*parts: dict[Leaf, Any]) -> list[Array]:
-    found = [t if t is None else nests.values_of(t) for part in parts for t in part.values()]
+    found = [t for part in parts for t in part.values()]
     return or_zeros(found, [leaf.value for part in parts for leaf in part])
 
 

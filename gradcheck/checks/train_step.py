@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from gradcheck import clock
-from gradcheck.autodiff.call import Call, bind
-from gradcheck.autodiff.devices import unoptimised
-from gradcheck.autodiff.signatures import as_list
-from gradcheck.autodiff.trace import functions_opened
-from gradcheck.autodiff.training import Step, StepProblem, as_batch, require_compiled
-from gradcheck.checks.derivative import Options, judge_problem
-from gradcheck.checks.verdicts import SURROGATE_HINT, described, inconclusive
-from gradcheck.errors import UsageError, require_callable, require_count
+from gradcheck.calls.step_engine import LossEngine, StepEngine
+from gradcheck.calls.steps import bound_step, training_of
+from gradcheck.checks.culprits import (
+    uncut_samplers,
+    with_culprits,
+    with_dormant_rules,
+    with_surrogates,
+)
+from gradcheck.checks.derivative import Judgement, Options, Reference, judge_derivative
+from gradcheck.checks.gradients import examine
+from gradcheck.checks.orders import Judged, require_room
+from gradcheck.checks.verdicts import SURROGATE_HINT, described, inconclusive, merge
+from gradcheck.errors import require_callable, require_count
+from gradcheck.explain import training as mistakes
+from gradcheck.frameworks.keras.models import other_losses
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, Block, norm, peak
-from gradcheck.recording import recorded
+from gradcheck.numerics.layout import Array, Block, Layout, norm, peak
+from gradcheck.recording import out_of_time, recorded
 from gradcheck.result import Finding, Result, amended
+from gradcheck.text import listing
 
 _OTHER_DRAWS = (
     "the step draws other random numbers than the loss does, as dropout does on micro-batches. "
     "Pass as `loss` a function that calls the model as the step does"
 )
-_DECLARE = "If that is meant, pass the same clipping as `clip=`, or leave it to the optimizer"
-_Hypothesis = tuple[str, str, Array]  # a cause, its explanation, and the gradient that it gives
+_NOT_CLEARED = (
+    "a sum of gradients is never cleared, so each step applies those of the earlier steps again"
+)
+_UNREACHED = "this weight never reaches the optimizer, or its gradient is None"
+_Causes = dict[str, tuple[str, str]]  # by a weight's name
 
 
 @recorded
@@ -43,178 +53,225 @@ def check_train_step(
     loss: Callable[[], Any] | None = None,
     wrt: Any = None,
     clip: Callable[[list[Any]], Any] | None = None,
+    intended: Any = None,
     seed: int = 0,
     time_limit: float | None = None,
+    framework: str | None = None,
 ) -> Result:
-    """Runs a compiled model's `train_step`, and judges the gradients that reach the optimizer.
+    """Runs a training step, and judges the gradients that reach its optimizers.
 
-    They must be the slope of `model.compute_loss` on `model(x, training=True)`, or of `loss()`.
-    `wrt` names the weights that this loss trains. `clip` declares clipping that the step does by
-    hand: it takes the list of gradients, and returns them clipped. The model is left as it was.
+    `model` is a compiled Keras model, or a function that is called as `step(x, y)` or `step(x)`.
+    The gradients must be the slope of `loss()`, or else of the model's compiled loss or of what
+    the function returns. `wrt` names the weights that this loss trains. `clip` declares clipping
+    that the step does by hand: it takes the list of gradients, and returns them clipped. Weights,
+    optimizers and counters are left as they were.
     """
     __tracebackhide__ = True
-    require_compiled(model)
     require_count("seed", seed, 0)
     for name, given in (("loss", loss), ("clip", clip)):
         if given is not None:
             require_callable(name, given)
-    batch = as_batch(model, (x, y, sample_weight))
-    objective = functools.partial(_total, loss or functools.partial(_compiled_loss, model, *batch))
-    with unoptimised(), bind(objective, (), own_stream=True) as call, np.errstate(all="ignore"):
-        call.drop_losses("")
-        call.notes.clear()
-        call.output_names, step = ["loss"], Step(model, batch, call)
-        applied = step.gradients([leaf.value for leaf in call.leaves])
-        if not applied:
-            raise UsageError(
-                f"the train_step of '{model.name}' hands no gradient to an optimizer. If it "
-                "applies them only on some steps, check it just before one of those"
-            )
-        _choose_weights(call, model, wrt, [] if loss else list(step.variables.values()))
-        problem = StepProblem(step, applied, clip)
-        same_draws = problem.share_draws()
-        result = judge_problem(problem, None, "reverse", Options(seed=seed))[0]
-        if result.findings and not same_draws:
-            result = inconclusive("random", _OTHER_DRAWS)
-        elif result.findings:
-            result = _explained(result, problem, set(applied), own_loss=loss is None)
+    training = training_of(model, (x, y, sample_weight), loss, framework)
+    with bound_step(training, wrt, clip) as (engine, applied), np.errstate(all="ignore"):
+        result = _Trial(engine, applied, intended, Options(seed=seed)).verdict()
     notes = [note for note in result.notes if note != SURROGATE_HINT]
-    notes += ["of several updates of one weight, the first was compared"] * step.repeated
+    notes += ["of several updates of one weight, the first was compared"] * training.latest.repeated
+    notes += ["the update was compared up to one positive factor"] * training.latest.by_hand
     result.details.pop("suggested_rtol", None)
-    facts = {"name": model.name, "args": (), "check": "train_step", "seed": seed}
-    return described(amended(result, notes=notes), call, **facts)
+    facts = {"name": training.name, "args": (), "check": "train_step", "seed": seed}
+    return described(amended(result, notes=notes), engine.call, **facts)
 
 
-def _compiled_loss(model: Any, x: Any, y: Any, sample_weight: Any, training: bool = True) -> Any:
-    __tracebackhide__ = True
-    predicted = model(x, training=training)
-    try:
-        return model.compute_loss(x, y, predicted, sample_weight)
-    except ValueError as error:
-        if model.loss is not None and y is not None:
-            raise
-        missing = "has no compiled loss" if model.loss is None else "needs targets, and y is None"
-        raise UsageError(
-            f"the model {missing}: pass as `loss` a function that computes what the step descends"
-        ) from error
+class _Trial:
+    def __init__(
+        self, engine: StepEngine, applied: dict[int, Array], intended: Any, options: Options
+    ) -> None:
+        self.engine, self.call, self.training = engine, engine.call, engine.training
+        self.intended, self.options = intended, options
+        self.layout = Layout((v.name, v.value.shape, v.value.dtype) for v in engine.leaves)
+        self.reached = {leaf.name for leaf in engine.leaves if id(leaf.variable) in applied}
+        self.applied, self.eps = self._flat(applied), self.layout.eps
 
+    def _flat(self, gradients: dict[int, Array]) -> Array:
+        return self.layout.pack(self.engine.laid_out(gradients))
 
-def _total(loss: Callable[[], Any]) -> Any:
-    __tracebackhide__ = True
-    with functions_opened():  # as in the step: XLA would draw another dropout mask from one seed
-        value = loss()
-    if not isinstance(value, tf.Tensor) or not value.dtype.is_floating:
-        raise UsageError(f"loss returns a {type(value).__name__}: return a float tensor")
-    return tf.reduce_sum(value)
+    @cached_property
+    def own(self) -> Array:
+        """The gradient of the loss, as its tape has it."""
+        return self.layout.pack(self.engine.taped())
 
-
-def _choose_weights(call: Call, model: Any, wrt: Any, stepped: list[Any]) -> None:
-    """In the model's order. A layer in `wrt` stands for its trainable weights."""
-    chosen = [w for item in as_list(wrt) for w in getattr(item, "trainable_weights", [item])]
-    call.state.add(chosen)
-    leaves = call.select("wrt", chosen)
-    if wrt is None:
-        everything = [*model.trainable_weights, *(leaf.variable for leaf in call.weights), *stepped]
-        used = {id(leaf.variable) for leaf in call.weights + call.select("wrt", stepped)}
-        leaves = [leaf for leaf in call.select("wrt", everything) if id(leaf.variable) in used]
-    if not leaves:
-        raise UsageError("no weight to check: wrt is empty, or the loss reads no trainable weight")
-    call.leaves = leaves
-
-
-def _explained(result: Result, problem: StepProblem, reached: set[int], own_loss: bool) -> Result:
-    """Names a cause only where the gradient that it would give is the one that was applied."""
-    leaves = {leaf.name: leaf for leaf in problem.program.leaves}
-    blocks = {block.name: block for block in problem.inputs.blocks}
-    causes = {
-        finding.input: (
-            "missing",
-            "this weight never reaches the optimizer, or its gradient is None",
-        )
-        for finding in result.findings
-        if id(leaves[finding.input].variable) not in reached
-    }
-    clock.doing("testing the usual causes")
-    with contextlib.suppress(clock.OutOfTime):
-        wrong = [blocks[f.input] for f in result.findings if f.input not in causes]
-        for cause, explanation, gradient in _hypotheses(problem, own_loss) if wrong else ():
-            if all(_gives(problem, gradient, block) for block in wrong):
-                causes |= {block.name: (cause, explanation) for block in wrong}
-                break
-
-    def explain(finding: Finding) -> Finding:
-        cause, explanation = causes.get(finding.input, (finding.cause, finding.explanation))
-        labels = ("the step", "the loss's slope")
-        return replace(finding, cause=cause, explanation=explanation, labels=labels, mode="")
-
-    return amended(result, findings=list(map(explain, result.findings)))
-
-
-def _gives(problem: StepProblem, gradient: Array, block: Block) -> bool:
-    applied, predicted, right = (g[block.span] for g in (problem.applied, gradient, problem.own))
-    rounding = limits.GOAL * limits.allowance(problem.eps) * norm(applied)
-    return norm(applied - predicted) <= min(rounding, norm(applied - right) / limits.DECISIVE)
-
-
-def _hypotheses(problem: StepProblem, own_loss: bool) -> Iterator[_Hypothesis]:
-    step, right, applied = problem.step, problem.own, problem.applied
-    if step.loss_scale != 1:
-        why = "the loss scale was not applied: take the gradient of optimizer.scale_loss(loss)"
-        yield "loss_scale", why, right / step.loss_scale
-        yield "loss_scale", "the loss scale was applied twice", right * step.loss_scale
-    for cause, explanation, loss in _other_losses(step.model, *step.batch) if own_loss else ():
-        original, step.call.fn = step.call.fn, functools.partial(_total, loss)
+    def verdict(self) -> Result:
+        __tracebackhide__ = True
+        require_room(self.call, passes=2)
+        later = self._second_step()
+        result = self._judged(later)
         try:
-            gradient = problem.taped()
-        finally:
-            step.call.fn = original
-        yield cause, explanation, gradient
-    yield from _clippings(problem, right, applied)
+            if result and later is not None and not self._is_like_the_first(later):
+                result = self._judged_a_step_later(result, later)
+            return (
+                amended(result, notes=[*result.notes, *self._idle_weights()]) if result else result
+            )
+        except clock.OutOfTime:
+            return merge([result, out_of_time("only the first step was compared")])
 
+    def _second_step(self) -> Array | None:
+        """On the same weights and batch, from the state that the first one has just left."""
+        found = self.engine.again()
+        return self._flat(found) if found else None
 
-def _other_losses(
-    model: Any, x: Any, y: Any, weights: Any
-) -> Iterator[tuple[str, str, Callable[[], Any]]]:
-    whole = functools.partial(_compiled_loss, model, x, y, weights)
+    def _is_like_the_first(self, later: Array) -> bool:
+        later = (
+            mistakes.up_to_a_factor(later, self.applied) if self.training.latest.by_hand else later
+        )
+        share = limits.places_of_a_run(self.layout.eps)
+        return all(
+            norm(later[b.span] - self.applied[b.span]) <= share * norm(self.applied[b.span])
+            for b in self.layout.blocks
+        )
 
-    def without(terms: Callable[[], list[Any]]) -> Any:
-        total = _total(whole)
-        return total - sum(tf.cast(tf.reduce_sum(term), total.dtype) for term in terms())
+    def _judged_a_step_later(self, first: Result, later: Array) -> Result:
+        """State may change a gradient for good reasons, as a schedule or a running average does."""
+        self.engine.applied()
+        with self.call.state.as_it_is_now(but=[leaf.variable for leaf in self.engine.leaves]):
+            trial = _Trial(self.engine, self.engine.applied(), self.intended, self.options)
+            result = trial._judged(trial._second_step())
+        remark = "the first step is right, and these values are from the second"
+        findings = [replace(finding, remark=remark) for finding in result.findings]
+        return amended(result, findings=findings) if findings else first
 
-    def regularisers() -> list[Any]:
-        return [
-            w.regularizer(w) for w in model.trainable_weights if getattr(w, "regularizer", None)
+    def _judged(self, later: Array | None) -> Result:
+        __tracebackhide__ = True
+        engine, parts = self.engine, self.layout.unpack(self.applied)
+        same_draws = engine.share_draws(parts)
+        if self.training.latest.by_hand:
+            engine.choose_measuring_leaf(parts)
+        if self.intended:  # then the step must give the tape's gradient, and that its slope
+            if not (of_loss := examine(self.call, None, self.intended, self.options, True)):
+                return of_loss
+            judgement = judge_derivative(
+                engine, Reference(LossEngine(engine)), "reverse", self.options
+            )
+            result = amended(merge([judgement.result, of_loss]), intended=of_loss.intended)
+        else:
+            result = (judgement := judge_derivative(engine, None, "reverse", self.options)).result
+            if samplers := uncut_samplers(self.call, judgement, None):
+                self.intended = samplers
+                return self._judged(later)
+        self.eps = judgement.subject.real.precision.eps if judgement.subject else self.eps
+        if result.findings and not same_draws:
+            return inconclusive("random", _OTHER_DRAWS)
+        if not result.findings:
+            if result.details.get("value_not_finite"):
+                return with_culprits(result, Judged(self.call, judgement), None, self.options)
+            return (
+                with_dormant_rules(result, Judged(self.call, judgement), self.options)
+                if result and not self.intended
+                else result
+            )
+        del judgement
+        return self._explained(result, later)
+
+    def _explained(self, result: Result, later: Array | None) -> Result:
+        causes: _Causes = {
+            f.input: ("missing", _UNREACHED) for f in result.findings if f.input not in self.reached
+        }
+        named = {finding.input for finding in result.findings}
+        wrong = [b for b in self.layout.blocks if b.name in named and b.name not in causes]
+        clock.doing("testing the usual causes")
+        with contextlib.suppress(clock.OutOfTime):
+            if self._is_the_tapes(named):
+                result = self._with_culprits(result)
+            else:
+                causes |= self._mistake(wrong, later)
+
+        def explain(finding: Finding) -> Finding:
+            cause, explanation = causes.get(finding.input, (finding.cause, finding.explanation))
+            labels = ("the step", "the loss's slope")
+            return replace(finding, cause=cause, explanation=explanation, labels=labels, mode="")
+
+        return amended(result, findings=list(map(explain, result.findings)))
+
+    def _as_gradient(self, like: Array) -> Array:
+        return (
+            mistakes.up_to_a_factor(self.applied, like)
+            if self.training.latest.by_hand
+            else self.applied
+        )
+
+    def _is_the_tapes(self, names: set[str]) -> bool:
+        """Whether the step applies what the loss's own tape gives, which then is at fault."""
+        applied, share = self._as_gradient(self.own), limits.allowance(self.eps)
+        spans = (block.span for block in self.layout.blocks if block.name in names)
+        pairs = ((np.nan_to_num(applied[s]), np.nan_to_num(self.own[s])) for s in spans)
+        return not self.intended and all(norm(a - g) <= share * norm(g) for a, g in pairs)
+
+    def _with_culprits(self, result: Result) -> Result:
+        judged = Judged(self.call, Judgement(result))
+        result = with_surrogates(
+            with_culprits(result, judged, None, self.options), judged, None, self.options
+        )
+        if len(result.culprits) != 1 or result.culprits[0].cause == "unknown":
+            return result
+        (culprit,) = result.culprits  # its fault mixes with other paths on the way to a weight
+        own: dict[str, Any] = {
+            "cause": culprit.cause,
+            "explanation": f"it comes from '{culprit.path or culprit.name}'",
+        }
+        return amended(
+            result,
+            findings=[replace(f, **own) if f.cause == "unknown" else f for f in result.findings],
+        )
+
+    def _mistake(self, wrong: list[Block], later: Array | None) -> _Causes:
+        share = limits.GOAL * limits.allowance(self.eps)
+        for cause, explanation, gradient in self._hypotheses(later) if wrong else ():
+            if mistakes.gives(gradient, self._as_gradient(gradient), self.own, wrong, share):
+                return {block.name: (cause, explanation) for block in wrong}
+        return {}
+
+    def _hypotheses(self, later: Array | None) -> Iterator[mistakes.Hypothesis]:
+        training, engine = self.training, self.engine
+        if later is not None and not self._is_like_the_first(later):
+            # Each step adds the right gradient to what the last one applied.
+            yield "not_cleared", _NOT_CLEARED + training.latest.clearing_advice, later - self.own
+        yield from mistakes.factors(self.own, training.latest.wrong_scales(), training.replicas)
+        compiled = training.model is not None and not training.own_loss
+        others = other_losses(training.model, engine.framework, training.replicas)
+        for cause, explanation, loss in others if compiled else ():
+            with training.with_loss(loss):
+                gradient = self.layout.pack(engine.taped())
+            yield cause, explanation, gradient
+
+        def nearby() -> Array:
+            return self._flat(
+                engine.applied([w * (1 + limits.PROOF_MOVES[0]) for w in engine.point])
+            )
+
+        share = limits.allowance(self.eps)
+        yield from mistakes.clippings(self.own, self.applied, self.layout.blocks, nearby, share)
+
+    def _idle_weights(self) -> list[str]:
+        """Notes on the trainable weights that this step will never train."""
+        x, gradient = self.layout.pack(self.engine.point).copy(), self.applied
+        idle = [
+            b
+            for b in self.layout.blocks
+            if b.name in self.reached and b.size and not gradient[b.span].any()
         ]
-
-    def unmasked() -> Any:
-        predicted = tf.nest.map_structure(lambda t: t * 1, model(x, training=True))
-        return model.compute_loss(x, y, predicted, weights)
-
-    advice = "are left out of the loss: add model.losses to it, or use model.compute_loss"
-    yield "regularizers", f"the regularisers {advice}", functools.partial(without, regularisers)
-    added = functools.partial(without, lambda: list(model.losses))
-    yield "regularizers", f"the regularisers and the losses that layers add {advice}", added
-    if weights is not None:
-        why = "the sample weights are ignored: pass them to model.compute_loss"
-        yield "sample_weight", why, functools.partial(_compiled_loss, model, x, y, None)
-    why = "the model runs in inference mode: training=True is missing from its call"
-    yield "training_flag", why, functools.partial(whole, training=False)
-    yield (
-        "mask",
-        "the loss counts padding: the predictions lost their Keras mask on the way",
-        unmasked,
-    )
-
-
-def _clippings(problem: StepProblem, right: Array, applied: Array) -> Iterator[_Hypothesis]:
-    """A constant factor looks like a clipped norm, but at a nearby point the norm would change."""
-    spans, limit = [block.span for block in problem.inputs.blocks], peak(applied)
-    why = f"the step clips the gradients by hand, to values within {limit:.3g}. {_DECLARE}"
-    yield "clipped", why, np.clip(right, -limit, limit)
-    nearby = problem.pull(np.ones(1), problem.x * (1 + limits.PROOF_MOVES[0]))
-    for kind, parts in (("a global norm", [slice(None)]), ("a norm", spans)):
-        limit, there = (max(norm(g[part]) for part in parts) for g in (applied, nearby))
-        if abs(there - limit) <= limits.allowance(problem.eps) * limit:
-            clipped = [right[p] * min(limit / (norm(right[p]) or limit), 1) for p in parts]
-            why = f"the step clips the gradients by hand, to {kind} of {limit:.3g}. {_DECLARE}"
-            yield "clipped", why, np.concatenate(clipped)
+        while idle:
+            for span in (block.span for block in self.layout.blocks):
+                x[span] -= gradient[span] * (
+                    limits.PROOF_MOVES[0] * (peak(x[span]) or 1.0) / (peak(gradient[span]) or 1.0)
+                )
+            gradient = self._flat(self.engine.applied(self.layout.unpack(x.copy())))
+            if idle == (idle := [block for block in idle if not gradient[block.span].any()]):
+                break
+        unreached = [
+            *self.training.unused,
+            *(b.name for b in self.layout.blocks if b.name not in self.reached),
+        ]
+        lists = {
+            "these trainable weights get no gradient": unreached,
+            "these still get a gradient of zero once the others have moved": [b.name for b in idle],
+        }
+        return [f"{what}, so they never train: {listing(n)}" for what, n in lists.items() if n]

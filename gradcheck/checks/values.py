@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff import nests
-from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.runs import Slot
+from gradcheck.calls import nests
+from gradcheck.calls.nests import to_numpy
+from gradcheck.calls.runs import Slot
 from gradcheck.checks.comparison import Pair, tally, usual_rounding
-from gradcheck.errors import UsageError, require_slack
+from gradcheck.errors import UsageError, require_choice, require_slack
+from gradcheck.frameworks import loading
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
+from gradcheck.settings import FRAMEWORKS
 
 
 @recorded
@@ -26,6 +28,7 @@ def check_values(
     rtol: float | None = None,
     atol: float | None = None,
     time_limit: float | None = None,
+    framework: str | None = None,
 ) -> Result:
     """Checks a tensor, or a nest of them, against a closed form or a reference.
 
@@ -34,6 +37,9 @@ def check_values(
     """
     __tracebackhide__ = True
     slack = require_slack(rtol, atol)
+    owners = (loading.owner(leaf) for _, leaf in nests.leaves(actual, ""))
+    require_choice("framework", framework, (None, *FRAMEWORKS))
+    framework = framework or next((owner.name for owner in owners if owner), "")
     single = nests.is_array(actual) or nests.is_variable(actual)
     got, wanted = ([(name, n)] if single else nests.leaves(n, name) for n in (actual, expected))
     if not got or [path for path, _ in got] != [path for path, _ in wanted]:
@@ -54,7 +60,14 @@ def check_values(
     pairs = [pair for pair in pairs if pair.slot.name in dict(got)]
     dtype = min((pair.actual.dtype for pair in pairs), key=lambda d: d.itemsize).name
     return amended(
-        result, name=name, check="values", backend=backend, dtype=dtype, rtol=rtol, atol=atol
+        result,
+        name=name,
+        check="values",
+        backend=backend,
+        dtype=dtype,
+        rtol=rtol,
+        atol=atol,
+        framework=framework,
     )
 
 
@@ -71,8 +84,7 @@ def _structure(path: str, actual: Any, expected: Any) -> list[Pair]:
 
 
 def _as_array(argument: str, path: str, value: Any) -> Array:
-    tensor = nests.is_array(value) or nests.is_variable(value)
-    array = to_numpy(nests.values_of(value) if tensor else value)
+    array = to_numpy(value)
     if not nests.is_array(array):
         raise UsageError(f"{argument} holds a {type(value).__name__} at {path}: pass numbers")
     return array

@@ -25,7 +25,6 @@ class Slope:
     bound: Array  # on the error of `value`; infinite where nothing could be measured
     smooth: Array  # false on a kink, jump, pole or domain edge
     swing: float = 0.0  # the largest change seen, at steps up to the natural scale
-    ties: int = 0  # entries inside the function that were held on their kinks
 
     def tolerance(self, allowance: float = 0.0) -> Array:
         """How far a right gradient may lie from it."""

@@ -6,7 +6,7 @@ Units are powers of two and steps have few mantissa bits, so `x + step * vector`
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -58,6 +58,16 @@ def signed_weights(rng: np.random.Generator, size: int, bits: int = 3) -> Array:
     pattern &= np.uint32(0x807FFFFF)
     pattern |= np.uint32(0x3F000000)
     return np.asarray(pattern.view(np.float32))
+
+
+def random_like(arrays: Sequence[Array], rng: np.random.Generator) -> list[Array]:
+    """Values of both signs, exact in every float type."""
+
+    def one(array: Array) -> Array:
+        real, imaginary = signed_weights(rng, 2 * array.size, 7).reshape(2, *array.shape)
+        return np.asarray(real + 1j * imaginary if array.dtype.kind == "c" else real, array.dtype)
+
+    return [one(array) for array in arrays]
 
 
 def huge_entries(values: Array) -> Array:

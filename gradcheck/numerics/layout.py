@@ -8,19 +8,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 Array = np.ndarray[Any, Any]
 
 EPS32, EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
 _RUN, _LONG = 128, 1 << 15
-_NARROW_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 @functools.cache
 def epsilon(dtype: Any) -> float:
     """The spacing of `dtype` just above 1."""
-    return _NARROW_EPS.get(np.dtype(dtype).name) or float(np.finfo(dtype).eps)
+    return float(ml_dtypes.finfo(dtype).eps)
 
 
 def underflow(dtype: Any) -> float:
@@ -52,6 +52,11 @@ class Block:
     @property
     def real_dtype(self) -> np.dtype[Any]:
         return np.finfo(self.dtype).dtype if self.width == 2 else self.dtype
+
+    @property
+    def largest(self) -> float:
+        """The largest number that its type holds."""
+        return float(ml_dtypes.finfo(self.dtype).max)
 
     def index(self, flat: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index((flat - self.start) // self.width, self.shape)))

@@ -1,21 +1,20 @@
-"""The sources of a true slope: direct differences, a replay's differences, or a reference."""
+"""Measures slopes by finite differences, with as many steps as it is asked for."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.claims import Claims
 from gradcheck.numerics.differences import Ladder, Slope, Windows
 from gradcheck.numerics.directions import Direction, Effort, Scales, Steps
+from gradcheck.numerics.function import Function
 from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
-from gradcheck.numerics.problem import Function, HeldReplay, Replay, Side
 from gradcheck.numerics.smoothness import hidden_noise, is_smooth, is_too_rough, slopes_add
 
 _CHUNK = 1 << 15  # outputs read at once: keeps temporaries in cache
@@ -39,15 +38,12 @@ class Reading:
 
 
 class Differences:
-    """Finite differences of a function, real or replayed."""
-
-    side: Side | None = Side.TENSORFLOWS  # None: what a tie spoils is left out
-    has_a_choice = False  # whether the latest slopes depend on `side`
+    """Finite differences of a function, or of its twin."""
 
     def __init__(self, function: Function, scales: Scales, rng: np.random.Generator) -> None:
         self.function, self.scales, self.rng = function, scales, rng
         self.level = function.level
-        self.columns: dict[int, Slope] = {}
+        self.columns: dict[int, Slope] = {}  # the sharpest reading of each entry so far
 
     @property
     def efforts(self) -> list[Effort]:
@@ -55,7 +51,14 @@ class Differences:
         first = Effort.QUICK if function.eps >= EPS32 else Effort.GLANCE
         large = function.costly or self.level.size > limits.LARGEST_LADDER
         last = Effort.QUICK if function.blurred else Effort.SPARSE if large else Effort.FULL
+        if function.costly and first == Effort.GLANCE:  # any longer step would cross its kinks
+            last = first
         return [effort for effort in Effort if first <= effort <= last]
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether each entry takes a whole ladder, and there are many."""
+        return self.function.eps >= EPS32 and self.scales.x.size > 4 * limits.TINY_INPUT
 
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
         return self._read(self.function, direction, effort)
@@ -77,9 +80,6 @@ class Differences:
     def at_steps(self, direction: Direction, steps: Steps) -> Slope:
         value, bound = Windows(self._climb(self.function, direction, steps)).best()
         return Slope(value, bound, np.isfinite(bound))
-
-    def unheld(self) -> Differences:
-        return Differences(self.function, self.scales, self.rng)
 
     def _climb(
         self, function: Function, direction: Direction, steps: Steps, upstream: Array | None = None
@@ -122,7 +122,8 @@ class Differences:
             if effort == Effort.QUICK:  # flat at the finest step alone: it may be a staircase
                 flat = (part.up[-1] == 0) & (part.down[-1] == 0)
                 bound = np.fmax(bound, flat * np.abs(windows.value[0]))
-            parts.append((value, bound, is_smooth(windows, value, bound)))
+            smooth = is_smooth(windows, value, bound, function.largest_rounding)
+            parts.append((value, bound, smooth))
         near = np.array(ladder.steps) <= 2 * direction.unit
         swing = max(peak(ladder.up[near]), peak(ladder.down[near]))
         value, bound, smooth = map(np.concatenate, zip(*parts, strict=True))
@@ -132,7 +133,7 @@ class Differences:
         """The slopes in one entry, with as much effort as it takes to see them sharply."""
         if entry not in self.columns:
             direction = self.scales.along_entry(entry)
-            for effort in self.efforts[: 2 if self.function.costly else 3]:
+            for effort in self.efforts[: 2 if self.function.costly or self.is_dear else 3]:
                 self.columns[entry] = slope = self.slopes(direction, effort)
                 if slope.bound.max(initial=0.0) <= limits.SHARP * peak(slope.value):
                     break
@@ -147,14 +148,13 @@ class Differences:
         return Slope(value, bound, np.array([column.smooth[used].all() for column in columns]))
 
     def quick_reading(self, direction: Direction, upstream: Array) -> Reading | None:
-        """Of a weighted sum. None unless it is sharp, or if a ladder would cost little more."""
-        blurred = self.function.blurred
-        return self._two_glances(self.function, direction, upstream) if blurred else None
+        """Of a weighted sum, from two steps far apart.
 
-    def _two_glances(
-        self, function: Function, direction: Direction, upstream: Array
-    ) -> Reading | None:
-        """A reading from two steps far apart, if both are sharp and they agree."""
+        None unless both are sharp and they agree, or if a ladder would cost little more.
+        """
+        function = self.function
+        if function.eps >= EPS32 or not (function.blurred or function.costly):
+            return None
         first, last = limits.SECOND_GLANCES
         for exponent in (last, round((first + last) / 2)):
             steps = direction.at((first, exponent), function.eps)
@@ -187,19 +187,18 @@ class Differences:
         while (more := hidden_noise(windows, change, function.largest_rounding)) > noise:
             windows = Windows(ladder, noise := more)
         value, bound = windows.best()
-        smooth = is_smooth(windows, value, bound) & (not is_too_rough(windows, direction.unit))
+        smooth = is_smooth(windows, value, bound, function.largest_rounding)
+        smooth &= not is_too_rough(windows, direction.unit)
         gap = abs(claim - value[0]) if np.isfinite(claim) else abs(value[0])
         telling = windows.bound[:, 0] <= max(gap * limits.EXPLAINS, bound[0])
         step = ladder.steps[int(np.flatnonzero(telling).max(initial=0)) + 2]
         return Reading(Slope(value, bound, smooth), step, _curve(ladder))
 
     def is_tie(
-        self, direction: Direction, upstream: Array, reading: Reading, claims: Claims
+        self, direction: Direction, upstream: Array, reading: Reading, claim: float, gradient: Array
     ) -> bool:
         """Whether the slope along `direction` changes as soon as other entries move too."""
-        claim = claims.slope(upstream, direction.vector)
-        value, finite = float(reading.slope.value[0]), np.isfinite(claim)
-        gap = abs(claim - value) if finite else max(abs(value), peak(upstream))
+        gap = abs(claim - float(reading.slope.value[0]))
         threshold = max(gap * limits.EXPLAINS, limits.NOISE_MARGIN * float(reading.slope.bound[0]))
         change = functools.partial(self._weighted, self.function, upstream)
         step = max(reading.step, limits.JUMP_PLACES * direction.smallest_step(self.function.eps))
@@ -207,14 +206,12 @@ class Differences:
         if direction.entry is not None and self.scales.x[direction.entry] == 0:
             # Steps from zero are so fine that an iterative kernel may take them for zero.
             steps.add(max(step, direction.unit * 2.0 ** limits.SECOND_GLANCES[0]))
-        gradient = claims.gradient(upstream) if finite else vector * np.nan
-        # Where autodiff broke down, a domain's edge counts too.
-        others, edges = list(self._others(direction, gradient)), bool(np.isnan(gradient).all())
-        return not all(slopes_add(change, vector, others, t, threshold, edges) for t in steps)
+        others = list(self._others(direction, gradient))
+        return not all(slopes_add(change, vector, others, t, threshold) for t in steps)
 
     def _others(self, direction: Direction, gradient: Array) -> Iterator[Array]:
         scales, entry, reach = self.scales, direction.entry, peak(direction.vector)
-        for _ in range(limits.ATTEMPTS):
+        for _ in range(1 if self.function.costly else limits.ATTEMPTS):
             other = np.concatenate([scales.random(self.rng, block) for block in scales.of])
             other = np.clip(other / direction.unit, -reach, reach)
             if entry is not None:
@@ -225,93 +222,6 @@ class Differences:
             yield np.abs(other) * tied
             yield (2 * np.sign(np.arange(other.size) - entry) * tied).astype(other.dtype)
             yield other * (gradient != 0)
-
-
-class HeldDifferences(Differences):
-    """Differences of a replay, in which a kink costs only its own entries.
-
-    The whole function is asked first, since kinked steps can make a smooth whole. Only outputs
-    that it bends are read from the replay with its tied entries held.
-    """
-
-    function: Replay
-    tangled = False  # a tie has looked smooth along one line, as the median of equal values does
-
-    def _held(self) -> HeldReplay:
-        return self.function.held(self.side or Side.TENSORFLOWS)
-
-    def slopes(self, direction: Direction, effort: Effort) -> Slope:
-        replay = self._held()
-        held = self._read(replay, direction, effort)
-        ties, all_tied = replay.ties, replay.all_tied
-        self.has_a_choice = bool(replay.ties_in_custom_rules)
-        if not ties:
-            return held
-        free = self._read(self.function, direction, effort)
-        better = ~free.smooth | (free.bound > limits.HELD_GAIN * held.bound)
-        if self.tangled:  # after `better`: the held reading is no measure of such an output
-            free.smooth &= np.abs(free.value - held.value) <= free.bound + held.bound
-        if all_tied or self.side is None or not better.any():
-            return replace(free, smooth=free.smooth & ~better)
-        parts = ((held.value, free.value), (held.bound, free.bound), (held.smooth, free.smooth))
-        value, bound, smooth = (np.where(better, *part) for part in parts)
-        return Slope(value, bound, smooth, free.swing, ties if effort == Effort.GLANCE else 0)
-
-    def quick_reading(self, direction: Direction, upstream: Array) -> Reading | None:
-        if reading := self._two_glances(self.function, direction, upstream):
-            return reading
-        held = self._held()
-        reading = self._two_glances(held, direction, upstream) if held.has_kinks else None
-        return None if held.all_tied else reading
-
-    def is_tie(
-        self, direction: Direction, upstream: Array, reading: Reading, claims: Claims
-    ) -> bool:
-        """In a large input, only if holding ties makes the claim right, or a rule has a choice."""
-        claim, held = claims.slope(upstream, direction.vector), self._held()
-        if direction.vector.size <= limits.SMALL_INPUT or not np.isfinite(claim):
-            return super().is_tie(direction, upstream, reading, claims)
-        if not held.has_kinks:
-            return False
-        value = self._climb(held, direction, (reading.step,), upstream).central()[0]
-        gap = abs(reading.slope.value - claim)
-        relieved = bool(held.ties and abs(value - claim) < limits.TIE_RELIEF * gap)
-        if not (relieved or held.ties_in_custom_rules):
-            return False
-        if held.rule_ranks_ties:
-            found = True
-        elif self._two_glances(self.function, direction, upstream):  # the whole looks smooth
-            found = super().is_tie(direction, upstream, reading, claims)
-        elif not (found := relieved):  # a rule may take any slope between those of the two sides
-            free = self.function.held(Side.NEITHER)
-            middle, bend = self._climb(free, direction, (reading.step,), upstream).central()
-            found = bool(gap < limits.DECISIVE * (abs(middle - value) + bend))
-        self.tangled |= found
-        return found
-
-
-class Referenced:
-    """Another gradient, taken as the truth. `measured` stands in where that has no answer."""
-
-    def __init__(self, reference: Claims, measured: Oracle | None = None) -> None:
-        self.reference, self.measured = reference, measured
-
-    def gradient(self, upstream: Array, entries: Sequence[int]) -> Slope:
-        value = self.reference.entries(upstream, entries)
-        block = self.reference.scales.layout.find(entries[0])
-        rounding = self.reference.usual_rounding(upstream, block)
-        return Slope(value, np.full(value.shape, rounding), np.isfinite(value))
-
-    def slopes(self, direction: Direction, effort: Effort) -> Slope:
-        if self.measured is not None:
-            return self.measured.slopes(direction, effort)
-        problem = self.reference.problem
-        count = problem.outputs.size
-        if count > limits.MOST_REFERENCE_ROWS or count * problem.x.size > limits.LARGEST_TABLE:
-            return Slope(np.zeros(count), np.full(count, np.inf), np.zeros(count, bool))
-        rows = self.reference.jacobian
-        bound = limits.places_of_a_sum(problem.eps) * (np.abs(rows) @ np.abs(direction.vector))
-        return Slope(rows @ direction.vector, bound, np.isfinite(bound))
 
 
 def _both_ways(steps: Iterable[float]) -> list[float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -11,11 +12,12 @@ from gradcheck.numerics.differences import Windows, finer_noise, with_finer
 from gradcheck.numerics.layout import Array, peak
 
 
-def is_smooth(windows: Windows, value: Array, bound: Array) -> Array:
+def is_smooth(windows: Windows, value: Array, bound: Array, largest_rounding: float) -> Array:
     """Flags the outputs that have a derivative at the point itself, as far as the steps show."""
     if len(windows.ladder.steps) < limits.FEWEST_STEPS_FOR_KINKS:
         return np.asarray(np.isfinite(bound))
-    return np.asarray(np.isfinite(bound) & ~_bends(windows) & ~_is_singular(windows, value, bound))
+    singular = _is_singular(windows, value, bound, min(largest_rounding, limits.TINY_JUMP))
+    return np.asarray(np.isfinite(bound) & ~_bends(windows) & ~singular)
 
 
 def _bends(windows: Windows) -> Array:
@@ -30,7 +32,7 @@ def _bends(windows: Windows) -> Array:
     return np.asarray((steady[1:] & steady[:-1] & lasts[:-2]).any(axis=0))
 
 
-def _is_singular(windows: Windows, value: Array, bound: Array) -> Array:
+def _is_singular(windows: Windows, value: Array, bound: Array, least_jump: float) -> Array:
     """At the five finest steps the change follows a power below 1: a jump, cusp or pole."""
     ladder, found = windows.ladder, np.zeros(len(value), bool)
     unresolved = bound > np.abs(value) / limits.SLOW_CONVERGENCE
@@ -40,9 +42,19 @@ def _is_singular(windows: Windows, value: Array, bound: Array) -> Array:
         regular = power.max(axis=0) < limits.SINGULAR_POWER
         regular &= np.ptp(power, axis=0) < limits.STEADY
         last = np.abs(side[-1])
-        large = last > limits.TINY_JUMP * np.fmax.reduce(np.abs(side), axis=0)
+        large = last > least_jump * np.fmax.reduce(np.abs(side), axis=0)
         found |= regular & (last > limits.JUMP_PLACES * windows.floor[-1]) & (unresolved | large)
     return found
+
+
+def has_finite_slopes(changes: Array, steps: Array, level: Array, eps: float) -> Array:
+    """Flags the outputs whose slope to one side settles, at steps that go from coarse to fine.
+
+    At a pole, a jump or the foot of a root it grows without end.
+    """
+    slopes, noise = np.abs(changes) / steps[:, None], eps * level / steps[:, None]
+    grows = np.diff(slopes, axis=0) > limits.EXPLAINS * slopes[1:] + limits.JUMP_PLACES * noise[1:]
+    return np.asarray(np.isfinite(changes[-1]) & ~grows[-1] & ~(grows[-2] & (changes[-1] != 0)))
 
 
 def is_too_rough(windows: Windows, unit: float) -> bool:
@@ -151,7 +163,6 @@ def slopes_add(
     others: Iterable[Array],
     step: float,
     threshold: float,
-    edges_count: bool,
 ) -> bool:
     """Whether the slope along `vector` stays the same while the input moves along `others` too.
 
@@ -161,19 +172,26 @@ def slopes_add(
     def excess(other: Array, steps: list[float], alone: Array) -> Array:
         return np.asarray(change(other + vector, steps) - change(other, steps) - alone)
 
-    both, factors = [step, -step], np.array(limits.TIE_STEPS)
-    alone = change(vector, both)
+    @functools.cache
+    def alone_at(step: float) -> Array:
+        return change(vector, [step])
+
+    def stays(other: Array, step: float, first: float) -> bool:
+        """Curvature grows with the step and noise shrinks with it; a kink does neither.
+
+        A jump shrinks too, but exactly in proportion.
+        """
+        steady = np.ones(2, bool)  # as a kink, and as a jump
+        for factor in limits.TIE_STEPS:
+            rest = excess(other, [step * factor], alone_at(step * factor)) / step
+            steady &= np.abs(rest / [factor, 1] - first) < 2 * limits.STEADY * abs(first)
+            if not steady.any():
+                return False
+        return True
+
+    alone = change(vector, both := [step, -step])
     for other in others:
-        excesses = excess(other, both, alone) / both
-        if edges_count and np.isnan(excesses).any():
+        excesses = zip(both, excess(other, both, alone) / both, strict=True)
+        if any(abs(first) > threshold and stays(other, t, first) for t, first in excesses):
             return False
-        for t, first in zip(both, excesses, strict=True):
-            if not abs(first) > threshold:
-                continue
-            # Curvature grows with the step and noise shrinks with it; a kink does neither.
-            # A jump shrinks too, but exactly in proportion.
-            rest = np.concatenate([excess(other, [s], change(vector, [s])) for s in t * factors])
-            for scaled in (rest / (t * factors), rest / t):
-                if (np.abs(scaled - first) < 2 * limits.STEADY * abs(first)).all():
-                    return False
     return True

@@ -41,7 +41,10 @@ class Collection:
         found = yield
         other = file_path.suffix == ".py" and file_path.name != "conftest.py"
         if other and parent.config.getoption("gradcheck_command"):
-            taken, text = any(isinstance(c, pytest.Module) for c in found), file_path.read_bytes()
+            # The collector of doctests is a Module too, and collects nothing else.
+            modules = (c for c in found if isinstance(c, pytest.Module))
+            taken = any("Doctest" not in type(module).__name__ for module in modules)
+            text = file_path.read_bytes()
             if not taken and b"gradcheck" in text and b"register" in text:
                 found.append(pytest.Module.from_parent(parent, path=file_path))
         return found

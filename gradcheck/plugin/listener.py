@@ -26,7 +26,7 @@ class Listener:
         self._entries: list[Entry] = []
         self._ran: set[str] = set()
         self._count = 0
-        self._described = False
+        self._described: set[str] | None = None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -44,7 +44,7 @@ class Listener:
             recording.default_time_limit.append(self._time_limit)
             stack.callback(recording.default_time_limit.pop)
             if self._measure_coverage:
-                from gradcheck.autodiff.private import listening_to_gradients
+                from gradcheck.frameworks.tensorflow.coverage import listening_to_gradients
 
                 stack.enter_context(listening_to_gradients(self._ran.add))
             return (yield)
@@ -66,19 +66,15 @@ class Listener:
         return report
 
     def _extras(self, entries: list[Entry]) -> dict[str, Any]:
-        from gradcheck.autodiff.discovery import is_library
-        from gradcheck.autodiff.environment import describe_environment
-        from gradcheck.autodiff.private import registered_gradients
+        from gradcheck.frameworks import loading  # a run with no check needs no NumPy
 
         extras: dict[str, Any] = {}
-        if not self._described:
-            extras["environment"], self._described = describe_environment(), True
+        if self._described != set(loading.loaded):
+            extras["environment"], self._described = loading.environment(), set(loading.loaded)
             if self._measure_coverage:
-                rules = registered_gradients().items()
-                extras["registered"] = {
-                    name: "tensorflow" if is_library(getattr(rule, "__module__", None)) else "user"
-                    for name, rule in rules
-                }
+                from gradcheck.frameworks.tensorflow.coverage import authors_of_gradients
+
+                extras["registered"] = authors_of_gradients()
         if any(entry["verdict"] != "inconclusive" for entry in entries):
             extras["ran"] = sorted(self._ran)
         self._ran.clear()

@@ -29,7 +29,10 @@ def entries_of(report: Any) -> list[Entry]:
             if _crashed(report)
             else str(getattr(crash, "message", report.longrepr))
         )
-        entries.append(entry_of_error(report.nodeid, reason, report.longreprtext, bool(entries)))
+        # A subtest has its parent's id, and a title of its own.
+        subtest = report.head_line.removeprefix(report.location[2]) * hasattr(report, "context")
+        entry = entry_of_error(report.nodeid, reason, report.longreprtext, bool(entries))
+        entries.append(entry | {"id": entry["id"] + subtest})
     return entries
 
 

@@ -11,9 +11,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from gradcheck import clock
-from gradcheck.autodiff.call import bind
-from gradcheck.autodiff.failures import CANNOT_RUN, lacks_kernel, refuses_16_bits
-from gradcheck.autodiff.private import NARROW
+from gradcheck.calls.call import bind
 from gradcheck.checks.backends import check_backends
 from gradcheck.checks.contexts import judge_contexts
 from gradcheck.checks.derivative import Options
@@ -23,6 +21,7 @@ from gradcheck.checks.no_gradient import check_no_gradient
 from gradcheck.checks.precision import check_precision
 from gradcheck.checks.verdicts import cannot_run
 from gradcheck.errors import UsageError, require_slack
+from gradcheck.frameworks.loading import failures, load
 from gradcheck.recording import out_of_time, recorded, unrecorded
 from gradcheck.registry import drawing
 from gradcheck.registry.declaration import KnownFault, Op
@@ -30,7 +29,7 @@ from gradcheck.registry.exploring import Arguments, explore
 from gradcheck.registry.search import check_example, complexity, from_strategy, run_search
 from gradcheck.registry.subject import subject
 from gradcheck.result import Result, Verdict, amended
-from gradcheck.settings import QUICK_CONTEXTS, Settings, order_name
+from gradcheck.settings import BACKENDS_OF, NARROW, QUICK_CONTEXTS, Settings, order_name
 
 _ATTEMPTS = 3  # generic points tried, in case one lands on a kink or in noise
 
@@ -91,6 +90,7 @@ def _searching(check: str) -> str:
 def cases_of(op: Op, settings: Settings) -> list[Case]:
     dtypes = list(dict.fromkeys([*(op.dtypes or settings.dtypes), *settings.more_dtypes]))
     backends = list(dict.fromkeys([*(op.backends or settings.backends), *settings.more_backends]))
+    backends = [name for name in backends if name in BACKENDS_OF[op.framework]] or ["eager"]
     derivatives = _first_orders(op.modes or settings.modes)
     derivatives += _higher_orders(max(op.order, settings.order))
     wide = sorted((d for d in dtypes if d not in NARROW), key=lambda name: np.dtype(name).itemsize)
@@ -100,7 +100,7 @@ def cases_of(op: Op, settings: Settings) -> list[Case]:
         *itertools.product(["no_gradient"] * bool(op.no_gradient), dtypes, backends),
         ("determinism", (wide or dtypes)[0], backends[0]),
         *[("contexts", (wide or dtypes)[-1], "eager")]
-        * (op.contexts != () and "eager" in backends),
+        * (op.contexts != () and "eager" in backends and op.framework == "tensorflow"),
     ]
     varies = isinstance(op.inputs, st.SearchStrategy) or any(drawing.specs_in(op.inputs))
     if varies and (settings.examples if op.examples is None else op.examples) != 0:
@@ -133,7 +133,12 @@ def run_case(case: Case) -> Result:
             "tolerance_needed": needed,
         }
         result = amended(result, details=details, **overrides)
-    setting = {"name": case.op.name, "check": case.check, "dtype": case.dtype}
+    setting = {
+        "name": case.op.name,
+        "check": case.check,
+        "dtype": case.dtype,
+        "framework": case.op.framework,
+    }
     return amended(result, **setting, backend=case.backend)
 
 
@@ -152,14 +157,27 @@ def _run(case: Case, overrides: dict[str, Any]) -> Result:
                 break
     except clock.OutOfTime:
         return out_of_time()
-    except CANNOT_RUN as error:
-        refuses_type = case.dtype in NARROW and refuses_16_bits(error)
-        if not lacks_kernel(error) and not refuses_type:
+    except failures() as error:
+        if not load(op.framework).lacks_kernel(error) and not (
+            case.dtype in NARROW and _runs_in_float32(case)
+        ):
             raise
         return cannot_run(f"in {case.dtype}", error)
     if not results:
         raise UsageError(f"{op.place}: inputs allows no example")
     return results[-1]
+
+
+def _runs_in_float32(case: Case) -> bool:
+    op, kwargs = case.op, drawing.cast(case.op.kwargs, "float32")
+    try:
+        for args in itertools.islice(_examples(replace(case, dtype="float32")), 1):
+            fn = subject(op.fn, op.inputs, "float32", args, 0, kwargs, op.framework)
+            with bind(fn, args, kwargs, framework=op.framework):
+                return True
+    except failures():
+        pass
+    return False
 
 
 def _examples(case: Case) -> Iterator[Arguments]:
@@ -181,16 +199,23 @@ def _examples(case: Case) -> Iterator[Arguments]:
 def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     __tracebackhide__ = True
     op, seed, kwargs = case.op, case.settings.seed, drawing.cast(case.op.kwargs, case.dtype)
-    fn = subject(op.fn, op.inputs, case.dtype, args, seed, kwargs)
-    options: dict[str, Any] = {"backend": case.backend, "seed": seed, "kwargs": kwargs}
+    fn = subject(op.fn, op.inputs, case.dtype, args, seed, kwargs, op.framework)
+    options: dict[str, Any] = {
+        "backend": case.backend,
+        "seed": seed,
+        "kwargs": kwargs,
+        "framework": op.framework,
+    }
     if case.check == "no_gradient":
-        return check_no_gradient(fn, args, kwargs, op.no_gradient, case.backend, seed)
+        return check_no_gradient(fn, args, kwargs, op.no_gradient, case.backend, seed, op.framework)
     if op.no_gradient:
-        with bind(fn, args, kwargs) as call:
+        with bind(fn, args, kwargs, framework=op.framework) as call:
             excluded = call.select("no_gradient", op.no_gradient, integers=True)
             options["wrt"] = [leaf.name for leaf in call.leaves if leaf not in excluded]
         if not options["wrt"] or not call.outputs:
-            return check_no_gradient(fn, args, kwargs, op.no_gradient, case.backend, seed)
+            return check_no_gradient(
+                fn, args, kwargs, op.no_gradient, case.backend, seed, op.framework
+            )
     if case.check == "determinism":
         result = check_determinism(fn, args, **options)
         if result.reason_code == "non_finite" and (
@@ -203,10 +228,20 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     if case.check == "precision":
         return _check_narrow(case, fn, args, options)
     if op.reference is not None:
-        options["reference"] = subject(op.reference, op.inputs, case.dtype, args, seed, kwargs)
+        options["reference"] = subject(
+            op.reference, op.inputs, case.dtype, args, seed, kwargs, op.framework
+        )
+    options["intended"] = op.intended
     if case.check == "contexts":
         slack = require_slack(options.get("rtol"), options.get("atol"))
-        given = kwargs, options.get("wrt"), None, options.get("reference"), op.contexts is None
+        given = (
+            kwargs,
+            options.get("wrt"),
+            None,
+            options.get("reference"),
+            op.intended,
+            op.contexts is None,
+        )
         contexts = op.contexts or QUICK_CONTEXTS
         return judge_contexts(fn, args, contexts, Options(slack=slack, seed=seed), *given)
     if case.order > 1:
@@ -218,7 +253,12 @@ def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
     unsteady = ("random",) if searching else ("random", "non_finite")
     if case.backend != "eager" and result.reason_code in unsteady:  # the backend may be to blame
         compared = check_backends(
-            fn, args, backends=["eager", case.backend], kwargs=kwargs, seed=seed
+            fn,
+            args,
+            backends=["eager", case.backend],
+            kwargs=kwargs,
+            seed=seed,
+            framework=op.framework,
         )
         return compared if compared.verdict == Verdict.FAIL else result
     return result
@@ -251,7 +291,7 @@ def may_be_skipped(case: Case, siblings: list[Case]) -> bool:
     def runs(other: Case) -> bool:
         try:
             return run_case(other).reason_code != "unsupported"
-        except CANNOT_RUN:  # that case reports its own error
+        except failures():  # that case reports its own error
             return True
 
     listed = case.backend != "eager" and case.backend in (case.op.backends or ())

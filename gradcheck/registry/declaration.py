@@ -9,7 +9,9 @@ from dataclasses import KW_ONLY, dataclass
 from types import FrameType
 from typing import Any, TypeVar, overload
 
-from gradcheck.autodiff.signatures import argument_names, as_list, name_of
+from gradcheck.calls.choice import framework_of, require_backends
+from gradcheck.calls.discovery import packages_used
+from gradcheck.calls.signatures import argument_names, as_list, name_of
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -18,6 +20,7 @@ from gradcheck.errors import (
     require_count,
     require_tolerance,
 )
+from gradcheck.frameworks.loading import part_of_tensorflow, require_installed
 from gradcheck.registry.drawing import as_inputs, specs_in
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import is_factory
@@ -113,6 +116,8 @@ class Op:
     examples: int | None
     kwargs: Mapping[str, Any]
     contexts: tuple[str, ...] | None
+    intended: tuple[Any, ...] = ()
+    framework: str = "tensorflow"
 
 
 @overload
@@ -135,6 +140,8 @@ def register(  # type: ignore[misc]
     examples: int | None = None,
     kwargs: Mapping[str, Any] | None = None,
     contexts: Names = None,
+    intended: Any = None,
+    framework: str | None = None,
 ) -> Any:
     """Declares an op in the calling module, as a call or a decorator. Returns `fn` unchanged.
 
@@ -175,7 +182,13 @@ def register(  # type: ignore[misc]
                 else None
                 if contexts is None
                 else (),
+                tuple(as_list(intended)),
+                framework_of(
+                    framework, fn, (inputs if isinstance(inputs, list | tuple) else (), kwargs)
+                ),
             )
+            require_installed(op.framework)
+            _require_meaning(op)
             _require_fit(op)
             for reason in no_gradient.values() if isinstance(no_gradient, Mapping) else ():
                 _require_reason("no_gradient", reason)
@@ -238,6 +251,14 @@ def _exceptions(option: str, given: Any, kind: type[Any]) -> tuple[Any, ...]:
                 f"{option} needs a reason: pass gradcheck.{kind.__name__}(reason, ...)"
             )
     return tuple(found)
+
+
+def _require_meaning(op: Op) -> None:
+    """Keras code is declared once for all its back ends, and each takes what it has."""
+    if (op.backends or op.contexts) and "keras" not in packages_used(op.fn):
+        require_backends(op.framework, op.backends or (), "backends")
+        if op.contexts:
+            part_of_tensorflow("contexts", op.framework, "contexts")
 
 
 def _require_fit(op: Op) -> None:

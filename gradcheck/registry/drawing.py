@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from gradcheck.autodiff import nests
-from gradcheck.autodiff.twins import numpy_dtype
+from gradcheck.calls import nests
 from gradcheck.errors import UsageError
 from gradcheck.numerics.layout import Array
 from gradcheck.registry.specs import OF_MATRICES, OF_VECTORS, ArraySpec, Axis, IndexSpec, Spec
@@ -24,6 +24,14 @@ _GENERIC_SIZES = (3, 4, 2, 5)
 # Just past the blocks that kernels work in. The first shows the cost, the second the most.
 LONG_SIZES = (33, 257, 65, 129, 1025)
 _LARGEST_DRAWN = 1 << 17  # entries of one array with a long axis
+_ON_AN_AXIS = {
+    "first_axis": 0,
+    "last_axis": -1,
+    "second_axis": 1,
+    "third_axis": 2,
+    "any_axis": None,
+}
+_NEAR_THE_END = 2.0**-10  # of a domain
 _MOST_PICKED = 16  # entries of one array that are drawn, and shrunk, one by one
 
 
@@ -49,6 +57,8 @@ def themes(inputs: Sequence[Any]) -> list[Theme]:
     found = [GENERIC, Theme("constant"), Theme("one_zero"), Theme("constant", 1), Theme("ties")]
     if any(len(spec.axes) > 1 for spec in arrays):
         found.append(Theme("identity", 2))
+    if any(spec.structure in ("unit", "simplex") for spec in arrays):
+        found += [Theme(kind, sign) for kind in _ON_AN_AXIS for sign in (-1, 1)]
     found += [Theme("constant", 2), Theme("zeros"), Theme("small"), Theme("constant", -1)]
     if any(spec.names for spec in specs):
         found += [Theme("generic", sizes=(1,)), Theme("generic", sizes=(0, 2))]
@@ -71,7 +81,32 @@ def long_themes(inputs: Sequence[Any]) -> list[Theme]:
         return all(math.prod(map(length, spec.axes)) <= _LARGEST_DRAWN for spec in long)
 
     names = dict.fromkeys(name for spec in specs for name in spec.names)
-    return [Theme("generic", long=(n, size)) for size in LONG_SIZES for n in names if fits(n, size)]
+    found = [
+        Theme("generic", long=(n, size)) for size in LONG_SIZES for n in names if fits(n, size)
+    ]
+    for name in (name for name in names if fits(name, LONG_SIZES[1])):
+        along = [spec for spec in specs if isinstance(spec, ArraySpec) and name in spec.names]
+        ends = [side for side in (1, -1) if any(math.isfinite(_end(s, side)) for s in along)]
+        found += [Theme("end", side, long=(name, LONG_SIZES[1])) for side in ends]
+    return found
+
+
+def crossed_themes(inputs: Sequence[Any]) -> list[Theme]:
+    """Each kind of special point again: on a long axis, and in one input alone."""
+    longs = [
+        t.long
+        for t in long_themes(inputs)
+        if t.kind == "generic" and t.long and t.long[1] == LONG_SIZES[2]
+    ]
+    special = [t for t in themes(inputs) if t != GENERIC and not t.sizes and t.only is None]
+    count = sum(isinstance(spec, ArraySpec) for spec in specs_in(inputs))
+    found = [replace(theme, long=long) for theme in special for long in longs]
+    alone = [replace(theme, only=k) for theme in special for k in range(count * (count > 1))]
+    return [theme for pair in itertools.zip_longest(found, alone) for theme in pair if theme]
+
+
+def _end(spec: ArraySpec, side: float) -> float:
+    return spec.high if side > 0 else spec.low
 
 
 def specs_in(inputs: Sequence[Any]) -> Iterator[Spec]:
@@ -129,10 +164,10 @@ def cast(value: Any, dtype: str) -> Any:
     """Example values with their float arrays in `dtype`, or in its complex counterpart."""
 
     def one(_: str, leaf: Any) -> Any:
-        if not nests.is_array(leaf) or not nests.is_differentiable(leaf.dtype):
+        if not nests.is_array(leaf) or not nests.is_float(leaf):
             return leaf
-        values = nests.to_numpy(nests.values_of(leaf))
-        values = values.astype(_complex(dtype) if values.dtype.kind == "c" else numpy_dtype(dtype))
+        values = nests.to_numpy(leaf)
+        values = values.astype(_complex(dtype) if values.dtype.kind == "c" else np.dtype(dtype))
         return nests.with_values(leaf, values)
 
     return nests.map_leaves(one, value, "")
@@ -224,7 +259,7 @@ class _Drawer:
                 values = values @ adjoint / size + size * np.eye(shape[-1])
                 adjoint = np.conj(np.swapaxes(values, -1, -2))
             values = (values + adjoint) / 2
-        return np.asarray(values).astype(numpy_dtype(dtype))
+        return np.asarray(values).astype(np.dtype(dtype))
 
     def _with_rows_of(self, spec: ArraySpec, values: Array) -> Array:
         if spec.structure == "sorted":
@@ -260,6 +295,13 @@ class _Drawer:
             ] = 0
         elif theme.kind == "ties":
             values = values[rng.permutation(count) // 2]
+        elif theme.kind == "end" and math.isfinite(end := _end(spec, theme.value)):
+            values = end + (generic - end) * _NEAR_THE_END
+        elif theme.kind in _ON_AN_AXIS and spec.structure in ("unit", "simplex") and count:
+            rows, place = np.zeros((count // shape[-1], shape[-1])), _ON_AN_AXIS[theme.kind]
+            places = rng.integers(shape[-1], size=len(rows)) if place is None else place % shape[-1]
+            rows[np.arange(len(rows)), places] = theme.value * (not part)
+            values = rows.ravel()
         elif theme.kind == "scaled":
             values *= theme.value
         elif theme.kind == "positive":

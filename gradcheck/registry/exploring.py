@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import hypothesis
+from hypothesis import control
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
@@ -18,9 +19,6 @@ Arguments = tuple[Any, ...]
 @contextlib.contextmanager
 def _without_local_constants() -> Iterator[None]:
     """Hypothesis borrows literals from every imported module, and caches them in a folder."""
-    if not hasattr(providers, "_get_local_constants"):  # older versions do not
-        yield
-        return
     replacements = {
         "_get_local_constants": vars(providers)["Constants"],
         "CONSTANTS_CACHE": type(providers.CONSTANTS_CACHE)(1024),
@@ -46,6 +44,7 @@ def explore(
     errors = hypothesis.errors
     with (
         _without_local_constants(),
+        control._current_build_context.with_value(None),  # as if outside any `@given`
         contextlib.suppress(errors.NoSuchExample, errors.Unsatisfiable),
     ):
         hypothesis.find(examples, wanted, settings=settings, random=random.Random(seed))

@@ -6,20 +6,23 @@ import pickle
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from gradcheck.autodiff import nests
-from gradcheck.autodiff.backward import entries_computed
-from gradcheck.autodiff.call import bind
-from gradcheck.autodiff.failures import OUTSIDE_DOMAIN
-from gradcheck.autodiff.signatures import as_arguments
+from gradcheck.calls import nests
+from gradcheck.calls.call import bind
+from gradcheck.calls.choice import framework_of
+from gradcheck.calls.engine import Engine
+from gradcheck.calls.signatures import as_arguments
 from gradcheck.checks.gradients import check
 from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK, not_finite_on_kink, severity
 from gradcheck.clock import OutOfTime
 from gradcheck.errors import UsageError, require_callable, require_count
+from gradcheck.frameworks.loading import refusals
+from gradcheck.frameworks.protocol import Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import widen
 from gradcheck.recording import out_of_time, recorded
@@ -54,9 +57,14 @@ def search(
     dtype, inputs = dtype_name("dtype", dtype), drawing.as_inputs(inputs)
 
     kwargs = check_options.get("kwargs")
+    fixed = inputs if isinstance(inputs, tuple) else ()
+    framework = framework_of(check_options.get("framework"), fn, (fixed, kwargs))
+    check_options["framework"] = framework
 
     def check_one(args: Arguments) -> Result:
-        return check_example(subject(fn, inputs, dtype, args, seed, kwargs), args, check_options)
+        return check_example(
+            subject(fn, inputs, dtype, args, seed, kwargs, framework), args, check_options
+        )
 
     return run_search(check_one, inputs, dtype, examples, seed)
 
@@ -67,9 +75,24 @@ def check_example(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
     result = _screened(fn, args, options)
     if any(n >= min(drawing.LONG_SIZES) for array in _arrays(args) for n in array.shape):
         # The result stands if the time runs out here. The next example's check will say so.
-        with suppress(OutOfTime), bind(fn, args, options.get("kwargs"), own_stream=True) as call:
-            result.details["work"] = entries_computed(call)
+        with (
+            suppress(OutOfTime),
+            bind(
+                fn, args, options.get("kwargs"), own_stream=True, framework=options["framework"]
+            ) as call,
+        ):
+            result.details["work"] = _entries_computed(Engine(call))
     return result
+
+
+def _entries_computed(engine: Engine) -> int:
+    """By one forward and backward pass; 0 if it does not run."""
+    try:
+        seeds = [np.ones_like(y) for _, y in engine.outputs]
+        program = engine.record(engine.point, seeds, Keep(0)).program
+    except engine.kernels.cannot_run:
+        return 0
+    return sum(program.values[k].size for op in program.ops for k in op.outputs)
 
 
 def _screened(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
@@ -78,9 +101,8 @@ def _screened(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
     costly = options.get("order", 1) > 1 or "forward" in options.get("modes", ())
     if options.get("exhaustive") is None and complexity(args)[0] > _FEW_ENTRIES[costly]:
         probed = check(fn, args, **{**options, "exhaustive": False})
-        sharp = (
-            4e-3 if probed.dtype in ("float32", "complex64") else 2e-6
-        )  # with nothing in the way
+        # What probes resolve with nothing in the way.
+        sharp = 4e-3 if probed.dtype in ("float32", "complex64") else 2e-6
         clean = probed and not probed.left_out and probed.resolution < sharp
         if clean or complexity(args)[0] > limits.SMALL_INPUT:  # which is probed in any case
             return probed
@@ -103,10 +125,16 @@ def run_search(
 
     # Chance alone would miss a special point now and then, so each kind gets one visit first.
     special, long = drawing.themes(inputs), drawing.long_themes(inputs)
-    count, names = count or _USUAL_COUNT + len(long), len({t.long and t.long[0] for t in long})
+    axes = sum(theme.kind.endswith("_axis") for theme in special)
+    count = count or _USUAL_COUNT + len(long) + axes
+    names = len({t.long and t.long[0] for t in long})
     first, work = drawing.MOST_TELLING, dict[tuple[str, int], int]()
     visits = [*enumerate(special), *enumerate(long, len(special))]
     visits[first:first] = [visits.pop(len(special)) for _ in long[: 2 * names]]
+    # What is left goes half to the kinds crossed with each other, and half to chance.
+    visits += enumerate(
+        drawing.crossed_themes(inputs)[: max(count - len(visits), 0) // 2], len(visits)
+    )
     for number, theme in visits[:count]:
         if theme.long and not _is_affordable(*theme.long, work):
             log.too_costly += 1
@@ -115,7 +143,7 @@ def run_search(
             work |= {theme.long: log.work} if theme.long else {}
             continue
         if theme.long:
-            _shorten(theme.long, fails)
+            _shorten(theme, theme.long, fails)
         else:
             simpler = [Theme("small"), theme] if theme == drawing.GENERIC else [theme]
             explore(drawing.strategy(inputs, dtype, simpler), log.fails, _SHRINK_BUDGET, seed)
@@ -132,13 +160,13 @@ def _is_affordable(name: str, size: int, work: dict[tuple[str, int], int]) -> bo
     return work.get((name, shorter), 0) * (size / shorter) ** 2 <= _MOST_WORK
 
 
-def _shorten(long: tuple[str, int], fails: Callable[[Theme], bool]) -> None:
+def _shorten(theme: Theme, long: tuple[str, int], fails: Callable[[Theme], bool]) -> None:
     """Looks for a failure with the other axes at 1, the shortest long axis, and plain values."""
     name, failing = long
-    others = (1,) if fails(Theme("generic", sizes=(1,), long=long)) else ()
+    others = (1,) if fails(replace(theme, sizes=(1,))) else ()
 
-    def fails_at(size: int, kind: str = "generic") -> bool:
-        return fails(Theme(kind, 1.0, None, others, (name, size)))
+    def fails_at(size: int, like: Theme = theme) -> bool:
+        return fails(replace(like, sizes=others, long=(name, size)))
 
     passing = 0
     for size in sorted(size for size in drawing.LONG_SIZES if size < failing):
@@ -149,7 +177,7 @@ def _shorten(long: tuple[str, int], fails: Callable[[Theme], bool]) -> None:
     while failing - passing > 1:
         middle = (passing + failing) // 2
         passing, failing = (passing, middle) if fails_at(middle) else (middle, failing)
-    fails_at(failing, "constant")
+    fails_at(failing, Theme("constant", 1.0))
 
 
 def from_strategy(inputs: st.SearchStrategy[Any], dtype: str) -> st.SearchStrategy[Any]:
@@ -158,7 +186,7 @@ def from_strategy(inputs: st.SearchStrategy[Any], dtype: str) -> st.SearchStrate
 
 def _arrays(args: Arguments) -> list[Any]:
     found = (leaf for _, leaf in nests.leaves(args, "") if nests.is_array(leaf))
-    return [nests.to_numpy(nests.values_of(leaf)) for leaf in found]
+    return [nests.to_numpy(leaf) for leaf in found]
 
 
 def complexity(args: Arguments) -> tuple[int, int, float]:
@@ -194,14 +222,14 @@ class _Log:
     def _check(self, args: Arguments) -> bool:
         try:
             self._results.append(result := self._check_one(args))
-        except OUTSIDE_DOMAIN as error:  # the example is outside the domain, unless all of them are
+        except refusals() as error:  # the example is outside the domain, unless all of them are
             self._errors.append(error)
             return False
         self.work = result.details.pop("work", 0)
         if result.reason_code == "time":
             self._late = self._results.pop()
         if result.details.get("raised_by_library") and not all(a.size for a in _arrays(args)):
-            # Loud, and not the user's doing: empty input is outside what TensorFlow supports here.
+            # Loud, and not the user's doing: empty input is outside what the framework supports.
             self._refused.append(self._results.pop())
             return False
         if result.verdict == Verdict.FAIL:
@@ -231,7 +259,7 @@ class _Log:
             notes.append(f"notice: {NOT_FINITE_ON_KINK}, such as {where}")
         if self._refused:
             why = self._refused[0].findings[0].explanation
-            notes.append(f"on empty input, TensorFlow has no working gradient: {why}")
+            notes.append(f"on empty input, the framework has no working gradient: {why}")
         passed = [result for result in results if result and result.right]
         passed = passed or [r for r in results if r and all(a.size for a in _arrays(r.args))]
         changes: dict[str, Any] = {}
@@ -251,6 +279,7 @@ class _Log:
                 "reason_code": chosen.reason_code or "unsupported",
                 "reason": f"only {len(passed)} of {count} examples could be judged: {why}",
             }
+        changes["intended"] = list(dict.fromkeys(name for r in results for name in r.intended))
         details = {**chosen.details, "examples": dict(tally)}
         if "resolution" in changes:
             details["resolution_of_right"] = changes["resolution"]

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from gradcheck.errors import UsageError, require_choice
-from gradcheck.settings import DTYPES
+from gradcheck.settings import DTYPES, name_of_dtype
 
 OF_MATRICES, OF_VECTORS = ("symmetric", "positive_definite"), ("unit", "simplex", "sorted")
 Shape = str | int | Sequence[int | str]
@@ -97,7 +97,7 @@ def mask(shape: Shape) -> MaskSpec:
 
 
 def dtype_name(option: str, dtype: Any) -> str:
-    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
+    name = name_of_dtype(dtype)
     require_choice(option, name, DTYPES)
     return str(name)
 

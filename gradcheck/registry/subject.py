@@ -10,16 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.call import bind
-from gradcheck.autodiff.layers import is_layer, layer_classes
-from gradcheck.autodiff.signatures import name_of
+from gradcheck.calls.call import bind
+from gradcheck.calls.choice import framework_of
+from gradcheck.calls.modules import entry_of, is_module
+from gradcheck.calls.signatures import name_of
+from gradcheck.frameworks.keras.layers import is_layer, layer_classes
+from gradcheck.frameworks.loading import load
 from gradcheck.registry.specs import ArraySpec
 from gradcheck.registry.structures import confined
 
 
 def is_factory(fn: Any) -> bool:
     """Whether `fn` takes `dtype`, and needs nothing else."""
-    if is_layer(fn):
+    if is_module(fn):
         return False
     kind = fn.func if isinstance(fn, functools.partial) else fn
     if isinstance(kind, type) and issubclass(kind, layer_classes()):
@@ -37,15 +40,19 @@ def is_factory(fn: Any) -> bool:
 
 
 def subject(
-    fn: Any, inputs: Any, dtype: str, args: Sequence[Any], seed: int, kwargs: Any = None
+    fn: Any, inputs: Any, dtype: str, args: Sequence[Any], seed: int, kwargs: Any, framework: str
 ) -> Any:
+    """`framework` is that of the op. A reference may be written in another."""
+    framework = framework_of(None, fn, usual=framework)
     if is_factory(fn):
-        fn = _made(fn, dtype, args, kwargs, seed)
+        fn = _made(fn, dtype, args, kwargs, seed, framework)
+    elif not is_layer(fn):
+        fn = load(framework).in_type(fn, dtype)
     if not (plan := _structures(inputs)):
         return fn
-    wrapper: Any = confined(fn, plan)
+    wrapper: Any = confined(fn, plan, load(framework).project)
     wrapper.__name__ = name_of(fn)
-    wrapper.__signature__ = inspect.signature(fn.call if is_layer(fn) else fn)
+    wrapper.__signature__ = inspect.signature(entry_of(fn))
     return wrapper
 
 
@@ -56,14 +63,16 @@ def _structures(inputs: Any) -> Any:
     return {key: plan for key, item in items if (plan := _structures(item))}
 
 
-def _made(factory: Any, dtype: str, args: Sequence[Any], kwargs: Any, seed: int) -> Any:
+def _made(
+    factory: Any, dtype: str, args: Sequence[Any], kwargs: Any, seed: int, framework: str
+) -> Any:
     """A built layer with repeatable weights. The streams that seed them are put back."""
     streams = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
-        layer = factory(dtype=dtype)
-        with bind(layer, args, kwargs):
+        layer = load(framework).made(factory, dtype, seed)
+        with bind(layer, args, kwargs, framework=framework):
             return layer
     finally:
         random.setstate(streams[0])

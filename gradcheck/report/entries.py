@@ -6,9 +6,10 @@ import dataclasses
 import math
 from collections import Counter
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gradcheck.result import Result
+if TYPE_CHECKING:
+    from gradcheck.result import Result
 
 FORMAT = 1
 Entry = dict[str, Any]
@@ -40,6 +41,7 @@ def finite(value: Any) -> float | None:
 def entry_of(result: Result, id: str, op: str) -> Entry:
     fields = {k: v for k, v in result.__getstate__().items() if k not in ("name", "args", "kwargs")}
     fields |= {key: finite(fields[key]) for key in ("error", "tolerance", "resolution", "scale")}
+    fields["rounding"] = finite(result.rounding)
     headroom = finite(result.tolerance / result.error) if result.error else None
     message = "" if result else str(result)
     entry: Entry = plain({"id": id, "op": op, **fields, "headroom": headroom, "message": message})

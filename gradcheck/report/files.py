@@ -24,9 +24,10 @@ _REQUIRED: dict[str, tuple[type, ...]] = {
 }
 _OPTIONAL: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("resolution", "scale", "rtol", "atol", "seconds", "evaluations"), _NUMBER),
-    **dict.fromkeys(("left_out", "seed", "headroom"), _NUMBER),
+    **dict.fromkeys(("left_out", "seed", "headroom", "rounding"), _NUMBER),
     **dict.fromkeys(("reason", "message", "known_fault", "unseen_fault", "fault_class"), _TEXT),
-    **dict.fromkeys(("findings", "notes"), (list, type(None))),
+    **dict.fromkeys(("findings", "notes", "intended"), (list, type(None))),
+    "framework": _TEXT,
     "details": (dict, type(None)),
 }
 

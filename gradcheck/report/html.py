@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -21,9 +21,11 @@ from gradcheck.report.entries import (
     headroom,
     status,
 )
-from gradcheck.result import Result
 from gradcheck.settings import FAULT_CLASSES
 from gradcheck.text import printable
+
+if TYPE_CHECKING:
+    from gradcheck.result import Result
 
 SYMBOLS = dict(zip(STATUSES, "✗△?◇–✓", strict=True))
 _MOST_CARDS, _MOST_POINTS = 100, 1500
@@ -102,6 +104,8 @@ def _text(value: Any) -> str:
 
 def _row(entry: Entry) -> list[Any]:
     numbers = ("resolution", "left_out", "evaluations", "seconds", "seed")
+    intended = ", ".join(map(str, entry.get("intended") or ()))
+    remarks = [headline(entry), *[f"taken at their word: {intended}"] * bool(intended)]
     return [
         status(entry),
         *(printable(entry[key]) for key in ("id", "op", "check", "dtype", "backend")),
@@ -109,7 +113,9 @@ def _row(entry: Entry) -> list[Any]:
         entry["tolerance"],
         finite(headroom(entry)),
         *(finite(entry.get(key)) for key in numbers),
-        _text("\n".join(map(str, [headline(entry), *(entry.get("notes") or ())])).strip()),
+        _text("\n".join(map(str, [*remarks, *(entry.get("notes") or ())])).strip()),
+        printable(entry.get("framework") or ""),
+        finite(entry.get("rounding")),
     ]
 
 

@@ -9,18 +9,21 @@ const columns = [
   ["Verdict", 0, (value) => `${symbols[value]} ${value}`],
   ["Case", 1, String],
   ["Check", 3, String],
+  ["Framework", 15, (value) => value || "-"],
   ["Dtype", 4, String],
   ["Backend", 5, String],
   ["Error", 6, brief],
   ["Tolerance", 7, brief],
   ["Headroom", 8, (value) => (value === null ? "∞" : value < 1000 ? value.toPrecision(3) : brief(value))],
   ["Resolution", 9, brief],
+  ["Rounding", 16, brief],
   ["Left out", 10, whole],
   ["Evaluations", 11, whole],
   ["Seconds", 12, (value) => (value === null ? "-" : value.toFixed(2))],
   ["Seed", 13, whole],
 ];
-const searchable = new Map(rows.map((row) => [row, row.slice(1, 6).join(" ").toLowerCase()]));
+const wordsOf = (row) => [...row.slice(1, 6), row[15]].join(" ").toLowerCase();
+const searchable = new Map(rows.map((row) => [row, wordsOf(row)]));
 let shown = PAGE;
 
 function add(parent, tag, text) {

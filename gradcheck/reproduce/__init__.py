@@ -1,1 +1,1 @@
-"""Writes programs that show a fault, or repeat a check, in another process."""
+"""Recovers source code, for the scripts that show a fault."""

@@ -13,44 +13,90 @@ import keyword
 import math
 import sys
 import types
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from gradcheck.autodiff import private
-from gradcheck.autodiff.discovery import is_library
-from gradcheck.autodiff.nests import to_numpy
-from gradcheck.autodiff.state import State
-from gradcheck.autodiff.tape import unwrap
+from gradcheck.calls import nests
+from gradcheck.calls.discovery import is_library
+from gradcheck.calls.state import State
+from gradcheck.frameworks.keras.layers import is_keras_variable, layer_classes
+from gradcheck.frameworks.keras.private import sublayers
+from gradcheck.frameworks.protocol import Leaf
 from gradcheck.reproduce import source
 
-_NAMESPACES = (
-    "tf", "tf.nn", "tf.math", "tf.linalg", "tf.image", "tf.signal", "tf.raw_ops", "tf.sparse",
-    "tf.math.special",
-    "tf.experimental.numpy", "tf.compat.v1", "tf.compat.v1.nn", "tf.compat.v1.image", "keras",
-    "keras.layers", "keras.ops", "keras.activations", "keras.losses", "np",
-)  # fmt: skip
-_ROOTS = {"tf": tf, "keras": keras, "np": np}
+_COMMON_NAMESPACES = (
+    "keras",
+    "keras.layers",
+    "keras.ops",
+    "keras.activations",
+    "keras.losses",
+    "np",
+)
 _LITERAL_ENTRIES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """A framework's part of a script. Each derivative is of `function` at `own`, for `seeds`."""
+
+    helpers: str  # defines tensor(array), numbers(tensor) and shift(sources, k, change)
+    reverse: str  # the body of a function, which returns a gradient for each of `own`
+    forward: str  # the same, with a tangent for each output
+    decorators: dict[str, str]  # by backend
+    special: dict[tuple[str, str], str] = dataclasses.field(default_factory=dict)  # backend, mode
+    repeatable: str = ""  # turns deterministic kernels on
 
 
 class UnwritableError(Exception):
     """A value has no source form."""
 
 
-class Emitter:
+class Emitter(ABC):
     """`expression` returns source for a value, and collects the definitions that it needs."""
+
+    aliases: dict[str, str]  # the short names of the framework's packages
+    namespaces: tuple[str, ...]  # where its public names are found, the preferred first
+    dialect: Dialect
 
     def __init__(self, state: State, prefer_imports: bool = False, reserved: str = "") -> None:
         self._state, self._prefer_imports = state, prefer_imports
-        self._imports = {"import numpy as np", "import tensorflow as tf"}
+        self._aliases = {"numpy": "np", **self.aliases}
+        self._imports = {f"import {n}" + f" as {a}" * (a != n) for n, a in self._aliases.items()}
         self._lines: list[str] = []
         self._restores: list[str] = []
         self._names: dict[int, tuple[str, Any]] = {}  # holding the value keeps its id unique
-        self._taken = {*_ROOTS, "restore", "io", "base64", *reserved.split()}
+        self._taken = {*self._aliases.values(), "keras", "restore", "io", "base64", "ml_dtypes"}
+        self._taken.update(reserved.split())
+
+    @abstractmethod
+    def _own_plain(self, value: Any) -> str | None:
+        """Source for a tensor or a type of the framework."""
+
+    @abstractmethod
+    def _own_object(self, value: Any, hint: str) -> str | None:
+        """The name of a variable, a module or a decorated function of the framework."""
+
+    def source_of_leaf(self, leaf: Leaf) -> str:
+        if leaf.variable is None:
+            return f"tensor({self.expression(leaf.value)})"
+        return self.expression(leaf.variable, "weight")
+
+    def start_of_call(self, leaves: list[Leaf]) -> str:
+        """Lines that make the weights hold their `sources`, where they are not those already."""
+        return ""
+
+    def source_for(self, given: Any, values: str) -> str:
+        """An argument like `given`, whose numbers are the expression `values`."""
+        return values
+
+    def _public_name(self, value: Any) -> str | None:
+        roots = tuple(
+            (a, n) for n, a in {**self._aliases, "keras": "keras"}.items() if n in sys.modules
+        )
+        return _public_names(roots, (*self.namespaces, *_COMMON_NAMESPACES)).get(id(value))
 
     def definitions(self) -> str:
         """Imports and definitions, and `restore()`, which sets every variable once it is built."""
@@ -73,7 +119,7 @@ class Emitter:
             return plain
         if isinstance(value, types.ModuleType):
             return self._module(value)
-        if public := _public_name(value):
+        if public := self._public_name(value):
             return self._library(public)
         importable = self._importable(value)
         if importable and (self._prefer_imports or is_library(value.__module__)):
@@ -116,28 +162,16 @@ class Emitter:
             return "{" + ", ".join(pairs) + "}"
         if isinstance(value, np.ndarray):
             return self._array(value)
-        if isinstance(value, tf.DType):
-            return f"tf.{value.name}"
         if isinstance(value, np.dtype):
             return f"np.dtype({value.name!r})"
-        if isinstance(value, tf.TensorShape):
-            return f"tf.TensorShape({value.as_list()})"
-        if isinstance(value, tf.SparseTensor):
-            parts = (value.indices, value.values, value.dense_shape)
-            return "tf.SparseTensor" + self.expression(parts)
-        if isinstance(value, tf.RaggedTensor):
-            return "tf.RaggedTensor.from_row_splits" + self.expression(
-                (value.values, value.row_splits)
-            )
-        if isinstance(value, tf.Tensor) and not isinstance(value, tf.Variable):
-            return f"tf.constant({self._array(to_numpy(value))})"
         if isinstance(value, Verbatim):
             return value.text
-        return None
+        return self._own_plain(value)
 
     def _array(self, array: np.ndarray[Any, Any]) -> str:
         if array.dtype.name == "bfloat16":
-            return self._array(array.astype(np.float32)) + ".astype(tf.bfloat16.as_numpy_dtype)"
+            self._imports.add("import ml_dtypes")
+            return self._array(array.astype(np.float32)) + ".astype(ml_dtypes.bfloat16)"
         if array.dtype.kind not in "biufc":
             return f"np.array({self.expression(array.tolist())}, object)"
         if not array.size:
@@ -151,7 +185,9 @@ class Emitter:
     def _module(self, module: types.ModuleType) -> str:
         name = module.__name__.replace("._api.v2", "").replace("keras.api.", "keras.")
         root, dot, rest = name.partition(".")
-        if short := {"tensorflow": "tf", "numpy": "np", "keras": "keras"}.get(root):
+        if name in self._aliases:
+            return self._aliases[name]
+        if short := {**self._aliases, "keras": "keras"}.get(root):
             return self._library(short + dot + rest.removeprefix("_tf_keras.keras").lstrip("."))
         if getattr(module, "__spec__", None) is None:
             raise UnwritableError(f"the module {name} cannot be imported")
@@ -184,36 +220,29 @@ class Emitter:
         return name
 
     def _saved(self, variable: Any) -> str:
-        variable = unwrap(variable)
+        variable = nests.unwrap(variable)
         known = id(variable) in self._state.variables
-        return self._array(self._state.saved_value(variable) if known else to_numpy(variable))
+        return self._array(self._state.saved_value(variable) if known else nests.to_numpy(variable))
+
+    def _variable(self, value: Any, hint: str, kind: str) -> str:
+        start = self._assign(object(), f"{hint}_start", self._saved(value))
+        name = self._assign(value, hint, f"{kind}({start}, dtype={str(nests.dtype_of(value))!r})")
+        self._restores.append(f"{name}.assign({start})")
+        return name
 
     def _object(self, value: Any, hint: str) -> str:
-        if isinstance(value, tf.Variable | keras.Variable):
-            start = self._assign(object(), f"{hint}_start", self._saved(value))
-            kind = "tf.Variable" if isinstance(value, tf.Variable) else "keras.Variable"
-            dtype = tf.as_dtype(value.dtype).name
-            name = self._assign(value, hint, f"{kind}({start}, dtype={dtype!r})")
-            self._restores.append(f"{name}.assign({start})")
-            return name
-        if isinstance(value, tf.random.Generator):
-            state = self.expression(value.state, f"{hint}_state")
-            return self._assign(
-                value, hint, f"tf.random.Generator(state={state}, alg={value.algorithm})"
-            )
-        if isinstance(value, keras.Layer):
+        if is_keras_variable(value):
+            return self._variable(value, hint, "keras.Variable")
+        if isinstance(value, layer_classes()[:1]):
             return self._layer(value, hint)
+        if (name := self._own_object(value, hint)) is not None:
+            return name
         if isinstance(value, functools.partial):
             self._imports.add("import functools")
             parts = [self.expression(p) for p in (value.func, value.args, value.keywords)]
             return "functools.partial({}, *{}, **{})".format(*parts)
         if isinstance(value, types.MethodType):
             return f"{self.expression(value.__self__)}.{value.__name__}"
-        if (body := private.custom_gradient_body(value)) is not None:
-            return self._define(value, body, "tf.custom_gradient")
-        if isinstance(value, tf.types.experimental.PolymorphicFunction):
-            jit = private.is_jit_compiled(value)
-            return self._define(value, value.python_function, f"tf.function(jit_compile={jit})")
         if isinstance(value, types.FunctionType):
             return self._define(value, value, "", hint)
         if isinstance(value, type):
@@ -221,7 +250,9 @@ class Emitter:
         return self._instance(value, hint)
 
     def _define(self, value: Any, function: Any, decorator: str, hint: str = "fn") -> str:
-        if not isinstance(function, types.FunctionType) or (decorator and _public_name(function)):
+        if not isinstance(function, types.FunctionType) or (
+            decorator and self._public_name(function)
+        ):
             return self._assign(value, hint, f"{decorator}({self.expression(function)})")
         node = source.function_node(function)
         if node is None or is_library(function.__globals__.get("__name__")):
@@ -250,7 +281,7 @@ class Emitter:
         for name, value in source.outer_values(node, functions).items():
             text = self.expression(value, name)
             if not text.isidentifier() or keyword.iskeyword(text):
-                shareable = isinstance(value, list | dict | np.ndarray | tf.Tensor)
+                shareable = isinstance(value, list | dict) or nests.is_array(value)
                 text = self._assign(value if shareable else object(), name, text)
             names[name] = text
         source.rename(node, names)
@@ -274,15 +305,16 @@ class Emitter:
             raise UnwritableError(f"a {type(value).__name__} cannot be written as source")
         kind = self.expression(type(value))
         name = self._assign(value, hint, f"object.__new__({kind})")
-        own = {k: v for k, v in vars(value).items() if not k.startswith(("_self_", "_tf_"))}
-        if isinstance(value, tf.Module):
-            self._lines.append(f"tf.Module.__init__({name})")
-            own = {k: v for k, v in own.items() if k not in vars(tf.Module())}
-        self._lines.append(f"vars({name}).update({self.expression(own)})")
+        self._lines.append(f"vars({name}).update({self.expression(self._fields(value, name))})")
         return name
 
+    def _fields(self, instance: Any, name: str) -> dict[str, Any]:
+        """The attributes to set, once the instance has been made under this name."""
+        return dict(vars(instance))
+
     def _layer(self, layer: Any, hint: str) -> str:
-        kinds = {type(p) for p in private.sublayers(layer) if not is_library(type(p).__module__)}
+        keras = sys.modules["keras"]
+        kinds = {type(p) for p in sublayers(layer) if not is_library(type(p).__module__)}
         if type(layer) is keras.Sequential:
             text = f"keras.Sequential({self.expression(layer.layers)})"
         elif type(layer) is keras.layers.Lambda:
@@ -304,7 +336,8 @@ class Emitter:
                 start = self._assign(object(), variable.name, self._saved(variable))
                 self._restores.append(f"{name}.variables[{k}].assign({start})")
                 self._names[id(variable)] = (f"{name}.variables[{k}]", variable)
-                self._names[id(variable.value)] = (f"{name}.variables[{k}].value", variable.value)
+                if (own := nests.unwrap(variable)) is not variable:
+                    self._names[id(own)] = (f"{name}.variables[{k}].value", own)
         return name
 
 
@@ -333,14 +366,12 @@ def _constructor_arguments(layer: Any) -> dict[str, Any] | None:
 
 
 @functools.cache
-def _public_names() -> dict[int, str]:
-    names: dict[int, str] = {}
-    for path in reversed(_NAMESPACES):
+def _public_names(
+    roots: tuple[tuple[str, str], ...], namespaces: tuple[str, ...]
+) -> dict[int, str]:
+    names, modules = dict[int, str](), {alias: sys.modules[name] for alias, name in roots}
+    for path in reversed(namespaces):
         root, *rest = path.split(".")
-        members = vars(functools.reduce(getattr, rest, _ROOTS[root]))
+        members = vars(functools.reduce(getattr, rest, modules[root])) if root in modules else {}
         names |= {id(v): f"{path}.{k}" for k, v in members.items() if callable(v) and k[0] != "_"}
     return names
-
-
-def _public_name(value: Any) -> str | None:
-    return _public_names().get(id(value))

@@ -1,27 +1,28 @@
-"""Writes the program that shows a wrong entry with plain TensorFlow."""
+"""Writes the program that shows a wrong entry with its framework alone."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff import nests
-from gradcheck.autodiff.backends import Derivative
-from gradcheck.autodiff.call import LOSS, Call, Program
-from gradcheck.autodiff.flat import FlatProblem
+from gradcheck.calls import nests
+from gradcheck.calls.call import LOSS, Call, Function
+from gradcheck.calls.engine import Derivative, Engine
 from gradcheck.errors import UsageError
-from gradcheck.numerics.outcome import Fault
+from gradcheck.numerics.layout import Array, epsilon, widen
 from gradcheck.reproduce.emitter import Emitter, UnwritableError, Verbatim
 from gradcheck.result import Finding
 from gradcheck.text import format_entry, printable
 
 _RESERVED = (
-    "inputs upstream call added_losses derivative_1 derivative_2 "
-    "weighted autodiff moved step sources output tape "
-    "outputs k change gradient tangents accumulator own seeds found target dense expected"
+    "inputs upstream call added_losses derivative_1 derivative_2 weighted autodiff moved step "
+    "sources output k change gradient own seeds found target slope tensor numbers shift reverse "
+    "forward outer weights function"
 )
 _CALL = """\
 def call(sources, target={fn}):
@@ -29,44 +30,15 @@ def call(sources, target={fn}):
     return [{outputs}]
 """
 _LOSSES = """\
+import keras
+
 added_losses = []
-keras.Layer.add_loss = lambda layer, loss: added_losses.extend(tf.nest.flatten(loss))
+keras.Layer.add_loss = lambda layer, loss: added_losses.extend(keras.tree.flatten(loss))
 """
-_INNER = {
-    "reverse": """\
-    with tf.GradientTape() as tape:
-        tape.watch(own)
-        outputs = [tf.identity(y) for y in {below}(own, *target)]
-    found = tape.gradient(outputs, own, seeds, unconnected_gradients="zero")
-""",
-    "forward": """\
-    with tf.autodiff.ForwardAccumulator(own, seeds) as accumulator:
-        outputs = {below}(own, *target)
-    found = accumulator.jvp(outputs, unconnected_gradients="zero")
-""",
-}
 _DERIVATIVE = """\
 def {name}(sources, *target):
-    own, seeds = sources[:{count}], sources[{count}:]
-{inner}    return [tf.convert_to_tensor(g) for g in found]
+    return {mode}(lambda own: {below}(own, *target), sources[:{count}], sources[{count}:])
 """
-_OUTER = {
-    "reverse": """\
-    with tf.GradientTape() as tape:
-        tape.watch(sources)
-        outputs = [tf.identity(y) for y in {program}(sources, *target)]
-    return tape.gradient(outputs, sources[k], upstream, unconnected_gradients="zero")
-""",
-    "graph": """\
-    outputs = {program}(sources, *target)
-    return tf.gradients(outputs, sources[k], upstream, unconnected_gradients="zero")[0]
-""",
-    "forward": """\
-    with tf.autodiff.ForwardAccumulator(sources[k], tf.constant(change)) as accumulator:
-        outputs = {program}(sources, *target)
-    return accumulator.jvp(outputs, unconnected_gradients="zero")
-""",
-}
 _SCRIPT = """\
 # {title}
 {definitions}
@@ -81,49 +53,47 @@ def sources():
 
 {fn}({first_arguments})  # builds layers
 k = {position}
-change = np.zeros({shape}, {dtype!r})
+change = np.zeros_like(numbers(sources()[k]))
 change[{index}] = {unit}
-upstream = [np.zeros(y.shape, y.dtype.as_numpy_dtype) for y in {program}(sources())]
+upstream = [np.zeros_like(numbers(y)) for y in {program}(sources())]
 {upstream}
-upstream = [tf.constant(u) for u in upstream]
 
 
-def weighted(tensors, weights):
-    pairs = zip(tensors, weights)
-    return sum(np.vdot(np.asarray(w) + 0j, np.asarray(t) + 0j).real for t, w in pairs)
+def weighted(tensors):
+    pairs = zip(tensors, upstream)
+    return sum(np.vdot(u.astype(complex), numbers(t).astype(complex)).real for t, u in pairs)
 
 
-{decorator}def autodiff(sources, *target):
-{outer}
+{decorator}def autodiff(inputs, seeds, *target):
+    def function(own):
+        return {program}([*inputs[:k], *own, *inputs[k + 1 :]], *target)
+
+    return {outer}(function, [inputs[k]], seeds)
+
 
 def slope(*target):
-    found = autodiff(sources(), *target)
 {slope}
 
 
-def moved(step):
+def moved(step, *target):
     inputs = sources()
-    if isinstance(inputs[k], tf.Variable):
-        inputs[k].assign_add(step * change)
-    else:
-        inputs[k] += step * change
-    return weighted({program}(inputs), upstream)
+    shift(inputs, k, (step * change).astype(change.dtype))
+    return weighted({program}(inputs, *target))
 
 
 print({entry!r})
-{expected}
+print({label!r}, {expected})
 print("autodiff ", slope() / {weight!r})
 """
 _SLOPE = {
     "reverse": """\
-    gradient = tf.convert_to_tensor(found).numpy()
+    gradient = numbers(autodiff(sources(), [tensor(u) for u in upstream], *target)[0])
     if gradient.shape != change.shape or gradient.dtype != change.dtype:
         print("the gradient is", gradient.dtype, gradient.shape, "not", change.dtype, change.shape)
         return float("nan")
-    return gradient[{index}].{part}""",
-    "forward": "    return weighted(found, upstream)",
+    return complex(gradient.astype(complex)[{index}]).{part}""",
+    "forward": "    return weighted(autodiff(sources(), [tensor(change)], *target))",
 }
-_DECORATORS = {"eager": "", "xla": "@tf.function(jit_compile=True)\n"}
 
 
 @contextlib.contextmanager
@@ -138,75 +108,84 @@ def _explaining_refusals() -> Iterator[None]:
 
 @_explaining_refusals()
 def reproduction(
-    problem: FlatProblem,
-    backend: str,
+    engine: Engine,
     finding: Finding,
-    fault: Fault | None,
-    reference: Program | None,
+    upstream: list[Array] | None,
+    reference: tuple[Function, bool] | None,
 ) -> str:
-    program, call = problem.program, problem.program.root
-    emitter = Emitter(call.state, reserved=_RESERVED + " slope")
-    fn = emitter.function(call.fn)
-    sources = [
-        emitter.expression(leaf.variable, "weight")
-        if leaf.variable is not None
-        else f"tf.constant({emitter.expression(leaf.value)})"
-        for leaf in program.leaves
-    ]
-    adds_losses = any(name.startswith(LOSS) for name in call.output_names)
-    functions = ["import keras\n\n" + _LOSSES] * adds_losses + [
-        _CALL.format(
-            fn=fn,
-            start="    added_losses.clear()\n" * adds_losses,
-            arguments=_arguments(call, emitter, "sources"),
-            outputs=", ".join(_dense_outputs(call)),
-        )
-    ]
-    name = _define_derivatives(program, functions)
+    """`reference` comes with whether its values are differenced."""
+    program, call, mode = engine.function, engine.function.root, engine.mode
+    orders = _orders_of(program)
+    if reference and reference[0].root.framework is not call.framework:
+        reference = None  # the slope stands in for a port
+    emitter: Emitter = call.framework.emitter(call.state, reserved=_RESERVED)
+    fn, dialect = emitter.function(call.fn), emitter.dialect
+    sources = [emitter.source_of_leaf(leaf) for leaf in program.leaves]
+    bodies = {each: getattr(dialect, each) for each in (mode, *(order.mode for order in orders))}
+    if special := dialect.special.get((engine.backend, mode)):
+        bodies["outer"] = special
+    functions = [f"def {name}(function, own, seeds):\n{body}" for name, body in bodies.items()]
+    functions += [dialect.helpers, *_call_functions(call, orders, emitter, fn)]
     position = [leaf.name for leaf in program.leaves].index(finding.input)
-    value, mode = program.leaves[position].value, "forward" if problem.forward_mode else "reverse"
-    cotangent = np.ones(problem.outputs.size) if fault is None else fault.upstream
-    if reference is None:
-        step = _step(finding, value)
-        expected = f"(moved({step!r}) - moved({-step!r})) / {2 * step * finding.upstream!r}"
+    cotangent = upstream or [np.ones_like(y) for y in program.outputs]
+    if reference is None or reference[1]:
+        step = _step(Engine(reference[0] if reference else program), finding, position, cotangent)
+        target = f", {emitter.function(inspect.unwrap(reference[0].root.fn))}" if reference else ""
+        moves = f"moved({step!r}{target}) - moved({-step!r}{target})"
+        expected = f"({moves}) / {2 * step * finding.upstream!r}"
     else:
-        expected = f"slope({emitter.function(reference.root.fn)}) / {finding.upstream!r}"
-    parts = {
-        "first_arguments": _arguments(call, emitter, None),
-        "upstream": "\n".join(_upstream(problem, cotangent, emitter)),
-        "outer": _OUTER["graph" if (backend, mode) == ("graph", "reverse") else mode].format(
-            program=name
-        ),
-        "slope": _SLOPE[mode].format(index=finding.input_index, part=finding.input_part or "real"),
-        "expected": f"print({finding.labels[1]!r}, {expected})",
-    }
+        expected = f"slope({emitter.function(reference[0].root.fn)}) / {finding.upstream!r}"
+    decorator = dialect.decorators.get(engine.backend)
     return _SCRIPT.format(
-        title=printable(f"A wrong derivative of {call.name}: {finding.mode} mode, {backend}"),
+        title=printable(
+            f"A wrong derivative of {call.name}: {finding.mode} mode, {engine.backend}"
+        ),
+        first_arguments=_arguments(call, emitter, None),
+        upstream="\n".join(_upstream(cotangent, emitter)),
         definitions=emitter.definitions(),
         functions="\n\n".join(functions),
         sources=", ".join(sources),
         fn=fn,
         position=position,
-        shape=value.shape,
-        dtype=value.dtype.name,
         index=finding.input_index,
         unit="1j" if finding.input_part == "imag" else "1",
-        program=name,
-        decorator=_DECORATORS.get(backend, "@tf.function\n"),
+        program=f"derivative_{len(orders)}" if orders else "call",
+        decorator=f"{decorator}\n" if decorator else "",
+        outer="outer" if special else mode,
+        slope=_SLOPE[mode].format(index=finding.input_index, part=finding.input_part or "real"),
         entry=format_entry(finding),
+        label=finding.labels[1],
+        expected=expected,
         weight=finding.upstream,
-        **parts,
     )
 
 
-def _define_derivatives(program: Program, functions: list[str]) -> str:
-    """Adds a function for each order of `program`, and returns the name of the highest."""
-    if not isinstance(program, Derivative):
-        return "call"
-    inner = _INNER[program.mode].format(below=_define_derivatives(program.inner, functions))
-    name = f"derivative_{program.order}"
-    functions.append(_DERIVATIVE.format(name=name, count=len(program.inner.leaves), inner=inner))
-    return name
+def _orders_of(program: Function) -> list[Derivative]:
+    """The derivatives that a function is made of, from the first."""
+    if isinstance(program, Derivative):
+        return [*_orders_of(program.inner), program]
+    if program is not program.root:
+        raise UsageError(
+            "no script can be written with steps taken at their word: `blame` names the faulty "
+            "one, so check that alone"
+        )
+    return []
+
+
+def _call_functions(call: Call, orders: list[Derivative], emitter: Emitter, fn: str) -> list[str]:
+    adds_losses = any(name.startswith(LOSS) for name in call.output_names)
+    own = _CALL.format(
+        fn=fn,
+        start="    added_losses.clear()\n" * adds_losses + emitter.start_of_call(call.leaves),
+        arguments=_arguments(call, emitter, "sources"),
+        outputs=", ".join(name + call.output_accessors.get(name, "") for name in call.output_names),
+    )
+    names = ["call", *(f"derivative_{order.order}" for order in orders)]
+    above = [
+        _DERIVATIVE.format(name=name, mode=order.mode, below=below, count=len(order.inner.leaves))
+        for order, below, name in zip(orders, names, names[1:], strict=False)
+    ]
+    return [*[_LOSSES] * adds_losses, own, *above]
 
 
 def _arguments(call: Call, emitter: Emitter, sources: str | None) -> str:
@@ -214,27 +193,20 @@ def _arguments(call: Call, emitter: Emitter, sources: str | None) -> str:
     places = {id(leaf): k for k, leaf in enumerate(call.leaves)}
 
     def fill(leaf: Any, like: Any, tensor: Any) -> Any:
-        given = nests.with_values(like, tensor)
-        if sources is None or id(leaf) not in places:
-            return given
-        text = f"{sources}[{places[id(leaf)]}]"
-        if isinstance(given, type(tensor)):
-            return Verbatim(text)
-        method = "with_flat_values" if hasattr(given, "flat_values") else "with_values"
-        return Verbatim(f"{emitter.expression(given)}.{method}({text})")
+        if sources is None and id(leaf) in places:
+            return Verbatim(emitter.source_for(like, emitter.source_of_leaf(leaf)))
+        if id(leaf) in places:
+            return Verbatim(emitter.source_for(like, f"{sources}[{places[id(leaf)]}]"))
+        return nests.with_values(like, tensor)
 
     args, kwargs = call.filled(fill)
     named = [f"**{emitter.expression(kwargs)}"] if kwargs else []
     return ", ".join([*map(emitter.expression, args), *named])
 
 
-def _dense_outputs(call: Call) -> list[str]:
-    return [name + call.output_accessors.get(name, "") for name in call.output_names]
-
-
-def _upstream(problem: FlatProblem, cotangent: Any, emitter: Emitter) -> list[str]:
+def _upstream(cotangent: list[Array], emitter: Emitter) -> list[str]:
     lines = []
-    for k, part in enumerate(problem.outputs.unpack(cotangent)):
+    for k, part in enumerate(cotangent):
         if np.count_nonzero(part) == 1:
             index = tuple(map(int, np.unravel_index(np.abs(part).argmax(), part.shape)))
             lines.append(f"upstream[{k}][{index}] = {part[index].item()!r}")
@@ -243,10 +215,33 @@ def _upstream(problem: FlatProblem, cotangent: Any, emitter: Emitter) -> list[st
     return lines
 
 
-def _step(finding: Finding, value: Any) -> float:
-    """A step at which a plain central difference is close to the measured slope."""
-    gap = abs(finding.analytic - finding.numeric)
-    if finding.steps and np.isfinite(gap):
-        return min(finding.steps, key=lambda point: abs(point[1] - gap))[0]
-    size = abs(value[finding.input_index]) if value.size else 0.0
-    return float(np.finfo(value.dtype).eps ** (1 / 3) * (size or 1.0))
+def _step(engine: Engine, finding: Finding, position: int, cotangent: list[Array]) -> float:
+    """The step at which a plain central difference, in the function's own type, is nearest to the
+    measured slope."""
+    point, call = engine.point, engine.function.root
+    value, eps = point[position], epsilon(point[position].dtype)
+    size = float(abs(widen(value)[finding.input_index])) if value.size else 0.0
+    unit = 2.0 ** math.ceil(math.log2(size)) if 0 < size < math.inf else 1.0
+    steps = [unit * 2.0**-k for k in range(-2, round(-math.log2(eps)))]
+    usual = min(steps, key=lambda step: abs(math.log(step / unit / eps ** (1 / 3))))
+
+    def weighted(step: float) -> float:
+        moved = widen(value).copy()
+        moved[finding.input_index] += step * (1j if finding.input_part == "imag" else 1)
+        outputs = engine.values(
+            [*point[:position], moved.astype(value.dtype), *point[position + 1 :]]
+        )
+        pairs = zip(cotangent, outputs, strict=True)
+        return sum(float(np.vdot(widen(u), widen(y)).real) for u, y in pairs)
+
+    def miss(step: float) -> float:
+        try:
+            slope = (weighted(step) - weighted(-step)) / (2 * step * finding.upstream)
+        except engine.kernels.outside_domain:
+            return math.inf
+        return gap if math.isfinite(gap := abs(slope - finding.numeric)) else math.inf
+
+    if not value.size or not np.isfinite(finding.numeric):
+        return usual
+    with call.resumed(), np.errstate(all="ignore"):
+        return min([usual, *steps], key=miss)

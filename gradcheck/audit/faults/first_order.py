@@ -102,6 +102,11 @@ special("max_pool3d", NEAR_TIES, np.arange(12.0).reshape(1, 2, 3, 2, 1) / 2**20)
 
 # NaN where the function is smooth
 special("tnp_vander", ("singular", "NaN at zero, from the power 0 ** 0"), [0.0])
+special(
+    "keras_BinaryFocalCrossentropy_gamma_0 keras_BinaryFocalCrossentropy_gamma_0.5",
+    ("singular", "NaN at a confident logit, where a probability rounds to 1 and 0 is raised to gamma"),
+    [20.0, 0.5],
+)
 special("tnp_sinc", ("singular", "NaN at zero, from the branch that is not taken"), [0.0])
 special("where_dead_branch", ("documented", "NaN from the branch that is not taken, as the docs of tf.where warn"), [2.0])
 special("clip_by_global_norm", ("singular", "NaN at zero, from the square root in the norm"), [0.0])

@@ -18,3 +18,9 @@ narrow(
     [[0.252, 0.75, 0.25]],
     dtype="float16",
 )
+narrow(
+    "reduce_max_of_many",
+    ("precision", "the count of ties overflows in float16, and the gradient is divided by it"),
+    [1.0],
+    dtype="float16",
+)

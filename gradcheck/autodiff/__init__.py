@@ -1,1 +1,0 @@
-"""The door to TensorFlow: tapes and backends, nests, variables, state and devices."""

@@ -1,0 +1,153 @@
+"""Takes steps at their word by cutting them out of a function.
+
+A step's outputs become inputs of the whole, and its inputs become outputs. So all that lies before
+and after it is still judged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradcheck.calls import nests
+from gradcheck.calls.call import Call
+from gradcheck.calls.engine import Engine, sources_of
+from gradcheck.calls.modules import is_module, title_of
+from gradcheck.calls.signatures import as_list, name_of
+from gradcheck.errors import UsageError
+from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Leaf, Place
+from gradcheck.numerics.layout import Array
+
+
+def _names(call: Call, item: Any, place: Place) -> bool:
+    """Whether an item of `intended` stands for a place."""
+    if isinstance(item := call.framework.identity_of(item), str):
+        return item in place.names
+    if isinstance(item, type) and isinstance(place.subject, item):
+        return True
+    return place.subject is item or (hasattr(item, "__self__") and bool(place.subject == item))
+
+
+def _run(call: Call, interceptor: Interceptor, around: Around) -> None:
+    engine = Engine(call)
+    sources = sources_of(call.leaves, engine.load(engine.point))
+    with call.framework.running():
+        interceptor(sources, around)
+    call.state.restore()
+
+
+class Cut:
+    """A call without the steps that are `chosen`."""
+
+    order = 0
+
+    def __init__(
+        self, call: Call, chosen: Callable[[Place], bool], items: Sequence[Any] = ()
+    ) -> None:
+        """`items` has the modules and op types to look out for, besides layers and rules."""
+        self.root, self._chosen = call, chosen
+        self.interceptor = call.framework.interceptor(call, items)
+        self.places: list[Place] = []
+        self._results: list[Any] = []
+        self._own_leaves, self.added = list(call.leaves), list[Leaf]()
+        _run(call, self.interceptor, self._first_call)
+        self.leaves = self._own_leaves + self.added
+        self.output_names: list[str] = []
+        self.outputs: list[Array] = []
+        self.outputs = Engine(self).values([leaf.value for leaf in self.leaves])
+        call.state.restore()
+
+    def _floats(self, nest: Any) -> list[Any]:
+        found = (leaf for _, leaf in nests.leaves(nest, "") if nests.is_float(leaf))
+        return [nests.values_of(leaf, self.root.framework) for leaf in found]
+
+    def _with_floats(self, nest: Any, change: Callable[[Any], Any]) -> Any:
+        def one(_: str, leaf: Any) -> Any:
+            if not nests.is_float(leaf):
+                return leaf
+            return nests.with_values(leaf, change(nests.values_of(leaf, self.root.framework)))
+
+        return nests.map_leaves(one, nest, "")
+
+    def _first_call(self, place: Place, arguments: Any, proceed: Callable[[], Any]) -> Any:
+        if self._results and self._results[-1] is None or not self._chosen(place):
+            return proceed()  # what lies inside a chosen step goes with it
+        self.places.append(place)
+        self._results.append(None)
+        result, framework = proceed(), self.root.framework
+        kept = self._with_floats(result, lambda t: framework.tensor(framework.numbers(t), t))
+        self._results[-1] = [kept]
+        for tensor in self._floats(kept) if STOP not in place.names else ():
+            name = f"output({self._title(len(self.places) - 1)})"
+            name += "'" * sum(leaf.name.rstrip("'") == name for leaf in self.added)
+            self.added.append(Leaf(name, nests.to_numpy(tensor), None, name, tensor))
+        return result
+
+    def _title(self, number: int) -> str:
+        name = self.places[number].names[0]
+        earlier = sum(place.names[0] == name for place in self.places[:number])
+        return f"{name}#{earlier + 1}" if earlier else name
+
+    def __call__(self, sources: Sequence[Any]) -> list[Any]:
+        fed, taken, count = iter(sources[len(self._own_leaves) :]), list[tuple[str, Any]](), 0
+
+        def around(place: Place, arguments: Any, proceed: Callable[[], Any]) -> Any:
+            nonlocal count
+            if not self._chosen(place):
+                return proceed()
+            if count >= len(self.places) or place.names != self.places[count].names:
+                raise ValueError("the intended steps are not those of the first run")
+            inputs = enumerate(map(self.root.framework.renewed, self._floats(arguments)))
+            taken.extend((f"input({self._title(count)})" + "'" * k, t) for k, t in inputs)
+            (result,), count = self._results[count], count + 1
+            stops, handed = STOP in place.names, self.root.framework.as_argument
+            return self._with_floats(result, lambda old: handed(old if stops else next(fed)))
+
+        named = self.interceptor(sources[: len(self._own_leaves)], around) + taken
+        self.output_names = self.output_names or [name for name, _ in named]
+        return [tensor for _, tensor in named]
+
+
+def without_intended(call: Call, intended: Any) -> Cut:
+    __tracebackhide__ = True
+    items, matched = as_list(intended), set[int]()
+
+    def chosen(place: Place) -> bool:
+        return any(_names(call, item, place) for item in items)
+
+    cut = Cut(call, chosen, items)
+    if not all(any(_names(call, item, place) for place in cut.places) for item in items):
+        for place in steps_of(call, cut):  # an item may lie inside another
+            matched.update(k for k, item in enumerate(items) if _names(call, item, place))
+        for item in (item for k, item in enumerate(items) if k not in matched):
+            name = (
+                item if isinstance(item, str) else (title_of if is_module(item) else name_of)(item)
+            )
+            raise UsageError(
+                f"intended names {name!r}, which matches no step that ran: list 'stop_gradient', "
+                "custom-gradient functions, layers, or names as `blame` prints them"
+            )
+    return cut
+
+
+def steps_of(call: Call, like: Cut | None = None) -> list[Place]:
+    """Every stop and custom gradient that a call runs, and what else `like` looks out for."""
+    found: list[Place] = []
+
+    def note(place: Place, arguments: Any, proceed: Callable[[], Any]) -> Any:
+        found.append(place)
+        return proceed()
+
+    _run(call, like.interceptor if like else call.framework.interceptor(call, ()), note)
+    return found
+
+
+def without_own_surrogates(reference: Call, call: Call, intended: Any) -> Cut:
+    """A reference without the intended steps, and the stops and rules that it alone has."""
+    shared, items = {place.code for place in steps_of(call)}, as_list(intended)
+
+    def chosen(place: Place) -> bool:
+        alone = place.code is not None and place.code not in shared
+        return alone or any(_names(reference, item, place) for item in items)
+
+    return Cut(reference, chosen, items)

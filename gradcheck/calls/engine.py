@@ -1,0 +1,213 @@
+"""Runs a function and its derivative, eagerly or compiled."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gradcheck import clock
+from gradcheck.calls.call import Function
+from gradcheck.calls.discovery import is_library
+from gradcheck.errors import first_line
+from gradcheck.frameworks.protocol import Defect, Keep, Leaf, Pass, UnsupportedError
+from gradcheck.numerics.directions import random_like
+from gradcheck.numerics.layout import Array
+from gradcheck.program.program import Recording
+
+_SHAPE = re.compile(r"shape|dimension|broadcast|size.incompatible|\brank\b", re.IGNORECASE)
+_DTYPE = re.compile(r"dtype(?!=variant)|expected to be a \w+ tensor|has type \w+", re.IGNORECASE)
+
+
+def sources_of(leaves: Sequence[Leaf], tensors: Sequence[Any]) -> list[Any]:
+    """Variables in their places, unless `tensors` has an item for every leaf."""
+    if len(tensors) == len(leaves):
+        return list(tensors)
+    rest = iter(tensors)
+    return [next(rest) if leaf.variable is None else leaf.variable for leaf in leaves]
+
+
+def passed_user_code(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return not all(is_library(frame.f_globals.get("__name__")) for frame, _ in frames)
+
+
+class Engine:
+    """Evaluates a function from restored state. A compiled backend is traced once."""
+
+    takes_seeds = True
+
+    def __init__(self, function: Function, backend: str = "eager", mode: str = "reverse") -> None:
+        self.function, self.backend, self.mode = function, backend, mode
+        self.framework = function.root.framework
+        self.kernels = self.framework.kernels
+        self.wanted: list[int] | None = None
+        self._compiled: Callable[..., Any] | None = None
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return self.function.leaves
+
+    @property
+    def outputs(self) -> list[tuple[str, Array]]:
+        return list(zip(self.function.output_names, self.function.outputs, strict=True))
+
+    @property
+    def point(self) -> list[Array]:
+        return [leaf.value for leaf in self.leaves]
+
+    @property
+    def order(self) -> int:
+        return self.function.order
+
+    def eager(self) -> Engine:
+        return Engine(self.function)
+
+    def restore(self) -> None:
+        self.function.root.state.restore()
+
+    def load(self, point: Sequence[Array]) -> list[Any]:
+        """Restores state, assigns the variables among the leaves, and returns the other leaves."""
+        call, tensors = self.function.root, []
+        clock.tick()
+        call.evaluations += 1
+        self.restore()
+        for leaf, value in zip(self.leaves, point, strict=True):
+            if leaf.variable is None or self.framework.passes_weights:
+                tensors.append(self.framework.source(value, leaf.like))
+            elif value is not leaf.value:
+                call.state.assign(leaf.variable, self.kernels.tensor(value))
+        return tensors
+
+    @contextmanager
+    def _run(self, point: Sequence[Array]) -> Iterator[list[Any]]:
+        tensors = self.load(point)
+        with self._holding_draws(), self.framework.running():
+            yield tensors
+
+    def _numbers(self, tensors: Sequence[Any]) -> list[Any]:
+        return [t if t is None else self.framework.numbers(t) for t in tensors]
+
+    def _seeds(self, seeds: Sequence[Array]) -> list[Any]:
+        """Tensors of their own, as a backward pass may write over them."""
+        return list(map(self.framework.tensor, seeds))
+
+    def _holding_draws(self) -> AbstractContextManager[None]:
+        draws = self.function.root.draws
+        return draws.held() if draws else nullcontext()
+
+    def values(self, point: Sequence[Array]) -> list[Array]:
+        if self.backend != "eager":
+            like = self.function.outputs if self.mode == "reverse" else self.point
+            return self.derivatives(point, [np.ones_like(a) for a in like])[0]
+        with self._run(point) as tensors:
+            return self._numbers(self.function(sources_of(self.leaves, tensors)))
+
+    def derivatives(
+        self, point: Sequence[Array], seeds: Sequence[Array]
+    ) -> tuple[list[Array], list[Array | None]]:
+        """The forward pass runs each time: a backward pass may use up what it left behind."""
+        upstream = self._seeds(seeds)
+        with self._run(point) as tensors:
+            outputs, found = self.runner(tensors, upstream)(tensors, upstream)
+            return self._numbers(outputs), self._numbers(found)
+
+    def record(self, point: Sequence[Array], seeds: Sequence[Array], keep: Keep) -> Recording:
+        with self._run(point) as tensors:
+            return self.framework.record(self, tensors, self._seeds(seeds), keep)
+
+    def runner(self, tensors: list[Any], seeds: list[Any]) -> Callable[..., Any]:
+        if self.backend != "eager" and self._compiled is None:
+            self._compiled = self.framework.compiled(self, tensors, seeds)
+        return self._compiled or self.differentiate
+
+    def differentiate(self, tensors: list[Any], seeds: list[Any]) -> Pass:
+        sources = sources_of(self.leaves, tensors)
+        if self.mode == "forward":
+            return self.framework.jvp(self.function, sources, seeds)
+        outputs, found = self.framework.vjp(
+            self.function, sources, seeds, self.backend, self.wanted
+        )
+        return outputs, list(map(self.framework.dense, found))
+
+    def defects(self, error: Exception, seeds: Sequence[Array]) -> dict[int, Defect]:
+        """Tries the eager backward pass to each leaf alone."""
+        compiled = self.backend != "eager"
+        uncompilable = compiled and self.framework.lacks_kernel(error)
+        if uncompilable or self.mode == "forward" or self.function.order:
+            raise UnsupportedError(first_line(error)) from error
+        alone, found = self.eager(), {}
+        for position in range(len(self.leaves)):
+            alone.wanted = [position]
+            try:
+                alone.derivatives(self.point, seeds)
+            except self.kernels.cannot_run as own:
+                found[position] = self._defect(own)
+        if not found and compiled and self.framework.refuses_gradient_shape(error):
+            found[0] = Defect("shape", first_line(error))
+        if not found:
+            raise UnsupportedError(first_line(error)) from error
+        return found
+
+    def _defect(self, error: Exception) -> Defect:
+        text = first_line(error)
+        if self.framework.lacks_rule(error):
+            return Defect("missing", text)
+        if self.framework.lacks_kernel(error):
+            raise UnsupportedError(text) from error
+        cause = "dtype" if _DTYPE.search(text) else "shape" if _SHAPE.search(text) else "error"
+        library = not passed_user_code(error)
+        return Defect(cause, f"the backward pass raises {text}", raised_by_library=library)
+
+
+class Derivative:
+    """A function's derivative as a function of its own, for checks of the next order.
+
+    The upstream gradient (or tangent) is one more input, so terms in it are checked too.
+    `kinks` flags the entries of each input that have no derivative: it counts as zero there.
+    """
+
+    def __init__(
+        self, function: Function, mode: str, backend: str, seed: int, kinks: Sequence[Array] = ()
+    ) -> None:
+        self.inner, self.mode, self._backend, self._kinks = function, mode, backend, kinks
+        self.root, self.order = function.root, function.order + 1
+        rng = np.random.default_rng([seed, 1 + self.order])
+        point, names = [v.value for v in function.leaves], [v.name for v in function.leaves]
+        if mode == "reverse":
+            # Where that would leave nothing, the gradient is still linear in the upstream one.
+            self._kinks = () if all(map(np.all, kinks)) else kinks
+            seeds = zip(function.output_names, random_like(function.outputs, rng), strict=True)
+            self.output_names = [f"gradient({name})" for name in names]
+        else:
+            flagged = itertools.zip_longest(random_like(point, rng), kinks, fillvalue=False)
+            tangents = [np.where(on, np.zeros_like(t), t) for t, on in flagged]
+            seeds = zip(names, tangents, strict=True)
+            self.output_names = [f"tangent({name})" for name in function.output_names]
+        role = "upstream" if mode == "reverse" else "tangent" + "'" * (self.order - 1)
+        self.leaves = function.leaves + [Leaf(f"{role}({n})", v, None, role) for n, v in seeds]
+        self.outputs = [
+            np.zeros_like(a) for a in (point if mode == "reverse" else function.outputs)
+        ]
+
+    def __call__(self, sources: Sequence[Any]) -> list[Any]:
+        own, seeds = sources[: len(self.inner.leaves)], sources[len(self.inner.leaves) :]
+        framework = self.root.framework
+        if self.mode == "forward":
+            found = framework.jvp(self.inner, own, self._off_kinks(seeds))[1]
+        else:
+            found = framework.vjp(self.inner, own, seeds, self._backend, inner=True)[1]
+            found = self._off_kinks(found)
+        pairs = zip(found, self.outputs, strict=True)
+        return [framework.tensor(np.zeros_like(like)) if g is None else g for g, like in pairs]
+
+    def _off_kinks(self, tensors: Sequence[Any]) -> list[Any]:
+        return [
+            t if t is None or not np.any(on) else self.root.framework.where(on, 0, t)
+            for t, on in itertools.zip_longest(tensors, self._kinks)
+        ]

@@ -1,0 +1,62 @@
+"""`BlameOnNaN`: `blame` from inside `fit`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gradcheck.calls.steps import bound_loss, training_of
+from gradcheck.calls.training import Training, unpacked
+from gradcheck.checks.derivative import Options
+from gradcheck.checks.gradients import examine
+from gradcheck.checks.verdicts import described, inconclusive
+from gradcheck.errors import UsageError
+from gradcheck.frameworks.loading import keras_backend
+from gradcheck.frameworks.tensorflow.running.watching import StopAtNonFinite
+from gradcheck.recording import recorded
+from gradcheck.result import Result, amended
+
+_ELSEWHERE = (
+    "the compiled loss and its gradient are finite on this batch, so look at what else the step "
+    "does: its own arithmetic, the optimizer, or other random numbers"
+)
+
+
+class BlameOnNaN(StopAtNonFinite):
+    """A Keras callback. At the first step whose loss or gradient is not finite, it stops `fit`,
+    undoes that step, and prints what `blame` says of its batch.
+
+    `result` holds that, `batch` the data, and `step` the number of steps that went before.
+    """
+
+    result: Result | None = None
+
+    def on_train_begin(self, logs: object = None) -> None:
+        if (backend := keras_backend()) != "tensorflow":
+            raise UsageError(
+                f"BlameOnNaN needs Keras's TensorFlow back end, and this is {backend}: stop with "
+                "keras.callbacks.TerminateOnNaN, and pass that batch to check_train_step"
+            )
+        super().on_train_begin(logs)
+        self.result = None
+
+    def on_stop(self) -> None:
+        self.result = _blame_batch(training_of(self.model, unpacked(self.batch), None))
+        print(f"\ngradcheck stopped training at step {self.step}, and undid that step:")
+        print(self.result)
+
+
+@recorded
+def _blame_batch(training: Training) -> Result:
+    facts = {"name": training.name, "args": (), "check": "blame"}
+    try:
+        with bound_loss(training) as call, np.errstate(all="ignore"):
+            call.require_leaves()
+            result = examine(call, None, None, Options(), blaming=True)
+    except UsageError as error:
+        return inconclusive("unsupported", f"the step's loss cannot be run alone: {error}", **facts)
+    not_finite = "non_finite" in [c.cause for c in result.culprits] + [
+        f.cause for f in result.findings
+    ]
+    return described(
+        amended(result, notes=result.notes + [_ELSEWHERE] * (not not_finite)), call, **facts
+    )

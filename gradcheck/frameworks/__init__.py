@@ -1,0 +1,1 @@
+"""All that touches a framework. The rest of gradcheck reaches it through protocol.py."""

@@ -1,0 +1,1 @@
+"""From a user's function and arguments to a function of flat tensors."""

@@ -1,0 +1,1 @@
+"""From a jaxpr to a program, and the kernels that run it again."""

@@ -1,0 +1,57 @@
+"""Records an engine's run."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradcheck.calls.engine import Engine
+from gradcheck.frameworks.jax.recording.recorder import Recorder
+from gradcheck.frameworks.jax.recording.tracing import Layers, traced
+from gradcheck.frameworks.protocol import Keep
+from gradcheck.program.program import Recording
+
+# A proof records a function again at other points, where the trace is the same.
+_traces: weakref.WeakKeyDictionary[Engine, tuple[Any, Layers]] = weakref.WeakKeyDictionary()
+
+
+def record(engine: Engine, tensors: list[Any], seeds: list[Any], keep: Keep) -> Recording:
+    whole = engine.mode == "forward" or not engine.takes_seeds
+    present: list[bool] = []
+
+    def with_derivative(*given: Any) -> list[Any]:
+        outputs, found = engine.differentiate(
+            list(given[: len(tensors)]), list(given[len(tensors) :])
+        )
+        present[:] = [tensor is not None for tensor in found]
+        return [*outputs, *(tensor for tensor in found if tensor is not None)]
+
+    if whole:
+        jaxpr, layers, _ = _traced(with_derivative, [*tensors, *seeds])
+    elif (known := _traces.get(engine)) is None:
+        jaxpr, layers, everywhere = _traced(lambda *sources: engine.function(sources), tensors)
+        _traces.update({engine: (jaxpr, layers)} if everywhere else {})
+    else:
+        jaxpr, layers = known
+    engine.restore()  # variables may hold tracers
+    recorder = Recorder(layers if Keep.PLACES in keep else None, exact_literals=not whole)
+    sources = [recorder.value(t, varies=True) for t in tensors]
+    numbered = [*map(recorder.seed, seeds)]
+    recorder.leaves.update({k: position for position, k in enumerate(sources)})
+    if whole:
+        results = recorder.copied(recorder.walk(jaxpr, [*sources, *numbered], True))
+        count, rest = len(results) - sum(present), iter(results[len(results) - sum(present) :])
+        found = [next(rest) if is_there else None for is_there in present]
+        return recorder.recording(numbered, results[:count], found, whole)
+    wanted = range(len(sources)) if engine.wanted is None else engine.wanted
+    recorder.active.update(sources[position] for position in wanted)
+    outputs = recorder.copied(recorder.walk(jaxpr, sources, True))
+    gradients = recorder.backward(outputs, numbered)
+    return recorder.recording(numbered, outputs, [gradients.get(k) for k in sources], whole)
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Layers, bool]:
+    with (layers := Layers()).marked():
+        jaxpr, everywhere = traced(function, inputs)
+    return jaxpr, layers, everywhere

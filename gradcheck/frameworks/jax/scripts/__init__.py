@@ -1,0 +1,1 @@
+"""What goes into a script that JAX alone can run."""

@@ -1,0 +1,1 @@
+"""Keras's layers and training steps."""

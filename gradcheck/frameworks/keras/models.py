@@ -1,0 +1,118 @@
+"""The loss that a compiled model descends, and those that a step descends by mistake."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from gradcheck.errors import UsageError
+from gradcheck.frameworks.keras.layers import is_layer
+from gradcheck.frameworks.patching import all_of
+from gradcheck.frameworks.protocol import Framework
+
+Batch = tuple[Any, Any, Any]  # x, y and the sample weights
+_PASS_A_LOSS = (
+    "pass as `loss` a function with no arguments that computes what the step descends, and as "
+    "`wrt` the layers that this loss trains"
+)
+
+
+def is_model(step: Any) -> bool:
+    """Raises unless it is a compiled model or a function."""
+    if not is_layer(step) and callable(step):
+        return False
+    if not is_layer(step) or not hasattr(step, "train_step"):
+        raise UsageError(
+            f"model is a {type(step).__name__}: pass a compiled Keras model, or a function that "
+            "runs one training step"
+        )
+    if not getattr(step, "compiled", False) and getattr(step, "optimizer", None) is None:
+        raise UsageError(f"the model '{step.name}' is not compiled: call its compile() first")
+    return True
+
+
+def is_dataset(value: Any) -> bool:
+    return "keras" in sys.modules and isinstance(value, sys.modules["keras"].utils.PyDataset)
+
+
+def packed(batch: Batch) -> Any:
+    return sys.modules["keras"].utils.pack_x_y_sample_weight(*batch)
+
+
+@contextmanager
+def without_new_metrics(model: Any) -> Iterator[None]:
+    """Compiled metrics build their variables on first use, which cannot be undone."""
+    idle = {"update_state": lambda *_, **__: None, "result": dict}
+    unbuilt = [metric for metric in model.metrics if not getattr(metric, "built", True)]
+    with all_of(mock.patch.dict(vars(metric), idle) for metric in unbuilt):
+        yield
+
+
+def type_of_data(model: Any) -> str:
+    wide = any("64" in str(weight.dtype) for weight in model.trainable_weights)
+    return "float64" if wide else str(sys.modules["keras"].config.floatx())
+
+
+def loss_of(model: Any, x: Any, y: Any, predicted: Any, weights: Any, training: bool = True) -> Any:
+    __tracebackhide__ = True
+    takes_flag = "training" in inspect.signature(model.compute_loss).parameters
+    try:
+        return model.compute_loss(
+            x, y, predicted, weights, **{"training": training} if takes_flag else {}
+        )
+    except ValueError as error:
+        if model.loss is not None and y is not None:
+            raise
+        missing = "has no compiled loss" if model.loss is None else "needs targets, and y is None"
+        raise UsageError(f"the model {missing}: {_PASS_A_LOSS}") from error
+
+
+def compiled_loss(model: Any, x: Any, y: Any, weights: Any, training: bool = True) -> Any:
+    __tracebackhide__ = True
+    try:
+        predicted = model(x, training=training)
+    except NotImplementedError as error:
+        raise UsageError(f"the model has no `call`, as a GAN has none: {_PASS_A_LOSS}") from error
+    return loss_of(model, x, y, predicted, weights)
+
+
+def other_losses(
+    model: Any, framework: Framework, replicas: int
+) -> Iterator[tuple[str, str, Callable[..., Any]]]:
+    """Mistakes that a step may make, each with the loss of a batch that it then descends."""
+
+    def regularisers() -> list[Any]:
+        weights = model.trainable_weights
+        return [w.regularizer(w) for w in weights if getattr(w, "regularizer", None)]
+
+    def with_terms(terms: Callable[[], list[Any]], factor: float) -> Callable[..., Any]:
+        def loss(*batch: Any) -> Any:
+            total = framework.total(compiled_loss(model, *batch))
+            return total + factor * sum(framework.cast(framework.total(t), total) for t in terms())
+
+        return loss
+
+    def unmasked(x: Any, y: Any, weights: Any) -> Any:
+        predicted = sys.modules["keras"].tree.map_structure(
+            lambda t: t * 1, model(x, training=True)
+        )
+        return loss_of(model, x, y, predicted, weights)
+
+    advice = "are left out of the loss: add model.losses to it, or use model.compute_loss"
+    yield "regularizers", f"the regularisers {advice}", with_terms(regularisers, -1)
+    added = "the regularisers and the losses that layers add"
+    yield "regularizers", f"{added} {advice}", with_terms(lambda: list(model.losses), -1)
+    if replicas > 1:
+        why = f"{added} are not divided by the {replicas} replicas"
+        why += ": use tf.nn.scale_regularization_loss"
+        yield "replicas", why, with_terms(lambda: list(model.losses), replicas - 1)
+    why = "the sample weights are ignored: pass them to model.compute_loss"
+    yield "sample_weight", why, lambda x, y, _: compiled_loss(model, x, y, None)
+    why = "the model runs in inference mode: training=True is missing from its call"
+    yield "training_flag", why, lambda x, y, weights: compiled_loss(model, x, y, weights, False)
+    why = "the loss counts padding: the predictions lost their Keras mask on the way"
+    yield "mask", why, unmasked

@@ -1,0 +1,85 @@
+"""Stands between a call and its stops, custom gradients, layers and chosen ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheck.calls.call import Call
+from gradcheck.calls.modules import title_of
+from gradcheck.calls.places import calling_line
+from gradcheck.calls.signatures import name_of
+from gradcheck.frameworks.keras.layers import layer_classes
+from gradcheck.frameworks.patching import patched
+from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Named, Place
+from gradcheck.frameworks.tensorflow import private
+from gradcheck.frameworks.tensorflow.recording import op_kinds
+from gradcheck.frameworks.tensorflow.recording.places import functions_opened
+
+
+def interceptor(call: Call, items: Sequence[Any]) -> Interceptor:
+    kinds = [item if isinstance(item, type) else type(item) for item in items]
+    own = [kind for kind in kinds if issubclass(kind, tf.Module) and "__call__" in dir(kind)]
+    own = [kind for kind in own if not issubclass(kind, layer_classes())]
+    modules = [*layer_classes(), *dict.fromkeys(own)]
+
+    def run(sources: Sequence[Any], around: Around) -> Named:
+        with _intercepting(around, modules, {item for item in items if isinstance(item, str)}):
+            return call.run(sources)[0]
+
+    return run
+
+
+@contextmanager
+def _intercepting(around: Around, modules: Sequence[type], op_types: set[str]) -> Iterator[None]:
+    path: list[str] = []
+    refused: list[str] = []
+
+    def eagerly(place: Callable[[], Place], arguments: Any, proceed: Callable[[], Any]) -> Any:
+        return around(place(), arguments, proceed) if tf.executing_eagerly() else proceed()
+
+    def custom(run: Any, f: Any, args: Any, kwargs: Any) -> Any:
+        place = Place((name_of(f),), f, getattr(f, "__code__", type(f)))
+        return around(place, (args, kwargs), lambda: run(f, args, kwargs))
+
+    def module(call: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
+        path.append(title_of(subject))
+        try:
+            place = Place((path[-1], "/".join(path)), subject)
+            return eagerly(lambda: place, (args, kwargs), lambda: call(subject, *args, **kwargs))
+        finally:
+            path.pop()
+
+    def whole(run: Any, context: Any, op_type: str, name: Any, *arguments: Any) -> Any:
+        try:
+            return run(context, op_type, name, *arguments)
+        except Exception as error:
+            if not private.is_a_refusal(error):
+                raise
+        refused.append(op_type)  # TensorFlow would go on where nothing stands in between
+        try:
+            return private.by_the_slow_path(op_type, arguments)
+        finally:
+            refused.pop()
+
+    def op(run: Any, context: Any, op_type: str, *arguments: Any) -> Any:
+        if refused:
+            return run(context, op_type, *arguments)
+        if op_type in op_kinds.STOP_GRADIENTS:
+            place, arguments_seen = Place((STOP, op_type), code=calling_line() or STOP), ()
+        elif op_type in op_types:
+            place, arguments_seen = Place((op_type,)), arguments
+        else:
+            return run(context, op_type, *arguments)
+        return around(place, arguments_seen, lambda: whole(run, context, op_type, *arguments))
+
+    with ExitStack() as stack:
+        stack.enter_context(functions_opened())
+        stack.enter_context(private.around_custom_gradients(custom))
+        stack.enter_context(private.around_ops(op))
+        for kind in modules:
+            stack.enter_context(patched(kind, "__call__", module))
+        yield

@@ -1,0 +1,1 @@
+"""Eagerly, in a graph, under XLA, on replicas and as real programs do."""

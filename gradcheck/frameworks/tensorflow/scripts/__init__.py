@@ -1,0 +1,1 @@
+"""Writes source code that repeats a call in another process."""

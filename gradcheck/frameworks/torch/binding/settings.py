@@ -1,0 +1,52 @@
+"""The modes that a check runs under, whichever ones its caller has set."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from gradcheck.frameworks.patching import all_of
+
+
+class Autocast:
+    """The autocasting that is on right now."""
+
+    def __init__(self) -> None:
+        accelerator = torch.accelerator.current_accelerator()
+        kinds = ["cpu", *([accelerator.type] if accelerator else [])]
+        self.types = {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
+
+    def resumed(self, enabled: bool = True) -> Any:
+        return all_of(torch.autocast(k, dtype, enabled) for k, dtype in self.types.items())
+
+
+@contextmanager
+def _full_float32() -> Iterator[None]:
+    """TensorFloat-32 keeps ten bits of each factor, on some GPUs."""
+    backends = torch.backends
+    parts = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    before = [(part, part.fp32_precision) for part in parts if torch.cuda.is_initialized()]
+    try:
+        for part, _ in before:
+            part.fp32_precision = "ieee"
+        yield
+    finally:
+        for part, precision in before:
+            part.fp32_precision = precision
+
+
+def for_a_check() -> Any:
+    """A GPU's backward pass would run in a thread of its own, out of the recorder's sight."""
+    return all_of(
+        make()
+        for make in (
+            lambda: Autocast().resumed(enabled=False),
+            lambda: torch.inference_mode(False),
+            torch.enable_grad,
+            lambda: torch.autograd.set_multithreading_enabled(False),
+            _full_float32,
+        )
+    )

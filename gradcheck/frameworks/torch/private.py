@@ -1,0 +1,196 @@
+"""The only uses of PyTorch's private API. A test guards each one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.utils import _python_dispatch
+
+from gradcheck.frameworks.patching import patched
+
+Around = Callable[..., Any]  # takes the original function, and then its arguments
+OP_TYPES = (torch._ops.OpOverload,)
+PLAIN_MODULE = dict(vars(torch.nn.Module()))
+_GENERATED = "GeneratedBackwardFor_"
+SAMPLERS = ("_standard_gamma", "_Dirichlet")  # an op, and a custom function
+# Ops whose gradient is not their slope on purpose, each with the function of `torch` that runs it.
+SURROGATE_OPS = {
+    "_standard_gamma": "_standard_gamma",
+    "fake_quantize_per_tensor_affine_cachemask": "fake_quantize_per_tensor_affine",
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": "fake_quantize_per_tensor_affine",
+    "fake_quantize_per_channel_affine_cachemask": "fake_quantize_per_channel_affine",
+    "_fake_quantize_learnable_per_tensor_affine": "_fake_quantize_learnable_per_tensor_affine",
+    "_fake_quantize_learnable_per_channel_affine": "_fake_quantize_learnable_per_channel_affine",
+}
+
+
+class _BetweenOps(_python_dispatch.TorchDispatchMode):
+    def __init__(self, around: Around) -> None:
+        super().__init__()
+        self._around = around
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else the first op imports the compiler, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._around(op, args, kwargs or {})
+
+
+class _BesideTheCompiler(_BetweenOps):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+@contextmanager
+def around_ops(around: Around) -> Iterator[None]:
+    """Routes this thread's ops, below autograd, through `around(op, args, kwargs)`."""
+    with uncompiled(), _BetweenOps(around):
+        yield
+
+
+def around_uncompiled_ops(around: Around) -> AbstractContextManager[Any]:
+    """The same, while what is compiled stays so."""
+    return _BesideTheCompiler(torch.compiler.disable(around) if _has_compiler() else around)
+
+
+def _has_compiler() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if _has_compiler() else nullcontext()
+
+
+def unheard() -> AbstractContextManager[Any]:
+    """Ops in here pass `around_ops` by."""
+    return torch._C._DisableTorchDispatch()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_func_transform() -> bool:
+    """Inside `torch.vmap` or `torch.func.grad`, Python sees wrappers of what ops get."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def alias(tensor: Any) -> Any:
+    """`tensor.detach()`, whoever stands in for that method."""
+    return torch._C.TensorBase.detach(tensor)
+
+
+def untracked(tensor: Any) -> Any:
+    """`tensor.data`, likewise. A write to it leaves the user's pending graphs usable."""
+    return vars(torch._C.TensorBase)["data"].__get__(tensor)
+
+
+def keeping_versions(tensors: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Autograd is not to take what happens in here for a write to these."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
+def has_memory(tensor: Any) -> bool:
+    """Not so a sparse tensor, a wrapper of others, or forward mode's symbolic zero."""
+    plain = tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_nested
+    return plain and not tensor._is_zerotensor() and not is_wrapper(tensor)
+
+
+def is_wrapper(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def is_symbolic_zero(tensor: Any) -> bool:
+    return bool(tensor._is_zerotensor())
+
+
+class Signature(NamedTuple):
+    name: str  # with its namespace, unless that is "aten"
+    arguments: tuple[str, ...]
+    written: frozenset[str]
+    outs: frozenset[str]  # written, and never read
+    is_view: bool
+
+
+@functools.cache
+def signature_of(op: Any) -> Signature:
+    schema = op._schema
+    written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    return Signature(
+        schema.name.removeprefix("aten::"),
+        tuple(a.name for a in schema.arguments),
+        frozenset(a.name for a in written),
+        frozenset(a.name for a in written if a.is_out),
+        bool(op.is_view),
+    )
+
+
+def around_functions(around: Around) -> AbstractContextManager[None]:
+    """Routes each `autograd.Function` through `around(apply, cls, *args, **kwargs)`.
+
+    `Function.apply` itself is no place for that, as users bind it to a name at import.
+    """
+    return patched(_SingleLevelFunction, "apply", around)
+
+
+def around_backwards(around: Around) -> AbstractContextManager[None]:
+    """Routes the backward pass of each through `around(run, context, *upstream)`."""
+    return patched(BackwardCFunction, "apply", around)
+
+
+def run_backward(context: Any, upstream: Iterable[Any]) -> Any:
+    return context.apply(*upstream)
+
+
+def custom_op_behind(function: type[Any]) -> tuple[str, Any] | None:
+    """For the Function that `torch.library` makes: its op's name, and its backward or None."""
+    if not function.__name__.startswith(_GENERATED):
+        return None
+    forward, backward = function.forward, function.backward
+    while "op" not in (known := inspect.getclosurevars(forward).nonlocals):  # it takes lists
+        forward = known["orig_forward"]
+        backward = inspect.getclosurevars(backward).nonlocals["orig_backward"]
+    return signature_of(known["op"]).name, known["info"]._backward_fn
+
+
+def name_of_op(item: Any) -> str | None:
+    """Of a custom op, or of `torch.ops.namespace.name`."""
+    if isinstance(item, torch.library.CustomOpDef):
+        return str(item._qualname)
+    if isinstance(item, torch._ops.OpOverloadPacket):
+        return str(item._qualified_op_name).removeprefix("aten::")
+    return signature_of(item).name if isinstance(item, OP_TYPES) else None
+
+
+def parts_of_custom_op(op: Any) -> tuple[str, Any, Any, Any]:
+    """Its schema, its kernel, its backward, and what sets up the context for that."""
+    return op._schema, op._init_fn, op._backward_fn, op._setup_context_fn
+
+
+def registries_of(module: Any) -> list[dict[str, Any]]:
+    """Where a module keeps its parameters, buffers and parts."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def before_compiling(value: Any) -> Any:
+    """The module or function that `torch.compile` was given, or else None."""
+    if isinstance(value, torch.nn.Module):
+        return value._modules.get("_orig_mod")
+    return getattr(value, "__dict__", {}).get("_torchdynamo_orig_callable")
+
+
+def fields_of(module: Any) -> tuple[dict[str, Any], str]:
+    """What sets it apart from a new `Module`, and the method that makes the rest, if any."""
+    own = {k: v for k, v in vars(module).items() if k not in PLAIN_MODULE or v != PLAIN_MODULE[k]}
+    if not isinstance(module, torch.nn.RNNBase):
+        return own, ""
+    return {k: v for k, v in own.items() if k != "_flat_weight_refs"}, "_init_flat_weights"

@@ -1,0 +1,1 @@
+"""What goes into a script that PyTorch alone can run."""

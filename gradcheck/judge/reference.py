@@ -1,0 +1,136 @@
+"""Judges autodiff by another gradient, entry by entry."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gradcheck.judge.claims import Claims
+from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.outcome import Fault, Obstacle, Outcome
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import Comparison, compare
+from gradcheck.numerics.directions import signed_weights
+from gradcheck.numerics.layout import Array, Block, dot, only, peak, thinned
+
+
+def usual_rounding(claims: Claims, gradient: Array) -> float:
+    """How far any entry of a right gradient may be off, besides its allowance."""
+    precision, sample = claims.problem.precision, np.abs(thinned(gradient))
+    typical = float(np.median(sample[sample > 0])) if (sample > 0).any() else 0.0
+    share = max(limits.places_of_a_sum(precision.eps), limits.FAINT * limits.EXPLAINS)
+    return share * peak(gradient) + precision.beside_neighbours * typical + claims.underflow
+
+
+def compare_gradients(
+    inquiry: Inquiry,
+    reference: Claims,
+    upstream: Array,
+    block: Block,
+    doubt: float = 0.0,
+    among: Array | None = None,
+) -> Comparison:
+    """Entries at which the reference is not finite count as equal."""
+    claims, expected = inquiry.claims, reference.gradient(upstream)[block.span]
+    actual = _claimed(claims, upstream, block, expected)
+    defined = np.isfinite(expected) if among is None else np.isfinite(expected) & among
+    if not defined.all():
+        actual, expected = np.where(defined, actual, 0), np.where(defined, expected, 0)
+    allowance = max(inquiry.allowance, reference.problem.precision.allowance)
+    bound = max(usual_rounding(each, expected) for each in (claims, reference)) + doubt
+    if block in claims.silent and not claims.forward_mode:  # then all of it is rounding
+        bound += 2 * peak(actual)
+    slack = inquiry.slack.of(expected, peak(upstream))
+    return compare(actual, expected, allowance * np.abs(expected) + bound, slack)
+
+
+def _claimed(claims: Claims, upstream: Array, block: Block, expected: Array) -> Array:
+    """Forward mode has no gradient: it is built by columns, or its worst entry found by halves."""
+    if not claims.forward_mode:
+        return claims.gradient(upstream)[block.span]
+    if claims.problem.x.size <= limits.MOST_REFERENCE_ROWS:
+        return np.asarray(upstream @ claims.jacobian[:, block.span])
+    weights = signed_weights(np.random.default_rng(0), claims.problem.x.size)
+
+    def gap(entries: Array) -> float:
+        tangent = only(weights, entries)
+        found = abs(claims.slope(upstream, tangent) - dot(tangent[block.span], expected))
+        return np.inf if np.isnan(found) else found
+
+    entries, claimed = np.arange(block.start, block.span.stop), expected.astype(np.float64)
+    while len(entries) > 1:
+        entries = max(np.array_split(entries, 2), key=gap)
+    claimed[entries - block.start] = claims.entries(upstream, entries.tolist())
+    return claimed
+
+
+def judge_against(inquiry: Inquiry, reference: Claims, outcomes: list[Outcome]) -> None:
+    claims, outputs = inquiry.claims, inquiry.problem.outputs
+    upstreams = claims.upstreams(inquiry.rng, np.ones(outputs.size, outputs.dtype))
+    for number, upstream in enumerate([claims.opening, *upstreams]):
+        if number > 1 and not np.isfinite(reference.gradient(upstream)).all():
+            break  # a large one may overflow
+        for outcome in (outcome for outcome in outcomes if outcome.fault is None):
+            block = outcome.block
+            comparison = compare_gradients(inquiry, reference, upstream, block)
+            if comparison.disagrees and not any(other.fault for other in outcomes):
+                vector = inquiry.problem.inputs.one_hot(block.start + comparison.entry)
+                doubt = sum(c.problem.doubt(upstream, vector, 0.0) for c in (claims, reference))
+                comparison = compare_gradients(inquiry, reference, upstream, block, doubt)
+            if (undefined := ~np.isfinite(reference.gradient(upstream)[block.span])).any():
+                outcome.leave_out(undefined, Obstacle.NON_FINITE)
+                outcome.non_finite = Obstacle.NON_FINITE
+            if comparison.disagrees:
+                known = next((o.fault.upstream for o in outcomes if o.fault), None)
+                entry = block.start + comparison.entry
+                if (shown := known) is None or len(outcomes) <= limits.MOST_TRACED:
+                    shown = _narrowed(claims, reference, upstream, entry)
+                convict_entry(inquiry, outcome, reference, (shown, upstream), comparison)
+            else:
+                outcome.credit(comparison)
+                outcome.largest_slope = reference.strengths[
+                    reference.problem.inputs.find(block.start)
+                ]
+
+
+def _narrowed(claims: Claims, reference: Claims, upstream: Array, entry: int) -> Array:
+    """`upstream` on the output that contributes most to one entry's error."""
+
+    def gap(outputs: Array) -> float:
+        part = only(upstream, outputs)
+        found = claims.entries(part, [entry]) - reference.entries(part, [entry])
+        return float(np.nan_to_num(abs(found[0]), nan=np.inf))
+
+    outputs = np.arange(upstream.size)
+    while len(outputs) > 1:
+        outputs = max(np.array_split(outputs, 2), key=gap)
+    return only(upstream, outputs)
+
+
+def convict_entry(
+    inquiry: Inquiry,
+    outcome: Outcome,
+    reference: Claims,
+    upstreams: tuple[Array, Array],
+    comparison: Comparison,
+) -> None:
+    """Shows the fault under the first upstream gradient, which has one output, if that does."""
+    claims, block, (shown, dense) = inquiry.claims, outcome.block, upstreams
+    entry = block.start + comparison.entry
+    alone = compare_gradients(inquiry, reference, shown, block)
+    if alone.disagrees and not alone.wrong[entry - block.start]:
+        entry = block.start + alone.entry
+    shown = shown if alone.disagrees else dense
+    output = int(np.abs(shown).argmax())
+    analytic, numeric = (
+        float(c.entries(shown, [entry])[0] / shown[output]) for c in (claims, reference)
+    )
+    uncertainty = usual_rounding(reference, reference.gradient(shown)[block.span]) / abs(
+        float(shown[output])
+    )
+    fault = Fault(entry, output, analytic, numeric, uncertainty, shown, wrong=comparison.wrong)
+    fault.undecided = comparison.undecided
+    if np.count_nonzero(shown) > 1:
+        fault.remark = "these values are for an upstream gradient on all outputs at once"
+    outcome.convict(inquiry, fault, 0.0)
+    outcome.truth = reference
+    outcome.error, outcome.tolerance = comparison.error, comparison.tolerance

@@ -1,0 +1,53 @@
+"""What finite differences are taken of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from gradcheck.numerics.layout import Array, Layout
+from gradcheck.numerics.thresholds import TINY_JUMP
+
+
+class Function(Protocol):
+    """What can be differenced: the real function, or its twin."""
+
+    level: Array  # the size at which each output is rounded
+    eps: float  # of the arithmetic that `changes` is done in
+    largest_rounding: float  # the share of an output's swing up to which a jump is rounding
+    costly: bool
+
+    @property
+    def blurred(self) -> bool:
+        """Whether a part of it is itself measured, and so hides its kinks and its noise."""
+
+    def changes(self, vector: Array, steps: Sequence[float]) -> Array:
+        """A row for each step: how far the outputs move. NaN outside the domain.
+
+        `vector` may have a row for each step too.
+        """
+
+
+@dataclass
+class RealFunction:
+    evaluate: Callable[[Array], Array]
+    x: Array
+    y: Array
+    outputs: Layout
+    eps: float
+    largest_rounding: float = TINY_JUMP
+    costly: bool = False
+    blurred = False
+
+    def __post_init__(self) -> None:
+        self.level = self.outputs.magnitudes(self.y)
+
+    def changes(self, vector: Array, steps: Sequence[float]) -> Array:
+        rows = np.empty((len(steps), self.y.size), self.y.dtype)
+        vectors = np.broadcast_to(vector, (len(steps), self.x.size))
+        for row, along, step in zip(rows, vectors, steps, strict=True):
+            np.subtract(self.evaluate(self.x + along * self.x.dtype.type(step)), self.y, out=row)
+        return rows

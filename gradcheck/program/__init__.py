@@ -1,0 +1,1 @@
+"""A recorded run as plain data, its one interpreter, and its proof."""

@@ -1,0 +1,88 @@
+"""What it takes to run a program's steps. Each framework supplies it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from gradcheck.numerics.layout import Array
+from gradcheck.program.program import Step, Tensor, Value
+
+Run = Callable[..., list[Tensor]]
+
+
+class Width(Enum):
+    """The arithmetic that a step runs in. Narrower types are raised to it."""
+
+    OWN = 0
+    SINGLE = 4
+    DOUBLE = 8
+
+    def dtype(self, value: Value) -> np.dtype[Any] | None:
+        """The type that a value has at this width."""
+        if not value.eps or value.dtype is None:
+            return value.dtype
+        parts = 2 if value.dtype.kind == "c" else 1
+        if value.dtype.itemsize >= parts * self.value:
+            return value.dtype
+        return _TYPES[parts, self.value]
+
+
+_TYPES: dict[tuple[int, int], np.dtype[Any]] = {
+    (1, 4): np.dtype("f4"),
+    (1, 8): np.dtype("f8"),
+    (2, 8): np.dtype("c16"),
+}
+
+
+class Stack(Sequence[Tensor]):
+    """One value at several points, along the first axis of an array. Tensors are made on demand."""
+
+    def __init__(self, array: Array, tensor: Callable[[Array], Tensor]) -> None:
+        self.array, self._tensor = array, tensor
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
+        return [self._tensor(values) for values in self.array]
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._tensors[index]
+
+
+class Kernels(Protocol):
+    outside_domain: tuple[type[Exception], ...]  # a guard or a kernel refuses a value
+    cannot_run: tuple[type[Exception], ...]  # those, and a missing kernel or rule
+
+    def tensor(self, array: Array) -> Tensor: ...
+
+    def numbers(self, tensor: Tensor) -> Array:
+        """Perhaps without a copy: treat them as read-only."""
+
+    def cast(self, tensor: Tensor, dtype: np.dtype[Any] | None) -> Tensor:
+        """With None, or its own type, the tensor itself."""
+
+    def add(self, one: Tensor, other: Tensor) -> Tensor:
+        """Two gradients for one value."""
+
+    def prepare(self, step: Step, width: Width) -> Run:
+        """The step as a function of inputs that have this width."""
+
+    def run_stacked(
+        self, step: Step, run: Run, moved: Sequence[Sequence[Tensor] | None], still: list[Tensor]
+    ) -> Stack | None:
+        """A small op at many points in one call, or None if it must run once for each.
+
+        `moved` has None for an input that stays. `still` has the inputs and then the output.
+        """
+
+    def pull(
+        self, run: Run, sources: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """The framework's own vector-Jacobian product of `run(*sources)`."""

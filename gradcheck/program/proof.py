@@ -1,0 +1,205 @@
+"""Proves that a recording is all there is to a function and its backward pass.
+
+NumPy, Python control flow and variables that are written can all carry a value past the recorder.
+A recording that missed one would share the tape's blind spot. So the function is recorded again at
+another point and under another upstream gradient, and must run the same steps on the same
+constants. A custom gradient or a rule that does not is sealed, if its results follow from its
+arguments alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradcheck.program.kernels import Kernels, Width
+from gradcheck.program.program import Kind, Recording, Step, Tensor, Trait, walk
+
+_RANK = 8  # an integer constant with no more entries may be a shape
+_LONGEST_AXIS = 1 << 23  # and the bits of a normal float32 are a larger number
+
+
+@dataclass
+class Proof:
+    sealed: set[Step] = field(default_factory=set)
+    leak: Step | None = None  # the first step that takes in a value which went past the recorder
+    same_path: bool = True  # if not, a smaller move may keep to it
+
+    @property
+    def complete(self) -> bool:
+        return self.same_path and self.leak is None
+
+    def merged(self, other: Proof) -> Proof:
+        same_path = self.same_path and other.same_path
+        return Proof(self.sealed | other.sealed, self.leak or other.leak, same_path)
+
+
+class _OtherPathError(Exception):
+    pass
+
+
+def prove(first: Recording, other: Recording, kernels: Kernels) -> Proof:
+    """`other` need only hold its constants, and what goes in and out of groups and opaque ops."""
+    matcher, programs = _Matcher(first, other, kernels), (first.program, other.program)
+    results = [[*program.outputs, *program.derivatives] for program in programs]
+    try:
+        matcher.match(*(program.steps for program in programs))
+        if [k is None for k in results[0]] != [k is None for k in results[1]]:
+            raise _OtherPathError
+        pairs = zip(*(program.results for program in programs), strict=True)
+        leaks = [matcher.leak_in(one, two, Step("output", (), ())) for one, two in pairs]
+    except _OtherPathError:
+        return Proof(same_path=False)
+    return Proof(matcher.sealed, next(filter(None, leaks), None))
+
+
+class _Matcher:
+    def __init__(self, first: Recording, other: Recording, kernels: Kernels) -> None:
+        self._first, self._other, self._kernels = first, other, kernels
+        self._partners = dict(zip(first.program.seeds, other.program.seeds, strict=True))
+        self._leaks: dict[int, Step] = {}  # by value: where the leak that it stems from came in
+        self._live = _live_steps(first) | _live_steps(other)
+        self.sealed: set[Step] = set()
+
+    def match(self, steps: Sequence[Step], others: Sequence[Step]) -> None:
+        live = [[step for step in each if step in self._live] for each in (steps, others)]
+        outlines = [[(s.name, len(s.inputs), len(s.outputs)) for s in each] for each in live]
+        if outlines[0] != outlines[1]:
+            raise _OtherPathError
+        for step, other in zip(*live, strict=True):
+            if step.kind == Kind.OP or not self._opens(step, other):
+                self._match_whole(step, other)
+
+    def _opens(self, step: Step, other: Step) -> bool:
+        """Whether the body of a group accounts for its results, or no seal could do better."""
+        try:
+            self.match(step.body, other.body)
+        except _OtherPathError:
+            if not step.can_be_sealed:
+                raise
+        else:
+            inside, floats = set(walk(step.body)), self._first.program.floats
+            # NumPy's result may round to the same numbers at both points.
+            constant = (
+                step.kind == Kind.CUSTOM_GRADIENT
+                and floats(step.inputs)
+                and not floats(step.outputs)
+            )
+            leaks = any(self._leaks.get(k) in inside for k in step.outputs)
+            if not step.can_be_sealed or not (leaks or constant):
+                return True
+        for op in walk(step.body):  # what its body saved is no longer accounted for
+            for value in op.outputs:
+                self._partners.pop(value, None)
+        return False
+
+    def _match_whole(self, step: Step, other: Step) -> None:
+        pairs = zip(step.inputs, other.inputs, strict=True)
+        leak = next(filter(None, [self.leak_in(*pair, step) for pair in pairs]), None)
+        if step.kind != Kind.OP:
+            self.sealed.add(step)
+        alike = repr(step.attrs) == repr(other.attrs)
+        if not alike and repr(_without_sizes(step.attrs)) == repr(_without_sizes(other.attrs)):
+            raise _OtherPathError  # a size or an index is constant nearby
+        opaque = step.kind != Kind.OP or step.has(Trait.OPAQUE)
+        if leak is None and (
+            step.has(Trait.ESCAPES) or not alike or (opaque and not self._is_pure(step, other))
+        ):
+            leak = step
+        for value, partner in zip(step.outputs, other.outputs, strict=True):
+            self._partners[value] = partner
+            self._leaks.pop(value, None)
+            if leak is not None:
+                self._leaks[value] = leak
+
+    def leak_in(self, value: int, partner: int, user: Step) -> Step | None:
+        """Where something that this value depends on came in unrecorded, if anything did."""
+        first, other = self._first.program, self._other.program
+        if value in first.leaves or partner in other.leaves:
+            if first.leaves.get(value) != other.leaves.get(partner):
+                raise _OtherPathError
+        elif value in self._partners:
+            if self._partners[value] != partner:
+                raise _OtherPathError
+            return self._leaks.get(value)
+        elif partner not in self._other.tensors or partner in other.varying:
+            raise _OtherPathError
+        elif not self._same(self._first.tensors[value], self._other.tensors[partner], value):
+            if self._follows_a_shape(value, partner):
+                return None
+            one, two = first.values[value], other.values[partner]
+            if not one.eps or one.shape != two.shape:
+                raise _OtherPathError  # an index or a mask is constant nearby
+            return user
+        return None
+
+    def _follows_a_shape(self, value: int, partner: int) -> bool:
+        """Routing gives an expert another number of rows at any move that 16 bits can make."""
+        if self._first.program.values[value].dtype is None:
+            return False
+        one, two = (
+            self._kernels.numbers(recording.tensors[k])
+            for recording, k in ((self._first, value), (self._other, partner))
+        )
+        if one.shape != two.shape:
+            return np.unique(np.concatenate([one.ravel(), two.ravel()])).size == 1
+        sizes = np.array([one, two])
+        fits = one.dtype.kind == "i" and one.size <= _RANK and (abs(sizes) < _LONGEST_AXIS).all()
+        shapes = zip(self._first.program.values, self._other.program.values, strict=False)
+        return bool(fits) and any(a.shape != b.shape for a, b in shapes)
+
+    def _same(self, a: Tensor, b: Tensor, value: int) -> bool:
+        if a is b:
+            return True
+        try:
+            one, two = map(self._kernels.numbers, (a, b))
+        except self._kernels.cannot_run:  # a list or a handle
+            return False
+        if self._first.program.values[value].dtype is None:
+            return np.array_equal(one, two)
+        return one.shape == two.shape and one.tobytes() == two.tobytes()
+
+    def _is_pure(self, step: Step, other: Step) -> bool:
+        """Whether the step, run on either run's inputs, gives that run's outputs.
+
+        Then it reads nothing else that moved, and can be measured as a closed box.
+        """
+        if not any(self._first.program.values[k].eps for k in step.outputs):
+            return False
+        run = self._kernels.prepare(step, Width.OWN)
+        for recorded, tensors in ((other, self._other.tensors), (step, self._first.tensors)):
+            try:
+                found = run(*(tensors[k] for k in recorded.inputs))
+            except self._kernels.cannot_run:
+                return False
+            wanted = [tensors[k] for k in recorded.outputs]
+            if len(found) != len(wanted) or not all(map(self._same, found, wanted, step.outputs)):
+                return False
+        return True
+
+
+def _without_sizes(attr: object) -> object:
+    if isinstance(attr, list | tuple | dict):
+        return list(map(_without_sizes, attr.values() if isinstance(attr, dict) else attr))
+    return None if isinstance(attr, int) else attr
+
+
+def _live_steps(recording: Recording) -> set[Step]:
+    """The steps that lead to a result. A group does so through its arguments too."""
+    program, live = recording.program, set[Step]()
+    needed = set(program.results)
+
+    def visit(steps: Sequence[Step]) -> None:
+        for step in reversed(steps):
+            wanted = not needed.isdisjoint(step.outputs)
+            count = len(live)
+            visit(step.body)
+            if wanted or len(live) > count:
+                live.add(step)
+            if wanted:
+                needed.update(step.inputs)
+
+    visit(program.steps)
+    return live

@@ -1,0 +1,1 @@
+"""The two kinds of Problem: the real function, and its twin in float64."""

@@ -1,0 +1,176 @@
+"""The real function and its derivative as a Problem, in the types that they run in."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gradcheck.frameworks.protocol import Defect, Engine
+from gradcheck.judge.problem import Precision
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import Scales, signed_weights
+from gradcheck.numerics.function import Function, RealFunction
+from gradcheck.numerics.layout import Array, Block, Layout, sparse_dot, widen
+
+
+class RealProblem:
+    has_own_rules = True  # for all that is known
+    reach = limits.PROOF_MOVES[0]
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.forward_mode = engine, engine.mode == "forward"
+        self.inputs = Layout((v.name, v.value.shape, v.value.dtype) for v in engine.leaves)
+        self.outputs = Layout((name, y.shape, y.dtype) for name, y in engine.outputs)
+        self.point, self.takes_seeds = engine.point, engine.takes_seeds
+        self.x = self.inputs.pack(self.point)
+        # An infinite output, such as a masked logit, has no slope. It reads as zero.
+        self.masked = np.flatnonzero(np.isinf(self.outputs.pack([y for _, y in engine.outputs])))
+        self.precision = Precision(max(self.inputs.eps, self.outputs.eps), 0.0)
+        self.largest_rounding, self.costly = limits.TINY_JUMP, self.x.size > limits.COSTLY_WORK
+        self.backward_draws_anew = False
+        self.defects: dict[int, Defect] = {}  # by position among the leaves
+
+    @cached_property
+    def scales(self) -> Scales:
+        return Scales(self.inputs, self.x)
+
+    @cached_property
+    def y(self) -> Array:
+        return self.run(self.x)
+
+    @cached_property
+    def function(self) -> Function:
+        facts = self.precision.eps, self.largest_rounding, self.costly
+        return RealFunction(self.run, self.x, self.run(self.x), self.outputs, *facts)
+
+    def at(self, x: Array) -> RealProblem:
+        moved = copy.copy(self)
+        for name in ("scales", "y", "function"):
+            vars(moved).pop(name, None)
+        moved.point = self.inputs.unpack(x)
+        moved.x = self.inputs.pack(moved.point)
+        return moved
+
+    def packed(self, outputs: Sequence[Array]) -> Array:
+        return packed_outputs(outputs, self.outputs, self.masked)
+
+    def run(self, x: Array) -> Array:
+        """The outputs; NaN outside the domain."""
+        try:
+            return self.packed(
+                self.engine.values(self.point if x is self.x else self.inputs.unpack(x))
+            )
+        except self.engine.kernels.outside_domain:
+            return np.full(self.outputs.size, np.nan, self.outputs.dtype)
+
+    def seeds(self, seed: Array) -> list[Array]:
+        if self.forward_mode:
+            return self.inputs.unpack(seed)
+        return self.outputs.unpack(without(seed, self.masked))
+
+    def derivative(self, seed: Array) -> Array:
+        """The pull or the push that is under test."""
+        try:
+            return self.laid_out(self.engine.derivatives(self.point, self.seeds(seed))[1])
+        except self.engine.kernels.cannot_run:
+            layout = self.outputs if self.forward_mode else self.inputs
+            return np.full(layout.size, 0.0 if self.engine.wanted == [] else np.nan, layout.dtype)
+
+    def laid_out(self, found: Sequence[Array | None], note_defects: bool = False) -> Array:
+        if self.forward_mode:
+            return without(conformed(found, self.outputs), self.masked)
+        return conformed(found, self.inputs, self.defects if note_defects else None)
+
+    push = derivative
+
+    def pull(self, upstream: Array) -> Array:
+        if not self.forward_mode:
+            return self.derivative(upstream)
+        reverse = self.at(self.x)
+        reverse.engine, reverse.forward_mode = self.engine.eager(), False
+        return reverse.derivative(upstream)
+
+    def second_opinion(self, upstream: Array) -> Array | None:
+        return None
+
+    def doubt(self, upstream: Array, vector: Array, step: float) -> float:
+        """How the derivative varies among points a few last places away.
+
+        The user's own point is not among them, so a fault at that very point is no doubt.
+        """
+        signs = np.sign(signed_weights(np.random.default_rng(0), self.x.size)).astype(self.x.dtype)
+        found = []
+        for places in limits.NUDGES:
+            factor = 1 + (limits.OTHER_ROUNDING - 1) * places
+            there = self.at(self.x * (1 + signs * (places * self.precision.eps)))
+            if self.forward_mode:
+                found.append(sparse_dot(upstream, there.push(vector * factor)) / factor)
+            else:
+                found.append(sparse_dot(vector, there.pull(upstream * factor)) / factor)
+        if not np.isfinite(found).all():
+            return 0.0
+        # A steady trend is the function's own curvature.
+        trend = np.polynomial.Polynomial.fit(limits.NUDGES, found, 1)(np.array(limits.NUDGES))
+        return limits.NOISE_MARGIN * float(np.ptp(found - trend))
+
+    def first_run(self, seed: Array) -> Array:
+        """One pull or push at the user's point, which also sorts out what cannot run."""
+        seeds = self.seeds(seed)
+        try:
+            outputs, found = self.engine.derivatives(self.point, seeds)
+        except self.engine.kernels.cannot_run as error:
+            self.defects |= self.engine.defects(error, seeds)
+            self.engine = self.engine.eager()
+            self.engine.wanted = [k for k in range(len(self.point)) if k not in self.defects]
+            outputs, found = self.engine.derivatives(self.point, seeds)
+        return self.take(outputs, found)
+
+    def take(self, outputs: Sequence[Array], found: Sequence[Array | None]) -> Array:
+        """Takes a run at the user's point for its own, and returns that run's derivative."""
+        self.y = self.packed(outputs)
+        return self.laid_out(found, note_defects=True)
+
+
+def without(flat: Array, places: Array) -> Array:
+    if places.size:
+        flat = flat.copy()
+        flat[places] = 0
+    return flat
+
+
+def packed_outputs(outputs: Sequence[Array], layout: Layout, masked: Array) -> Array:
+    if [y.shape for y in outputs] != [block.shape for block in layout.blocks]:
+        return np.full(layout.size, np.nan, layout.dtype)
+    return without(layout.pack(outputs), masked)
+
+
+def conformed(
+    found: Sequence[Array | None], layout: Layout, defects: dict[int, Defect] | None = None
+) -> Array:
+    mended = [_conform(array, block) for array, block in zip(found, layout.blocks, strict=True)]
+    if defects is not None:
+        defects |= {k: defect for k, (_, defect) in enumerate(mended) if defect}
+    return layout.pack([array for array, _ in mended])
+
+
+def _conform(gradient: Array | None, block: Block) -> tuple[Array, Defect | None]:
+    """The gradient in the shape and type that it should have, and what had to be mended."""
+    if gradient is None:
+        return np.zeros(block.shape, block.dtype), None
+    if gradient.shape != block.shape:
+        text = f"the gradient has shape {gradient.shape}, not {block.shape}"
+        padded = (1,) * (gradient.ndim - len(block.shape)) + block.shape
+        pairs = list(zip(padded, gradient.shape, strict=False))
+        if len(padded) == gradient.ndim and all(own in (1, got) for own, got in pairs):
+            axes = tuple(axis for axis, (own, got) in enumerate(pairs) if own != got)
+            summed = widen(gradient).sum(axis=axes).reshape(block.shape).astype(block.dtype)
+            return summed, Defect("shape", text, unsummed=bool(axes))
+        return np.zeros(block.shape, block.dtype), Defect("shape", text)
+    if gradient.dtype != block.dtype:
+        text = f"the gradient has dtype {gradient.dtype}, not {block.dtype}"
+        values = gradient if block.width == 2 else gradient.real
+        return values.astype(block.dtype), Defect("dtype", text)
+    return gradient, None

@@ -1,0 +1,82 @@
+"""Differences a step that has no float64 arithmetic: a C++ op, or NumPy in a custom gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import Effort, Scales, signed_weights
+from gradcheck.numerics.function import RealFunction
+from gradcheck.numerics.layout import Array, Layout, norm, peak, widen
+from gradcheck.numerics.oracles import Differences
+from gradcheck.program.program import Step, Tensor
+from gradcheck.twin.widened import Widened
+
+
+def magnified(
+    widened: Widened, op: Step, still: Sequence[Tensor], moved: Sequence[Sequence[Tensor] | None]
+) -> list[list[Tensor]]:
+    """The outputs in float64 at a step and at its mirror image, both too small for it to see.
+
+    `still` has the inputs and then the outputs, and `moved` those two values of each input, or
+    None. The change is magnified until the step's own type resolves it, and the result is scaled
+    down. Its error bound is added to both sides alike, where differences read it as noise.
+    """
+    kernels, values, width = widened.kernels, widened.program.values, widened.narrower[op]
+    given, results = widened.narrowed(op, still[: len(moved)], width), still[len(moved) :]
+    pairs = {j: pair for j, pair in enumerate(moved) if pair and values[op.inputs[j]].eps}
+    floats = [j for j, k in enumerate(op.outputs) if values[k].eps]
+    inputs, x = _layout([kernels.numbers(given[j]) for j in pairs])
+    outputs, y = _layout(
+        [kernels.numbers(widened.cast(results[j], op.outputs[j], width)) for j in floats]
+    )
+
+    def evaluate(point: Array) -> Array:
+        there = dict(zip(pairs, map(kernels.tensor, inputs.unpack(point)), strict=True))
+        try:
+            found = widened.prepared(op, width)(*(there.get(j, t) for j, t in enumerate(given)))
+            parts = zip(floats, outputs.blocks, strict=True)
+            return outputs.pack([kernels.numbers(found[j]).reshape(b.shape) for j, b in parts])
+        except kernels.outside_domain:
+            return np.full_like(y, np.nan)
+
+    def flat(tensors: Sequence[Tensor]) -> Array:
+        parts = (np.ravel(kernels.numbers(tensor)).view(float) for tensor in tensors)
+        return np.concatenate([np.zeros(0), *parts])
+
+    rng, here = np.random.default_rng(0), flat([still[j] for j in pairs])
+    function = RealFunction(evaluate, x, y, outputs, max(inputs.eps, outputs.eps))
+    oracle = Differences(function, Scales(inputs, x), rng)
+    up, down = (flat([pair[side] for pair in pairs.values()]) - here for side in (0, -1))
+    paired = any(len(pair) > 1 for pair in pairs.values())
+    odd, bound = _response(oracle, (up - down) / 2 if paired else up)
+    even = bound * signed_weights(rng, y.size)
+    if paired and not peak(up + down) <= limits.allowance(function.eps) * peak(up):
+        even = even + _response(oracle, (up + down) / 2)[0]  # a kink further up
+    found = [[tensor, tensor] for tensor in results]
+    for j, block in zip(floats, outputs.blocks, strict=True):
+        base = widen(kernels.numbers(results[j]))
+        shifts = ((even + sign * odd)[block.span].view(base.dtype) for sign in (1, -1))
+        found[j] = [kernels.tensor(base + shift.reshape(block.shape)) for shift in shifts]
+    return found
+
+
+def _layout(arrays: Sequence[Array]) -> tuple[Layout, Array]:
+    layout = Layout(("", array.shape, array.dtype) for array in arrays)
+    return layout, layout.pack(arrays)
+
+
+def _response(oracle: Differences, change: Array) -> tuple[Array, Array]:
+    """How far the outputs move with a tiny change of the inputs, and how far off that may be."""
+    scales, eps, outputs = oracle.scales, oracle.function.eps, oracle.level.size
+    size = peak(change / scales.units)
+    if not size or not outputs or not np.isfinite(change).all():
+        return np.full(outputs, 0 * change.sum()), np.zeros(outputs)
+    direction = scales.along((block, change[block.span] / size, 1.0) for block in scales.of)
+    steps = direction.at(limits.LONG_STEPS, eps) + direction.steps(Effort.QUICK, eps)
+    slope = oracle.at_steps(direction, steps)
+    if not norm(slope.bound) <= limits.allowance(eps) * norm(slope.value):
+        slope = oracle.slopes(direction, Effort.SPARSE)
+    return size * slope.value.astype(float), size * slope.bound.astype(float)

@@ -1,0 +1,127 @@
+"""A twin's plan, which holds at every point, and its values at one of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import EPS32, Array, Layout
+from gradcheck.program.interpreter import Interpreter
+from gradcheck.program.kernels import Width
+from gradcheck.program.program import Kind, Program, Step, Tensor, Trait
+from gradcheck.twin.real import packed_outputs
+from gradcheck.twin.widened import Widened
+
+
+def work_of(program: Program) -> int:
+    """What one forward pass costs, in entries computed."""
+    sizes = (program.values[k].size for op in program.forward for k in op.outputs)
+    return sum(sizes) + limits.OP_OVERHEAD * len(program.forward)
+
+
+def largest_rounding(program: Program, eps: float, complete: bool) -> float:
+    """The share of an output's swing up to which a jump is taken for rounding.
+
+    `eps` is the last place of the arithmetic that the program is run in.
+    """
+    ops = program.forward
+    discrete = [op for op in ops if any(not program.values[k].eps for k in op.outputs)]
+    if any(op.has(Trait.ROUNDS) for op in ops) or any(op.has(Trait.CASTS) for op in discrete):
+        return limits.SLOW_CONVERGENCE * eps
+    jumps = any(op.kind != Kind.OP or op.has(Trait.FOREIGN | Trait.JUMPS) for op in ops)
+    return limits.TINY_JUMP if discrete or jumps or not complete else math.inf
+
+
+def _wide(layout: Layout) -> Layout:
+    return Layout((b.name, b.shape, "c16" if b.width == 2 else "f8") for b in layout.blocks)
+
+
+class Plan:
+    def __init__(
+        self, widened: Widened, inputs: Layout, outputs: Layout, masked: Array, x: Array
+    ) -> None:
+        """`x` is the point at which the program was recorded."""
+        self.widened, self.masked, self.x, program = widened, masked, x, widened.program
+        self.inputs, self.outputs = _wide(inputs), _wide(outputs)
+        sizes = [program.values[k].size for op in program.forward for k in op.outputs]
+        self.largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
+        self.keeps_all = sum(sizes) + inputs.size <= limits.LARGEST_KEPT
+        self.costly = work_of(program) + inputs.size > limits.COSTLY_WORK
+        sealed = [widened.eps_of(op) for op in program.forward if op in widened.narrower]
+        # A staircase finer than float32 emulates rounding. One that 16 bits hide is still real.
+        eps = min(program.eps, EPS32) if widened.width == Width.DOUBLE else program.eps
+        self.largest_rounding = largest_rounding(program, max([eps, *sealed]), complete=True)
+        self.is_blurred = bool(sealed)
+        self.forward = Interpreter(program.forward, program.outputs)
+        seeded = [op for op in widened.live if op.outputs[0] in widened.seeded]
+        self.derivative = Interpreter(seeded, (k for k in program.derivatives if k is not None))
+        constants = {k for op in widened.live for k in op.inputs}.union(program.results)
+        folding = Interpreter(program.ops, constants - program.varying)
+        self.constants = folding.run(widened.constant, widened.run)
+        closed = (op for op in program.forward if self.keeps_all or op in widened.narrower)
+        kept = self.derivative.needs.union(*(op.inputs + op.outputs for op in closed))
+        kept = kept.union(program.outputs) & program.varying - widened.seeded
+        self.standing = Interpreter(widened.live, kept)
+
+    def part_for(self, value: int, vector: Array) -> Array | None:
+        """What a direction, or each row of several, has for a leaf. None if that is nothing."""
+        if (position := self.widened.program.leaves.get(value)) is None:
+            return None
+        block = self.inputs.blocks[position]
+        if not (part := vector[..., block.span]).any():
+            return None
+        part = np.ascontiguousarray(part, np.float64).view("c16") if block.width == 2 else part
+        return part.reshape(vector.shape[:-1] + block.shape)
+
+
+class Standing:
+    """Of a large twin, only the values that its derivative needs stay in memory."""
+
+    def __init__(self, plan: Plan, x: Array) -> None:
+        self.plan, self._shift = plan, None if x is plan.x else x - plan.x.astype(np.float64)
+        if self._shift is not None:
+            self._shift[~np.isfinite(plan.x)] = 0
+        self._known = plan.standing.run(self.source, plan.widened.run)
+
+    def source(self, value: int) -> Tensor:
+        """A leaf or a constant."""
+        plan, widened = self.plan, self.plan.widened
+        if value in plan.constants:
+            return plan.constants[value]
+        if value not in widened.program.leaves:
+            return widened.constant(value)
+        shift = None if self._shift is None else plan.part_for(value, self._shift)
+        if shift is None:
+            return widened.cast(widened.given[value], value, widened.width)
+        moved = (
+            widened.kernels.numbers(widened.cast(widened.given[value], value, Width.DOUBLE)) + shift
+        )
+        return widened.cast(widened.kernels.tensor(moved), value, widened.width)
+
+    def value(self, value: int) -> Tensor:
+        return self._known[value] if value in self._known else self.source(value)
+
+    def anew(self, value: int) -> Tensor:
+        """Any value that needs no seed, also one that the derivative has no use for."""
+        widened = self.plan.widened
+        known = self._known.keys() | self.plan.constants.keys()
+        if value in known:
+            return self.value(value)
+        return Interpreter(widened.program.ops, [value], known).run(self.value, widened.run)[value]
+
+    def outputs_of(self, op: Step, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if all(k in self._known for k in op.outputs):
+            return [self._known[k] for k in op.outputs]
+        return self.plan.widened.run(op, inputs)
+
+    @cached_property
+    def y(self) -> Array:
+        widened, outputs = self.plan.widened, self.plan.widened.program.outputs
+        found = [
+            widened.kernels.numbers(widened.cast(self.value(k), k, Width.DOUBLE)) for k in outputs
+        ]
+        return packed_outputs(found, self.plan.outputs, self.plan.masked)

@@ -1,0 +1,96 @@
+"""A program with the width of each step, so that all its values can be held in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import EPS32, EPS64, Array
+from gradcheck.program.kernels import Kernels, Run, Width
+from gradcheck.program.program import Program, Step, Tensor, downstream, upstream
+
+
+class Widened:
+    def __init__(
+        self, program: Program, kernels: Kernels, given: dict[int, Tensor], width: Width
+    ) -> None:
+        """`given` holds the leaves and the constants. `width` is that of a step with no other."""
+        self.program, self.kernels, self.given, self.width = program, kernels, given, width
+        self.narrower: dict[Step, Width] = {}  # the sealed steps, which have no float64 arithmetic
+        self._runs: dict[tuple[Step, Width], Run] = {}
+
+    def cast(self, tensor: Tensor, value: int, width: Width) -> Tensor:
+        described = self.program.values[value]
+        return self.kernels.cast(tensor, width.dtype(described)) if described.eps else tensor
+
+    def constant(self, value: int) -> Tensor:
+        """As it was written, where that is known."""
+        if self.width == Width.DOUBLE and value in self.program.written:
+            return self.kernels.tensor(self.program.written[value])
+        return self.cast(self.given[value], value, self.width)
+
+    def prepared(self, op: Step, width: Width) -> Run:
+        if (op, width) not in self._runs:
+            self._runs[op, width] = self.kernels.prepare(op, width)
+        return self._runs[op, width]
+
+    def narrowed(self, op: Step, inputs: Sequence[Tensor], width: Width) -> list[Tensor]:
+        return [self.cast(t, k, width) for t, k in zip(inputs, op.inputs, strict=True)]
+
+    def run(self, op: Step, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if (width := self.narrower.get(op)) is None:
+            return self.prepared(op, self.width)(*inputs)
+        outputs = self.prepared(op, width)(*self.narrowed(op, inputs, width))
+        return [self.cast(t, k, self.width) for t, k in zip(outputs, op.outputs, strict=True)]
+
+    def eps_of(self, op: Step) -> float:
+        """The last place of the arithmetic that a step runs in."""
+        own = max(self.program.values[k].eps for k in (*op.inputs, *op.outputs))
+        width = self.narrower.get(op, self.width)
+        return min(own, {Width.OWN: own, Width.SINGLE: EPS32, Width.DOUBLE: EPS64}[width])
+
+    @cached_property
+    def live(self) -> list[Step]:
+        """The ops between the leaves or seeds and the results."""
+        varying = self.program.varying
+        return [
+            op
+            for op in upstream(self.program.ops, self.program.results)
+            if op.outputs[0] in varying
+        ]
+
+    @cached_property
+    def seeded(self) -> set[int]:
+        return downstream(self.program.ops, self.program.seeds)
+
+    @cached_property
+    def rounded_constants(self) -> set[int]:
+        """Those that arrived in 16 bits, and may stand for a number with more digits."""
+        program = self.program
+        used = {k for op in upstream(program.ops, program.results) for k in op.inputs}
+        unknown = used.intersection(self.given) - program.varying - program.data
+        return {
+            k
+            for k in unknown.difference(program.written)
+            if limits.is_half(program.values[k].eps)
+            and program.values[k].size <= limits.SMALL_CONSTANT
+            and not _are_round(self.kernels.numbers(self.given[k]))
+        }
+
+    @cached_property
+    def constants_of_rules(self) -> set[int]:
+        """Of those, the ones that the forward pass lacks. What both passes round alike is exact."""
+        program = self.program
+        used = {k for op in upstream(program.ops, program.outputs) for k in op.inputs}
+        bits = {k: self.kernels.numbers(self.given[k]).tobytes() for k in self.rounded_constants}
+        shared = {bits[k] for k in used.intersection(bits)}
+        return {k for k in bits if bits[k] not in shared}
+
+
+def _are_round(values: Array) -> bool:
+    """Numbers such as 0, 1, 0.5 and 6. In bfloat16, even 1.125 may stand for 2/√π."""
+    digits = 4 * np.frexp(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0))[0]
+    return bool((digits == np.round(digits)).all())

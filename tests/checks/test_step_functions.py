@@ -1,0 +1,201 @@
+"""`check_train_step` on loops written by hand, on later steps, and on all that `fit` runs."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import gradcheck
+from gradcheck import UsageError, check_train_step
+from inputs import normal
+from planted import spoiled_layer
+
+layers = keras.layers
+X, Y = normal(8, 4, dtype="float32"), normal(8, 2, dtype="float32", seed=1)
+
+
+def network(*stack, kind=keras.Sequential, optimizer="sgd", loss="mse"):
+    model = kind([keras.Input((4,)), *(stack or [layers.Dense(5, "tanh")]), layers.Dense(2)])
+    model.compile(optimizer, loss)
+    return model
+
+
+def loop(model, update, penalty=0.0):
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x, training=True) - y) ** 2)
+        update(
+            list(
+                zip(
+                    tape.gradient(loss, model.trainable_weights),
+                    model.trainable_weights,
+                    strict=True,
+                )
+            )
+        )
+        return loss + penalty * tf.reduce_sum(model.weights[0] ** 2)
+
+    return step
+
+
+def by_hand(rate):
+    return lambda pairs: [weight.assign_sub(rate * gradient) for gradient, weight in pairs]
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["plain", "traced"])
+def test_two_optimizers_and_their_state(wrap):
+    model, first, second = network(), keras.optimizers.Adam(), keras.optimizers.SGD(momentum=0.9)
+
+    def update(pairs):
+        first.apply_gradients(pairs[:2])
+        second.apply_gradients(pairs[2:])
+
+    (step := wrap(loop(model, update)))(X, Y)
+    variables = [*model.weights, *first.variables, *second.variables]
+    before = [variable.numpy() for variable in variables]
+    assert check_train_step(step, X, Y)
+    assert check_train_step(wrap(loop(model, update, penalty=0.1)), X, Y).verdict == "fail"
+    with pytest.raises(UsageError, match="check_train_step"):
+        gradcheck.check(step, (X, Y))
+    np.testing.assert_equal([variable.numpy() for variable in variables], before)
+
+
+def test_an_update_by_hand_must_descend():
+    assert check_train_step(loop(network(), by_hand(0.05)), X, Y)
+    assert check_train_step(loop(network(), by_hand(-0.05)), X, Y).findings[0].cause == "sign"
+
+
+def test_a_step_that_returns_no_loss_or_updates_nothing_is_refused():
+    model = network()
+    with pytest.raises(UsageError, match="returns no loss"):
+        check_train_step(lambda x, y: loop(model, by_hand(0.1))(x, y) is None, X, Y)
+    with pytest.raises(UsageError, match="hands no gradient"):
+        check_train_step(loop(model, len), X, Y)
+
+
+@pytest.mark.parametrize("cleared", [True, False])
+def test_sums_that_are_never_cleared(cleared):
+    model = network()
+    sums = [tf.Variable(tf.zeros(weight.shape), trainable=False) for weight in model.weights]
+
+    def update(pairs):
+        totals = [
+            total.assign_add(gradient) + 0 for total, (gradient, _) in zip(sums, pairs, strict=True)
+        ]
+        model.optimizer.apply(totals, model.weights)
+        for total in sums * cleared:
+            total.assign(0 * total)
+
+    result = check_train_step(loop(model, update), X, Y)
+    assert {finding.cause for finding in result.findings} == (set() if cleared else {"not_cleared"})
+    assert bool(result) == cleared and result.rounding is not None  # so it has a twin
+
+
+@pytest.mark.parametrize("start, never", [("glorot_uniform", False), ("zeros", True)])
+def test_low_rank_factors_that_never_train(start, never):
+    x = keras.Input((4,))
+    down = layers.Dense(1, use_bias=False, kernel_initializer=start)(x)
+    up = layers.Dense(2, use_bias=False, kernel_initializer="zeros")(down)
+    model = keras.Model(x, layers.Dense(2)(x) + up)
+    model.compile("sgd", "mse")
+    result = check_train_step(model, X, Y)
+    assert result and ("never train" in str(result)) == never
+
+
+def test_a_wrong_layer_gives_its_own_cause_and_culprit():
+    model = network()
+    with spoiled_layer(model.layers[0], 1.5):
+        result = check_train_step(model, X, Y)
+    assert {finding.cause for finding in result.findings} == {"scale"}
+    assert [culprit.name for culprit in result.culprits] == [model.layers[0].name]
+    assert check_train_step(model, X, Y, wrt=[model.layers[1]]).right == [
+        w.path for w in model.weights[2:]
+    ]
+
+
+class Penalised(keras.Sequential):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=False):
+        return tf.reduce_mean((y - y_pred) ** 2 + training * y_pred**4)
+
+
+class NeedsAGraph(keras.Sequential):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return tf.reduce_mean(tf.gradients(y_pred, x)[0] ** 2) + tf.reduce_mean(abs(y - y_pred))
+
+
+class InHalves(keras.Sequential):
+    def train_step(self, data):
+        for half in (slice(4), slice(4, None)):
+            super().train_step([part[half] for part in data])
+        return {}
+
+
+class Range(layers.Layer):
+    def build(self, _):
+        self.largest = self.add_weight((), "zeros", overwrite_with_gradient=True)
+
+    def call(self, x):
+        noted = tf.custom_gradient(lambda x, _: (x + 0, lambda dy: (dy, tf.reduce_max(x))))
+        return noted(x, self.largest + 0)
+
+
+def in_groups():
+    return layers.Reshape((1, 4)), layers.Conv1D(4, 1, groups=2), layers.Flatten()
+
+
+def gathering():
+    inner = keras.optimizers.SGD(gradient_accumulation_steps=2)
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        return inner
+    return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(inner))
+
+
+AS_KERAS_RUNS_THEM = {
+    "grouped_convolution": lambda: network(*in_groups()),
+    "training_flag_of_the_loss": lambda: network(kind=Penalised, loss=None),
+    "needs_a_graph": lambda: network(kind=NeedsAGraph, loss=None),
+    "overwrite_with_gradient": lambda: network(layers.Dense(3), Range()),
+    "accumulation": lambda: network(kind=InHalves, optimizer=gathering()),
+}
+
+
+@pytest.mark.parametrize("name", AS_KERAS_RUNS_THEM)
+def test_what_fit_runs_is_judged(name):
+    assert check_train_step(model := AS_KERAS_RUNS_THEM[name](), X, Y)
+    with spoiled_layer(model.layers[-1], 1.02):
+        assert check_train_step(model, X, Y).verdict == "fail"
+
+
+def test_a_dataset_gives_its_first_batch():
+    assert check_train_step(network(), tf.data.Dataset.from_tensor_slices((X, Y)).batch(5))
+
+
+def test_a_gan_is_told_what_to_pass():
+    class Gan(keras.Model):
+        def train_step(self, data):
+            return {}
+
+    (gan := Gan()).compile("sgd")
+    with pytest.raises(UsageError, match="pass as `loss`"):
+        check_train_step(gan, X)
+
+
+class NotAveraged(keras.Sequential):
+    def train_step(self, data):
+        return {"loss": loop(self, self.optimizer.apply_gradients)(*data)}
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_model_under_a_strategy(inside):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        right, wrong = network(layers.Dense(3, kernel_regularizer="l2")), network(kind=NotAveraged)
+    with strategy.scope() if inside else tf.name_scope("outside"):
+        assert check_train_step(right, X, Y)
+        assert {finding.cause for finding in check_train_step(wrong, X, Y).findings} == {"replicas"}
+
+
+def test_a_model_from_a_strategy_can_be_saved():
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = network()
+    assert gradcheck.check_contexts(model, X[:2], contexts=["saved_model"])

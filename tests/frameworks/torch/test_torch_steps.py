@@ -1,0 +1,191 @@
+"""`check_train_step` on loops written for PyTorch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+import gradcheck
+from dialects import dialect
+
+X, Y = torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Loop:
+    def __init__(self, optimizer=torch.optim.Adam, **options):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.2), nn.Tanh(), nn.Linear(6, 4))
+        self.optimizer = optimizer(self.model.parameters(), **options)
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1)
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+
+    def plain(self, x, y, clear=True, result=lambda loss: loss):
+        if clear:
+            self.optimizer.zero_grad()
+        loss = mse_loss(self.model(x), y)
+        loss.backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        return result(loss)
+
+    def accumulating(self, x, y, divisor=2, number=torch.Tensor.item):
+        total = 0
+        for part, target in zip(x.chunk(2), y.chunk(2), strict=True):
+            loss = mse_loss(self.model(part), target)
+            (loss / divisor).backward()
+            total += number(loss)
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=False)
+        return total / 2
+
+    def scaled(self, x, y, through_scaler=True):
+        self.optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = mse_loss(self.model(x), y)
+        self.scaler.scale(loss).backward()
+        if through_scaler:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
+        return loss
+
+    def with_closure(self, x, y):
+        def closure():
+            self.optimizer.zero_grad()
+            (loss := mse_loss(self.model(x), y)).backward()
+            return loss
+
+        return self.optimizer.step(closure)
+
+    def by_hand(self, x, y, update):
+        self.model.zero_grad()
+        (loss := mse_loss(self.model(x), y)).backward()
+        with torch.no_grad():
+            for weight in self.model.parameters():
+                update(weight)
+        return loss
+
+
+def checked(step, **options):
+    return gradcheck.check_train_step(lambda x, y: step(x, y, **options), X, Y)
+
+
+@pytest.mark.parametrize("result", [lambda t: t, torch.Tensor.item, float, torch.Tensor.detach])
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_a_right_loop_passes_however_it_returns_its_loss(result):
+    assert checked(Loop().plain, result=result)
+
+
+def test_all_state_is_left_as_it_was():
+    loop = Loop()
+    loop.scaled(X, Y)
+    loop.plain(X, Y)
+    parts = loop.model, loop.optimizer, loop.scheduler, loop.scaler
+
+    def state():
+        gradients = [weight.grad for weight in loop.model.parameters()]
+        return str(copy.deepcopy([*(p.state_dict() for p in parts), gradients, torch.rand(1)]))
+
+    with torch.random.fork_rng():
+        before = state()
+    assert checked(loop.plain) and checked(loop.scaled)
+    assert state() == before
+
+
+def test_a_forgotten_zero_grad_is_named():
+    result = checked(Loop().plain, clear=False)
+    assert {finding.cause for finding in result.findings} == {"not_cleared"}
+    assert "zero_grad" in str(result)
+
+
+@pytest.mark.parametrize("mistake", ["cleared too late", "no backward pass", "another model"])
+def test_an_optimizer_that_gets_no_gradient_at_all(mistake):
+    loop = Loop()
+    optimizer = (Loop() if mistake == "another model" else loop).optimizer
+
+    def step(x, y):
+        loss = mse_loss(loop.model(x), y)
+        if mistake != "no backward pass":
+            loss.backward()
+        optimizer.zero_grad()
+        optimizer.step()
+        return loss
+
+    assert [finding.cause for finding in checked(step).findings] == ["missing"] * 4
+
+
+@pytest.mark.parametrize("number", [torch.Tensor.item, torch.Tensor.detach])
+def test_accumulation(number):
+    assert checked(Loop().accumulating, number=number)
+    assert checked(Loop().accumulating, divisor=1, number=number).findings[0].cause == "scale"
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
+def test_a_scaler_backs_off_and_is_taken_out(options):
+    result = checked(Loop(**options).scaled)
+    assert result and result.dtype == "float16"
+
+
+def test_gradients_that_stay_scaled():
+    assert checked(Loop().scaled, through_scaler=False).findings[0].cause == "loss_scale"
+
+
+def test_a_closure():
+    assert checked(Loop(torch.optim.LBFGS).with_closure)
+
+
+UPDATES = {
+    "in_place": lambda weight, rate: weight.sub_(rate * weight.grad),
+    "data": lambda weight, rate: weight.data.add_(weight.grad, alpha=-rate),
+    "copy": lambda weight, rate: weight.copy_(weight - rate * weight.grad),
+    "swap": lambda weight, rate: setattr(weight, "data", weight - rate * weight.grad),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_an_update_by_hand(name):
+    loop = Loop()
+    before = copy.deepcopy(loop.model.state_dict())
+    assert checked(loop.by_hand, update=lambda weight: UPDATES[name](weight, 0.1))
+    assert (
+        checked(loop.by_hand, update=lambda weight: UPDATES[name](weight, -0.1)).verdict == "fail"
+    )
+    torch.testing.assert_close(loop.model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_wrong_rule_is_the_culprit():
+    loop = Loop()
+    loop.model[2].forward = dialect("torch").scaled(torch.tanh, 1.05)
+    result = checked(loop.plain, result=torch.Tensor.item)
+    assert [(culprit.name, culprit.cause) for culprit in result.culprits] == [("planted", "scale")]
+
+
+def test_a_weight_that_the_optimizer_lacks():
+    loop = Loop()
+    del loop.optimizer.param_groups[0]["params"][0]
+    (finding,) = checked(loop.plain).findings
+    assert (finding.input, finding.cause) == ("0.weight", "missing")
+
+
+def test_a_loader_gives_its_first_batch():
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 4, shuffle=True)
+    assert gradcheck.check_train_step(Loop().plain, loader)
+
+
+def test_refusals():
+    loop = Loop()
+    with pytest.raises(gradcheck.UsageError, match="check_train_step"):
+        gradcheck.check(loop.plain, (X, Y))
+    with pytest.raises(gradcheck.UsageError, match="returns no loss"):
+        checked(loop.plain, result=lambda loss: None)
+    with pytest.raises(gradcheck.UsageError, match="has no training step"):
+        gradcheck.check_train_step(loop.model, X, Y)
+    assert all(weight.grad is None for weight in loop.model.parameters())
+
+
+def test_an_error_in_the_step_reaches_the_user():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        gradcheck.check_train_step(Loop().plain, X[:, :-1], Y)
