@@ -1,22 +1,28 @@
 """Verdicts, culprits and causes on random programs."""
 
-import multiprocessing
-import os
-import time
 from collections import Counter
 
 import tensorflow as tf
 
 import gradcheck
-from random_programs import CAUSES, random_program
+from measuring import on_every_core, table
+from random_programs import CAUSES, VARIANTS, random_program
+
+COUNT = 80  # of each variant
+EVENTS = [
+    "False alarms",
+    "Misses",
+    "Inconclusive",
+    "Not the sole culprit",
+    "Unknown causes",
+    "Wrong causes",
+]
 
 
 def judge(task):
     tf.get_logger().setLevel("ERROR")  # each program has its own tf.functions, which it warns of
     program = random_program(*task)
-    start = time.perf_counter()
-    result = gradcheck.blame(lambda x: program(x), program.x, seed=task[1])
-    seconds = time.perf_counter() - start
+    result = gradcheck.blame(lambda x: program(x), program.x, seed=task[1], time_limit=60)
     events = {
         "False alarms": not program.fault and result.verdict == "fail",
         "Misses": bool(program.fault and result),
@@ -25,23 +31,19 @@ def judge(task):
     if program.fault and result.verdict == "fail":
         planted = [culprit for culprit in result.culprits if culprit.name == "planted"]
         cause = planted[0].cause if planted else "unknown"
-        events["The planted op is not the sole culprit"] = len(result.culprits) > 1 or not planted
+        events["Not the sole culprit"] = len(result.culprits) > 1 or not planted
         events["Unknown causes"] = cause == "unknown"
         events["Wrong causes"] = cause not in {"unknown", *CAUSES[program.fault]}
     for event in (event for event, happened in events.items() if happened):
         found = [(culprit.name, culprit.cause) for culprit in result.culprits]
         print(task, program.x.shape, program.fault, event, result.reason_code, found, flush=True)
-    return Counter({**events, "Seconds": seconds})
+    return Counter(events)
 
 
-def run(seed, count):
-    os.environ["TF_NUM_INTRAOP_THREADS"] = "1"  # each core has a process
-    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=100) as pool:
-        counts = Counter()
-        for each in pool.imap_unordered(judge, [(seed, number) for number in range(count)]):
-            counts.update(each)
-    print(
-        f"\n| Of {count} random programs from seed {seed}, {count // 2} with a fault | |\n|---|---|"
-    )
-    for event, number in counts.items():
-        print(f"| {event} | {number:.0f} |")
+def run(seed):
+    tasks = [(seed, number, variant) for variant in VARIANTS for number in range(COUNT)]
+    found, rows = on_every_core(judge, tasks), []
+    for k, variant in enumerate(VARIANTS):
+        counts = sum(found[k * COUNT : (k + 1) * COUNT], Counter())
+        rows.append([variant, f"{COUNT // 2} + {COUNT // 2}", *(counts[event] for event in EVENTS)])
+    yield table(["Programs", "Right + wrong", *EVENTS], rows)

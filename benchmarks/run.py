@@ -1,32 +1,36 @@
-"""Prints the tables of docs/benchmarks.md. PyTorch and JAX take part if they are installed."""
+"""Measures gradcheck, and writes the tables of docs/benchmarks.md."""
 
 import argparse
-import importlib.metadata
+import importlib
 import os
+import re
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))  # for the verdict set
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests/corpus"))
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-PARTS = ["cost", "release", "models", "verdicts", "programs"]
+PARTS = [
+    "models", "pretrained", "programs", "verdicts", "cost", "watching", "torch_ops",
+    "jax_functions", "keras_backends",
+]  # fmt: skip
+
+
+def write(part, tables):
+    """Between the page's two marks for that part."""
+    page = ROOT / "docs/benchmarks.md"
+    marks = f"<!-- {part} -->\n", "<!-- end -->"
+    pattern = re.compile(".*?".join(marks), re.DOTALL)
+    page.write_text(pattern.sub(lambda _: "\n".join(tables).join(marks), page.read_text()))
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append")
-    parser.add_argument("--seed", type=int, default=500, help="the first; lower ones were tuned on")
-    parser.add_argument("--seeds", type=int, default=3, help="of the verdict set")
-    parser.add_argument("--programs", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=2027)
     options = parser.parse_args()
-    installed = {d.name: d.version for d in importlib.metadata.distributions()}
-    versions = {name: installed.get(name) for name in ("tensorflow", "keras", "torch", "jax")}
-    print(f"{os.cpu_count()} cores;", versions)
-    arguments = {
-        "cost": (),
-        "release": (),
-        "models": (options.seed,),
-        "verdicts": (range(options.seed, options.seed + options.seeds),),
-        "programs": (options.seed, options.programs),
-    }
     for part in options.only or PARTS:
-        importlib.import_module(part).run(*arguments[part])
+        tables = list(importlib.import_module(part).run(options.seed))
+        print(*tables, sep="\n", flush=True)
+        write(part, tables)
