@@ -97,6 +97,19 @@ def test_state_outside_any_buffer_is_put_back():
     assert not model.calls and not seen.any() and torch.equal(generator.get_state(), start)
 
 
+def test_state_that_is_first_written_after_other_tensors_were_freed():
+    counters = [torch.zeros(()) for _ in range(50)]
+
+    def fn(x):
+        total = torch.stack([x * k for k in range(100)]).sum(0)
+        for counter in counters:
+            counter.add_(1)
+        return total * sum(counters)
+
+    assert gradcheck.check(fn, torch.ones(3))
+    assert not any(counters)
+
+
 def test_weights_go_by_their_names_and_wrt_takes_modules():
     model = nn.Sequential(nn.LazyLinear(3), nn.Tanh(), nn.Linear(3, 2))
     x = torch.randn(4, 5)

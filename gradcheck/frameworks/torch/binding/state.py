@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -126,8 +127,8 @@ class TorchState(State):
             self._memory[id(tensor)] = private.untracked(tensor)
             self._hold(tensor)
 
-    def storages(self) -> set[int]:
-        return {id(tensor.untyped_storage()) for tensor in self.variables.values()}
+    def storages(self) -> WeakSet[Any]:
+        return WeakSet(tensor.untyped_storage() for tensor in self.variables.values())
 
     def keep_what_was_built(self) -> list[Any]:
         """Takes the modules that a run has built as they are now. Returns their new parameters."""
@@ -142,11 +143,12 @@ class TorchState(State):
     @contextmanager
     def watching(self) -> Iterator[Watch]:
         """Saves each tensor from outside before it is first written to."""
-        watch, read, made, kept = Watch(), dict[int, Any](), set[int](), self.storages()
+        watch, read, kept = Watch(), dict[int, Any](), self.storages()
+        made = WeakSet[Any]()  # not ids: that of a freed storage may pass to one of the user's
         views: dict[int, Any] = {}  # that the run has taken of tensors from outside
 
         def outside(tensor: Any) -> bool:
-            return private.has_memory(tensor) and id(tensor.untyped_storage()) not in made
+            return private.has_memory(tensor) and tensor.untyped_storage() not in made
 
         def around(op: Any, args: Any, kwargs: Any) -> Any:
             inputs = tensors_in((args, kwargs))
@@ -156,15 +158,15 @@ class TorchState(State):
                 elif outside(tensor):
                     self.reaches_outside = True
             for tensor in filter(outside, written_by(op, args, kwargs)):
-                if id(tensor.untyped_storage()) not in kept:
+                if tensor.untyped_storage() not in kept:
                     self._add_written(tensor)
-                    kept.add(id(tensor.untyped_storage()))
+                    kept.add(tensor.untyped_storage())
             self.has_drawn |= draws(op)
             result = op(*args, **kwargs)
             signature = private.signature_of(op)
             if signature.name == "lift_fresh" or not (signature.is_view or signature.written):
                 for tensor in filter(private.has_memory, tensors_in(result)):
-                    made.add(id(tensor.untyped_storage()))
+                    made.add(tensor.untyped_storage())
                     watch.count(tensor.numel())
             elif signature.is_view:
                 views.update((id(t), t) for t in tensors_in(result) if outside(t))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class _Origin(NamedTuple):
 
 
 class OpRecorder:
-    def __init__(self, keep: Keep, state: set[int]) -> None:
+    def __init__(self, keep: Keep, state: Container[Any]) -> None:
         self.values = Values(Keep.VALUES in keep, state, self._gather)
         self.with_places = Keep.PLACES in keep
         self.open: list[list[Step]] = [[]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -28,9 +28,9 @@ def record(
     sources: Sequence[tuple[Any, bool]],
     seeds: Sequence[Any],
     keep: Keep,
-    state: set[int],
+    state: Container[Any],
 ) -> Recording:
-    """`sources` has each leaf's tensor, and whether it is a weight. `state` has ids of storages."""
+    """`sources` has each leaf's tensor, and whether it is a weight. `state` has storages."""
     recorder = _Recorder(keep, state)
     values = recorder.values
     for position, (source, is_weight) in enumerate(sources):
@@ -56,7 +56,7 @@ def record(
 
 
 class _Recorder(OpRecorder):
-    def __init__(self, keep: Keep, state: set[int]) -> None:
+    def __init__(self, keep: Keep, state: Container[Any]) -> None:
         super().__init__(keep, state)
         self.overwriter: Step | None = None
         self._owners: dict[int, tuple[Any, Step, list[int | None], list[int | None]]] = {}

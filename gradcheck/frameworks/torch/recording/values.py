@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ def _described(dtype: torch.dtype) -> tuple[np.dtype[Any] | None, float]:
     return own, float(ml_dtypes.finfo(own).eps) if own and is_inexact(dtype) else 0.0
 
 
-@dataclass
+@dataclass(eq=False)
 class Buffer:
     """What is known of one block of memory."""
 
@@ -43,7 +43,10 @@ class Buffer:
 
 class Values:
     def __init__(
-        self, keep_all: bool, state: set[int], gather: Callable[[Any, Region, list[Piece]], int]
+        self,
+        keep_all: bool,
+        state: Container[Any],
+        gather: Callable[[Any, Region, list[Piece]], int],
     ) -> None:
         """`state` has the storages of variables. `gather` makes a value of what was written."""
         self.described: list[Value] = []
@@ -66,7 +69,7 @@ class Values:
 
     @staticmethod
     def _stamp(buffer: Buffer | None, region: Region | None) -> Any:
-        return buffer and (id(buffer), buffer.writes, region)
+        return buffer and (buffer, buffer.writes, region)
 
     def name(self, tensor: Any, number: int) -> None:
         """This very tensor holds that value, whatever its other views go by."""
@@ -112,7 +115,7 @@ class Values:
         if any(number in self.varying for _, number in pieces):
             return self._gather(tensor, region, pieces)
         number = self.new(tensor, keep=True)
-        if id(tensor.untyped_storage()) in self._state:
+        if tensor.untyped_storage() in self._state:
             self.data.add(number)
         return number
 
