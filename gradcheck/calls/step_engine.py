@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -48,8 +48,9 @@ class StepEngine(Engine):
         for self.training.shrink in limits.LOSS_SCALES_16:  # noqa: B020
             with self.call.reading(self._sources(point)):
                 found = self.again()
+            latest = self.training.latest
             finite = bool(found) and all(np.isfinite(widen(g)).all() for g in found.values())
-            if finite or not self.training.latest.is_dynamic:
+            if not latest.is_dynamic or (finite and not latest.skipped):
                 break
         return found
 
@@ -81,11 +82,31 @@ class StepEngine(Engine):
         with self.framework.running():
             return list(map(to_numpy, self._own(self._sources(point))[1]))
 
+    def unread(self, written: Container[int]) -> set[int]:
+        """The ids, among `written`, of the weights that the loss does not depend on."""
+        with self.framework.running():
+            found = self._scaled_tape(self._sources(None))[1]
+        pairs = zip(self.leaves, found, strict=True)
+        cut = [leaf for leaf, g in pairs if g is None and id(leaf.variable) in written]
+        # A tape says the same of a weight that is read through a stop, so the value decides.
+        draw = np.random.default_rng(0).standard_normal
+        moved = [
+            np.asarray(v.value + draw(v.value.shape), v.value.dtype) if v in cut else v.value
+            for v in self.leaves
+        ]
+        if cut and np.array_equal(self.values(moved), self.values(self.point)):
+            return {id(leaf.variable) for leaf in cut}
+        return set()
+
+    def _scaled_tape(self, sources: list[Any]) -> tuple[Any, list[Any]]:
+        scale = np.asarray(self.training.latest.loss_scale, self.call.outputs[0].dtype)
+        with self.loss_draws.held():
+            (loss,), found = self.framework.vjp(self.call, sources, [self.framework.tensor(scale)])
+        return loss, found
+
     def _own(self, sources: list[Any]) -> tuple[Any, list[Any]]:
         scale, framework = self.training.latest.loss_scale, self.framework
-        upstream = framework.tensor(np.asarray(scale, self.call.outputs[0].dtype))
-        with self.loss_draws.held():
-            (loss,), found = framework.vjp(self.call, sources, [upstream])
+        loss, found = self._scaled_tape(sources)
         return loss, [
             self._zeros(k) if g is None else framework.dense(g) / scale for k, g in enumerate(found)
         ]

@@ -58,6 +58,9 @@ def bound_step(
                 call = stack.enter_context(bound_loss(training))
                 training.weights += [leaf.variable for leaf in call.weights]
                 applied = (engine := StepEngine(call, training, clip)).applied()
+                if training.latest.by_hand and wrt is None:
+                    _leave_copies_out(engine, applied)
+                    applied = engine.applied()
             except training.framework.kernels.cannot_run as error:
                 errors.append(error)
                 if len(errors) == len(training.ways) or isinstance(error, UsageError):
@@ -71,6 +74,15 @@ def bound_step(
             _choose_weights(call, training, wrt)
             yield engine, applied
             return
+
+
+def _leave_copies_out(engine: StepEngine, written: dict[int, Array]) -> None:
+    """A moving average of the weights is assigned by hand too, but descends nothing."""
+    call, training = engine.call, engine.training
+    copies = engine.unread(written)
+    trained = filter(call.state.trainable, training.weights)
+    training.weights = [weight for weight in trained if id(weight) not in copies]
+    call.leaves = call.weights = [v for v in call.weights if id(v.variable) not in copies]
 
 
 def _choose_weights(call: Call, training: Training, wrt: Any) -> None:

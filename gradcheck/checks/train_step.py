@@ -117,7 +117,7 @@ class _Trial:
     def _second_step(self) -> Array | None:
         """On the same weights and batch, from the state that the first one has just left."""
         found = self.engine.again()
-        return self._flat(found) if found else None
+        return self._flat(found) if found and not self.training.latest.skipped else None
 
     def _is_like_the_first(self, later: Array) -> bool:
         later = (

@@ -65,6 +65,39 @@ def test_an_update_by_hand_must_descend():
     assert check_train_step(loop(network(), by_hand(-0.05)), X, Y).findings[0].cause == "sign"
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_moving_average_beside_an_update_by_hand(frozen):
+    model, average = network(), network()
+    average.trainable, before = not frozen, average.get_weights()
+
+    def step(update):
+        def both(pairs):
+            update(pairs)
+            for mean, weight in zip(average.weights, model.weights, strict=True):
+                mean.assign(0.9 * mean + 0.1 * weight)
+
+        return loop(model, both)
+
+    assert check_train_step(step(by_hand(0.05)), X, Y)
+    assert {f.cause for f in check_train_step(step(by_hand(-0.05)), X, Y).findings} == {"sign"}
+    with pytest.raises(UsageError, match="hands no gradient"):
+        check_train_step(step(len), X, Y)
+    np.testing.assert_equal(average.get_weights(), before)
+
+
+def test_a_weight_behind_a_stop_is_not_taken_for_a_moving_average():
+    slope, offset = tf.Variable(tf.ones(4)), tf.Variable(tf.ones(4))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum((x * slope + tf.stop_gradient(offset)) ** 2)
+        slope.assign_sub(0.1 * tape.gradient(loss, slope))
+        offset.assign(0.9 * offset)
+        return loss
+
+    assert check_train_step(step, X).verdict == "fail"
+
+
 def test_a_step_that_returns_no_loss_or_updates_nothing_is_refused():
     model = network()
     with pytest.raises(UsageError, match="returns no loss"):

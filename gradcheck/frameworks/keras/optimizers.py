@@ -60,6 +60,7 @@ class Updates:
         """A dynamic loss scale is multiplied by `shrink`, as the optimizer would lower it."""
         self.variables: dict[int, Any] = {}  # by the id of the framework's own
         self.loss_scale, self.is_dynamic = 1.0, False
+        self.skipped = False  # a scaler held an optimizer back, as its gradients overflowed
         self.ran_empty = False  # an optimizer took a step with no gradient, and raised nothing
         self._framework, self._shrink = framework, shrink
         self._received: dict[tuple[int, Any, Any], list[Any]] = defaultdict(list)

@@ -129,6 +129,54 @@ def test_a_scaler_backs_off_and_is_taken_out(options):
     assert result and result.dtype == "float16"
 
 
+def averaging(loop, step):
+    average = copy.deepcopy(loop.model)
+
+    def both(x, y, **options):
+        loss = step(x, y, **options)
+        with torch.no_grad():
+            for mean, weight in zip(average.parameters(), loop.model.parameters(), strict=True):
+                mean.lerp_(weight + 1, 0.1)
+        return loss
+
+    return both
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_a_moving_average_is_not_taken_for_the_update(factor):
+    loop = Loop()
+    loop.model[2].forward = dialect("torch").scaled(torch.tanh, factor)
+    skipped = checked(averaging(loop, loop.scaled))
+    by_hand = checked(averaging(loop, loop.by_hand), update=lambda w: w.sub_(0.1 * w.grad))
+    assert skipped.verdict == by_hand.verdict == ("pass" if factor == 1 else "fail")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_overflow_that_skips_one_optimizer_and_that_clipping_hides(fused):
+    small, large = weights = [torch.ones(4, requires_grad=True) for _ in range(2)]
+    optimizers = [torch.optim.Adam([weight], fused=fused) for weight in weights]
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17)
+
+    def step(x):
+        small.grad = large.grad = None
+        loss = (x * small).sum() / 1000 + (large.half() * 0.75).float().sum() / 2
+        scaler.scale(loss).backward()
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_value_(weight, 10)
+            scaler.step(optimizer)
+        scaler.update()
+        return loss
+
+    assert gradcheck.check_train_step(step, X)
+
+
+def test_a_nan_that_no_scale_cures_fails():
+    loop = Loop()
+    loop.model[2].forward = lambda x: x + (0 * x).square().sum().sqrt()
+    assert {finding.cause for finding in checked(loop.scaled).findings} == {"non_finite"}
+
+
 def test_gradients_that_stay_scaled():
     assert checked(Loop().scaled, through_scaler=False).findings[0].cause == "loss_scale"
 

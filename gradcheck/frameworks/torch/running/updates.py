@@ -51,6 +51,7 @@ class TorchUpdates(Updates):
         super().__init__(framework, shrink)
         self._losses, self._scalers = Losses(), list[Any]()
         self._hidden: list[list[tuple[Any, Any]]] = []  # the gradients of each running optimizer
+        self._steps_taken = 0
 
     @contextmanager
     def taken(self, weights: list[Any] | None) -> Iterator[None]:
@@ -58,6 +59,7 @@ class TorchUpdates(Updates):
             super().taken(weights),
             around_optimizers(self._before_step, self._after_step),
             patched(torch.amp.GradScaler, "scale", self._scale),
+            patched(torch.amp.GradScaler, "step", self._scaled_step),
             private.uncompiled(),
             self._losses,
         ]
@@ -89,6 +91,16 @@ class TorchUpdates(Updates):
                 scaler.load_state_dict({**scaler.state_dict(), "scale": self.loss_scale})
         return scale(scaler, outputs)
 
+    def _scaled_step(self, step: Any, scaler: Any, optimizer: Any, *a: Any, **k: Any) -> Any:
+        """What a skipped optimizer would have got is taken too, as no scale may cure it."""
+        taken = self._steps_taken
+        result = step(scaler, optimizer, *a, **k)
+        if self._steps_taken == taken and scaler.is_enabled():
+            self.skipped = True
+            self._before_step(optimizer, (optimizer,), {})
+            self._after_step()
+        return result
+
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """An optimizer leaves alone the weights that have no gradient."""
         if callable(closure := kwargs.get("closure", (*args, None)[1])):
@@ -99,12 +111,14 @@ class TorchUpdates(Updates):
         self._hidden.append([(w, w.grad) for w in weights if w.grad is not None])
         self.ran_empty |= not self._hidden[-1]
         scale = getattr(optimizer, "grad_scale", None)  # a fused one divides by this itself
+        self.skipped |= bool(getattr(optimizer, "found_inf", False))  # and skips by this
         for weight, gradient in self._hidden[-1]:
             gradient, weight.grad = gradient.to_dense().clone(), None
             self._receive(optimizer, weight, gradient if scale is None else gradient / scale)
         return args, kwargs
 
     def _after_step(self, *_: Any) -> None:
+        self._steps_taken += 1
         for weight, gradient in self._hidden.pop():
             weight.grad = gradient
 
