@@ -33,8 +33,10 @@ def bound_loss(training: Training) -> Iterator[Call]:
     __tracebackhide__ = True
     framework = training.framework
     found = reachable_state(framework, training.step, training.own_loss)
-    floats = map(unwrap, filter(nests.is_float, found))
-    training.weights = [v for v in floats if getattr(v, "trainable", True)]
+    floats = list(filter(nests.is_float, found))
+    # Keras may freeze its own variable, and leave the one behind it marked trainable.
+    frozen = {id(unwrap(v)) for v in floats if not getattr(v, "trainable", True)}
+    training.weights = [v for v in map(unwrap, floats) if id(v) not in frozen]
     options: dict[str, Any] = {"state": found, "runs_optimizers": True, "framework": framework.name}
     with training.prepared(), bind(training.objective, (), own_stream=True, **options) as call:
         call.drop_losses("")
@@ -69,7 +71,8 @@ def bound_step(
             if not applied and not training.latest.ran_empty:
                 raise UsageError(
                     f"the step of '{training.name}' hands no gradient to an optimizer, and assigns "
-                    "to no weight. If it does so only on some steps, check it just before one"
+                    "to no trainable weight. If it does so only on some steps, check it just "
+                    "before one"
                 )
             _choose_weights(call, training, wrt)
             yield engine, applied
@@ -80,8 +83,7 @@ def _leave_copies_out(engine: StepEngine, written: dict[int, Array]) -> None:
     """A moving average of the weights is assigned by hand too, but descends nothing."""
     call, training = engine.call, engine.training
     copies = engine.unread(written)
-    trained = filter(call.state.trainable, training.weights)
-    training.weights = [weight for weight in trained if id(weight) not in copies]
+    training.weights = [weight for weight in training.weights if id(weight) not in copies]
     call.leaves = call.weights = [v for v in call.weights if id(v.variable) not in copies]
 
 

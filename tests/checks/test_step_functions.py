@@ -85,6 +85,23 @@ def test_a_moving_average_beside_an_update_by_hand(frozen):
     np.testing.assert_equal(average.get_weights(), before)
 
 
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["plain", "traced"])
+@pytest.mark.parametrize("factor", [1.0, 1.02])
+def test_a_frozen_teacher_that_follows_its_student(wrap, factor):
+    student, teacher, optimizer = network(), network(), keras.optimizers.Adam()
+    teacher.trainable, before = False, teacher.get_weights()
+
+    def update(pairs):
+        optimizer.apply_gradients([(factor * gradient, weight) for gradient, weight in pairs])
+        for mean, weight in zip(teacher.weights, student.weights, strict=True):
+            mean.assign(0.9 * mean + 0.1 * weight)
+
+    result = check_train_step(wrap(lambda x: loop(student, update)(x, teacher(x))), X)
+    assert result.verdict == ("pass" if factor == 1 else "fail")
+    assert not any(finding.input.startswith(f"{teacher.name}/") for finding in result.findings)
+    np.testing.assert_equal(teacher.get_weights(), before)
+
+
 def test_a_weight_behind_a_stop_is_not_taken_for_a_moving_average():
     slope, offset = tf.Variable(tf.ones(4)), tf.Variable(tf.ones(4))
 
