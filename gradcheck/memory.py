@@ -1,11 +1,15 @@
-"""Says before the costly part of a check whether it will fit into memory."""
+"""Says whether a check will fit into memory, and tells when a framework has run out of it."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from types import TracebackType
 
+from gradcheck.errors import first_line
 from gradcheck.frameworks.protocol import Watch
 
 # The bytes that a check holds at its peak, for each entry.
@@ -16,6 +20,20 @@ _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 class WillNotFitError(MemoryError):
     """Its text says what would fit."""
+
+
+@dataclass(frozen=True)
+class NamingMemory:
+    """Raises MemoryError in the place of a framework's own errors for that."""
+
+    ran_out: Callable[[BaseException], bool]
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        if error is not None and self.ran_out(error):
+            raise MemoryError(first_line(error, 160)) from error
 
 
 def available() -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from gradcheck.calls.discovery import is_library
 from gradcheck.calls.modules import entry_of
 
-_ENTRANCES = ("gradcheck.calls.call", "gradcheck.calls.engine")  # they call the user's code
+ENTRANCES = ("gradcheck.calls.call", "gradcheck.calls.engine")  # they call the user's code
 
 
 def source_of(fn: Any) -> str | None:
@@ -25,7 +25,7 @@ def source_of(fn: Any) -> str | None:
 def frames() -> Iterator[FrameType]:
     """From the innermost, up to where gradcheck called the user's code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") not in _ENTRANCES:
+    while frame is not None and frame.f_globals.get("__name__") not in ENTRANCES:
         yield frame
         frame = frame.f_back
 

@@ -16,6 +16,7 @@ from gradcheck.calls.training import Training
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.protocol import Defect, Pass
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, dot, norm, widen
 
 
@@ -54,7 +55,7 @@ class StepEngine(Engine):
                 break
         return found
 
-    def _sources(self, point: Sequence[Array] | None) -> list[Any]:
+    def _sources(self, point: Sequence[Array] | None = None) -> list[Any]:
         return sources_of(self.leaves, self.load(self.point if point is None else point))
 
     def again(self) -> dict[int, Array]:
@@ -77,26 +78,26 @@ class StepEngine(Engine):
                 )
         return found
 
-    def taped(self, point: Sequence[Array] | None = None) -> list[Array]:
+    def taped(self) -> list[Array]:
         """The loss's own gradient, under the step's loss scale."""
         with self.framework.running():
-            return list(map(to_numpy, self._own(self._sources(point))[1]))
+            return list(map(to_numpy, self._own(self._sources())[1]))
 
     def unread(self, written: Container[int]) -> set[int]:
         """The ids, among `written`, of the weights that the loss does not depend on."""
         with self.framework.running():
-            found = self._scaled_tape(self._sources(None))[1]
+            found = self._scaled_tape(self._sources())[1]
         pairs = zip(self.leaves, found, strict=True)
         cut = [leaf for leaf, g in pairs if g is None and id(leaf.variable) in written]
+        if not cut:
+            return set()
         # A tape says the same of a weight that is read through a stop, so the value decides.
-        draw = np.random.default_rng(0).standard_normal
-        moved = [
-            np.asarray(v.value + draw(v.value.shape), v.value.dtype) if v in cut else v.value
-            for v in self.leaves
-        ]
-        if cut and np.array_equal(self.values(moved), self.values(self.point)):
-            return {id(leaf.variable) for leaf in cut}
-        return set()
+        moves = dict(
+            zip(cut, random_like([v.value for v in cut], np.random.default_rng(0)), strict=True)
+        )
+        moved = [np.asarray(v.value + moves[v]) if v in moves else v.value for v in self.leaves]
+        same = np.array_equal(self.values(moved), self.values(self.point))
+        return {id(leaf.variable) for leaf in cut} if same else set()
 
     def _scaled_tape(self, sources: list[Any]) -> tuple[Any, list[Any]]:
         scale = np.asarray(self.training.latest.loss_scale, self.call.outputs[0].dtype)

@@ -49,6 +49,11 @@ def _keeping_the_verdict(call: Call) -> Iterator[None]:
         raise _CutShortError("memory") from None
 
 
+def _as_written(step: Step) -> tuple[Any, ...]:
+    """The same for each run of a step in a loop."""
+    return *map(id, step.layers[-1:]), step.name, step.source
+
+
 def _opened(judged: Judged, seed: int) -> Subject | None:
     """The function eagerly and in reverse mode, with each step's place."""
     subject, function = judged.judgement.subject, judged.function
@@ -185,7 +190,7 @@ class _Inquest:
     def _hear(self, step: Step, blamed: Step, audit: Audit) -> None:
         if step in self._tried or blamed in self.found:
             return
-        key = (*map(id, step.layers[-1:]), step.name, step.source, not step.layers and step)
+        key = (*_as_written(step), not step.layers and step)
         if self._verdicts.get(key) is None:  # a step in a loop is convicted once
             self._verdicts[key] = self._judge(step, blamed, audit)
         if audit.flow:
@@ -226,9 +231,7 @@ class _Inquest:
 
     def _judge_each_in(self, setting: Options) -> None:
         """For a fault of forward mode or of a backend, which no ledger shows."""
-        kinds = {
-            (*map(id, s.layers[-1:]), s.name, s.source): s for s, _ in units_of(self.program)[::-1]
-        }
+        kinds = {_as_written(s): s for s, _ in units_of(self.program)[::-1]}
         for step in (s for s in kinds.values() if not s.has(Trait.EXACT) or s.has(Trait.STOPS)):
             result = self._alone(step, setting)
             if result is not None and result.findings and self._alone(step, self.plain):
@@ -266,7 +269,7 @@ def with_dormant_rules(result: Result, judged: Judged, options: Options) -> Resu
     call, plain = judged.function.root, Options(slack=options.slack, seed=options.seed)
     dormant, results = subject.dormant if subject else [], [result]
     if len(dormant) > limits.MOST_TRACED:  # a step in a loop is heard once
-        kinds = {(d[0].source, d[0].name, *map(id, d[0].layers[-1:])): d for d in dormant[::-1]}
+        kinds = {_as_written(d[0]): d for d in dormant[::-1]}
         dormant = list(kinds.values())[::-1]
     try:
         for step, tensors, moving in dormant:

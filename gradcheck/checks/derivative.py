@@ -121,7 +121,6 @@ class _Truth:
             raise UsageError(f"reference has no usable gradient ({why}): pass one that has")
         self.by_slope = subject.proof.leak is not None  # its tape misses what went through NumPy
         self.problem = subject.twin if subject.twin and subject.has_twin else subject.real
-        self.has_twin = subject.has_twin
 
 
 def _problems(

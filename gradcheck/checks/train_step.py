@@ -107,7 +107,7 @@ class _Trial:
         result = self._judged(later)
         try:
             if result and later is not None and not self._is_like_the_first(later):
-                result = self._judged_a_step_later(result, later)
+                result = self._judged_a_step_later(result)
             return (
                 amended(result, notes=[*result.notes, *self._idle_weights()]) if result else result
             )
@@ -129,7 +129,7 @@ class _Trial:
             for b in self.layout.blocks
         )
 
-    def _judged_a_step_later(self, first: Result, later: Array) -> Result:
+    def _judged_a_step_later(self, first: Result) -> Result:
         """State may change a gradient for good reasons, as a schedule or a running average does."""
         self.engine.applied()
         with self.call.state.as_it_is_now(but=[leaf.variable for leaf in self.engine.leaves]):

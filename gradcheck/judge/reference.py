@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gradcheck.judge.claims import Claims
@@ -56,9 +58,8 @@ def _claimed(claims: Claims, upstream: Array, block: Block, expected: Array) -> 
         found = abs(claims.slope(upstream, tangent) - dot(tangent[block.span], expected))
         return np.inf if np.isnan(found) else found
 
-    entries, claimed = np.arange(block.start, block.span.stop), expected.astype(np.float64)
-    while len(entries) > 1:
-        entries = max(np.array_split(entries, 2), key=gap)
+    entries = _worst(np.arange(block.start, block.span.stop), gap)
+    claimed = expected.astype(np.float64)
     claimed[entries - block.start] = claims.entries(upstream, entries.tolist())
     return claimed
 
@@ -100,10 +101,14 @@ def _narrowed(claims: Claims, reference: Claims, upstream: Array, entry: int) ->
         found = claims.entries(part, [entry]) - reference.entries(part, [entry])
         return float(np.nan_to_num(abs(found[0]), nan=np.inf))
 
-    outputs = np.arange(upstream.size)
-    while len(outputs) > 1:
-        outputs = max(np.array_split(outputs, 2), key=gap)
-    return only(upstream, outputs)
+    return only(upstream, _worst(np.arange(upstream.size), gap))
+
+
+def _worst(places: Array, gap: Callable[[Array], float]) -> Array:
+    """The one place that is left when the half with the larger gap is taken, again and again."""
+    while len(places) > 1:
+        places = max(np.array_split(places, 2), key=gap)
+    return places
 
 
 def convict_entry(

@@ -176,13 +176,16 @@ class Twin:
         seed, weights = (vector, upstream) if self.forward_mode else (upstream, vector)
         derivatives = [k for k in self._program.derivatives if k is not None]
         rng, choices = np.random.default_rng(0), self._choices()
+        live, every = (
+            Interpreter(ops, derivatives) for ops in (self.widened.live, self._program.ops)
+        )
 
-        def slope(ops: Sequence[Step], apply: Nudging | OtherConstants) -> float:
-            nudged = self._derive(seed, Interpreter(ops, derivatives), apply)
+        def slope(interpreter: Interpreter, apply: Nudging | OtherConstants) -> float:
+            nudged = self._derive(seed, interpreter, apply)
             return sparse_dot(weights, np.nan_to_num(nudged, posinf=0, neginf=0))
 
         def claim(apart: float) -> float:
-            return slope(self.widened.live, Nudging(self.widened, rng, apart, choices))
+            return slope(live, Nudging(self.widened, rng, apart, choices))
 
         runs = limits.ROUNDING_RUNS_COSTLY if self.plan.costly else limits.ROUNDING_RUNS
         found = [claim(0.0) for _ in range(runs)]
@@ -194,7 +197,7 @@ class Twin:
         # These moves are as large as they can be, and so need no margin.
         count = runs if self.widened.constants_of_rules else 0
         others = (OtherConstants(self.widened, rng) for _ in range(count))
-        moves = (abs(slope(self._program.ops, other) - found[0]) for other in others)
+        moves = (abs(slope(every, other) - found[0]) for other in others)
         return limits.NOISE_MARGIN * spread + 2 * lost + max(moves, default=0.0)
 
     def _choices(self) -> dict[int, Tensor]:

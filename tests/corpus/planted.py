@@ -93,3 +93,13 @@ def sine_to_third_order(wrong):
         return tf.sin(x), lambda dy: first(x) * dy
 
     return sine
+
+
+def unrecorded(fn):
+    """The same values and gradients, with no recording to be had."""
+
+    def hidden(x):
+        copy = tf.constant(x.numpy())
+        return fn(copy + (x - copy))
+
+    return hidden

@@ -13,6 +13,7 @@ from planted import (
     masked,
     scaled,
     steeper,
+    unrecorded,
     with_backward,
 )
 from random_programs import random_program
@@ -164,16 +165,6 @@ def through_numpy(fn, slope):
 
     def hidden(x):
         return tf.constant(fn(x.numpy())) + (x - tf.constant(x.numpy())) * slope(x.numpy())
-
-    return hidden
-
-
-def unrecorded(fn):
-    """The same values and gradients, with no recording to be had."""
-
-    def hidden(x):
-        copy = tf.constant(x.numpy())
-        return fn(copy + (x - copy))
 
     return hidden
 

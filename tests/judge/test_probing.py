@@ -15,6 +15,7 @@ from planted import (
     one_wrong_entry,
     scaled,
     steeper_in_every_mode,
+    unrecorded,
     with_backward,
 )
 
@@ -67,16 +68,6 @@ WAVES = np.linspace(0, 9, 3000)[:, None]
 
 def spectrum(x):
     return tf.sin(WAVES * x)
-
-
-def unrecorded(fn):
-    """The same values and gradients, with no recording to be had."""
-
-    def hidden(x):
-        copy = tf.constant(x.numpy())
-        return fn(copy + (x - copy))
-
-    return hidden
 
 
 def test_few_entries_with_too_many_outputs_for_a_table_are_still_moved_alone():

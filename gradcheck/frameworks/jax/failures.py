@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from types import TracebackType
 
 import jax
 
-from gradcheck.errors import first_line
+from gradcheck.memory import NamingMemory
 
 OUTSIDE_DOMAIN = (RuntimeError, ValueError, ArithmeticError, AssertionError)
 CANNOT_RUN = (*OUTSIDE_DOMAIN, TypeError, LookupError, AttributeError)
@@ -19,18 +18,11 @@ _NO_RULE = re.compile(
 _NO_KERNEL = re.compile(r"does not work for|not (support|implement)|unsupported", re.IGNORECASE)
 
 
-class NamingMemory:
-    """Raises MemoryError in the place of XLA's own error for that."""
-
-    def __enter__(self) -> None:
-        return
-
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        if isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error):
-            raise MemoryError(first_line(error, 160)) from error
+def _ran_out(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
 
 
-NAMING_MEMORY = NamingMemory()
+NAMING_MEMORY = NamingMemory(_ran_out)
 
 
 def lacks_rule(error: BaseException) -> bool:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from types import TracebackType
 
 import torch
 
-from gradcheck.errors import first_line
+from gradcheck.memory import NamingMemory
 
 OUTSIDE_DOMAIN = (RuntimeError, ValueError, ArithmeticError, AssertionError, IndexError)
 CANNOT_RUN = (*OUTSIDE_DOMAIN, TypeError, LookupError, AttributeError)
@@ -18,20 +17,12 @@ _NO_RULE = re.compile(r"derivative for .* is not implemented|no autograd formula
 _NO_KERNEL = re.compile(r"not (currently |yet )?(support|implement)|unsupported", re.IGNORECASE)
 
 
-class NamingMemory:
-    """Raises MemoryError in the place of PyTorch's own errors for that."""
-
-    def __enter__(self) -> None:
-        return
-
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        if isinstance(error, RuntimeError) and (
-            isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))
-        ):
-            raise MemoryError(first_line(error, 160)) from error
+def _ran_out(error: BaseException) -> bool:
+    on_a_cpu = isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+    return on_a_cpu or isinstance(error, torch.OutOfMemoryError)
 
 
-NAMING_MEMORY = NamingMemory()
+NAMING_MEMORY = NamingMemory(_ran_out)
 
 
 def lacks_rule(error: BaseException) -> bool:

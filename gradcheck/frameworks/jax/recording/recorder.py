@@ -33,9 +33,10 @@ from gradcheck.frameworks.jax.recording.walking import (
     is_the_users,
     live_equations,
 )
-from gradcheck.numerics.layout import Array, widen
+from gradcheck.numerics.layout import widen
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Kind, Program, Recording, Step, Trait, Value
+from gradcheck.program.numbering import Numbering
+from gradcheck.program.program import Kind, Recording, Step, Trait, Value
 
 _STOP = (Trait.STOPS | Trait.OWN_RULE).value
 
@@ -62,19 +63,14 @@ def _sum(one: Any, other: Any) -> list[Any]:
     return [jax.lax.add(one, other)]
 
 
-class Recorder(Walker[int]):
+class Recorder(Walker[int], Numbering):
     def __init__(self, layers: Layers | None, exact_literals: bool) -> None:
         """With `layers`, steps get their places. Without `exact_literals`, one of 16 bits may stand
         for a number with more digits, as that in a rule may."""
-        super().__init__()
-        self.described: list[Value] = []
-        self.tensors: dict[int, Any] = {}
-        self.leaves: dict[int, int] = {}
+        Walker.__init__(self)
+        Numbering.__init__(self)
         self.active: set[int] = set()  # the values that a gradient can flow back from
         self._seeded: set[int] = set()
-        self._varying: set[int] = set()
-        self._written: dict[int, Array] = {}
-        self._data: set[int] = set()
         self._drawn = set[int](), set[int]()
         self._open: list[list[Step]] = [[]]
         self._tape: list[_Taped] = []
@@ -87,7 +83,7 @@ class Recorder(Walker[int]):
         eps = float(jax.dtypes.finfo(dtype).eps) if is_inexact(tensor) else 0.0
         self.described.append(Value(tensor.shape, dtype, eps))
         self.tensors[number] = tensor
-        self._varying.update([number] * varies)
+        self.varying.update([number] * varies)
         return number
 
     def seed(self, tensor: Any) -> int:
@@ -98,9 +94,9 @@ class Recorder(Walker[int]):
         number = self.value(constant_of(value, aval))
         exact = next(self._wide_literals, value) if is_literal else None
         if self.described[number].eps and exact is not None and exact is not value:
-            self._written[number] = widen(np.asarray(exact, widened(aval.dtype, Width.DOUBLE)))
+            self.written[number] = widen(np.asarray(exact, widened(aval.dtype, Width.DOUBLE)))
         elif not is_literal and aval.shape or self._exact_literals and len(self._open) == 1:
-            self._data.add(number)
+            self.data.add(number)
         return number
 
     def decide(self, value: int) -> int:
@@ -125,14 +121,14 @@ class Recorder(Walker[int]):
         return (Trait.REPLAYS if self._seeded.isdisjoint(inputs) else Trait.BACKWARD).value
 
     def apply(self, eqn: Any, inputs: list[int]) -> list[int]:
-        name, varies = eqn.primitive.name, not self._varying.isdisjoint(inputs)
+        name, varies = eqn.primitive.name, not self.varying.isdisjoint(inputs)
         if any(isinstance(var.aval, jax.ref.AbstractRef) for var in (*eqn.invars, *eqn.outvars)):
             raise NotImplementedError("a mutable array cannot be recorded")
         found = runner(eqn, Width.OWN, self._x64)(*(self.tensors[k] for k in inputs))
         outputs, traits = [self.value(y, varies) for y in found], op_kinds.traits(name)
         closed = traits & (Trait.ESCAPES | Trait.OPAQUE).value or name.startswith("random_")
         if not varies and (closed or not any(self.described[k].eps for k in outputs)):
-            self._data.update(outputs)
+            self.data.update(outputs)
             if name == "random_bits":
                 self._drawn[self._in_backward].add(hash(numbers_of(found[0]).tobytes()))
             return outputs
@@ -167,7 +163,7 @@ class Recorder(Walker[int]):
             return super().custom(eqn, inputs)
         with self._body() as body:
             outputs = self.copied(super().custom(eqn, inputs))
-        self._varying.update(outputs)
+        self.varying.update(outputs)
         name, _, source = private.custom_rule_of(eqn)
         again = self._alone(functools.partial(private.bind, eqn.primitive, eqn.params))
         step = Step(name, tuple(inputs), outputs, Kind.CUSTOM_GRADIENT, {}, Trait.OWN_RULE.value)
@@ -236,7 +232,7 @@ class Recorder(Walker[int]):
                 found = [self.value(tensor) for tensor in again(*tensors)]
             outputs = self.copied(found)
         self._seeded.update(outputs)
-        self._varying.update(outputs)
+        self.varying.update(outputs)
         sources = [k for k, moves in zip(owner.inputs, moving, strict=True) if moves]
         handed_on = tuple(zip(sources, outputs, strict=True))
         step = Step(
@@ -256,15 +252,7 @@ class Recorder(Walker[int]):
         whole: bool,
     ) -> Recording:
         """A `whole` one was traced with its derivative, and shows no custom rules."""
-        results = tuple(seeds), tuple(outputs), tuple(derivatives)
-        program = Program(
-            tuple(self._open[0]),
-            self.described,
-            self.leaves,
-            *results,
-            self._written,
-            frozenset(self._data),
-        )
+        program = self.program(self._open[0], seeds, outputs, derivatives)
         return Recording(program, self.tensors, True, whole, None, self._drawn)
 
 

@@ -14,12 +14,12 @@ from jax.extend.core import Literal
 
 from gradcheck import clock
 from gradcheck.calls.discovery import is_library
+from gradcheck.calls.places import ENTRANCES
 from gradcheck.frameworks.jax import private
 from gradcheck.frameworks.jax.binding.tensors import is_key
 
 T = TypeVar("T")
 REMEMBERED = 1 << 12
-_ENTRANCES = ("gradcheck.calls.call", "gradcheck.calls.engine")
 
 
 @functools.lru_cache(REMEMBERED)
@@ -44,7 +44,7 @@ def is_an_explicit_stop(eqn: Any) -> bool:
 
 def _line_of(eqn: Any) -> str | None:
     for file, line, _ in private.frames_of(eqn):
-        if (module := module_of_file(file)) in _ENTRANCES:
+        if (module := module_of_file(file)) in ENTRANCES:
             break
         if not is_library(module):
             return f"{file}:{line}"

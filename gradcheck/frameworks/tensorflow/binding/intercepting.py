@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,7 @@ from gradcheck.calls.modules import title_of
 from gradcheck.calls.places import calling_line
 from gradcheck.calls.signatures import name_of
 from gradcheck.frameworks.keras.layers import layer_classes
-from gradcheck.frameworks.patching import patched
+from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Named, Place
 from gradcheck.frameworks.tensorflow import private
 from gradcheck.frameworks.tensorflow.recording import op_kinds
@@ -76,10 +76,6 @@ def _intercepting(around: Around, modules: Sequence[type], op_types: set[str]) -
             return run(context, op_type, *arguments)
         return around(place, arguments_seen, lambda: whole(run, context, op_type, *arguments))
 
-    with ExitStack() as stack:
-        stack.enter_context(functions_opened())
-        stack.enter_context(private.around_custom_gradients(custom))
-        stack.enter_context(private.around_ops(op))
-        for kind in modules:
-            stack.enter_context(patched(kind, "__call__", module))
+    hooks = [functions_opened(), private.around_custom_gradients(custom), private.around_ops(op)]
+    with all_of([*hooks, *(patched(kind, "__call__", module) for kind in modules)]):
         yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from gradcheck import clock
 from gradcheck.calls.discovery import is_library
 from gradcheck.calls.places import calling_line, source_of
 from gradcheck.frameworks.keras.layers import layer_classes
-from gradcheck.frameworks.patching import patched
+from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import Keep
 from gradcheck.frameworks.tensorflow import private
 from gradcheck.frameworks.tensorflow.binding.state import copies_of
@@ -25,7 +25,7 @@ from gradcheck.frameworks.tensorflow.recording.graphs import GraphRunner
 from gradcheck.frameworks.tensorflow.recording.groups import tensors_in
 from gradcheck.frameworks.tensorflow.recording.values import Values
 from gradcheck.frameworks.tensorflow.running.tape import dense
-from gradcheck.program.program import Kind, Program, Recording, Step, Trait
+from gradcheck.program.program import Kind, Recording, Step, Trait
 
 _GATHERS = {"ResourceGather": "GatherV2", "ResourceGatherNd": "GatherNd"}
 _WRITES = {
@@ -51,16 +51,8 @@ def record(
     values.varying.update(numbered)
     with recorder.listening():
         outputs, derivatives = run()
-    program = Program(
-        tuple(recorder.open[0]),
-        values.described,
-        values.leaves,
-        numbered,
-        values.kept(outputs),
-        tuple(None if t is None else values.kept([t])[0] for t in derivatives),
-        values.written,
-        frozenset(values.data),
-    )
+    results = values.kept(outputs), [t if t is None else values.kept([t])[0] for t in derivatives]
+    program = values.program(recorder.open[0], numbered, *results)
     found = recorder.saw_graphs, recorder.saw_graphs, recorder.overwriter, recorder.drawn
     return Recording(program, values.tensors, *found)
 
@@ -90,8 +82,7 @@ class _Recorder:
         number = self.values.leaf(copies_of(source)[0].value(), position)
         self._handles |= {private.serial(c.handle): (position, number) for c in copies_of(source)}
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self) -> AbstractContextManager[None]:
         hooks = [
             private.listening_to_ops(self._op),
             private.around_ops(self._around_op),
@@ -106,10 +97,7 @@ class _Recorder:
             hooks += [patched(kind, "__call__", self._layer) for kind in layer_classes()]
         if self._opens_functions:
             hooks.append(places.functions_opened())
-        with ExitStack() as stack:
-            for hook in hooks:
-                stack.enter_context(hook)
-            yield
+        return all_of(hooks)
 
     @contextmanager
     def _setting(self, name: str, value: Any) -> Iterator[None]:

@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.frameworks.tensorflow import private
-from gradcheck.numerics.layout import Array, widen
+from gradcheck.numerics.layout import widen
+from gradcheck.program.numbering import Numbering
 from gradcheck.program.program import Value
 
 
@@ -25,14 +26,9 @@ def _described(type_number: int) -> tuple[np.dtype[Any] | None, float]:
     return np.dtype(dtype.as_numpy_dtype), eps
 
 
-class Values:
+class Values(Numbering):
     def __init__(self, keep_all: bool) -> None:
-        self.described: list[Value] = []
-        self.tensors: dict[int, Any] = {}
-        self.written: dict[int, Array] = {}
-        self.leaves: dict[int, int] = {}
-        self.varying: set[int] = set()
-        self.data: set[int] = set()
+        super().__init__()
         self._numbers: dict[int, int] = {}  # by a tensor's serial number
         self._keep_all = keep_all
 

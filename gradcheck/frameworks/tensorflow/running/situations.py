@@ -13,7 +13,6 @@ from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine, sources_of
 from gradcheck.calls.runs import Slot, gradient_slots, or_zeros
 from gradcheck.calls.situations import Arrays, NotApplicableError, Situation
-from gradcheck.frameworks.tensorflow.binding.state import assign, copies_of
 from gradcheck.frameworks.tensorflow.failures import OUTSIDE_DOMAIN
 from gradcheck.frameworks.tensorflow.running.autodiff import vjp
 from gradcheck.frameworks.tensorflow.running.tape import dense
@@ -126,8 +125,8 @@ def moved_arguments(stage: Stage) -> tuple[list[Any], dict[str, Any]]:
     call.state.restore()
     pairs = list(zip(call.leaves, stage.elsewhere, strict=True))
     for leaf, value in pairs:
-        for copy in () if leaf.variable is None else copies_of(leaf.variable):
-            assign(copy, tf.constant(value))
+        if leaf.variable is not None:
+            call.state.assign(leaf.variable, tf.constant(value))
     return call.arguments({leaf: tf.constant(value) for leaf, value in pairs})
 
 

@@ -17,6 +17,7 @@ from gradcheck.frameworks.torch import private
 from gradcheck.frameworks.torch.binding.draws import Streams, draws
 from gradcheck.frameworks.torch.binding.settings import Autocast
 from gradcheck.frameworks.torch.binding.tensors import numbers_of, tensors_in, unwrap
+from gradcheck.frameworks.torch.recording.memory import whole
 from gradcheck.frameworks.torch.recording.op_kinds import written_by
 from gradcheck.numerics.layout import Array
 
@@ -184,10 +185,8 @@ class TorchState(State):
 
     def _add_written(self, tensor: Any) -> None:
         """All of its memory, as later writes may go to other parts of that."""
-        storage = tensor.untyped_storage()
-        if tensor.numel() * tensor.element_size() != storage.nbytes():
-            tensor = tensor.new_empty(0).set_(storage)
-        self._add_tensor(tensor)
+        is_all = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+        self._add_tensor(tensor if is_all else whole(tensor))
 
     def watching_creation(self) -> Any:
         return self.watching()

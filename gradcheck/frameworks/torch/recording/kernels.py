@@ -21,6 +21,7 @@ from gradcheck.frameworks.torch.binding.tensors import (
     torch_dtype,
 )
 from gradcheck.frameworks.torch.recording import op_kinds
+from gradcheck.frameworks.torch.recording.memory import own_view
 from gradcheck.frameworks.torch.recording.stacking import run_stacked
 from gradcheck.program.kernels import Run, Width
 from gradcheck.program.program import Step
@@ -75,7 +76,7 @@ def _runner(attrs: dict[str, Any], width: Width) -> Run:
         if not may_write:
             return tensors_in(op(*args, **kwargs))
         # One tensor may stand in several places, of which the op writes to one.
-        args, kwargs = refilled((args, kwargs), _own_view)
+        args, kwargs = refilled((args, kwargs), own_view)
         copies = {id(t): t.clone() for t in op_kinds.written_by(op, args, kwargs)}
         args, kwargs = refilled((args, kwargs), lambda t: copies.get(id(t), t))
         written, returned = list(copies.values()), tensors_in(op(*args, **kwargs))
@@ -95,10 +96,6 @@ def _runner(attrs: dict[str, Any], width: Width) -> Run:
         return [t.to(dtype) for t, dtype in zip(found, types, strict=True)] if types else found
 
     return guarded
-
-
-def _own_view(tensor: Any) -> Any:
-    return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor
 
 
 class Kernels:

@@ -40,6 +40,11 @@ def region_of(tensor: Any) -> Region:
     return Region(tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype, lazy)
 
 
+def own_view(tensor: Any) -> Any:
+    """Another object on the same entries."""
+    return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor
+
+
 def whole(tensor: Any, dtype: torch.dtype | None = None) -> Any:
     """All of a tensor's memory, as a vector."""
     return tensor.new_empty(0, dtype=dtype or tensor.dtype).set_(tensor.untyped_storage())

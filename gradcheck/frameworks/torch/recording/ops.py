@@ -17,17 +17,13 @@ from gradcheck.frameworks.torch.binding.draws import Streams, draws
 from gradcheck.frameworks.torch.binding.tensors import numbers_of, refilled, tensors_in
 from gradcheck.frameworks.torch.recording import op_kinds
 from gradcheck.frameworks.torch.recording.kernels import INPUT, Out
-from gradcheck.frameworks.torch.recording.memory import Gathering, Region, whole
+from gradcheck.frameworks.torch.recording.memory import Gathering, Region, own_view, whole
 from gradcheck.frameworks.torch.recording.rewritten import rewritten
 from gradcheck.frameworks.torch.recording.values import Buffer, Piece, Values
 from gradcheck.program.program import Kind, Step, Trait
 
 _COPY = (Trait.EXACT | Trait.COPIES).value
 _STOP = _COPY | (Trait.STOPS | Trait.OWN_RULE).value
-
-
-def _same(tensor: Any) -> Any:
-    return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor
 
 
 class _Origin(NamedTuple):
@@ -119,7 +115,7 @@ class OpRecorder:
         return number
 
     def copy(self, tensor: Any, number: int) -> int:
-        return self._plain(self._here("alias"), _same, [number], tensor, _COPY)
+        return self._plain(self._here("alias"), own_view, [number], tensor, _COPY)
 
     def _gather(self, tensor: Any, region: Region, pieces: list[Piece]) -> int:
         regions, inputs = [piece[0] for piece in pieces], [piece[1] for piece in pieces]

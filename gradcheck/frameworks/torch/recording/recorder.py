@@ -20,7 +20,7 @@ from gradcheck.frameworks.torch import private
 from gradcheck.frameworks.torch.binding.tensors import refilled, tensors_in
 from gradcheck.frameworks.torch.recording import groups
 from gradcheck.frameworks.torch.recording.ops import OpRecorder
-from gradcheck.program.program import Kind, Program, Recording, Step, Trait, flatten
+from gradcheck.program.program import Kind, Recording, Step, Trait, flatten
 
 
 def record(
@@ -41,16 +41,7 @@ def record(
         outputs, derivatives = run()
     results = values.kept(outputs), [t if t is None else values.kept([t])[0] for t in derivatives]
     values.finish()
-    program = Program(
-        tuple(recorder.open[0]),
-        values.described,
-        values.leaves,
-        numbered,
-        results[0],
-        tuple(results[1]),
-        values.written,
-        frozenset(values.data),
-    )
+    program = values.program(recorder.open[0], numbered, *results)
     # PyTorch takes other formulas, and compiles nothing, while its ops are listened to.
     return Recording(program, values.tensors, True, False, recorder.overwriter, recorder.drawn)
 

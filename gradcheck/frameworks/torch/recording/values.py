@@ -15,7 +15,8 @@ import torch
 from gradcheck.frameworks.torch import private
 from gradcheck.frameworks.torch.binding.tensors import is_inexact, numbers_of, numpy_dtype
 from gradcheck.frameworks.torch.recording.memory import Region, region_of, whole
-from gradcheck.numerics.layout import Array, widen
+from gradcheck.numerics.layout import widen
+from gradcheck.program.numbering import Numbering
 from gradcheck.program.program import Value
 
 Piece = tuple[Region, int]  # a value that was written there
@@ -41,7 +42,7 @@ class Buffer:
     witness: Any = None  # a copy, while code that no op shows may write to it
 
 
-class Values:
+class Values(Numbering):
     def __init__(
         self,
         keep_all: bool,
@@ -49,12 +50,7 @@ class Values:
         gather: Callable[[Any, Region, list[Piece]], int],
     ) -> None:
         """`state` has the storages of variables. `gather` makes a value of what was written."""
-        self.described: list[Value] = []
-        self.tensors: dict[int, Any] = {}
-        self.written: dict[int, Array] = {}
-        self.leaves: dict[int, int] = {}
-        self.varying: set[int] = set()
-        self.data: set[int] = set()
+        super().__init__()
         self._keep_all, self._state, self._gather = keep_all, state, gather
         self._buffers: dict[int, Buffer] = {}
         self._named: dict[int, tuple[weakref.ref[Any], Any, int]] = {}  # by a tensor's id

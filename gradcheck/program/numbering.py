@@ -1,0 +1,32 @@
+"""What a recorder knows of a run's values, until they become a Program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gradcheck.numerics.layout import Array
+from gradcheck.program.program import Program, Step, Tensor, Value
+
+
+class Numbering:
+    """A value's number is its place in `described`. Each framework tells its tensors apart."""
+
+    def __init__(self) -> None:
+        self.described: list[Value] = []
+        self.tensors: dict[int, Tensor] = {}
+        self.written: dict[int, Array] = {}
+        self.leaves: dict[int, int] = {}
+        self.varying: set[int] = set()
+        self.data: set[int] = set()
+
+    def program(
+        self,
+        steps: Iterable[Step],
+        seeds: Iterable[int],
+        outputs: Iterable[int],
+        derivatives: Iterable[int | None],
+    ) -> Program:
+        ends = tuple(seeds), tuple(outputs), tuple(derivatives)
+        return Program(
+            tuple(steps), self.described, self.leaves, *ends, self.written, frozenset(self.data)
+        )
