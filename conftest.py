@@ -14,7 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other 
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "costs"]
 
 gradcheck.use_logical_cpus(2)  # before any test module runs an op
 

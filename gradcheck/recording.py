@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec
 
-from gradcheck import clock
+from gradcheck import clock, counting
 from gradcheck.errors import require_time_limit
 from gradcheck.frameworks.patching import ONE_AT_A_TIME
 from gradcheck.memory import WillNotFitError
@@ -61,6 +61,7 @@ def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
             ONE_AT_A_TIME,
             unrecorded() as nested,
             clock.running(name, limit or default_time_limit[-1]),
+            counting.counted() as counts,
         ):
             try:
                 result = check(*args, **kwargs)
@@ -68,7 +69,9 @@ def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
                 result = out_of_time(**facts)
             except MemoryError as error:
                 result = out_of_memory(error, **facts)
-        result = amended(result, seconds=time.perf_counter() - start)
+        result = amended(
+            result, runs=counting.in_order(counts), seconds=time.perf_counter() - start
+        )
         for listener in () if nested else listeners:
             listener(result)
         return result

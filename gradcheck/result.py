@@ -82,6 +82,7 @@ class Result:
     seed: int = 0
     culprits: list[Culprit] = field(default_factory=list)
     evaluations: int = 0
+    runs: dict[str, int] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     name: str = ""
     check: str = "gradient"

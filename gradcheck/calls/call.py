@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.calls import nests
 from gradcheck.calls.choice import choose, require_backends
 from gradcheck.calls.discovery import reachable_state
@@ -17,6 +18,7 @@ from gradcheck.calls.modules import is_module, weights_of
 from gradcheck.calls.nests import to_numpy, unwrap
 from gradcheck.calls.signatures import LIST_HINT, argument_names, as_arguments, as_list, name_of
 from gradcheck.calls.state import State
+from gradcheck.counting import Stage
 from gradcheck.errors import UsageError, first_line, require_callable
 from gradcheck.frameworks.keras import optimizers
 from gradcheck.frameworks.keras.layers import added_losses, is_layer
@@ -100,13 +102,18 @@ class Call:
         if variable is None:
             self._tensors[path] = leaf, tensor
 
+    def count_evaluation(self) -> None:
+        self.evaluations += 1
+        counting.count_runs()
+
     def reachable(self, *roots: Any) -> list[Any]:
         return reachable_state(self.framework, *roots)
 
     def _watched_run(self) -> tuple[Named, Any]:
         """Named outputs, and what `fn` returned."""
         __tracebackhide__ = True
-        self.evaluations += 1
+        with counting.stage(Stage.BIND):
+            self.count_evaluation()
         state, refuse = self.state, optimizers.refuse_a_step
         guards = [optimizers.refusing_optimizers(), self.framework.refusing_optimizers(refuse)]
         with all_of([] if self.runs_optimizers else guards), self.framework.running():

@@ -75,7 +75,7 @@ class Engine:
         """Restores state, assigns the variables among the leaves, and returns the other leaves."""
         call, tensors = self.function.root, []
         clock.tick()
-        call.evaluations += 1
+        call.count_evaluation()
         self.restore()
         for leaf, value in zip(self.leaves, point, strict=True):
             if leaf.variable is None or self.framework.passes_weights:

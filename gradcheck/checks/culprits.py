@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck import clock
+from gradcheck import clock, counting
 from gradcheck.calls.alone import bound_alone
 from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
@@ -17,6 +17,7 @@ from gradcheck.calls.signatures import as_list
 from gradcheck.checks.derivative import Judgement, Options
 from gradcheck.checks.orders import Judged, judge_call, repeating_draws, require_room
 from gradcheck.checks.verdicts import SURROGATE_HINT, merge, not_finite_on_kink
+from gradcheck.counting import Stage
 from gradcheck.errors import UsageError
 from gradcheck.explain import naming
 from gradcheck.explain.origins import origin_of_non_finite
@@ -84,6 +85,7 @@ def with_culprits(result: Result, judged: Judged, reference: Any, options: Optio
         return amended(result, notes=[*result.notes, f"{what} ran out before a culprit was found"])
 
 
+@counting.stage(Stage.BLAME)
 def _origin(judged: Judged) -> list[Culprit]:
     call = judged.function.root
     (engine := Engine(call)).wanted = []
@@ -94,6 +96,7 @@ def _origin(judged: Judged) -> list[Culprit]:
     return [naming.of_non_finite(call, recording, *found)]
 
 
+@counting.stage(Stage.BLAME)
 def _with_culprits(result: Result, judged: Judged, reference: Any, options: Options) -> Result:
     call, subject = judged.function.root, _opened(judged, options.seed)
     culprits, details = list[Culprit](), dict[str, Any]()
@@ -114,6 +117,7 @@ def _with_culprits(result: Result, judged: Judged, reference: Any, options: Opti
     return amended(result, culprits=culprits, details={**result.details, **details})
 
 
+@counting.stage(Stage.OP_ALONE)
 def _check_alone(
     call: Call,
     step: Step,

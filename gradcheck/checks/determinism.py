@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.choice import choose
 from gradcheck.calls.modules import is_module
@@ -62,6 +63,7 @@ def check_determinism(
         elif fresh_process:
             result = run_with_op_determinism(call, runs=runs, backend=backend, seed=seed)
             call.evaluations += result.evaluations
+            counting.add(result.runs)
         else:
             result = _repeat(call, runs, backend, np.random.default_rng(seed))
     return described(result, call, check="determinism", backend=backend, seed=seed)

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradcheck import clock
+from gradcheck import clock, counting
+from gradcheck.counting import Stage
 from gradcheck.explain.evidence import Evidence
 from gradcheck.explain.extent import name_patch, survey
 from gradcheck.explain.factors import axis_groups, name_factor
@@ -38,6 +39,7 @@ def explain(outcomes: list[Outcome]) -> None:
         diagnose(view, outcome.block, fault)
 
 
+@counting.stage(Stage.DIAGNOSE)
 def diagnose(evidence: Evidence, block: Block, fault: Fault) -> None:
     if not math.isfinite(fault.analytic):
         fault.cause = "non_finite"

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradcheck import counting
+from gradcheck.counting import Stage
 from gradcheck.explain.evidence import Evidence
 from gradcheck.judge.outcome import Fault
 from gradcheck.numerics.compare import Ruling
@@ -17,6 +19,7 @@ _MAP_SIDE = 48
 _UNPLACED = "in one place or more"
 
 
+@counting.stage(Stage.LOCALISE)
 def survey(evidence: Evidence, block: Block, fault: Fault) -> None:
     """Fills in the fault's count, pattern and a sample of wrong entries."""
     if fault.wrong is not None:

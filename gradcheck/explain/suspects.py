@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import power_of_two
 from gradcheck.numerics.layout import Array, norm
@@ -81,6 +82,8 @@ class Audit:
         rules = [s for s in walk(program.steps) if s.received and forward.isdisjoint(flatten([s]))]
         wanted = (k for rule in rules for _, k in rule.received + rule.handed_on)
         varying = [op for op in program.ops if op.outputs[0] in twin.widened.seeded]
+        if rules:
+            counting.count_runs()
         try:
             found = Interpreter(varying, wanted).run(
                 lambda k: seeds[k] if k in seeds else standing.anew(k), twin.widened.run

@@ -28,7 +28,7 @@ _OPTIONAL: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("reason", "message", "known_fault", "unseen_fault", "fault_class"), _TEXT),
     **dict.fromkeys(("findings", "notes", "intended"), (list, type(None))),
     "framework": _TEXT,
-    "details": (dict, type(None)),
+    **dict.fromkeys(("details", "runs"), (dict, type(None))),
 }
 
 

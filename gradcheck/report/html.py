@@ -105,7 +105,12 @@ def _text(value: Any) -> str:
 def _row(entry: Entry) -> list[Any]:
     numbers = ("resolution", "left_out", "evaluations", "seconds", "seed")
     intended = ", ".join(map(str, entry.get("intended") or ()))
-    remarks = [headline(entry), *[f"taken at their word: {intended}"] * bool(intended)]
+    runs = ", ".join(f"{stage} {count}" for stage, count in (entry.get("runs") or {}).items())
+    remarks = [headline(entry), *(entry.get("notes") or ())]
+    if intended:
+        remarks.insert(1, f"taken at their word: {intended}")
+    if runs:
+        remarks.append(f"runs: {runs}")
     return [
         status(entry),
         *(printable(entry[key]) for key in ("id", "op", "check", "dtype", "backend")),
@@ -113,7 +118,7 @@ def _row(entry: Entry) -> list[Any]:
         entry["tolerance"],
         finite(headroom(entry)),
         *(finite(entry.get(key)) for key in numbers),
-        _text("\n".join(map(str, [*remarks, *(entry.get("notes") or ())])).strip()),
+        _text("\n".join(map(str, remarks)).strip()),
         printable(entry.get("framework") or ""),
         finite(entry.get("rounding")),
     ]

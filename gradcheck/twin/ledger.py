@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradcheck import clock
+from gradcheck import clock, counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array, dot, norm, peak, widen
 from gradcheck.program.interpreter import Interpreter
@@ -70,6 +70,7 @@ class Ledger:
         every = Interpreter(
             self._program.forward, (k for k in used if k not in self._program.leaves)
         )
+        counting.count_runs()
         self._values = every.run(standing.value, standing.outputs_of)
         self._tangents: dict[int, Array] = {}
         self._steps: dict[int, float] = {}  # the size of the step that gave each tangent
@@ -123,6 +124,8 @@ class Ledger:
         then stops in a row count the same flow.
         """
         plan, received, jumps = self._standing.plan, dict[int, Tensor](), dict[Step, Jump]()
+
+        counting.count_runs()
 
         def hand_on(value: int, gradient: Tensor) -> None:
             known = received.get(value)

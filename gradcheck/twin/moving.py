@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array, peak
 from gradcheck.program.kernels import Stack
@@ -78,6 +79,7 @@ class Moving:
         self, vector: Array, steps: Sequence[float], seen: Seen | None = None
     ) -> dict[int, Any]:
         """Runs all `steps` side by side."""
+        counting.count_runs(len(steps))
 
         def given(value: int) -> Any:
             here = self.standing.value(value)
@@ -146,6 +148,7 @@ class Stepwise(Moving):
         self, vector: Array, steps: Sequence[float], seen: Seen | None = None
     ) -> dict[int, Any]:
         """Each value is a pair: where it stands, and its change at each step or None."""
+        counting.count_runs(len(steps))
 
         def given(value: int) -> tuple[Tensor, Array | None]:
             change = self.standing.plan.part_for(value, vector)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array, epsilon, peak
 from gradcheck.program.interpreter import Interpreter
@@ -98,6 +99,7 @@ class NarrowRun:
                     found[j] = self._kernels.tensor(np.asarray(alter(op, k, new), np.float32))  # type: ignore[misc]
             return found
 
+        counting.count_runs()
         found = self._interpreter.run(given or self._wide, apply)
         results = (*self._program.outputs, *self._program.derivatives)
         return [None if k is None else self._numbers(k, found[k]) for k in results]

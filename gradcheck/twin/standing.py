@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, Array, Layout
 from gradcheck.program.interpreter import Interpreter
@@ -85,6 +86,7 @@ class Standing:
         self.plan, self._shift = plan, None if x is plan.x else x - plan.x.astype(np.float64)
         if self._shift is not None:
             self._shift[~np.isfinite(plan.x)] = 0
+        counting.count_runs()
         self._known = plan.standing.run(self.source, plan.widened.run)
 
     def source(self, value: int) -> Tensor:

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradcheck import clock
+from gradcheck import clock, counting
+from gradcheck.counting import Stage
 from gradcheck.frameworks.moved import MovedError
 from gradcheck.frameworks.protocol import Defect, Engine, Keep
 from gradcheck.judge.claims import Claims
@@ -141,6 +142,7 @@ class Subject:
             None if k is None else numbers(k) for k in program.derivatives
         ]
 
+    @counting.stage(Stage.RECORD)
     def _open(self) -> Recording | None:
         """The real run, which is the recorded one unless that only stands in for it."""
         real = self.real
@@ -192,6 +194,7 @@ class Subject:
             1.0 if fits or peak(self.seed) < 1 / 4 else power_of_two(limits.FLOAT16_PEAK / largest)
         )
 
+    @counting.stage(Stage.VALIDATE)
     def _build(self, recording: Recording) -> None:
         self.proof, reach = self._prove(recording)
         self.dormant = _dormant(recording, self._kernels)
@@ -213,6 +216,7 @@ class Subject:
             return
         self._compare(self.twin, self.real.packed(y), self.real.laid_out(recorded))
 
+    @counting.stage(Stage.TWIN)
     def _twin(self, widened: Widened, choices: dict[int, Tensor], reach: float) -> Twin:
         """Drift may send a row to another expert, and so change a shape. Then the choices stay."""
         with suppress(*self._kernels.cannot_run):
@@ -233,6 +237,7 @@ class Subject:
         self._real_run_differs = bool(self.is_broken and not broken.any())
         return bool(np.isfinite(twin.y).all()) and (self.is_broken or not broken.any())
 
+    @counting.stage(Stage.PROVE)
     def _prove(self, recording: Recording) -> tuple[Proof, float]:
         """With the size of the move that kept to the same path."""
         real, rng, eps = self.real, np.random.default_rng(0), recording.program.eps

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 import ml_dtypes
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import local_scale
 from gradcheck.numerics.directions import signed_weights
@@ -45,6 +46,7 @@ class Tie:
         self._read -= {op.outputs[-1] for op in program.ops if op.has(Trait.SCRATCH)}
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
         self._jumps: dict[Step, list[Array]] = {}  # in a step's results, which are no rounding
+        counting.count_runs()
         found = Interpreter(program.ops, program.results).run(lambda _: None, self._apply)
         # What the derivatives are in float64, from the real activations.
         self.derivatives: list[Array | None] = [

@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Scales
@@ -69,6 +70,7 @@ class Twin:
             return found
 
         if standing is not None:
+            counting.count_runs()
             self.plan.forward.run(standing.value, noted)
         return min(filter(None, peaks), default=np.inf)
 
@@ -110,6 +112,7 @@ class Twin:
         layout, seeds = self.outputs if self.forward_mode else self.plan.inputs, self.seeds(seed)
         if (standing := self.standing) is None:
             return np.full(layout.size, np.nan)
+        counting.count_runs()
         try:
             found = interpreter.run(lambda k: seeds[k] if k in seeds else standing.value(k), apply)
         except self._kernels.cannot_run:
@@ -153,6 +156,7 @@ class Twin:
             self._kernels.tensor, self.outputs.unpack(without(upstream, self.plan.masked))
         )
         total = np.zeros(self.inputs.size)
+        counting.count_runs()
         try:
             found = (
                 self._kernels.pull(forward, list(map(standing.value, leaves)), list(cotangents))
@@ -206,4 +210,6 @@ class Twin:
             return {}
         made = (k for op in self.widened.live for k in op.outputs if k not in self.widened.seeded)
         wanted = [k for k in made if self._program.values[k].is_choice]
+        if wanted:
+            counting.count_runs()
         return Interpreter(self.widened.live, wanted).run(standing.value, self.widened.run)

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import gradcheck
+from costs import cost, guards, within
 from gradcheck import UsageError, check
 from inputs import normal
 from planted import layer_norm, scaled, steeper, with_backward
@@ -256,11 +257,13 @@ def test_overrides_widen_the_bound():
     assert check(slightly_off, X, atol=2e-3)
 
 
+@guards("one difference")
 def test_a_large_smooth_input_is_cheap():
     result = check(layer_norm, normal(8, 128, 768, dtype="float32"))
-    assert result and result.evaluations <= 24 and not result.exhaustive
+    assert result and within(cost(result), 12) and not result.exhaustive
 
 
+@guards("grouping")
 def test_many_weights_are_probed_together_and_one_bad_bias_is_caught():
     def network(depth, bad=None):
         weights = [tf.Variable(normal(24, 24, seed=k) / 25) for k in range(depth)]
@@ -274,7 +277,7 @@ def test_many_weights_are_probed_together_and_one_bad_bias_is_caught():
         return check(forward, normal(8, 24))
 
     small, large = network(1), network(50)
-    assert small and large and large.evaluations <= 4 * small.evaluations
+    assert small and large and within(cost(large), 4 * cost(small))
     assert list(causes(network(50, bad=31))) == ["bias31"]
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from costs import cost, guards, within
 from gradcheck import check
 from inputs import normal
 from planted import (
@@ -23,14 +24,15 @@ def finding(fn, x):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "index"),
-    [((8, 128, 768), "float64", (5, 77, 301)), ((64, 1024), "float32", (63, 2))],
+    ("shape", "dtype", "index", "budget"),
+    [((8, 128, 768), "float64", (5, 77, 301), 60), ((64, 1024), "float32", (63, 2), 160)],
 )
-def test_one_dropped_element_among_many(shape, dtype, index):
+@guards("built-in rules")
+def test_one_dropped_element_among_many(shape, dtype, index, budget):
     result = check(dropped(layer_norm, shape, index), normal(*shape, dtype=dtype))
     (found,) = result.findings
     assert (found.input_index, found.wrong, found.cause) == (index, 1, "missing")
-    assert result.evaluations < 300
+    assert within(cost(result), budget)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from gradcheck.suites.models import transformer
 
+from costs import cost, guards, within
 from gradcheck import check
 from inputs import normal
 from planted import (
@@ -32,10 +33,11 @@ def right():
     return check_stack(50)
 
 
-def test_100_weights_cost_little_more_than_2(right):
-    few = check_stack(1)
+@guards("grouping")
+def test_100_weights_cost_little_more_than_2():
+    few, right = check_stack(1), check_stack(50)
     assert few and right and len(right.right) == 101
-    assert right.evaluations <= 4 * few.evaluations
+    assert within(cost(right), 2 * cost(few))
 
 
 @pytest.mark.parametrize("position", [1, 40])

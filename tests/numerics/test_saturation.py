@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from gradcheck.suites.models import seeded
 
+from costs import cost, guards, within
 from gradcheck import check
 from inputs import normal
 from planted import spoiled_layer
@@ -22,10 +23,11 @@ def classifier(head, gain, seed):
 
 @pytest.mark.parametrize("gain", [8, 40])
 @pytest.mark.parametrize("head", ["softmax", "sigmoid", "tanh"])
+@guards("one difference")
 def test_a_confident_classifier_is_judged_at_a_glance(head, gain):
     model, x = classifier(head, gain, seed=0)
     result = check(model, x)
-    assert result and result.resolution <= 1e-3 and result.evaluations <= 10 and not result.left_out
+    assert result and result.resolution <= 1e-3 and within(cost(result), 13) and not result.left_out
     with spoiled_layer(model.layers[2]):
         assert check(model, x).verdict == "fail"
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from costs import cost, guards, within
 from gradcheck import check, check_train_step
 from inputs import normal
 from planted import scaled, steeper_in_every_mode, with_backward
@@ -43,9 +44,10 @@ def behind(tap):
         (network, {"backend": "function"}),
     ],
 )
+@guards("one difference")
 def test_a_graph_is_resolved_without_the_optimiser(fn, options):
     result = check(fn, X, **options)
-    assert result and result.resolution <= 1e-3 and result.evaluations <= 12
+    assert result and result.resolution <= 1e-3 and within(cost(result), 22)
     assert optimiser_is_on()
 
 
@@ -61,7 +63,7 @@ def test_a_fault_in_a_graph_fails_even_if_only_the_optimised_one_has_it(factor):
 @pytest.mark.parametrize("options", [{"backend": "xla"}, {"reference": reference}])
 def test_elsewhere_it_costs_resolution_and_is_no_fault(options):
     result = check(network, X, **options)
-    assert result.verdict != "fail" and result.resolution < 0.1 and result.evaluations <= 20
+    assert result and result.resolution < 1e-2 and within(cost(result), 36)
     assert any("rounds otherwise" in note for note in result.notes) or result.resolution < 1e-3
 
 
@@ -73,13 +75,14 @@ def test_that_doubt_hides_no_fault(options):
 
 
 @pytest.mark.parametrize("factor", [1.0, pytest.param(1.002, marks=pytest.mark.long)])
+@guards("one difference")
 def test_forward_mode_under_xla(factor):
     fn = behind(lambda x: steeper_in_every_mode(x, factor))
     result = check(fn, X, wrt=[0], modes=["forward"], backend="xla")
     if result.verdict == "fail":
         assert factor > 1
     else:
-        assert factor - 1 <= result.resolution < 0.1 and result.evaluations <= 30
+        assert factor - 1 <= result.resolution < 0.1 and within(cost(result), 26)
 
 
 def test_rounding_that_depth_magnifies_is_no_gap_from_a_reference():

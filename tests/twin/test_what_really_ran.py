@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from gradcheck.suites.models import seeded
 
+from costs import cost, guards, within
 from gradcheck import blame, check, check_contexts, check_precision, check_train_step
 from inputs import normal
 from pairs import right_and_wrong
@@ -66,9 +67,10 @@ def test_a_mask_that_the_backward_pass_draws_again(seed, verdict):
     assert check(with_backward(dropout, lambda _, dy, x: dropout(dy, seed)), X).verdict == verdict
 
 
+@guards("probing first")
 def test_a_leak_through_numpy_fails_in_few_evaluations():
     result = check(lambda x: tf.sin(x / x.numpy().std()), normal(12, 20, dtype="float32"))
-    assert result.verdict == "fail" and result.evaluations <= 300 and result.rounding is None
+    assert result.verdict == "fail" and within(cost(result), 300) and result.rounding is None
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -155,9 +157,11 @@ def test_deep_dropout_under_xla(factor, verdict):
         assert check(model, X, kwargs={"training": True}, backend="xla").verdict == verdict
 
 
+@guards("one difference")
 def test_a_head_that_starts_at_zero_costs_few_runs():
     model = keras.Sequential(
         [layers.Dense(12, "gelu"), layers.Dense(2, kernel_initializer="zeros")]
     )
     result = check(model, X)
-    assert result and result.evaluations < 20 and len(result.zero) == 3
+    assert result and len(result.zero) == 3 and result.evaluations < 20
+    assert within(cost(result), 2000)  # each entry of so small a model is moved alone

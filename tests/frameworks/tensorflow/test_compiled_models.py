@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from gradcheck.suites.models import seeded
 
+from costs import cost, guards, within
 from gradcheck import blame, check
 from gradcheck.calls.call import bind
 from gradcheck.calls.engine import Engine
@@ -128,6 +129,7 @@ def test_a_loaded_recurrent_model_is_resolved(factor, verdict, tmp_path):
     assert result.verdict == verdict and (result.findings or result.resolution <= 1e-3)
 
 
+@guards("one difference")
 def test_a_channels_first_model_is_resolved():
     first = {"data_format": "channels_first"}
     model = keras.Sequential(
@@ -142,7 +144,7 @@ def test_a_channels_first_model_is_resolved():
     )
     x, options = normal(4, 3, 40, dtype="float32"), {"kwargs": {"training": True}}
     result = check(model, x, **options)
-    assert result and result.resolution <= 1e-3 and result.evaluations < 15
+    assert result and result.resolution <= 1e-3 and within(cost(result), 16)
     with spoiled_layer(model.layers[1]):
         assert check(model, x, **options).verdict == "fail"
 

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from gradcheck.suites.models import MODELS, application, fit_statistics, seeded, transformer
 
+from costs import cost, guards, within
 from gradcheck import blame, check
 from inputs import normal
 from planted import dropped_weight, scaled, spoiled_layer, steeper
@@ -37,11 +38,12 @@ def test_a_model_passes_and_one_steep_layer_is_named(name):
         assert [finding.input for finding in check(model, x, **TRAINING).findings] == [weight.path]
 
 
+@guards("built-in rules")
 def test_a_fault_that_reaches_faint_weights_is_traced_in_the_strong_ones():
     model, x = transformer(seed=100)  # the first block's queries and keys have faint gradients
     with spoiled_layer(next(layer for layer in model.layers if layer.name.startswith("dense"))):
         result = check(model, x, **TRAINING)
-    assert result.verdict == "fail" and result.evaluations < 30
+    assert result.verdict == "fail" and within(cost(result), 130)
 
 
 @pytest.mark.long

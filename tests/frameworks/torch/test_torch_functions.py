@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gradcheck
+from costs import cost, guards, within
 from dialects import dialect
 from inputs import normal
 
@@ -113,9 +114,12 @@ CUTS = {
 
 
 @pytest.mark.parametrize("name", CUTS)
+@guards("one difference", "probing first")
 def test_a_cut_is_found_and_blamed_on_a_line(name):
     result = gradcheck.blame(CUTS[name], tensor(12, 20))
-    assert result.verdict == "fail" and result.evaluations < 400
+    assert result.verdict == "fail" and within(
+        cost(result), 1300 if result.rounding is not None else 400
+    )
     assert result.culprits[0].source.startswith(__file__)
 
 

@@ -1,0 +1,58 @@
+"""Budgets on `Result.runs`, each with a demonstration that it can be exceeded.
+
+A test names the savings that it guards. `make long` runs it a second time with those switched off,
+and it must then go over its budget.
+"""
+
+import pytest
+
+from gradcheck.judge import opinion, probe, table
+from gradcheck.numerics import oracles, thresholds
+from gradcheck.numerics.directions import Effort
+
+_efforts = oracles.Differences.efforts.fget
+SWITCHES = {
+    "grouping": (thresholds, "GROUP_SPREAD_64", 1),
+    "one difference": (
+        oracles.Differences,
+        "efforts",
+        property(lambda self: _efforts(self)[1:] or [Effort.QUICK]),
+    ),
+    "one direction": (probe.Trial, "leaves_no_doubt", False),
+    "built-in rules": (opinion, "is_vouched_for", lambda *_: False),
+    "probing first": (oracles.Differences, "is_dear", False),
+    "measuring columns again": (table._Table, "_look_again", lambda *_: None),
+}
+
+
+class OverBudgetError(AssertionError):
+    pass
+
+
+def cost(*results):
+    """The runs of the function and of its twin."""
+    return sum(n for result in results for stage, n in result.runs.items() if stage != "op_alone")
+
+
+def within(spent, budget):
+    if spent > budget:
+        raise OverBudgetError(f"{spent} runs, against a budget of {budget}")
+    return True
+
+
+@pytest.fixture
+def savings(request, monkeypatch):
+    for name in request.param:
+        monkeypatch.setattr(*SWITCHES[name])
+
+
+def guards(*names):
+    reason = f"the budget must be exceeded without: {', '.join(names)}"
+    exceeds = pytest.mark.xfail(raises=OverBudgetError, strict=True, reason=reason)
+    off = pytest.param(names, marks=[pytest.mark.long, exceeds], id="savings off")
+
+    def decorate(test):
+        cases = pytest.mark.parametrize("savings", [pytest.param((), id="on"), off], indirect=True)
+        return pytest.mark.usefixtures("savings")(cases(test))
+
+    return decorate
