@@ -6,21 +6,21 @@ and it must then go over its budget.
 
 import pytest
 
-from gradcheck.judge import opinion, probe, table
-from gradcheck.numerics import oracles, thresholds
+from gradcheck.judge import built_in, probe, table
+from gradcheck.numerics import slopes, thresholds
 from gradcheck.numerics.directions import Effort
 
-_efforts = oracles.Differences.efforts.fget
+_efforts = slopes.Differences.efforts.fget
 SWITCHES = {
     "grouping": (thresholds, "GROUP_SPREAD_64", 1),
     "one difference": (
-        oracles.Differences,
+        slopes.Differences,
         "efforts",
         property(lambda self: _efforts(self)[1:] or [Effort.QUICK]),
     ),
     "one direction": (probe.Trial, "leaves_no_doubt", False),
-    "built-in rules": (opinion, "is_vouched_for", lambda *_: False),
-    "probing first": (oracles.Differences, "is_dear", False),
+    "built-in rules": (built_in, "is_vouched_for", lambda *_: False),
+    "probing first": (slopes.Differences, "is_expensive", False),
     "measuring columns again": (table._Table, "_look_again", lambda *_: None),
 }
 

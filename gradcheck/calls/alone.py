@@ -8,25 +8,25 @@ from typing import Any
 
 from gradcheck.calls.call import Call, bind
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Kind, Step
+from gradcheck.program.program import Kind, Op
 
 
 @contextmanager
 def bound_alone(
-    call: Call, step: Step, tensors: Sequence[Any], moving: Sequence[bool], used: Sequence[bool]
+    call: Call, op: Op, tensors: Sequence[Any], moving: Sequence[bool], used: Sequence[bool]
 ) -> Iterator[Call]:
     """A step as a function of its `moving` inputs and of the call's weights that it reads."""
-    run = call.framework.kernels.prepare(step, Width.OWN)
-    distinct = {k: t for k, t, moves in zip(step.inputs, tensors, moving, strict=True) if moves}
+    run = call.framework.kernels.prepare(op, Width.OWN)
+    distinct = {k: t for k, t, moves in zip(op.inputs, tensors, moving, strict=True) if moves}
 
     def alone(*moved: Any) -> list[Any]:
         given = dict(zip(distinct, moved, strict=True))
-        outputs = run(*(given.get(k, t) for k, t in zip(step.inputs, tensors, strict=True)))
+        outputs = run(*(given.get(k, t) for k, t in zip(op.inputs, tensors, strict=True)))
         # Some ops return scratch space beside their results.
         return [y for y, wanted in zip(outputs, used, strict=False) if wanted]
 
     call.state.restore()
-    state = list(call.state.variables.values()) if step.kind != Kind.OP else []
+    state = list(call.state.variables.values()) if op.kind != Kind.OP else []
     with bind(
         alone, list(distinct.values()), own_stream=True, state=state, framework=call.framework.name
     ) as bound:

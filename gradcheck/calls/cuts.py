@@ -15,17 +15,17 @@ from gradcheck.calls.engine import Engine, sources_of
 from gradcheck.calls.modules import is_module, title_of
 from gradcheck.calls.signatures import as_list, name_of
 from gradcheck.errors import UsageError
-from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Leaf, Place
+from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Leaf, Site
 from gradcheck.numerics.layout import Array
 
 
-def _names(call: Call, item: Any, place: Place) -> bool:
+def _names(call: Call, item: Any, site: Site) -> bool:
     """Whether an item of `intended` stands for a place."""
     if isinstance(item := call.framework.identity_of(item), str):
-        return item in place.names
-    if isinstance(item, type) and isinstance(place.subject, item):
+        return item in site.names
+    if isinstance(item, type) and isinstance(site.subject, item):
         return True
-    return place.subject is item or (hasattr(item, "__self__") and bool(place.subject == item))
+    return site.subject is item or (hasattr(item, "__self__") and bool(site.subject == item))
 
 
 def _run(call: Call, interceptor: Interceptor, around: Around) -> None:
@@ -42,12 +42,12 @@ class Cut:
     order = 0
 
     def __init__(
-        self, call: Call, chosen: Callable[[Place], bool], items: Sequence[Any] = ()
+        self, call: Call, chosen: Callable[[Site], bool], items: Sequence[Any] = ()
     ) -> None:
         """`items` has the modules and op types to look out for, besides layers and rules."""
         self.root, self._chosen = call, chosen
         self.interceptor = call.framework.interceptor(call, items)
-        self.places: list[Place] = []
+        self.sites: list[Site] = []
         self._results: list[Any] = []
         self._own_leaves, self.added = list(call.leaves), list[Leaf]()
         _run(call, self.interceptor, self._first_call)
@@ -69,38 +69,38 @@ class Cut:
 
         return nests.map_leaves(one, nest, "")
 
-    def _first_call(self, place: Place, arguments: Any, proceed: Callable[[], Any]) -> Any:
-        if self._results and self._results[-1] is None or not self._chosen(place):
+    def _first_call(self, site: Site, arguments: Any, proceed: Callable[[], Any]) -> Any:
+        if self._results and self._results[-1] is None or not self._chosen(site):
             return proceed()  # what lies inside a chosen step goes with it
-        self.places.append(place)
+        self.sites.append(site)
         self._results.append(None)
         result, framework = proceed(), self.root.framework
         kept = self._with_floats(result, lambda t: framework.tensor(framework.numbers(t), t))
         self._results[-1] = [kept]
-        for tensor in self._floats(kept) if STOP not in place.names else ():
-            name = f"output({self._title(len(self.places) - 1)})"
+        for tensor in self._floats(kept) if STOP not in site.names else ():
+            name = f"output({self._title(len(self.sites) - 1)})"
             name += "'" * sum(leaf.name.rstrip("'") == name for leaf in self.added)
             self.added.append(Leaf(name, nests.to_numpy(tensor), None, name, tensor))
         return result
 
     def _title(self, number: int) -> str:
-        name = self.places[number].names[0]
-        earlier = sum(place.names[0] == name for place in self.places[:number])
+        name = self.sites[number].names[0]
+        earlier = sum(site.names[0] == name for site in self.sites[:number])
         return f"{name}#{earlier + 1}" if earlier else name
 
     def __call__(self, sources: Sequence[Any]) -> list[Any]:
         fed, taken, count = iter(sources[len(self._own_leaves) :]), list[tuple[str, Any]](), 0
 
-        def around(place: Place, arguments: Any, proceed: Callable[[], Any]) -> Any:
+        def around(site: Site, arguments: Any, proceed: Callable[[], Any]) -> Any:
             nonlocal count
-            if not self._chosen(place):
+            if not self._chosen(site):
                 return proceed()
-            if count >= len(self.places) or place.names != self.places[count].names:
+            if count >= len(self.sites) or site.names != self.sites[count].names:
                 raise ValueError("the intended steps are not those of the first run")
             inputs = enumerate(map(self.root.framework.renewed, self._floats(arguments)))
             taken.extend((f"input({self._title(count)})" + "'" * k, t) for k, t in inputs)
             (result,), count = self._results[count], count + 1
-            stops, handed = STOP in place.names, self.root.framework.as_argument
+            stops, handed = STOP in site.names, self.root.framework.as_argument
             return self._with_floats(result, lambda old: handed(old if stops else next(fed)))
 
         named = self.interceptor(sources[: len(self._own_leaves)], around) + taken
@@ -112,13 +112,13 @@ def without_intended(call: Call, intended: Any) -> Cut:
     __tracebackhide__ = True
     items, matched = as_list(intended), set[int]()
 
-    def chosen(place: Place) -> bool:
-        return any(_names(call, item, place) for item in items)
+    def chosen(site: Site) -> bool:
+        return any(_names(call, item, site) for item in items)
 
     cut = Cut(call, chosen, items)
-    if not all(any(_names(call, item, place) for place in cut.places) for item in items):
-        for place in steps_of(call, cut):  # an item may lie inside another
-            matched.update(k for k, item in enumerate(items) if _names(call, item, place))
+    if not all(any(_names(call, item, site) for site in cut.sites) for item in items):
+        for site in sites_of(call, cut):  # an item may lie inside another
+            matched.update(k for k, item in enumerate(items) if _names(call, item, site))
         for item in (item for k, item in enumerate(items) if k not in matched):
             name = (
                 item if isinstance(item, str) else (title_of if is_module(item) else name_of)(item)
@@ -130,12 +130,12 @@ def without_intended(call: Call, intended: Any) -> Cut:
     return cut
 
 
-def steps_of(call: Call, like: Cut | None = None) -> list[Place]:
+def sites_of(call: Call, like: Cut | None = None) -> list[Site]:
     """Every stop and custom gradient that a call runs, and what else `like` looks out for."""
-    found: list[Place] = []
+    found: list[Site] = []
 
-    def note(place: Place, arguments: Any, proceed: Callable[[], Any]) -> Any:
-        found.append(place)
+    def note(site: Site, arguments: Any, proceed: Callable[[], Any]) -> Any:
+        found.append(site)
         return proceed()
 
     _run(call, like.interceptor if like else call.framework.interceptor(call, ()), note)
@@ -144,10 +144,10 @@ def steps_of(call: Call, like: Cut | None = None) -> list[Place]:
 
 def without_own_surrogates(reference: Call, call: Call, intended: Any) -> Cut:
     """A reference without the intended steps, and the stops and rules that it alone has."""
-    shared, items = {place.code for place in steps_of(call)}, as_list(intended)
+    shared, items = {site.code for site in sites_of(call)}, as_list(intended)
 
-    def chosen(place: Place) -> bool:
-        alone = place.code is not None and place.code not in shared
-        return alone or any(_names(reference, item, place) for item in items)
+    def chosen(site: Site) -> bool:
+        alone = site.code is not None and site.code not in shared
+        return alone or any(_names(reference, item, site) for item in items)
 
     return Cut(reference, chosen, items)

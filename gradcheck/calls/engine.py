@@ -40,7 +40,7 @@ def passed_user_code(error: BaseException) -> bool:
 class Engine:
     """Evaluates a function from restored state. A compiled backend is traced once."""
 
-    takes_seeds = True
+    takes_cotangents = True
 
     def __init__(self, function: Function, backend: str = "eager", mode: str = "reverse") -> None:
         self.function, self.backend, self.mode = function, backend, mode
@@ -93,9 +93,9 @@ class Engine:
     def _numbers(self, tensors: Sequence[Any]) -> list[Any]:
         return [t if t is None else self.framework.numbers(t) for t in tensors]
 
-    def _seeds(self, seeds: Sequence[Array]) -> list[Any]:
+    def _vectors(self, vectors: Sequence[Array]) -> list[Any]:
         """Tensors of their own, as a backward pass may write over them."""
-        return list(map(self.framework.tensor, seeds))
+        return list(map(self.framework.tensor, vectors))
 
     def _holding_draws(self) -> AbstractContextManager[None]:
         draws = self.function.root.draws
@@ -109,33 +109,33 @@ class Engine:
             return self._numbers(self.function(sources_of(self.leaves, tensors)))
 
     def derivatives(
-        self, point: Sequence[Array], seeds: Sequence[Array]
+        self, point: Sequence[Array], vectors: Sequence[Array]
     ) -> tuple[list[Array], list[Array | None]]:
         """The forward pass runs each time: a backward pass may use up what it left behind."""
-        upstream = self._seeds(seeds)
+        cotangents = self._vectors(vectors)
         with self._run(point) as tensors:
-            outputs, found = self.runner(tensors, upstream)(tensors, upstream)
+            outputs, found = self.runner(tensors, cotangents)(tensors, cotangents)
             return self._numbers(outputs), self._numbers(found)
 
-    def record(self, point: Sequence[Array], seeds: Sequence[Array], keep: Keep) -> Recording:
+    def record(self, point: Sequence[Array], vectors: Sequence[Array], keep: Keep) -> Recording:
         with self._run(point) as tensors:
-            return self.framework.record(self, tensors, self._seeds(seeds), keep)
+            return self.framework.record(self, tensors, self._vectors(vectors), keep)
 
-    def runner(self, tensors: list[Any], seeds: list[Any]) -> Callable[..., Any]:
+    def runner(self, tensors: list[Any], vectors: list[Any]) -> Callable[..., Any]:
         if self.backend != "eager" and self._compiled is None:
-            self._compiled = self.framework.compiled(self, tensors, seeds)
+            self._compiled = self.framework.compiled(self, tensors, vectors)
         return self._compiled or self.differentiate
 
-    def differentiate(self, tensors: list[Any], seeds: list[Any]) -> Pass:
+    def differentiate(self, tensors: list[Any], vectors: list[Any]) -> Pass:
         sources = sources_of(self.leaves, tensors)
         if self.mode == "forward":
-            return self.framework.jvp(self.function, sources, seeds)
+            return self.framework.jvp(self.function, sources, vectors)
         outputs, found = self.framework.vjp(
-            self.function, sources, seeds, self.backend, self.wanted
+            self.function, sources, vectors, self.backend, self.wanted
         )
         return outputs, list(map(self.framework.dense, found))
 
-    def defects(self, error: Exception, seeds: Sequence[Array]) -> dict[int, Defect]:
+    def defects(self, error: Exception, vectors: Sequence[Array]) -> dict[int, Defect]:
         """Tries the eager backward pass to each leaf alone."""
         compiled = self.backend != "eager"
         uncompilable = compiled and self.framework.lacks_kernel(error)
@@ -145,7 +145,7 @@ class Engine:
         for position in range(len(self.leaves)):
             alone.wanted = [position]
             try:
-                alone.derivatives(self.point, seeds)
+                alone.derivatives(self.point, vectors)
             except self.kernels.cannot_run as own:
                 found[position] = self._defect(own)
         if not found and compiled and self.framework.refuses_gradient_shape(error):
@@ -182,26 +182,26 @@ class Derivative:
         if mode == "reverse":
             # Where that would leave nothing, the gradient is still linear in the upstream one.
             self._kinks = () if all(map(np.all, kinks)) else kinks
-            seeds = zip(function.output_names, random_like(function.outputs, rng), strict=True)
+            vectors = zip(function.output_names, random_like(function.outputs, rng), strict=True)
             self.output_names = [f"gradient({name})" for name in names]
         else:
             flagged = itertools.zip_longest(random_like(point, rng), kinks, fillvalue=False)
             tangents = [np.where(on, np.zeros_like(t), t) for t, on in flagged]
-            seeds = zip(names, tangents, strict=True)
+            vectors = zip(names, tangents, strict=True)
             self.output_names = [f"tangent({name})" for name in function.output_names]
         role = "upstream" if mode == "reverse" else "tangent" + "'" * (self.order - 1)
-        self.leaves = function.leaves + [Leaf(f"{role}({n})", v, None, role) for n, v in seeds]
+        self.leaves = function.leaves + [Leaf(f"{role}({n})", v, None, role) for n, v in vectors]
         self.outputs = [
             np.zeros_like(a) for a in (point if mode == "reverse" else function.outputs)
         ]
 
     def __call__(self, sources: Sequence[Any]) -> list[Any]:
-        own, seeds = sources[: len(self.inner.leaves)], sources[len(self.inner.leaves) :]
+        own, vectors = sources[: len(self.inner.leaves)], sources[len(self.inner.leaves) :]
         framework = self.root.framework
         if self.mode == "forward":
-            found = framework.jvp(self.inner, own, self._off_kinks(seeds))[1]
+            found = framework.jvp(self.inner, own, self._off_kinks(vectors))[1]
         else:
-            found = framework.vjp(self.inner, own, seeds, self._backend, inner=True)[1]
+            found = framework.vjp(self.inner, own, vectors, self._backend, inner=True)[1]
             found = self._off_kinks(found)
         pairs = zip(found, self.outputs, strict=True)
         return [framework.tensor(np.zeros_like(like)) if g is None else g for g, like in pairs]

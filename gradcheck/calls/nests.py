@@ -35,7 +35,9 @@ def map_leaves(
         why = "holds itself" if id(nest) in _above else f"is nested more than {DEEPEST} deep"
         raise UsageError(f"{path[:60]} {why}: pass the tensors in a plainer structure")
     items, rebuild = parts
-    return rebuild([map_leaves(change, v, path + step, (*_above, id(nest))) for step, v in items])
+    return rebuild(
+        [map_leaves(change, v, path + suffix, (*_above, id(nest))) for suffix, v in items]
+    )
 
 
 def _is_container(nest: Any) -> bool:
@@ -186,7 +188,7 @@ def output_tensors(outputs: Any, framework: Framework, differentiable: bool = Tr
             tensors.append((name, values_of(leaf, framework)))
     if differentiable:
         return [(name, tensor) for name, tensor in tensors if is_float(tensor)]
-    tensors += [(name + step, part) for name, leaf in found for step, part in structure(leaf)]
+    tensors += [(name + suffix, part) for name, leaf in found for suffix, part in structure(leaf)]
     return [(name, tensor) for name, tensor in tensors if dtype_of(tensor) is not None]
 
 

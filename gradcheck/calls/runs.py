@@ -71,12 +71,12 @@ class Runner(Engine):
         super().__init__(call, backend)
         self.call, self._forward = call, _WithIntegers(call)
 
-    def differentiate(self, tensors: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
+    def differentiate(self, tensors: list[Any], vectors: list[Any]) -> tuple[list[Any], list[Any]]:
         sources = sources_of(self.call.leaves, tensors)
-        return self.framework.vjp(self._forward, sources, seeds, self.backend)
+        return self.framework.vjp(self._forward, sources, vectors, self.backend)
 
-    def __call__(self, point: Sequence[Array], seeds: Sequence[Array]) -> list[Array]:
-        outputs, gradients = self.derivatives(point, seeds)
+    def __call__(self, point: Sequence[Array], vectors: Sequence[Array]) -> list[Array]:
+        outputs, gradients = self.derivatives(point, vectors)
         state = [to_numpy(self.call.state.held(v)) for v in state_variables(self.call).values()]
         return [*outputs, *or_zeros(gradients, point), *state]
 

@@ -17,10 +17,10 @@ class NotApplicableError(Exception):
 
 @dataclass
 class Situation:
-    """`actual()` must give what `expected(point, upstream)` does: a tensor for each slot."""
+    """`actual()` must give what `expected(point, cotangents)` does: a tensor for each slot."""
 
     slots: list[Slot]
     actual: Callable[[], list[Array]]
     expected: Callable[[Arrays, Arrays], list[Array]]
     point: Arrays
-    upstream: Arrays
+    cotangents: Arrays

@@ -21,7 +21,7 @@ from gradcheck.numerics.layout import Array, dot, norm, widen
 
 
 class StepEngine(Engine):
-    takes_seeds = False
+    takes_cotangents = False
 
     def __init__(self, call: Call, training: Training, clip: Callable[..., Any] | None) -> None:
         super().__init__(call)
@@ -36,7 +36,7 @@ class StepEngine(Engine):
     def eager(self) -> Engine:
         return self
 
-    def defects(self, error: Exception, seeds: Sequence[Array]) -> dict[int, Defect]:
+    def defects(self, error: Exception, vectors: Sequence[Array]) -> dict[int, Defect]:
         raise error
 
     def values(self, point: Sequence[Array]) -> list[Array]:
@@ -144,11 +144,11 @@ class StepEngine(Engine):
         factors = sorted(
             (abs(both / size), k)
             for k, both, size in rows
-            if both and size > limits.ALLOWANCE_32 * strongest
+            if both and size > limits.FAINTEST_MEASURING_WEIGHT * strongest
         )
         self.measuring_leaf = factors[len(factors) // 2][1] if factors else None
 
-    def differentiate(self, tensors: list[Any], seeds: list[Any]) -> Pass:
+    def differentiate(self, tensors: list[Any], vectors: list[Any]) -> Pass:
         sources, own, state = sources_of(self.leaves, tensors), list[Any](), self.call.state
         framework, variables = self.framework, [leaf.variable for leaf in self.leaves]
         held = list(map(state.held, variables))
@@ -164,7 +164,9 @@ class StepEngine(Engine):
             returned, totals = self.training.updates()
         found = [totals.get(id(variable)) for variable in variables]
         found = self._as_slopes(found, own) if own else found
-        scaled = [g if g is None or not seeds else g * framework.cast(seeds[0], g) for g in found]
+        scaled = [
+            g if g is None or not vectors else g * framework.cast(vectors[0], g) for g in found
+        ]
         return [framework.renewed(loss if returned is None else returned)], scaled
 
     def _as_slopes(self, found: list[Any], own: list[Any]) -> list[Any]:

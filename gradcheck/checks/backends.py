@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck.announcing import announced
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Runner
@@ -16,12 +17,11 @@ from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inco
 from gradcheck.errors import UsageError, require_choices, require_count, require_slack
 from gradcheck.numerics.compare import Slack
 from gradcheck.numerics.directions import random_like
-from gradcheck.recording import recorded
 from gradcheck.result import Result
 from gradcheck.settings import BACKENDS, BACKENDS_OF
 
 
-@recorded
+@announced
 def check_backends(
     fn: Any,
     args: Any,
@@ -59,9 +59,9 @@ def check_backends(
 def _compare(
     call: Call, backends: tuple[str, ...], slack: Slack, rng: np.random.Generator
 ) -> Result:
-    standard, upstream = Runner(call, backends[0]), random_like(call.outputs, rng)
+    standard, cotangents = Runner(call, backends[0]), random_like(call.outputs, rng)
     try:
-        baseline = Baseline(standard, standard.point, upstream, rng)
+        baseline = Baseline(standard, standard.point, cotangents, rng)
     except call.framework.kernels.cannot_run as error:
         return cannot_run(f"with backend '{backends[0]}'", error)
     if not baseline.repeats():
@@ -70,7 +70,7 @@ def _compare(
     for backend in backends[1:]:
         runner = Runner(call, backend)
         try:
-            actual = runner(runner.point, upstream)
+            actual = runner(runner.point, cotangents)
         except call.framework.kernels.cannot_run as error:
             results.append(cannot_run(f"with backend '{backend}'", error))
             continue

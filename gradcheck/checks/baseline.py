@@ -25,20 +25,20 @@ class Baseline:
         self,
         run: Run,
         point: Sequence[Array],
-        upstream: Sequence[Array],
+        cotangents: Sequence[Array],
         rng: np.random.Generator,
         known: list[Array] | None = None,
     ) -> None:
         """`known` is what `run` gives at the point itself, if that has been run already."""
-        self._run, self._point, self._upstream, self._rng = run, point, upstream, rng
-        self.expected = run(point, upstream) if known is None else known
+        self._run, self._point, self._cotangents, self._rng = run, point, cotangents, rng
+        self.expected = run(point, cotangents) if known is None else known
         floats = [array for array in (*point, *self.expected) if is_inexact(array)]
         self.eps = max((epsilon(array.dtype) for array in floats), default=0.0)
 
     def _vary(self, change: Callable[[Array], Array]) -> list[Array]:
-        upstream = [jitter(u, 2 * self.eps, self._rng) for u in self._upstream]
+        cotangents = [jitter(u, 2 * self.eps, self._rng) for u in self._cotangents]
         try:
-            return self._run([change(array) for array in self._point], upstream)
+            return self._run([change(array) for array in self._point], cotangents)
         except refusals():
             return []
 
@@ -54,7 +54,7 @@ class Baseline:
 
     @cached_property
     def _jittered(self) -> list[list[Array]]:
-        size = self.eps * (1 if limits.is_half(self.eps) else limits.FEW_PLACES)
+        size = self.eps * (1 if limits.is_half(self.eps) else limits.FEW_ULPS)
         return [
             self._vary(lambda a: jitter(a, size, self._rng)) for _ in range(limits.JITTERED_RUNS)
         ]
@@ -64,7 +64,7 @@ class Baseline:
         return moves(expected, [run[k] for run in runs if run and run[k].shape == expected.shape])
 
     def repeats(self) -> bool:
-        again = self._run(self._point, self._upstream)
+        again = self._run(self._point, self._cotangents)
         return not any(differ(a, b, self.eps) for a, b in zip(again, self.expected, strict=True))
 
     def pairs(
@@ -103,10 +103,10 @@ class Baseline:
         moved = self._moves(self._jittered, k)
         steady = np.sort(moved, axis=0)[len(moved) // 4]
         steady = limits.RUN_MARGIN * np.maximum(steady, typical(steady, pair.expected))
-        noise = np.minimum(steady, limits.ROUGH * local_scale(pair.expected))
+        noise = np.minimum(steady, limits.MOST_RUN_NOISE * local_scale(pair.expected))
         allowed = self._allowed(k) + noise
         gap = np.abs(widen(pair.actual) - widen(pair.expected))
-        on_kink = (gap > allowed) & (gap <= limits.GAP_MARGIN * moved.max(axis=0))
+        on_kink = (gap > allowed) & (gap <= limits.KINK_MARGIN * moved.max(axis=0))
         pair.left_out, pair.allowed = int(on_kink.sum()), np.where(on_kink, 2 * gap, allowed)
 
 

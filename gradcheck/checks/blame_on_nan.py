@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gradcheck.announcing import announced
 from gradcheck.calls.steps import bound_loss, training_of
 from gradcheck.calls.training import Training, unpacked
 from gradcheck.checks.derivative import Options
@@ -12,7 +13,6 @@ from gradcheck.checks.verdicts import described, inconclusive
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.loading import keras_backend
 from gradcheck.frameworks.tensorflow.running.watching import StopAtNonFinite
-from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
 
 _ELSEWHERE = (
@@ -45,7 +45,7 @@ class BlameOnNaN(StopAtNonFinite):
         print(self.result)
 
 
-@recorded
+@announced
 def _blame_batch(training: Training) -> Result:
     facts = {"name": training.name, "args": (), "check": "blame"}
     try:

@@ -37,7 +37,7 @@ def usual_rounding(values: Array, eps: float | None = None) -> Array | float:
     """How far two runs may differ, whatever was measured."""
     if not is_inexact(values):
         return 0.0
-    return limits.places_of_a_run(eps or epsilon(values.dtype)) * local_scale(values)
+    return limits.rounding_of_a_run(eps or epsilon(values.dtype)) * local_scale(values)
 
 
 def differ(again: Array, first: Array, eps: float | None = None) -> bool:

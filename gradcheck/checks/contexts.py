@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
+from gradcheck.announcing import announced, out_of_time
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
@@ -21,7 +22,6 @@ from gradcheck.checks.gradients import examine
 from gradcheck.checks.verdicts import described, inconclusive, merge
 from gradcheck.errors import first_line, require_choices, require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
-from gradcheck.recording import out_of_time, recorded
 from gradcheck.result import Finding, Result, Verdict, amended, with_script
 from gradcheck.settings import CONTEXTS
 from gradcheck.text import listing
@@ -40,7 +40,7 @@ _MEANINGS = {
 }
 
 
-@recorded
+@announced
 def check_contexts(
     fn: Any,
     args: Any,
@@ -152,7 +152,9 @@ class _Tour:
             if self.may_raise:
                 raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
             return self._raised(error)
-        baseline = Baseline(situation.expected, situation.point, situation.upstream, self.stage.rng)
+        baseline = Baseline(
+            situation.expected, situation.point, situation.cotangents, self.stage.rng
+        )
         pairs = baseline.pairs(situation.slots, actual, lambda: inner_eps(Engine(self.call)), False)
         return tally(pairs, (context, "a plain call"), eps=baseline.eps)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock, counting
+from gradcheck.announcing import out_of_time
 from gradcheck.calls.alone import bound_alone
 from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
@@ -27,13 +28,12 @@ from gradcheck.judge.outcome import Outcome
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array
-from gradcheck.program.program import Kind, Step, Tensor, Trait, flatten, walk
-from gradcheck.recording import out_of_time
+from gradcheck.program.program import Kind, Op, Tensor, Trait, flatten, walk
 from gradcheck.result import Culprit, Result, amended, with_script
-from gradcheck.twin.subject import Subject
+from gradcheck.twin.traced import TracedFunction
 
 _MOST_LAYERS = 600  # in the picture of a model by depth
-_EVERYTHING = Keep.VALUES | Keep.PLACES | Keep.OPENED
+_EVERYTHING = Keep.VALUES | Keep.SOURCES | Keep.OPENED
 
 
 class _CutShortError(Exception):
@@ -50,12 +50,12 @@ def _keeping_the_verdict(call: Call) -> Iterator[None]:
         raise _CutShortError("memory") from None
 
 
-def _as_written(step: Step) -> tuple[Any, ...]:
+def _as_written(op: Op) -> tuple[Any, ...]:
     """The same for each run of a step in a loop."""
-    return *map(id, step.layers[-1:]), step.name, step.source
+    return *map(id, op.layers[-1:]), op.name, op.source
 
 
-def _opened(judged: Judged, seed: int) -> Subject | None:
+def _opened(judged: Judged, seed: int) -> TracedFunction | None:
     """The function eagerly and in reverse mode, with each step's place."""
     subject, function = judged.judgement.subject, judged.function
     if subject and subject.tensors and not subject.saw_graphs and not subject.real.forward_mode:
@@ -63,7 +63,7 @@ def _opened(judged: Judged, seed: int) -> Subject | None:
     for keep in (_EVERYTHING, _EVERYTHING & ~Keep.OPENED):
         try:
             with repeating_draws(function.root):
-                subject = Subject(Engine(function), np.random.default_rng(seed), keep)
+                subject = TracedFunction(Engine(function), np.random.default_rng(seed), keep)
         except UnsupportedError:
             return None
         if subject.program is not None:
@@ -120,7 +120,7 @@ def _with_culprits(result: Result, judged: Judged, reference: Any, options: Opti
 @counting.stage(Stage.OP_ALONE)
 def _check_alone(
     call: Call,
-    step: Step,
+    op: Op,
     tensors: Sequence[Tensor],
     moving: Sequence[bool],
     used: Sequence[bool],
@@ -128,7 +128,7 @@ def _check_alone(
 ) -> Result | None:
     """A step on the values that it received. None if it cannot run alone."""
     try:
-        with bound_alone(call, step, tensors, moving, used) as alone:
+        with bound_alone(call, op, tensors, moving, used) as alone:
             result = judge_call(
                 alone, None, None, replace(options, keep=Keep.VALUES, exhaustive=None)
             )[0]
@@ -140,23 +140,23 @@ def _check_alone(
 
 
 class _Inquest:
-    def __init__(self, call: Call, subject: Subject, options: Options) -> None:
+    def __init__(self, call: Call, subject: TracedFunction, options: Options) -> None:
         assert subject.twin is not None
         self.call, self.subject, self.twin = call, subject, subject.twin
-        self.program = subject.twin.widened.program
+        self.program = subject.twin.wide.program
         self.options, self.plain = options, Options(slack=options.slack, seed=options.seed)
-        self.rng, self.found = np.random.default_rng(options.seed), dict[Step, Culprit]()
+        self.rng, self.found = np.random.default_rng(options.seed), dict[Op, Culprit]()
         self._used = set(self.program.outputs).union(*(op.inputs for op in self.program.forward))
         self._verdicts: dict[Any, Culprit | None] = {}
-        self._tried: set[Step] = set()
-        self._not_run: list[Step] = []
+        self._tried: set[Op] = set()
+        self._not_run: list[Op] = []
         self._audit: Audit | None = None
 
     def culprits(self, result: Result, outcomes: Sequence[Outcome]) -> list[Culprit]:
         for audit in self._audits(result, outcomes):
             self._audit = self._audit or audit
-            for step, blamed in audit.suspects():
-                self._hear(step, blamed, audit)
+            for op, blamed in audit.suspects():
+                self._hear(op, blamed, audit)
             if self.found:
                 break
         setting = replace(
@@ -176,76 +176,76 @@ class _Inquest:
         """At the size and sign that showed the fault, which may have only just reached a clip."""
         finding = result.findings[0] if result.findings else None
         if finding is None or finding.cause == "non_finite":
-            yield Audit(self.subject.in_own_types(), self.subject.seed, self.rng, measured=False)
+            yield Audit(self.subject.in_own_types(), self.subject.vector, self.rng, measured=False)
         if finding is not None:
-            size = limits.LARGE_UPSTREAM if finding.cause == "upstream" else finding.upstream
+            size = limits.LARGE_COTANGENT if finding.cause == "upstream" else finding.upstream
             # To move padding would flip its mask, and every step behind that would show a jump.
             still = np.zeros(self.twin.x.size, bool)
             for outcome in (o for o in outcomes if o.skipped is not None):
                 still[outcome.block.span] = outcome.skipped
             yield Audit(self.twin, self._upstream(finding.upstream), self.rng, still=still)
-            yield Audit(self.twin.stepwise(), self._upstream(size), self.rng)
+            yield Audit(self.twin.op_by_op(), self._upstream(size), self.rng)
 
     def _upstream(self, size: float) -> Array:
         weights = signed_weights(self.rng, self.twin.outputs.size)
         weights = weights * self.rng.uniform(0.75, 1, weights.size)  # so that none cancel
         return np.asarray((weights if weights.size > 1 else abs(weights)) * size)
 
-    def _hear(self, step: Step, blamed: Step, audit: Audit) -> None:
-        if step in self._tried or blamed in self.found:
+    def _hear(self, op: Op, blamed: Op, audit: Audit) -> None:
+        if op in self._tried or blamed in self.found:
             return
-        key = (*_as_written(step), not step.layers and step)
+        key = (*_as_written(op), not op.layers and op)
         if self._verdicts.get(key) is None:  # a step in a loop is convicted once
-            self._verdicts[key] = self._judge(step, blamed, audit)
+            self._verdicts[key] = self._judge(op, blamed, audit)
         if audit.flow:
-            self._tried.add(step)
+            self._tried.add(op)
         if (culprit := self._verdicts[key]) is not None:
             self.found[blamed] = culprit
 
-    def _judge(self, step: Step, blamed: Step, audit: Audit) -> Culprit | None:
-        if step in audit.jumps and audit.jumps[step].not_finite:
-            return naming.of_step(
+    def _judge(self, op: Op, blamed: Op, audit: Audit) -> Culprit | None:
+        if op in audit.jumps and audit.jumps[op].not_finite:
+            return naming.of_op(
                 self.call, blamed, "non_finite", "the gradient first stops being finite here"
             )
-        result = self._alone(step, self.plain)
+        result = self._alone(op, self.plain)
         if result is not None and result.findings:
-            return naming.of_result(self.call, step, blamed, result)
-        if step not in audit.idle and self._captures(step):
+            return naming.of_result(self.call, op, blamed, result)
+        if op not in audit.idle and self._captures(op):
             why = "it uses a tensor that is not among its arguments, which so gets no gradient"
-            return naming.of_step(self.call, step, "missing", why)
+            return naming.of_op(self.call, op, "missing", why)
         return None
 
-    def _alone(self, step: Step, options: Options) -> Result | None:
-        tensors = [self.subject.tensors[k] for k in step.inputs]
-        moving = self.program.floats(step.inputs)
-        flags = [k in moving for k in step.inputs], [k in self._used for k in step.outputs]
-        if (result := _check_alone(self.call, step, tensors, *flags, options)) is None:
-            self._not_run.append(step)
+    def _alone(self, op: Op, options: Options) -> Result | None:
+        tensors = [self.subject.tensors[k] for k in op.inputs]
+        moving = self.program.floats(op.inputs)
+        flags = [k in moving for k in op.inputs], [k in self._used for k in op.outputs]
+        if (result := _check_alone(self.call, op, tensors, *flags, options)) is None:
+            self._not_run.append(op)
         return result
 
-    def _captures(self, step: Step) -> bool:
+    def _captures(self, op: Op) -> bool:
         """Whether a custom gradient's body reads a tensor that is no argument and no variable."""
-        body, leaves = list(flatten(step.body)), self.subject.real.engine.leaves
-        known = {*step.inputs, *(k for op in body for k in op.outputs)}
-        outer = self.program.floats(k for op in body for k in op.inputs if k not in known)
+        body, leaves = list(flatten(op.body)), self.subject.real.engine.leaves
+        known = {*op.inputs, *(k for inner in body for k in inner.outputs)}
+        outer = self.program.floats(k for inner in body for k in inner.inputs if k not in known)
         positions = map(self.program.leaves.get, outer)
-        return step.kind == Kind.CUSTOM_GRADIENT and any(
+        return op.kind == Kind.CUSTOM_GRADIENT and any(
             k is None or leaves[k].variable is None for k in positions
         )
 
     def _judge_each_in(self, setting: Options) -> None:
         """For a fault of forward mode or of a backend, which no ledger shows."""
         kinds = {_as_written(s): s for s, _ in units_of(self.program)[::-1]}
-        for step in (s for s in kinds.values() if not s.has(Trait.EXACT) or s.has(Trait.STOPS)):
-            result = self._alone(step, setting)
-            if result is not None and result.findings and self._alone(step, self.plain):
-                self.found[step] = naming.of_result(self.call, step, step, result)
+        for op in (s for s in kinds.values() if not s.has(Trait.EXACT) or s.has(Trait.STOPS)):
+            result = self._alone(op, setting)
+            if result is not None and result.findings and self._alone(op, self.plain):
+                self.found[op] = naming.of_result(self.call, op, op, result)
 
     def why_not(self) -> str:
         """Why no step was named."""
-        for step, _ in units_of(self.program):
-            if closed := naming.why_closed(self.call, step):
-                return f"'{step.name}' could not be opened, as {closed}"
+        for op, _ in units_of(self.program):
+            if closed := naming.why_closed(self.call, op):
+                return f"'{op.name}' could not be opened, as {closed}"
         if not self.subject.proof.same_path:
             return "Python control flow hides some of its steps"
         if self._not_run:
@@ -254,11 +254,11 @@ class _Inquest:
 
     def by_depth(self) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
-        for step, error in self._audit.built_up() if self._audit else ():
-            name = naming.path_of(self.call, step) or step.name
+        for op, error in self._audit.built_up() if self._audit else ():
+            name = naming.path_of(self.call, op) or op.name
             if not rows or rows[-1]["name"] != name:
                 rows.append({"name": name, "culprit": False, "error": error})
-            rows[-1]["culprit"] |= step in self.found
+            rows[-1]["culprit"] |= op in self.found
         stride = len(rows) // _MOST_LAYERS + 1
         return [row for k, row in enumerate(rows) if row["culprit"] or not k % stride]
 
@@ -268,22 +268,21 @@ def with_dormant_rules(result: Result, judged: Judged, options: Options) -> Resu
     subject = judged.judgement.subject
     if subject is None or subject.real.forward_mode or subject.program is None:
         return result
-    if subject.saw_graphs and subject.has_zero_gradient and subject.has_own_rules:
+    if subject.saw_graphs and subject.has_zero_gradient and subject.has_custom_rules:
         subject = _opened(judged, options.seed)
     call, plain = judged.function.root, Options(slack=options.slack, seed=options.seed)
     dormant, results = subject.dormant if subject else [], [result]
-    if len(dormant) > limits.MOST_TRACED:  # a step in a loop is heard once
+    if len(dormant) > limits.MOST_IDLE_RULES:  # a step in a loop is heard once
         kinds = {_as_written(d[0]): d for d in dormant[::-1]}
         dormant = list(kinds.values())[::-1]
     try:
-        for step, tensors, moving in dormant:
-            alone = _check_alone(call, step, tensors, moving, [True] * len(step.outputs), plain)
+        for op, tensors, moving in dormant:
+            alone = _check_alone(call, op, tensors, moving, [True] * len(op.outputs), plain)
             if alone is not None and alone.findings:
-                culprit = naming.of_result(call, step, step, alone)
+                culprit = naming.of_result(call, op, op, alone)
                 remark = "only zeros reach this rule here, so it was judged alone, on its own input"
                 findings = [
-                    replace(f, input=f"input({step.name})", remark=remark)
-                    for f in alone.findings[:1]
+                    replace(f, input=f"input({op.name})", remark=remark) for f in alone.findings[:1]
                 ]
                 culprits = [*results[-1].culprits, culprit]
                 found = amended(alone, findings=findings, culprits=culprits, right=[], zero=[])
@@ -299,7 +298,7 @@ def uncut_samplers(call: Call, judgement: Judgement, intended: Any) -> list[str]
     program = judgement.subject and judgement.subject.program
     if not program or not judgement.result.findings:
         return []
-    moved = {step.name for step in program.steps if program.floats(step.inputs)}
+    moved = {op.name for op in program.body if program.floats(op.inputs)}
     listed = [item for item in as_list(intended) if isinstance(item, str)]
     return [name for name in call.framework.samplers if name in moved and name not in listed]
 
@@ -307,8 +306,8 @@ def uncut_samplers(call: Call, judgement: Judgement, intended: Any) -> list[str]
 def with_surrogates(result: Result, judged: Judged, intended: Any, options: Options) -> Result:
     """Where stops and surrogates are the only culprits, says how to take them at their word."""
     subject, call = judged.judgement.subject, judged.function.root
-    steps = walk(subject.program.steps) if subject and subject.program else ()
-    if not result.culprits and not any(map(naming.looks_deliberate, steps)):
+    ops = walk(subject.program.body) if subject and subject.program else ()
+    if not result.culprits and not any(map(naming.looks_deliberate, ops)):
         return result
     try:
         with _keeping_the_verdict(call):

@@ -14,8 +14,8 @@ from gradcheck.checks.verdicts import RANDOM_REMEDY, conclude, inconclusive
 from gradcheck.errors import UsageError
 from gradcheck.explain.causes import explain
 from gradcheck.frameworks.protocol import Engine, Keep, UnsupportedError
-from gradcheck.judge.claims import Claims
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.analytic import AnalyticDerivative
+from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.judge import is_small, judge
 from gradcheck.judge.outcome import Obstacle, Outcome
 from gradcheck.judge.problem import Problem
@@ -26,11 +26,9 @@ from gradcheck.numerics.compare import Ruling, Slack, compare, local_scale
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.result import Result, amended
 from gradcheck.text import round_up, short
-from gradcheck.twin.crossed import Crossed
+from gradcheck.twin.mixed import MixedProblem
 from gradcheck.twin.real import RealProblem
-from gradcheck.twin.subject import Subject
-
-_REPEATS = 24  # a few random bits, such as dropout on three entries, can repeat by chance
+from gradcheck.twin.traced import TracedFunction
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Reference:
 class Judgement:
     result: Result
     outcomes: list[Outcome] = field(default_factory=list)
-    subject: Subject | None = None
+    subject: TracedFunction | None = None
 
 
 def judge_derivative(
@@ -67,7 +65,7 @@ def judge_derivative(
             f"limit of {limits.LARGEST_EXHAUSTIVE:,}: leave it out, or narrow the check with `wrt`"
         )
     try:
-        subject = Subject(engine, np.random.default_rng(options.seed), options.keep)
+        subject = TracedFunction(engine, np.random.default_rng(options.seed), options.keep)
     except UnsupportedError as error:
         where = f"{label} mode, backend '{engine.backend}'"
         return Judgement(inconclusive("unsupported", f"this cannot run in {where}: {error}"))
@@ -79,14 +77,14 @@ def judge_derivative(
     # A sharp ladder has shown that the function repeats.
     sharp = any(f.steps and f.uncertainty < limits.SHARP * abs(f.numeric) for f in result.findings)
     unproved = not (result or sharp or subject.has_twin) and result.reason_code != "time"
-    if unproved and small and _varies(subject.real, _REPEATS):
+    if unproved and small and _varies(subject.real, limits.REPEATS_BEFORE_FAILING):
         return Judgement(inconclusive("random", RANDOM_REMEDY), [], subject)
     if rtol := result.details.pop("suggested_rtol", None):
         judgement.result = _with_tested_rtol(result, rtol, subject, truth, options)
     return judgement
 
 
-def _obstacle(subject: Subject) -> Result | None:
+def _obstacle(subject: TracedFunction) -> Result | None:
     real = subject.real
     spoiled = ~np.isfinite(real.y)
     if real.masked.size and (real.masked.size == real.y.size or subject.is_broken):
@@ -96,7 +94,7 @@ def _obstacle(subject: Subject) -> Result | None:
         why = f"'{name}' is not finite at this point. Choose inputs inside the domain"
         return inconclusive("non_finite", why, details={"value_not_finite": True})
     if not subject.has_twin and _varies(
-        real, limits.ATTEMPTS if real.x.size <= limits.SMALL_INPUT else 1
+        real, limits.REPEATS if real.x.size <= limits.SMALL_INPUT else 1
     ):
         return inconclusive("random", RANDOM_REMEDY)
     return None
@@ -111,7 +109,7 @@ class _Truth:
             self.problem: Problem = RealProblem(reference.engine)
             return
         try:
-            subject = Subject(reference.engine, np.random.default_rng(seed))
+            subject = TracedFunction(reference.engine, np.random.default_rng(seed))
         except UnsupportedError as error:
             raise UsageError(
                 f"reference has no usable gradient ({error}): pass one that has"
@@ -124,34 +122,42 @@ class _Truth:
 
 
 def _problems(
-    subject: Subject, truth: _Truth | None, exhaustive: bool
+    subject: TracedFunction, truth: _Truth | None, exhaustive: bool
 ) -> Iterator[tuple[Problem, bool]]:
     if truth is None:
         return subject.problems(exhaustive)
     own = next(subject.problems(False))[0]
-    return iter([(Crossed(own, truth.problem) if truth.by_slope else own, exhaustive)])
+    return iter([(MixedProblem(own, truth.problem) if truth.by_slope else own, exhaustive)])
 
 
-def _judged(subject: Subject, truth: _Truth | None, label: str, options: Options) -> Judgement:
+def _judged(
+    subject: TracedFunction, truth: _Truth | None, label: str, options: Options
+) -> Judgement:
     real, rng = subject.real, np.random.default_rng([options.seed, 1])
     exhaustive = options.exhaustive
     exhaustive = is_small(real.inputs, real.outputs) if exhaustive is None else exhaustive
     outcomes = pending = [Outcome(block) for block in real.inputs.blocks if block.size]
-    opening = signed_weights(rng, real.outputs.size, 7) if real.forward_mode else subject.seed
+    opening = signed_weights(rng, real.outputs.size, 7) if real.forward_mode else subject.vector
     fresh: list[Outcome] = []
     try:
         for problem, one_by_one in _problems(subject, truth, exhaustive):
-            inquiry = Inquiry(problem, opening.astype(problem.outputs.dtype), options.slack, rng)
-            subject.lend_first_gradient(inquiry.claims)
+            comparator = Comparator(
+                problem, opening.astype(problem.outputs.dtype), options.slack, rng
+            )
+            subject.lend_first_gradient(comparator.claims)
             fresh = pending if pending is outcomes else [Outcome(o.block) for o in pending]
             if truth is None or truth.by_slope:
-                judge(inquiry, fresh, one_by_one)
+                judge(comparator, fresh, one_by_one)
             else:
-                _against(inquiry, Claims(truth.problem, inquiry.claims.opening), fresh)
+                _against(
+                    comparator, AnalyticDerivative(truth.problem, comparator.claims.opening), fresh
+                )
             _take_what_is_better(pending, fresh)
             pending = [o for o in outcomes if o.ruling == Ruling.UNRESOLVED and not o.non_finite]
             pending = [
-                o for o in pending if o.obstacle != Obstacle.KINK or problem.function.blurred
+                o
+                for o in pending
+                if o.obstacle != Obstacle.KINK or problem.function.has_inner_differences
             ]
             if not pending or any(outcome.fault for outcome in outcomes):
                 break
@@ -166,10 +172,12 @@ def _judged(subject: Subject, truth: _Truth | None, label: str, options: Options
     return Judgement(conclude(subject, outcomes, label, compared_by_entry), outcomes, subject)
 
 
-def _against(inquiry: Inquiry, reference: Claims, outcomes: list[Outcome]) -> None:
-    judge_against(inquiry, reference, outcomes)
+def _against(
+    comparator: Comparator, reference: AnalyticDerivative, outcomes: list[Outcome]
+) -> None:
+    judge_against(comparator, reference, outcomes)
     for outcome in outcomes:
-        outcome.zero = outcome.ruling == Ruling.UNRESOLVED and is_zero(inquiry, outcome)
+        outcome.zero = outcome.ruling == Ruling.UNRESOLVED and is_zero(comparator, outcome)
 
 
 def _take_what_is_better(outcomes: list[Outcome], others: list[Outcome]) -> None:
@@ -190,7 +198,7 @@ def _mark_as_late(outcomes: list[Outcome]) -> None:
 
 
 def _with_tested_rtol(
-    result: Result, rtol: float, subject: Subject, truth: _Truth | None, options: Options
+    result: Result, rtol: float, subject: TracedFunction, truth: _Truth | None, options: Options
 ) -> Result:
     """`rtol` is relative to each entry, so the small ones may need more than was sampled."""
     while not _judged(
@@ -208,7 +216,7 @@ def _varies(problem: RealProblem, repeats: int) -> bool:
     try:
         base = problem.run(problem.x)
         allowed = (
-            limits.DECISIVE * limits.places_of_a_run(problem.precision.eps) * local_scale(base)
+            limits.DECISIVE * limits.rounding_of_a_run(problem.precision.eps) * local_scale(base)
         )
         return any(compare(problem.run(problem.x), base, allowed).disagrees for _ in range(repeats))
     except clock.OutOfTime:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck import counting
+from gradcheck.announcing import announced
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.choice import choose
 from gradcheck.calls.modules import is_module
@@ -19,7 +20,6 @@ from gradcheck.checks.verdicts import cannot_run, described, inconclusive
 from gradcheck.errors import require_count
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
-from gradcheck.recording import recorded
 from gradcheck.result import Finding, Result, Verdict
 from gradcheck.text import short
 
@@ -29,7 +29,7 @@ _WHOLE_CARD = (
 )
 
 
-@recorded
+@announced
 def check_determinism(
     fn: Any,
     args: Any,
@@ -72,17 +72,17 @@ def check_determinism(
 def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Result:
     runner = Runner(call, backend)
     # Sums of round numbers are exact in any order, so the upstream gradient uses every bit.
-    upstream = [
+    cotangents = [
         np.asarray(widen(u) * rng.uniform(1, 1.5, u.shape)).astype(u.dtype)
         for u in random_like(call.outputs, rng)
     ]
     findings: dict[int, Finding] = {}
     try:
-        first = runner(runner.point, upstream)
+        first = runner(runner.point, cotangents)
     except call.framework.kernels.cannot_run as error:
         return cannot_run(f"with backend '{backend}'", error)
     for number in range(2, runs + 1):
-        again = runner(runner.point, upstream)
+        again = runner(runner.point, cotangents)
         for k, (slot, a, b) in enumerate(zip(runner.slots(), again, first, strict=True)):
             if k not in findings and (a.shape != b.shape or a.tobytes() != b.tobytes()):
                 findings[k] = _difference(slot, a, b, number)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck.announcing import announced
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.signatures import as_list
 from gradcheck.checks.culprits import (
@@ -27,12 +28,11 @@ from gradcheck.errors import (
     require_slack,
 )
 from gradcheck.frameworks.protocol import Keep
-from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
 from gradcheck.settings import MODES, order_name
 
 
-@recorded
+@announced
 def check(
     fn: Any,
     args: Any,
@@ -69,7 +69,7 @@ def assert_gradients(fn: Any, args: Any, **options: Any) -> Result:
     return check(fn, args, **options).raise_for_verdict()
 
 
-@recorded
+@announced
 def blame(fn: Any, args: Any, *, time_limit: float | None = None, **options: Any) -> Result:
     """`check`, with `culprits`: the innermost layers, custom gradients or ops at fault.
 
@@ -121,7 +121,7 @@ def examine(
 ) -> Result:
     """The verdict on a bound call, and if `blaming` its culprits."""
     __tracebackhide__ = True
-    options = replace(options, keep=Keep.VALUES | Keep.PLACES) if blaming else options
+    options = replace(options, keep=Keep.VALUES | Keep.SOURCES) if blaming else options
     result, judged = judge_call(call, reference, intended, options)
     if judged is None:
         return result

@@ -17,9 +17,9 @@ from gradcheck.judge.problem import Problem
 from gradcheck.judge.table import measure_columns
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array
-from gradcheck.numerics.oracles import Differences
+from gradcheck.numerics.slopes import Differences
 from gradcheck.twin.real import RealProblem
-from gradcheck.twin.subject import Subject
+from gradcheck.twin.traced import TracedFunction
 
 MOST_ENTRIES = 1 << 26
 
@@ -55,7 +55,7 @@ def compute_gradient(
                 f"{MOST_ENTRIES}: use gradcheck.check, which needs no Jacobian"
             )
         first_row = _analytic(problem, 1)  # an empty output must still have a sound gradient
-        subject = Subject(Engine(call), np.random.default_rng(0))
+        subject = TracedFunction(Engine(call), np.random.default_rng(0))
         analytic = _recorded_rows(subject) if rows > 1 else first_row[:rows]
         analytic = _analytic(problem, rows) if analytic is None else analytic
         numeric = _numeric(subject, delta)
@@ -79,12 +79,12 @@ def max_error(theoretical: Sequence[Array], numerical: Sequence[Array]) -> Any:
     return functools.reduce(np.maximum, (gap.max() for gap in gaps if gap.size), 0)
 
 
-def _recorded_rows(subject: Subject) -> Array | None:
+def _recorded_rows(subject: TracedFunction) -> Array | None:
     """From the recorded ops, where they are proved to be the whole backward pass."""
     if not subject.has_twin or subject.stands_in or subject.real.masked.size:
         return None
     own = subject.in_own_types()
-    return np.array([own.pull(own.outputs.one_hot(row)) for row in range(own.outputs.size)])
+    return np.array([own.vjp(own.outputs.one_hot(row)) for row in range(own.outputs.size)])
 
 
 def _analytic(problem: RealProblem, rows: int) -> Array:
@@ -109,10 +109,10 @@ def _analytic(problem: RealProblem, rows: int) -> Array:
     return matrix
 
 
-def _numeric(subject: Subject, delta: float | None) -> Array:
+def _numeric(subject: TracedFunction, delta: float | None) -> Array:
     real, twin = subject.real, subject.twin if subject.has_twin else None
     half = limits.is_half(real.precision.eps)
-    problem: Problem = twin if twin and (half or not (delta or twin.plan.is_blurred)) else real
+    problem: Problem = twin if twin and (half or not (delta or twin.plan.has_opaque_ops)) else real
     matrix = np.zeros((real.outputs.size, real.inputs.size), real.inputs.dtype)
     if not matrix.size:
         return matrix

@@ -35,8 +35,8 @@ def check_no_gradient(
         engine = Engine(call, backend)
         try:
             if call.leaves and call.outputs:
-                upstream = random_like(call.outputs, np.random.default_rng(seed))
-                found = or_zeros(engine.derivatives(engine.point, upstream)[1], engine.point)
+                cotangents = random_like(call.outputs, np.random.default_rng(seed))
+                found = or_zeros(engine.derivatives(engine.point, cotangents)[1], engine.point)
                 slots = zip(gradient_slots(call.leaves), found, strict=True)
                 pairs = [Pair(slot, g, np.zeros_like(g), 0.0) for slot, g in slots]
                 result = tally(pairs, ("autodiff", "declared"))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock, memory
+from gradcheck.announcing import out_of_time
 from gradcheck.calls.call import Call, Function
 from gradcheck.calls.counterparts import as_reference
 from gradcheck.calls.cuts import without_intended, without_own_surrogates
@@ -19,7 +20,6 @@ from gradcheck.checks.derivative import Judgement, Options, Reference, judge_der
 from gradcheck.checks.verdicts import SURROGATE_HINT, merge, not_finite_on_kink
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array, epsilon, norm
-from gradcheck.recording import out_of_time
 from gradcheck.reproduce.script import reproduction
 from gradcheck.result import Result, Verdict, amended, with_script
 from gradcheck.text import short
@@ -89,7 +89,7 @@ def _with_intended(call: Call, intended: Any, options: Options) -> tuple[Result,
         judged += _climb(call, (call, False), options)
     result, decided = _merged(judged)
     added = {leaf.name for leaf in cut.added}
-    names = list(dict.fromkeys(place.names[0] for place in cut.places))
+    names = list(dict.fromkeys(site.names[0] for site in cut.sites))
     own = {name: [n for n in getattr(result, name) if n not in added] for name in ("right", "zero")}
     return amended(result, **own, intended=names), decided
 
@@ -119,7 +119,7 @@ def _against(
     finally:
         call.leaves = leaves
     if intended:
-        names = list(dict.fromkeys(p.names[0] for p in without_intended(call, intended).places))
+        names = list(dict.fromkeys(p.names[0] for p in without_intended(call, intended).sites))
     result, decided = _merged(judged)
     notes = [note for note in result.notes if note != SURROGATE_HINT] + _gap_in_values(
         call, reference
@@ -155,7 +155,7 @@ def _gap_in_values(call: Call, reference: Call) -> list[str]:
             np.nan_to_num(np.ravel(y).astype(complex), posinf=0, neginf=0) for y in (own, other)
         )
         gap, size = norm(np.abs(one - two)), max(norm(np.abs(one)), norm(np.abs(two)))
-        rounding = limits.places_of_a_run(max(map(epsilon, (own.dtype, other.dtype))))
+        rounding = limits.rounding_of_a_run(max(map(epsilon, (own.dtype, other.dtype))))
         if gap > max(rounding, limits.ALLOWANCE_32) * size:
             return [
                 f"the reference's values differ: '{name}' by {short(gap / size, 1)} of its size"
@@ -215,7 +215,7 @@ def _judge(
     if result.findings and subject is not None:
         finding = result.findings[0]
         fault = next((o.fault for o in judgement.outcomes if o.block.name == finding.input), None)
-        upstream = None if fault is None else subject.real.outputs.unpack(fault.upstream)
+        upstream = None if fault is None else subject.real.outputs.unpack(fault.cotangent)
         result = with_script(
             result, functools.partial(reproduction, engine, finding, upstream, other)
         )

@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from gradcheck.announcing import announced
 from gradcheck.calls.call import Call, Function, bind
 from gradcheck.calls.counterparts import (
     NoCopyError,
@@ -47,7 +48,6 @@ from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, peak, widen
 from gradcheck.numerics.noise import jitter, spread
 from gradcheck.program.program import Program, Recording
-from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
 from gradcheck.settings import MODES, NARROW, name_of_dtype, order_name
 from gradcheck.twin.narrow import NarrowRun
@@ -62,7 +62,7 @@ _EXPLANATIONS = {
 }
 
 
-@recorded
+@announced
 def check_precision(
     fn: Any,
     args: Any,
@@ -195,21 +195,21 @@ class _Trial:
         self.dtype = "float16"
 
     def _run(
-        self, engine: Engine, seeds: Sequence[Array], point: Sequence[Array] | None = None
+        self, engine: Engine, vectors: Sequence[Array], point: Sequence[Array] | None = None
     ) -> list[Array]:
         given, wanted = engine.function.outputs, engine.point
         given, wanted = (given, wanted) if self.reverse else (wanted, given)
         cast = [
-            np.asarray(seed).astype(like.dtype) for seed, like in zip(seeds, given, strict=True)
+            np.asarray(seed).astype(like.dtype) for seed, like in zip(vectors, given, strict=True)
         ]
         at = zip(point or engine.point, engine.point, strict=True)
         outputs, found = engine.derivatives([a.astype(own.dtype) for a, own in at], cast)
         return [*outputs, *or_zeros(found, wanted)]
 
-    def _record(self, seeds: Sequence[Array]) -> NarrowRun:
+    def _record(self, vectors: Sequence[Array]) -> NarrowRun:
         eager = Engine(self.program, "eager", self.engine.mode)
         try:
-            recording = eager.record(eager.point, seeds, Keep.VALUES)
+            recording = eager.record(eager.point, vectors, Keep.VALUES)
         except (
             self.engine.kernels.cannot_run
         ):  # only the compiled backend can run it: allow the least
@@ -224,17 +224,17 @@ class _Trial:
         # Signs expose mistakes that cancel; a sum stalls only on terms of one sign.
         positive = [np.abs(widen(seed)).astype(seed.dtype) for seed in signed]
         pairs: list[list[Pair]] = []
-        for seeds in (signed, positive):
+        for vectors in (signed, positive):
             try:
-                expected, actual = self._run(self.twin, seeds), self._run(self.engine, seeds)
+                expected, actual = self._run(self.twin, vectors), self._run(self.engine, vectors)
             except self.engine.kernels.cannot_run as error:
                 return cannot_run(f"in {self.label} mode, backend '{self.engine.backend}'", error)
-            run = self._record(seeds)
-            if (doubt := self._doubt(expected, seeds)) is not None:
+            run = self._record(vectors)
+            if (doubt := self._doubt(expected, vectors)) is not None:
                 return doubt
             pairs.append(self._pairs(run, actual, expected))
             if "forward" in self.label:
-                self._allow_for_scatter(pairs[-1], seeds)
+                self._allow_for_scatter(pairs[-1], vectors)
         eps = epsilon(np.dtype(self.dtype))
         labels = self.dtype, "float32"
         result = tally(pairs[0] + pairs[1], labels, self.slack, eps)
@@ -266,8 +266,8 @@ class _Trial:
         lost = tally(strict, (self.dtype, "float32"), self.slack, eps)
         return lost if lost.findings else result
 
-    def _doubt(self, expected: list[Array], seeds: Sequence[Array]) -> Result | None:
-        again = self._run(self.twin, seeds)
+    def _doubt(self, expected: list[Array], vectors: Sequence[Array]) -> Result | None:
+        again = self._run(self.twin, vectors)
         for slot, first, second in zip(self.slots, expected, again, strict=True):
             if not np.isfinite(first).all():
                 what = "the gradient to " * slot.is_gradient + f"'{slot.name}'"
@@ -303,14 +303,14 @@ class _Trial:
                 # Rounding explains a stalled chain of additions, but does not excuse it.
                 if (
                     cause == "stalled_sum"
-                    and not compare(base, want, limits.ROUGH * peak(want)).disagrees
+                    and not compare(base, want, limits.SAME_IN_FLOAT32 * peak(want)).disagrees
                 ):
                     stalled = (np.abs(widen(got)) < 0.75 * np.abs(want)) & (widen(got) * want > 0)
                     if run.absorbed_terms() >= 32:
                         pair.allowed = np.where(stalled, floor, pair.allowed)
         return pairs
 
-    def _allow_for_scatter(self, pairs: list[Pair], seeds: Sequence[Array]) -> None:
+    def _allow_for_scatter(self, pairs: list[Pair], vectors: Sequence[Array]) -> None:
         """Forward mode hides its ops from the recording, so its rounding is measured instead.
 
         Between neighbouring inputs, rounding error changes while a mistake stays.
@@ -319,7 +319,7 @@ class _Trial:
         for _ in range(6):
             point = [jitter(a, 4 * epsilon(a.dtype), self.rng) for a in self.engine.point]
             with contextlib.suppress(*self.engine.kernels.outside_domain):  # outside the domain
-                runs = [self._run(engine, seeds, point) for engine in (self.engine, self.twin)]
+                runs = [self._run(engine, vectors, point) for engine in (self.engine, self.twin)]
                 errors.append(
                     [
                         np.where(_both_at_their_limit(got, want), 0, widen(got) - want)
@@ -345,16 +345,16 @@ class _Trial:
         return next((cause for cause in _EXPLANATIONS if reproduces(run.with_only(cause)[k])), None)
 
     def _with_loss_scales(
-        self, result: Result, seeds: list[list[Array]], pairs: list[list[Pair]]
+        self, result: Result, vectors: list[list[Array]], pairs: list[list[Pair]]
     ) -> Result:
         out_of_range = any(f.cause in ("overflow", "underflow") for f in result.findings)
         if not out_of_range and (self.dtype != "float16" or result.verdict == Verdict.FAIL):
             return result
 
         def works(exponent: int) -> bool:
-            for upstream, compared in zip(seeds, pairs, strict=True):
+            for cotangents, compared in zip(vectors, pairs, strict=True):
                 try:
-                    scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in upstream])
+                    scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in cotangents])
                 except self.engine.kernels.cannot_run:  # the backward pass guards against overflow
                     return False
                 for got, pair in zip(scaled, compared, strict=True):

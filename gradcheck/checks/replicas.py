@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradcheck.announcing import announced
 from gradcheck.calls.call import bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
@@ -19,7 +20,6 @@ from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.numerics.compare import Slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, widen
-from gradcheck.recording import recorded
 from gradcheck.result import Result, Verdict, amended
 from gradcheck.text import listing
 
@@ -34,7 +34,7 @@ _TOO_FEW_DEVICES = (
 )
 
 
-@recorded
+@announced
 def check_replicas(
     fn: Any,
     args: Any,
@@ -89,18 +89,18 @@ def check_replicas(
 
 def _compare(mirror: Mirror, per_shard: bool, slack: Slack, rng: np.random.Generator) -> Result:
     batch, call = mirror.batch, mirror.batch.call
-    point, upstream = [leaf.value for leaf in call.leaves], random_like(call.outputs, rng)
+    point, cotangents = [leaf.value for leaf in call.leaves], random_like(call.outputs, rng)
     names = [call.state.name(variable) for variable in batch.state_variables]
 
     def laid_out(shares: list[Share], outputs: list[Array], combined: list[Array]) -> list[Array]:
         own = [t for s in shares for t in (*s.outputs, *s.gradients)] if per_shard else outputs
         return [*own, *combined, *(value for share in shares for value in share.state)]
 
-    def on_one_device(point: Sequence[Array], upstream: Sequence[Array]) -> list[Array]:
-        whole = batch.alone(point, upstream, batch.whole)
+    def on_one_device(point: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+        whole = batch.alone(point, cotangents, batch.whole)
         if not per_shard:
             return laid_out([whole] * len(batch.spans), whole.outputs, whole.gradients)
-        shares = [batch.alone(point, upstream, span) for span in batch.spans]
+        shares = [batch.alone(point, cotangents, span) for span in batch.spans]
         combined = [
             np.concatenate(parts) if leaf.name in batch.paths else np.asarray(sum(parts))
             for leaf, *parts in zip(call.leaves, *(s.gradients for s in shares), strict=True)
@@ -109,11 +109,11 @@ def _compare(mirror: Mirror, per_shard: bool, slack: Slack, rng: np.random.Gener
         return laid_out(shares, [], _healed(combined, whole.gradients))
 
     try:
-        baseline = Baseline(on_one_device, point, upstream, rng)
-        shares, combined = mirror.run(upstream)
+        baseline = Baseline(on_one_device, point, cotangents, rng)
+        shares, combined = mirror.run(cotangents)
         outputs, weights = _gathered(shares, call.outputs)
         if not per_shard and any(weight != 1 for weight in weights):
-            scaled = [np.asarray(u * w, u.dtype) for u, w in zip(upstream, weights, strict=True)]
+            scaled = [np.asarray(u * w, u.dtype) for u, w in zip(cotangents, weights, strict=True)]
             combined = mirror.run(scaled)[1]
     except mirror.batch.call.framework.kernels.cannot_run as error:
         return cannot_run("on replicas", error)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck.announcing import announced
 from gradcheck.calls import nests
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.engine import Engine
@@ -23,14 +24,13 @@ from gradcheck.frameworks.protocol import Leaf
 from gradcheck.numerics.compare import Slack, compare
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
-from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
 from gradcheck.text import listing
 
 _TWICE = "the backward pass updates it again; save and restore it around the recomputation"
 
 
-@recorded
+@announced
 def check_reversible(
     forward: Any,
     inverse: Any,
@@ -108,9 +108,9 @@ class _Reversal:
             [leaf.value for leaf in recovered],
         )
         details = {"reconstruction_error": max(_largest_gap(pair) for pair in pairs)}
-        upstream, runner = random_like(self.y, self.rng), Runner(call)
+        cotangents, runner = random_like(self.y, self.rng), Runner(call)
         try:
-            taped = runner(runner.point, upstream)
+            taped = runner(runner.point, cotangents)
         except call.framework.kernels.cannot_run as error:
             if backward is not None:
                 return cannot_run("under a tape", error)
@@ -118,7 +118,7 @@ class _Reversal:
             pairs += self._state_changes()
             if backward is not None:
                 gradients = [t for s, t in zip(runner.slots(), taped, strict=True) if s.is_gradient]
-                pairs += self._backward(backward, upstream, gradients)
+                pairs += self._backward(backward, cotangents, gradients)
         eps = max(epsilon(y.dtype) for y in self.y)
         result = tally(pairs, ("from the output", "expected"), slack, eps)
         left_out = result.left_out + self.left_out
@@ -129,9 +129,9 @@ class _Reversal:
         pairs = baseline.pairs(slots, expected, lambda: inner_eps(Engine(self.call)))
         return [replace(pair, actual=pair.expected, expected=pair.actual) for pair in pairs]
 
-    def _backward(self, backward: Any, upstream: list[Array], taped: list[Array]) -> list[Pair]:
+    def _backward(self, backward: Any, cotangents: list[Array], taped: list[Array]) -> list[Pair]:
         leaves = self.call.leaves
-        given, gradients = self._match(self._apply("backward", backward, [self.y, upstream]))
+        given, gradients = self._match(self._apply("backward", backward, [self.y, cotangents]))
         twice = self._state_changes()
         if missing := [leaf for leaf in leaves if leaf not in gradients]:
             names = listing([leaf.name for leaf in missing])
@@ -143,7 +143,7 @@ class _Reversal:
 
         slots = [Slot(leaf.name, "reconstruction", "from backward") for leaf in given]
         expected = [leaf.value for leaf in given] + [taped[leaves.index(v)] for v in gradients]
-        baseline = Baseline(run, self.y, upstream, self.rng, _arrays(given, gradients))
+        baseline = Baseline(run, self.y, cotangents, self.rng, _arrays(given, gradients))
         return self._pairs(baseline, slots + gradient_slots(list(gradients)), expected) + twice
 
     def _state_changes(self) -> list[Pair]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
+from gradcheck.announcing import announced, out_of_time
 from gradcheck.calls.step_engine import LossEngine, StepEngine
 from gradcheck.calls.steps import bound_step, training_of
 from gradcheck.checks.culprits import (
@@ -28,7 +29,6 @@ from gradcheck.explain import training as mistakes
 from gradcheck.frameworks.keras.models import other_losses
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array, Block, Layout, norm, peak
-from gradcheck.recording import out_of_time, recorded
 from gradcheck.result import Finding, Result, amended
 from gradcheck.text import listing
 
@@ -43,7 +43,7 @@ _UNREACHED = "this weight never reaches the optimizer, or its gradient is None"
 _Causes = dict[str, tuple[str, str]]  # by a weight's name
 
 
-@recorded
+@announced
 def check_train_step(
     model: Any,
     x: Any,
@@ -123,7 +123,7 @@ class _Trial:
         later = (
             mistakes.up_to_a_factor(later, self.applied) if self.training.latest.by_hand else later
         )
-        share = limits.places_of_a_run(self.layout.eps)
+        share = limits.rounding_of_a_run(self.layout.eps)
         return all(
             norm(later[b.span] - self.applied[b.span]) <= share * norm(self.applied[b.span])
             for b in self.layout.blocks
@@ -243,9 +243,7 @@ class _Trial:
             yield cause, explanation, gradient
 
         def nearby() -> Array:
-            return self._flat(
-                engine.applied([w * (1 + limits.PROOF_MOVES[0]) for w in engine.point])
-            )
+            return self._flat(engine.applied([w * (1 + limits.NEARBY_MOVE) for w in engine.point]))
 
         share = limits.allowance(self.eps)
         yield from mistakes.clippings(self.own, self.applied, self.layout.blocks, nearby, share)
@@ -261,7 +259,7 @@ class _Trial:
         while idle:
             for span in (block.span for block in self.layout.blocks):
                 x[span] -= gradient[span] * (
-                    limits.PROOF_MOVES[0] * (peak(x[span]) or 1.0) / (peak(gradient[span]) or 1.0)
+                    limits.NEARBY_MOVE * (peak(x[span]) or 1.0) / (peak(gradient[span]) or 1.0)
                 )
             gradient = self._flat(self.engine.applied(self.layout.unpack(x.copy())))
             if idle == (idle := [block for block in idle if not gradient[block.span].any()]):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck.announcing import announced
 from gradcheck.calls import nests
 from gradcheck.calls.nests import to_numpy
 from gradcheck.calls.runs import Slot
@@ -13,12 +14,11 @@ from gradcheck.checks.comparison import Pair, tally, usual_rounding
 from gradcheck.errors import UsageError, require_choice, require_slack
 from gradcheck.frameworks import loading
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
-from gradcheck.recording import recorded
 from gradcheck.result import Result, amended
 from gradcheck.settings import FRAMEWORKS
 
 
-@recorded
+@announced
 def check_values(
     actual: Any,
     expected: Any,
@@ -77,8 +77,8 @@ def _structure(path: str, actual: Any, expected: Any) -> list[Pair]:
     if got and wanted and got.keys() != wanted.keys():
         raise UsageError(f"actual and expected are different kinds of tensor at {path}")
     return [
-        Pair(Slot(path + step, "output"), to_numpy(got[step]), to_numpy(wanted[step]), 0.0)
-        for step in got
+        Pair(Slot(path + suffix, "output"), to_numpy(got[suffix]), to_numpy(wanted[suffix]), 0.0)
+        for suffix in got
         if wanted
     ]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck.announcing import out_of_time
 from gradcheck.calls.call import Call
 from gradcheck.errors import first_line
 from gradcheck.explain.extent import thumbnail
@@ -16,11 +17,10 @@ from gradcheck.judge.outcome import Obstacle, Outcome
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Comparison, Ruling
 from gradcheck.numerics.layout import EPS32, Block
-from gradcheck.recording import out_of_time
 from gradcheck.result import Finding, Result, Verdict, amended
 from gradcheck.text import listing, round_up, short, subscript
 from gradcheck.twin.real import RealProblem
-from gradcheck.twin.subject import Subject
+from gradcheck.twin.traced import TracedFunction
 
 _LISTED = 8  # of the entries that were left out
 NOT_FINITE_ON_KINK = "autodiff is not finite at a point where the function has no finite slope"
@@ -68,7 +68,9 @@ def severity(item: Result | Finding | Outcome | Comparison) -> float:
     return item.error / item.tolerance if item.tolerance else 0.0
 
 
-def conclude(subject: Subject, outcomes: list[Outcome], mode: str, exhaustive: bool) -> Result:
+def conclude(
+    subject: TracedFunction, outcomes: list[Outcome], mode: str, exhaustive: bool
+) -> Result:
     problem = subject.real
     findings, sound = _findings(problem, outcomes, mode)
     agreed = [outcome for outcome in sound if outcome.ruling == Ruling.AGREES]
@@ -120,7 +122,7 @@ def _findings(
 
 
 def _fields(
-    subject: Subject, outcomes: list[Outcome], right: list[Outcome], findings: list[Finding]
+    subject: TracedFunction, outcomes: list[Outcome], right: list[Outcome], findings: list[Finding]
 ) -> dict[str, Any]:
     # A gradient that is zero has no scale to give an error against.
     closest = max(right or outcomes, key=lambda o: (severity(o), o.tolerance), default=None)
@@ -144,7 +146,7 @@ def _fields(
     }
 
 
-def _rounding(subject: Subject, outcomes: list[Outcome]) -> dict[Block, float]:
+def _rounding(subject: TracedFunction, outcomes: list[Outcome]) -> dict[Block, float]:
     """Of the tensors that are not zero."""
     live = {outcome.block for outcome in outcomes if not outcome.zero}
     if subject.real.forward_mode:
@@ -191,7 +193,7 @@ def _should_have_a_slope(problem: RealProblem) -> bool:
     return weights > 1 and not problem.engine.order and problem.outputs.size > 0
 
 
-def _lost_digits(subject: Subject, right: list[Outcome]) -> str:
+def _lost_digits(subject: TracedFunction, right: list[Outcome]) -> str:
     shares = _rounding(subject, right)
     block = max(shares, key=shares.__getitem__)
     where = (
@@ -206,14 +208,14 @@ def _lost_digits(subject: Subject, right: list[Outcome]) -> str:
     )
 
 
-def _doubt(subject: Subject, outcome: Outcome) -> tuple[str, str]:
+def _doubt(subject: TracedFunction, outcome: Outcome) -> tuple[str, str]:
     name, eps = outcome.block.name, subject.real.precision.eps
     if outcome.non_finite == Obstacle.KINK:
         return "kink", f"{NOT_FINITE_ON_KINK}, in '{name}'. Guard that point, or check another"
     if outcome.non_finite:
         remedy = "float64 or milder inputs" if eps >= EPS32 else "milder inputs"
         return "non_finite", f"the gradient to '{name}' overflows. Use {remedy}"
-    twin = subject.twin if len(subject.real.inputs.blocks) > limits.FEW_TENSORS else None
+    twin = subject.twin if len(subject.real.inputs.blocks) > limits.DEEP_MODEL_TENSORS else None
     if twin and (faintest := twin.faintest_activation()) < limits.VANISHED:
         return "noise", (
             f"the activations vanish, down to {short(faintest)}, so the slope in '{name}' cannot "
@@ -301,7 +303,7 @@ def _finding(problem: RealProblem, outcome: Outcome, kind: str, mode: str) -> Fi
         error=outcome.error,
         tolerance=outcome.tolerance,
         mode=mode,
-        upstream=float(fault.upstream[fault.output]) if output else 1.0,
+        upstream=float(fault.cotangent[fault.output]) if output else 1.0,
         remark="; ".join(filter(None, (fault.remark, outcome.remark))),
         picture=() if fault.region is None else thumbnail(fault.region),
         steps=tuple(fault.curve),

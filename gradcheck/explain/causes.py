@@ -15,7 +15,7 @@ from gradcheck.counting import Stage
 from gradcheck.explain.evidence import Evidence
 from gradcheck.explain.extent import name_patch, survey
 from gradcheck.explain.factors import axis_groups, name_factor
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.outcome import Fault, Outcome
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import power_of_two, signed_weights
@@ -27,15 +27,15 @@ Diagnosis = tuple[str, str] | None  # cause and explanation
 
 def explain(outcomes: list[Outcome]) -> None:
     """Says of each fault where its wrong entries lie, and what kind of mistake it is."""
-    evidence: dict[Inquiry, Evidence] = {}
+    evidence: dict[Comparator, Evidence] = {}
     for outcome in outcomes:
-        fault, inquiry = outcome.fault, outcome.inquiry
-        if fault is None or inquiry is None or fault.explanation:
+        fault, comparator = outcome.fault, outcome.comparator
+        if fault is None or comparator is None or fault.explanation:
             continue
-        if inquiry not in evidence:
-            evidence[inquiry] = Evidence(inquiry)
+        if comparator not in evidence:
+            evidence[comparator] = Evidence(comparator)
         clock.doing(f"explaining the fault in '{outcome.block.name}'")
-        survey(view := evidence[inquiry].about(outcome), outcome.block, fault)
+        survey(view := evidence[comparator].about(outcome), outcome.block, fault)
         diagnose(view, outcome.block, fault)
 
 
@@ -48,7 +48,7 @@ def diagnose(evidence: Evidence, block: Block, fault: Fault) -> None:
     case = _Case(evidence, block, fault)
     tests = [case.missing, case.sign, case.scale]
     if evidence.thorough:
-        tests = [case.fresh_randomness, case.inexact, case.upstream, case.missing, case.conjugate]
+        tests = [case.fresh_randomness, case.inexact, case.cotangent, case.missing, case.conjugate]
         tests += [case.sign, case.scale, case.broadcast, case.repeated_indices]
         tests += [lambda: case.transposed() and _Case(evidence, block, fault, True).transposed()]
         tests += [case.dropped_outputs, case.one_upstream_entry]
@@ -74,24 +74,24 @@ class _Case:
         if widely:
             others = evidence.rng.choice(block.size, min(block.size, limits.SAMPLE), replace=False)
             self.entries = list(dict.fromkeys([*self.entries, *(block.start + others).tolist()]))
-        self.upstreams = evidence.upstreams(self.entries)
-        self.claims = np.array([evidence.claimed(u, self.entries) for u in self.upstreams])
+        self.cotangents = evidence.cotangents(self.entries)
+        self.claims = np.array([evidence.claimed(u, self.entries) for u in self.cotangents])
         self.right, self.bounds = np.stack(
-            [evidence.true(u, self.entries) for u in self.upstreams], axis=1
+            [evidence.true(u, self.entries) for u in self.cotangents], axis=1
         )
 
     def holds(self, predict: Callable[[Array], Prediction]) -> bool:
         """Whether `predict` matches autodiff everywhere, and sharply enough to mean it."""
         sharp = False
-        for upstream, claim, right in zip(self.upstreams, self.claims, self.right, strict=True):
-            prediction = predict(upstream)
+        for cotangent, claim, right in zip(self.cotangents, self.claims, self.right, strict=True):
+            prediction = predict(cotangent)
             if prediction is None or not (np.abs(claim - prediction[0]) <= prediction[1]).all():
                 return False
             sharp |= bool((np.abs(claim - right) > limits.DECISIVE * prediction[1]).any())
         return sharp
 
-    def _true(self, upstream: Array, factor: Array | float = 1.0) -> Prediction:
-        value, bound = self.evidence.true(upstream, self.entries)
+    def _true(self, cotangent: Array, factor: Array | float = 1.0) -> Prediction:
+        value, bound = self.evidence.true(cotangent, self.entries)
         return value * factor, bound * np.maximum(np.abs(factor), 1)
 
     def fresh_randomness(self) -> Diagnosis:
@@ -102,29 +102,29 @@ class _Case:
             )
         return None
 
-    def upstream(self) -> Diagnosis:
+    def cotangent(self) -> Diagnosis:
         """A linear backward pass commutes with sums and with scaling."""
-        evidence, (first, second), shown = self.evidence, self.upstreams, self.fault.upstream
+        evidence, (first, second), shown = self.evidence, self.cotangents, self.fault.cotangent
         if evidence.claims.forward_mode:
             return None
 
-        def claimed(upstream: Array, factor: float = 1.0) -> Array:
-            return evidence.claimed(upstream * factor, self.entries) / factor
+        def claimed(cotangent: Array, factor: float = 1.0) -> Array:
+            return evidence.claimed(cotangent * factor, self.entries) / factor
 
         fixed = np.array_equal(*self.claims) and self.claims.any()
         if fixed and np.array_equal(claimed(first, 2) * 2, self.claims[0]):
             return "upstream", "the backward pass ignores the upstream gradient"
 
-        def differs(got: Array, expected: Array, upstream: Array) -> bool:
-            true, bound = evidence.true(upstream, self.entries)
+        def differs(got: Array, expected: Array, cotangent: Array) -> bool:
+            true, bound = evidence.true(cotangent, self.entries)
             error = max(norm(got - true), norm(expected - true))
-            noise = limits.places_of_a_run(evidence.problem.precision.eps) * norm(expected) + norm(
-                bound
-            )
+            noise = limits.rounding_of_a_run(evidence.problem.precision.eps) * norm(
+                expected
+            ) + norm(bound)
             return norm(got - expected) > max(error / limits.DECISIVE, noise)
 
         at_fault = claimed(shown)
-        small = limits.SMALL_UPSTREAM**2 / peak(shown)
+        small = limits.SMALL_COTANGENT**2 / peak(shown)
         reversal = -1 / power_of_two(peak(shown))  # to a size near 1, where nothing is flushed
         gentle = claimed(shown, 1.0 if limits.is_half(evidence.problem.precision.eps) else small)
         if differs(gentle, at_fault, shown):
@@ -185,7 +185,7 @@ class _Case:
             return None
         # Bounds allow for constants that 16 bits rounded, yet a factor may be plain within them.
         misfit, fault = (norm(np.ravel(self.claims - f * self.right)) for f in (factor, 1))
-        plain = misfit < limits.EXPLAINS * fault
+        plain = misfit < limits.NEGLIGIBLE * fault
         if not plain and not self.holds(lambda u: self._true(u, factor)):
             return None
         # Any one number is a multiple of another, so the factor must recur.
@@ -220,7 +220,7 @@ class _Case:
             backwards = places.reshape(*shape[:-2], shape[-1], shape[-2], block.width)
             for order in (places.swapaxes(-2, -3), backwards.swapaxes(-2, -3)):
                 sources = order.ravel()[np.array(self.entries) - block.start].tolist()
-                value, bound = self.evidence.true(self.upstreams[0], sources[:1])
+                value, bound = self.evidence.true(self.cotangents[0], sources[:1])
                 if not abs(self.claims[0, 0] - value[0]) <= bound[0]:
                     continue  # before the other columns are measured
                 if self.holds(lambda u, at=sources: self.evidence.true(u, at)):  # type: ignore[misc]
@@ -233,10 +233,10 @@ class _Case:
             return "transposed", "the upstream gradient has its last two axes swapped"
         return None
 
-    def _jacobian_transposed(self, upstream: Array) -> Prediction:
+    def _jacobian_transposed(self, cotangent: Array) -> Prediction:
         if self.output.size != self.block.size:
             return None
-        value, bound = self.evidence.along(self.block, upstream[self.output.span])
+        value, bound = self.evidence.along(self.block, cotangent[self.output.span])
         at = np.array(self.entries) - self.block.start + self.output.start
         return value[at], bound[at]
 
@@ -311,7 +311,7 @@ class _Case:
     def dropped_outputs(self) -> Diagnosis:
         """Nothing comes back from one output entry, or from the tail of an axis that holds it."""
         output, fault = self.output, self.fault
-        if self.evidence.claimed(fault.upstream, self.entries).any() or len(self.entries) < 2:
+        if self.evidence.claimed(fault.cotangent, self.entries).any() or len(self.entries) < 2:
             return None
         kept = self.outputs.one_hot(fault.output) == 0
         if self.holds(lambda u: self._true(u * kept)):
@@ -322,7 +322,7 @@ class _Case:
             position[output.span] = np.repeat(grid.ravel(), output.width)
 
             def is_dead(start: int, position: Array = position) -> bool:
-                tail = self.upstreams[0] * (position >= start)
+                tail = self.cotangents[0] * (position >= start)
                 return not self.evidence.claimed(tail, self.entries).any()
 
             start = bisect.bisect_left(range(known), True, key=is_dead)

@@ -33,8 +33,10 @@ def survey(evidence: Evidence, block: Block, fault: Fault) -> None:
         if fault.undecided > MOST_UNCOUNTED * fault.count:
             fault.count, fault.where = None, f"in {fault.count} places or more ({fault.where})"
         elif fault.undecided:
-            doubt = f"the count is an estimate: {fault.undecided} more are too faint to tell"
-            fault.remark = "; ".join(filter(None, (fault.remark, doubt)))
+            rounding_estimate = (
+                f"the count is an estimate: {fault.undecided} more are too faint to tell"
+            )
+            fault.remark = "; ".join(filter(None, (fault.remark, rounding_estimate)))
         return
     fault.sample = [fault.entry]
     fault.region = region = np.zeros(block.shape, bool)
@@ -64,9 +66,9 @@ def _sample(evidence: Evidence, block: Block, fault: Fault, region: Array) -> tu
     """Measures a few entries of the region; returns how many, and how many were wrong."""
     places = block.start + np.flatnonzero(np.repeat(region.ravel(), block.width))
     entries = evidence.rng.choice(places, min(SAMPLE, len(places)), replace=False).tolist()
-    upstream = evidence.upstreams(entries)[0]
-    value, bound = evidence.true(upstream, entries)
-    wrong = ~(np.abs(evidence.claimed(upstream, entries) - value) <= bound)
+    cotangent = evidence.cotangents(entries)[0]
+    value, bound = evidence.true(cotangent, entries)
+    wrong = ~(np.abs(evidence.claimed(cotangent, entries) - value) <= bound)
     fault.sample += [e for e in itertools.compress(entries, wrong) if e not in fault.sample]
     return len(entries), int(wrong.sum())
 

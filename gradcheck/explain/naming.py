@@ -8,10 +8,10 @@ import numpy as np
 
 from gradcheck.calls import modules
 from gradcheck.calls.call import Call
-from gradcheck.calls.places import source_of
+from gradcheck.calls.source_lines import source_of
 from gradcheck.frameworks.keras.layers import is_layer
 from gradcheck.frameworks.protocol import STOP
-from gradcheck.program.program import Kind, Recording, Step, Trait, flatten, walk
+from gradcheck.program.program import Kind, Op, Recording, Trait, flatten, walk
 from gradcheck.result import Culprit, Result
 
 _CLOSED = {
@@ -22,71 +22,67 @@ _CLOSED = {
 }
 
 
-def path_of(call: Call, step: Step) -> str:
+def path_of(call: Call, op: Op) -> str:
     """Empty if no layer but the model itself was running, which says nothing about where."""
-    return modules.path_of(step.layers) if step.layers and step.layers[-1] is not call.model else ""
+    return modules.path_of(op.layers) if op.layers and op.layers[-1] is not call.model else ""
 
 
-def why_closed(call: Call, step: Step) -> str | None:
-    closed = (
-        step.has(Trait.FOREIGN)
-        if step.kind == Kind.OP
-        else not step.body or step.kind == Kind.GRAPH
-    )
-    return _CLOSED[step.kind].format(call.framework.title) if closed else None
+def why_closed(call: Call, op: Op) -> str | None:
+    closed = op.has(Trait.FOREIGN) if op.kind == Kind.OP else not op.body or op.kind == Kind.GRAPH
+    return _CLOSED[op.kind].format(call.framework.title) if closed else None
 
 
-def looks_deliberate(step: Step) -> bool:
+def looks_deliberate(op: Op) -> bool:
     """Whether it is a stop that the user wrote, or a step function that is given a gradient."""
-    if step.kind == Kind.CUSTOM_GRADIENT:
-        return any(op.has(Trait.ROUNDS | Trait.CHOOSES) for op in flatten(step.body))
-    return step.has(Trait.ROUNDS) or step.has(Trait.STOPS) and step.has(Trait.OWN_RULE)
+    if op.kind == Kind.CUSTOM_GRADIENT:
+        return any(inner.has(Trait.ROUNDS | Trait.CHOOSES) for inner in flatten(op.body))
+    return op.has(Trait.ROUNDS) or op.has(Trait.STOPS) and op.has(Trait.CUSTOM_RULE)
 
 
-def of_step(call: Call, step: Step, cause: str, why: str) -> Culprit:
+def of_op(call: Call, op: Op, cause: str, why: str) -> Culprit:
     """A fault inside a layer goes by the layer, which tells its instances apart."""
-    if step.kind == Kind.OP and (rule := call.framework.rule_of(step)) is not None:
+    if op.kind == Kind.OP and (rule := call.framework.rule_of(op)) is not None:
         why += f" (its gradient is registered at {source_of(rule)})"
-    source = step.source or (source_of(step.layers[-1]) if step.layers else None)
-    culprit = Culprit(step.name, source, str(step.kind), cause, why)
-    if not (path := path_of(call, step)):
+    source = op.source or (source_of(op.layers[-1]) if op.layers else None)
+    culprit = Culprit(op.name, source, str(op.kind), cause, why)
+    if not (path := path_of(call, op)):
         return culprit
-    if not is_layer(layer := step.layers[-1]) and step.kind == Kind.CUSTOM_GRADIENT:
+    if not is_layer(layer := op.layers[-1]) and op.kind == Kind.CUSTOM_GRADIENT:
         return replace(culprit, detail=f"in {modules.title_of(layer)} '{path}', {why}")
     name, kind = modules.title_of(layer), "layer" if is_layer(layer) else "module"
-    detail = f"in {step.kind.replace('_', ' ')} '{step.name}', {why}"
+    detail = f"in {op.kind.replace('_', ' ')} '{op.name}', {why}"
     detail = detail if is_layer(layer) else f"a {name}; {detail}"
     return Culprit(name, source, kind, cause, detail, path)
 
 
-def of_result(call: Call, step: Step, blamed: Step, result: Result) -> Culprit:
-    """`result` is that of `step` alone, which is `blamed` or a part of it."""
+def of_result(call: Call, op: Op, blamed: Op, result: Result) -> Culprit:
+    """`result` is that of `op` alone, which is `blamed` or a part of it."""
     finding = result.findings[0]
     why = finding.explanation or "autodiff disagrees with finite differences"
     if rtol := result.details.get("suggested_rtol"):
         why += f"; alone it passes with rtol={rtol:g}"
-    if closed := why_closed(call, step):
+    if closed := why_closed(call, op):
         why += f" (it could not be opened, as {closed})"
-    if step is not blamed:
-        why = f"its own gradient is differentiated here, and in op '{step.name}' {why}"
-    culprit = of_step(call, blamed, finding.cause, why)
-    reverses = step.kind == Kind.CUSTOM_GRADIENT and finding.cause == "sign"
-    if step is blamed and (step.has(Trait.STOPS) or looks_deliberate(step) or reverses):
-        culprit = replace(culprit, intended=STOP if step.has(Trait.STOPS) else step.name)
+    if op is not blamed:
+        why = f"its own gradient is differentiated here, and in op '{op.name}' {why}"
+    culprit = of_op(call, blamed, finding.cause, why)
+    reverses = op.kind == Kind.CUSTOM_GRADIENT and finding.cause == "sign"
+    if op is blamed and (op.has(Trait.STOPS) or looks_deliberate(op) or reverses):
+        culprit = replace(culprit, intended=STOP if op.has(Trait.STOPS) else op.name)
     return culprit
 
 
-def of_leak(call: Call, step: Step, cause: str) -> Culprit:
-    if step.kind != Kind.OP or step.has(Trait.OPAQUE):
-        why = f"it could not be opened, as {_CLOSED[step.kind].format(call.framework.title)}"
-    elif step.has(Trait.ESCAPES):
+def of_leak(call: Call, op: Op, cause: str) -> Culprit:
+    if op.kind != Kind.OP or op.has(Trait.OPAQUE):
+        why = f"it could not be opened, as {_CLOSED[op.kind].format(call.framework.title)}"
+    elif op.has(Trait.ESCAPES):
         why = "a value passes through it as bits, or is written over, so no gradient goes back"
     else:
         why = (
             f"it takes a value that left {call.framework.title}, through NumPy, Python or a "
             "variable, so no gradient goes back; the part that computed it could not be opened"
         )
-    return of_step(call, step, cause, why)
+    return of_op(call, op, cause, why)
 
 
 def of_whole(call: Call, cause: str, why: str) -> Culprit:
@@ -96,12 +92,12 @@ def of_whole(call: Call, cause: str, why: str) -> Culprit:
     return Culprit(name, source_of(call.model), kind, cause, f"the whole is wrong: {why}")
 
 
-def of_non_finite(call: Call, recording: Recording, op: Step | None, value: int) -> Culprit:
+def of_non_finite(call: Call, recording: Recording, op: Op | None, value: int) -> Culprit:
     """`op` is the first to give what is not finite. With none, `value` was so from the start."""
     numbers = call.framework.kernels.numbers(recording.tensors[value])
     what = "NaN" if np.isnan(numbers).any() else "an infinity"
     if op is not None:
-        return of_step(
+        return of_op(
             call, op, "non_finite", f"the value first stops being finite here: it gives {what}"
         )
     if (position := recording.program.leaves.get(value)) is not None:
@@ -111,7 +107,7 @@ def of_non_finite(call: Call, recording: Recording, op: Step | None, value: int)
         if held.shape == numbers.shape and held.tobytes() == numbers.tobytes():
             return Culprit(name, None, kind, "non_finite", f"it already holds {what}")
     reader = next(
-        (s for s in walk(recording.program.steps) if s.kind == Kind.OP and value in s.inputs), None
+        (s for s in walk(recording.program.body) if s.kind == Kind.OP and value in s.inputs), None
     )
     why = f"it is handed a constant that holds {what}"
-    return of_step(call, reader, "non_finite", why) if reader else of_whole(call, "non_finite", why)
+    return of_op(call, reader, "non_finite", why) if reader else of_whole(call, "non_finite", why)

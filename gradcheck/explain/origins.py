@@ -6,10 +6,10 @@ import numpy as np
 
 from gradcheck.numerics.layout import Array, widen
 from gradcheck.program.kernels import Kernels
-from gradcheck.program.program import Recording, Step
+from gradcheck.program.program import Op, Recording
 
 
-def origin_of_non_finite(recording: Recording, kernels: Kernels) -> tuple[Step | None, int] | None:
+def origin_of_non_finite(recording: Recording, kernels: Kernels) -> tuple[Op | None, int] | None:
     """The first op that makes an output so, with its result; or else the leaf or datum that was.
 
     An infinite constant, such as a mask, is no origin: the op that turns it into NaN is.

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradcheck.numerics.layout import Array
 from gradcheck.program.kernels import Kernels
-from gradcheck.program.program import Recording, Step, Tensor
+from gradcheck.program.program import Op, Recording, Tensor
 
 # These belong to gradcheck.calls, which builds on this module.
 Call: TypeAlias = Any
@@ -61,7 +61,7 @@ class Keep(Flag):
     """What a recording holds besides its constants, and what a proof needs."""
 
     VALUES = auto()
-    PLACES = auto()  # each step's line and layers, and the gradients that each rule saw
+    SOURCES = auto()  # each step's line and layers, and the gradients that each rule saw
     OPENED = auto()  # the user's compiled functions run as plain ones, so their steps have places
 
 
@@ -79,7 +79,7 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class Place:
+class Site:
     """One call of a step that could be taken at its word."""
 
     names: tuple[str, ...]  # as `blame` may print them, the usual one first
@@ -87,7 +87,7 @@ class Place:
     code: Any = None  # tells a stop or a custom gradient from those written elsewhere
 
 
-Around = Callable[[Place, Any, Callable[[], Any]], Any]  # takes its arguments, and how to proceed
+Around = Callable[[Site, Any, Callable[[], Any]], Any]  # takes its arguments, and how to proceed
 Interceptor = Callable[[Sequence[Tensor], Around], Named]  # runs a call on these sources
 
 
@@ -98,7 +98,7 @@ class Engine(Protocol):
     mode: str  # "reverse" or "forward"
     kernels: Kernels
     wanted: list[int] | None  # the leaves whose gradients are asked for, if not all
-    takes_seeds: bool  # false where the derivative is given, and a seed only multiplies it
+    takes_cotangents: bool  # false where the derivative is given, and a seed only multiplies it
 
     @property
     def leaves(self) -> list[Leaf]: ...
@@ -120,17 +120,17 @@ class Engine(Protocol):
     def values(self, point: Sequence[Array]) -> list[Array]: ...
 
     def derivatives(
-        self, point: Sequence[Array], seeds: Sequence[Array]
+        self, point: Sequence[Array], vectors: Sequence[Array]
     ) -> tuple[list[Array], list[Array | None]]:
-        """Outputs, and gradients for upstream `seeds` (in forward mode: tangents for tangents)."""
+        """The outputs, and the VJP of `vectors`, or in forward mode their JVP."""
 
-    def record(self, point: Sequence[Array], seeds: Sequence[Array], keep: Keep) -> Recording:
+    def record(self, point: Sequence[Array], vectors: Sequence[Array], keep: Keep) -> Recording:
         """The same run, as a program."""
 
     def eager(self) -> Engine:
         """The same function, run eagerly and in reverse mode."""
 
-    def defects(self, error: Exception, seeds: Sequence[Array]) -> dict[int, Defect]:
+    def defects(self, error: Exception, vectors: Sequence[Array]) -> dict[int, Defect]:
         """Why `derivatives` raised, for each leaf that it concerns.
 
         Raises `UnsupportedError` if that is no fault of the gradient.
@@ -311,14 +311,14 @@ class Framework(Tensors):
         self,
         function: Function,
         sources: Sequence[Tensor],
-        upstream: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
         backend: str = "eager",
         wanted: Sequence[int] | None = None,
         inner: bool = False,
     ) -> Pass:
         """None where there is no gradient, or it is not wanted.
 
-        `upstream` has an item for each float output. An `inner` gradient is dense, and can be
+        `cotangents` has an item for each float output. An `inner` gradient is dense, and can be
         differentiated in its turn.
         """
 
@@ -332,12 +332,12 @@ class Framework(Tensors):
         return gradient
 
     @abstractmethod
-    def compiled(self, engine: Any, tensors: list[Tensor], seeds: list[Tensor]) -> Any:
+    def compiled(self, engine: Any, tensors: list[Tensor], vectors: list[Tensor]) -> Any:
         """`engine.differentiate`, as the engine's backend runs it."""
 
     @abstractmethod
     def record(
-        self, engine: Any, tensors: list[Tensor], seeds: list[Tensor], keep: Keep
+        self, engine: Any, tensors: list[Tensor], vectors: list[Tensor], keep: Keep
     ) -> Recording: ...
 
     @abstractmethod
@@ -361,7 +361,7 @@ class Framework(Tensors):
     def identity_of(self, item: Any) -> Any:
         """What an item of `intended` stands for: STOP, or the `subject` of a place."""
 
-    def rule_of(self, step: Step) -> Any:
+    def rule_of(self, op: Op) -> Any:
         """The function that the user registered as an op's gradient, if there is one."""
         return None
 

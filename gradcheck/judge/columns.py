@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.locate import trace
 from gradcheck.judge.outcome import Obstacle, Outcome
 from gradcheck.judge.probe import Probe
@@ -15,23 +15,25 @@ from gradcheck.numerics.directions import Effort
 from gradcheck.numerics.layout import Array, norm
 
 
-def judge_columns(inquiry: Inquiry, outcome: Outcome, free: Array, excluded: Array) -> None:
-    block, claims, outputs = outcome.block, inquiry.claims, inquiry.problem.outputs
-    upstreams = claims.upstreams(inquiry.rng, np.ones(outputs.size, outputs.dtype))
+def judge_columns(comparator: Comparator, outcome: Outcome, free: Array, excluded: Array) -> None:
+    block, claims, outputs = outcome.block, comparator.claims, comparator.problem.outputs
+    cotangents = claims.cotangents(comparator.rng, np.ones(outputs.size, outputs.dtype))
     kinks, slopes = np.zeros(block.size, bool), []
     for entry in (block.start + np.flatnonzero(free[block.span])).tolist():
-        for effort in inquiry.oracle.efforts:
-            probe = Probe(inquiry, [block], claims.scales.along_entry(entry), effort)
+        for effort in comparator.oracle.efforts:
+            probe = Probe(comparator, [block], claims.scales.along_entry(entry), effort)
             probe.exclude(excluded)
-            trials = [probe.trial(upstream * probe.usable) for upstream in upstreams]
-            still = effort > Effort.GLANCE and not probe.slope.swing
-            if probe.usable.all() and (still or trials[0].bound <= inquiry.goal * trials[0].scale):
+            trials = [probe.trial(cotangent * probe.usable) for cotangent in cotangents]
+            still = effort > Effort.SINGLE and not probe.slope.swing
+            if probe.usable.all() and (
+                still or trials[0].bound <= comparator.goal * trials[0].scale
+            ):
                 break
         trials = [trials[0], *(trial for trial in trials[1:] if math.isfinite(trial.claim))]
         for trial in trials:
-            trial.bound += inquiry.allowance * trial.scale
+            trial.bound += comparator.allowance * trial.scale
         if failed := next((trial for trial in trials if trial.disagrees), None):
-            trace(inquiry, outcome, failed.upstream, probe.direction, probe.slope, effort)
+            trace(comparator, outcome, failed.cotangent, probe.direction, probe.slope, effort)
         if outcome.fault is not None:
             return
         kinks[entry - block.start] = not probe.slope.smooth.all()

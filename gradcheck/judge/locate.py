@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradcheck.judge.confirm import Hearing, confirm
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.outcome import Obstacle, Outcome
+from gradcheck.judge.remeasure import Hearing, confirm
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.differences import Slope
 from gradcheck.numerics.directions import Direction, Effort
@@ -33,10 +33,10 @@ def _bisect(places: Array, guess: int, excess: Callable[[Array], tuple[float, fl
         left, right = np.array_split(places, 2)
         first = excess(left)
         # A linear claim gives the other half for free.
-        rest = math.sqrt(max(tolerance**2 - first[1] ** 2, (first[1] * limits.EXPLAINS) ** 2))
+        rest = math.sqrt(max(tolerance**2 - first[1] ** 2, (first[1] * limits.NEGLIGIBLE) ** 2))
         second = (whole - first[0], rest) if linear else excess(right)
         if linear is None:
-            linear = abs(first[0] + second[0] - whole) < limits.EXPLAINS * abs(whole)
+            linear = abs(first[0] + second[0] - whole) < limits.NEGLIGIBLE * abs(whole)
         places, (whole, tolerance) = (
             (left, first)
             if abs(first[0]) >= abs(second[0]) or math.isnan(first[0])
@@ -45,40 +45,44 @@ def _bisect(places: Array, guess: int, excess: Callable[[Array], tuple[float, fl
     return int(places[0])
 
 
-def narrow_upstream(inquiry: Inquiry, upstream: Array, direction: Direction, slope: Slope) -> Array:
-    """`upstream` on the one output that disagrees most. It costs no finite differences."""
-    used = upstream != 0
-    terms = np.where(used, upstream * slope.value, 0)
-    tolerances = np.where(used, upstream * slope.tolerance(inquiry.allowance), 0)
+def narrow_cotangent(
+    comparator: Comparator, cotangent: Array, direction: Direction, slope: Slope
+) -> Array:
+    """`cotangent` on the one output that disagrees most. It costs no finite differences."""
+    used = cotangent != 0
+    terms = np.where(used, cotangent * slope.value, 0)
+    tolerances = np.where(used, cotangent * slope.tolerance(comparator.allowance), 0)
 
     def excess(outputs: Array) -> tuple[float, float]:
-        claim = inquiry.claims.slope(only(upstream, outputs), direction.vector)
+        claim = comparator.claims.slope(only(cotangent, outputs), direction.tangent)
         return claim - float(terms[outputs].sum(dtype=np.float64)), norm(tolerances[outputs])
 
     guess = int(np.where(used, np.abs(terms), -1).argmax())
-    return only(upstream, np.array([_bisect(np.flatnonzero(used), guess, excess)]))
+    return only(cotangent, np.array([_bisect(np.flatnonzero(used), guess, excess)]))
 
 
 def narrow_direction(
-    inquiry: Inquiry, upstream: Array, direction: Direction, effort: Effort
+    comparator: Comparator, cotangent: Array, direction: Direction, effort: Effort
 ) -> int:
     """The input entry of `direction` whose slope disagrees most, for one weighted sum."""
-    used, vector = upstream != 0, direction.vector
+    used, tangent = cotangent != 0, direction.tangent
 
     def excess(entries: Array) -> tuple[float, float]:
-        part = replace(direction, vector=only(vector, entries))
-        slope = inquiry.oracle.slopes(part, effort)
-        gap = inquiry.claims.slope(upstream, part.vector) - dot(upstream[used], slope.value[used])
-        return gap, norm((upstream * slope.tolerance(inquiry.allowance))[used])
+        part = replace(direction, tangent=only(tangent, entries))
+        slope = comparator.oracle.slopes(part, effort)
+        gap = comparator.claims.slope(cotangent, part.tangent) - dot(
+            cotangent[used], slope.value[used]
+        )
+        return gap, norm((cotangent * slope.tolerance(comparator.allowance))[used])
 
-    sizes = np.nan_to_num(np.abs(inquiry.claims.gradient(upstream) * vector), nan=np.inf)
-    return _bisect(np.flatnonzero(vector), int(np.where(vector != 0, sizes, -1).argmax()), excess)
+    sizes = np.nan_to_num(np.abs(comparator.claims.gradient(cotangent) * tangent), nan=np.inf)
+    return _bisect(np.flatnonzero(tangent), int(np.where(tangent != 0, sizes, -1).argmax()), excess)
 
 
 def trace(
-    inquiry: Inquiry,
+    comparator: Comparator,
     outcome: Outcome,
-    upstream: Array,
+    cotangent: Array,
     direction: Direction,
     slope: Slope,
     effort: Effort,
@@ -87,33 +91,33 @@ def trace(
 
     Returns what stood in the way, if anything did, with that entry.
     """
-    narrowed = narrow_upstream(inquiry, upstream, direction, slope)
+    narrowed = narrow_cotangent(comparator, cotangent, direction, slope)
     output = int(np.abs(narrowed).argmax())
-    entry = narrow_direction(inquiry, narrowed, direction, effort)
-    single = inquiry.claims.scales.along_entry(entry)
-    row = abs(float(narrowed[output] * slope.value[output] / direction.vector[entry]))
-    known = inquiry.problem.precision.beside_neighbours * row
-    at_entry = confirm(inquiry, narrowed, single, known)
+    entry = narrow_direction(comparator, narrowed, direction, effort)
+    single = comparator.claims.scales.along_entry(entry)
+    row = abs(float(narrowed[output] * slope.value[output] / direction.tangent[entry]))
+    known = comparator.problem.precision.beside_neighbours * row
+    at_entry = confirm(comparator, narrowed, single, known)
     if at_entry.obstacle:
         return at_entry.obstacle, entry
     shown, together = narrowed, None
     # A bent upstream gradient needs all its entries; a faint fault needs many inputs.
-    retry = not at_entry.is_fault and np.count_nonzero(upstream) > 1
-    if retry and (wider := confirm(inquiry, upstream, single, known)).is_fault:
-        at_entry, shown = wider, upstream
+    retry = not at_entry.is_fault and np.count_nonzero(cotangent) > 1
+    if retry and (wider := confirm(comparator, cotangent, single, known)).is_fault:
+        at_entry, shown = wider, cotangent
     if not at_entry.is_fault and direction.entry is None:
-        together = confirm(inquiry, upstream, direction)
+        together = confirm(comparator, cotangent, direction)
         # A faint fault hides in each entry's noise. Many ties bend a slope with no entry wrong.
         due = together.error * abs(at_entry.numeric)
         if together.is_fault and due > limits.DECISIVE * (at_entry.tolerance + at_entry.slack):
             return Obstacle.KINK, entry
     if (together or at_entry).is_fault:
-        _convict(inquiry, outcome, at_entry, together, shown, (entry, output))
+        _convict(comparator, outcome, at_entry, together, shown, (entry, output))
     return None, entry
 
 
 def _convict(
-    inquiry: Inquiry,
+    comparator: Comparator,
     outcome: Outcome,
     at_entry: Hearing,
     together: Hearing | None,
@@ -122,7 +126,7 @@ def _convict(
 ) -> None:
     fault = at_entry.as_fault(shown, *at)
     outcome.convict(
-        inquiry, fault, (at_entry.tolerance + at_entry.slack) / abs(float(shown[at[1]]))
+        comparator, fault, (at_entry.tolerance + at_entry.slack) / abs(float(shown[at[1]]))
     )
     if together is not None:
         fault.remark = "each entry alone is within noise, but together they are wrong"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.outcome import Fault, Obstacle, Outcome
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Direction
@@ -13,35 +13,40 @@ from gradcheck.numerics.smoothness import has_finite_slopes
 
 
 def judge_non_finite(
-    inquiry: Inquiry, outcomes: list[Outcome], entries: Array, outputs: Array
+    comparator: Comparator, outcomes: list[Outcome], entries: Array, outputs: Array
 ) -> None:
     """`entries` and `outputs` flag the inputs and outputs between which autodiff broke down.
 
     One infinite slope excuses all of them: zero times infinity spreads NaN far from where it arose.
     """
-    scales, rng = inquiry.problem.scales, inquiry.rng
+    scales, rng = comparator.problem.scales, comparator.rng
     affected = [outcome for outcome in outcomes if entries[outcome.block.span].any()]
     parts = [(o.block, scales.random(rng, o.block, entries[o.block.span]), 1.0) for o in affected]
-    excused = bool(parts) and not _slopes_are_finite(inquiry, scales.along(parts))
+    excused = bool(parts) and not _slopes_are_finite(comparator, scales.along(parts))
     for number, outcome in enumerate(affected):
         if excused:
             outcome.non_finite = Obstacle.KINK
-        elif number >= limits.MOST_TRACED and any(other.fault for other in affected):
+        elif number >= limits.MOST_MEASURED_NON_FINITE and any(other.fault for other in affected):
             outcome.suspect = True
         else:
-            _hear(inquiry, outcome, entries[outcome.block.span], outputs)
+            _hear(comparator, outcome, entries[outcome.block.span], outputs)
 
 
-def _slopes_are_finite(inquiry: Inquiry, direction: Direction) -> bool:
+def _slopes_are_finite(comparator: Comparator, direction: Direction) -> bool:
     """Where nothing changes along it, a jump may still need other entries to move too."""
-    function, scales = inquiry.oracle.function, inquiry.problem.scales
-    powers = limits.ONE_SIDED_STEPS_32 if function.eps >= EPS32 else limits.ONE_SIDED_STEPS_64
-    everything = ((block, scales.random(inquiry.rng, block), 1.0) for block in scales.of)
+    function, scales = comparator.oracle.function, comparator.problem.scales
+    powers = (
+        limits.ONE_SIDED_EXPONENTS_32 if function.eps >= EPS32 else limits.ONE_SIDED_EXPONENTS_64
+    )
+    everything = ((block, scales.random(comparator.rng, block), 1.0) for block in scales.of)
     for along in (direction, scales.along(everything)):
-        steps = np.array(along.at(powers, function.eps))
-        changes = function.changes(along.vector, [s * sign for s in steps for sign in (1, -1)])
+        step_sizes = np.array(along.at(powers, function.eps))
+        changes = function.changes(
+            along.tangent, [s * sign for s in step_sizes for sign in (1, -1)]
+        )
         sides = (
-            has_finite_slopes(changes[k::2], steps, function.level, function.eps) for k in (0, 1)
+            has_finite_slopes(changes[k::2], step_sizes, function.magnitudes, function.eps)
+            for k in (0, 1)
         )
         if not all(side.all() for side in sides):
             return False
@@ -50,24 +55,26 @@ def _slopes_are_finite(inquiry: Inquiry, direction: Direction) -> bool:
     return True
 
 
-def _hear(inquiry: Inquiry, outcome: Outcome, entries: Array, outputs: Array) -> None:
-    claims, problem = inquiry.claims, inquiry.problem
+def _hear(comparator: Comparator, outcome: Outcome, entries: Array, outputs: Array) -> None:
+    claims, problem = comparator.claims, comparator.problem
     entry = outcome.block.start + int(entries.argmax())
     direction = problem.scales.along_entry(entry)
-    if not _slopes_are_finite(inquiry, direction):
+    if not _slopes_are_finite(comparator, direction):
         outcome.non_finite = Obstacle.KINK
         return
-    column = inquiry.oracle.column(entry)
+    column = comparator.oracle.column(entry)
     output = int(np.where(outputs, np.abs(column.value), -1).argmax())
     one_hot = problem.outputs.one_hot(output)
     shown = (
-        u for u in (one_hot, claims.opening) if not np.isfinite(claims.slope(u, direction.vector))
+        u for u in (one_hot, claims.opening) if not np.isfinite(claims.slope(u, direction.tangent))
     )
-    too_large = abs(column.value[output]) * limits.PLACES_OF_A_SUM > outcome.block.largest
-    if too_large or (upstream := next(shown, None)) is None:
+    too_large = abs(column.value[output]) * limits.OVERFLOW_HEADROOM > outcome.block.largest
+    if too_large or (cotangent := next(shown, None)) is None:
         outcome.non_finite = Obstacle.NON_FINITE
         return
     numeric, bound = float(column.value[output]), float(column.bound[output])
-    fault = Fault(entry, output, claims.slope(upstream, direction.vector), numeric, bound, one_hot)
+    fault = Fault(
+        entry, output, claims.slope(cotangent, direction.tangent), numeric, bound, one_hot
+    )
     fault.wrong = None if claims.forward_mode else entries
-    outcome.convict(inquiry, fault, bound)
+    outcome.convict(comparator, fault, bound)

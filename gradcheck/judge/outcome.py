@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from gradcheck.judge.claims import Claims
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.analytic import AnalyticDerivative
+from gradcheck.judge.comparator import Comparator
 from gradcheck.numerics.compare import Comparison, Ruling, rule
 from gradcheck.numerics.layout import Array, Block
 from gradcheck.numerics.thresholds import WORST_RESOLUTION
@@ -32,7 +32,7 @@ class Fault:
     analytic: float
     numeric: float
     uncertainty: float
-    upstream: Array  # shows it
+    cotangent: Array  # shows it
     curve: list[tuple[float, float]] = field(default_factory=list)  # (step, discrepancy)
     wrong: Array | None = None  # flags over the input's flat places, where all are known
     undecided: int = 0  # further places that may be wrong
@@ -65,8 +65,12 @@ class Outcome:
     obstacle: Obstacle | None = None
     non_finite: Obstacle | None = None  # why a non-finite gradient was not held against it
     fault: Fault | None = None
-    inquiry: Inquiry | None = None  # that found the fault, perhaps at a point beside the user's
-    truth: Claims | None = None  # the gradient that convicted it, if that was no measurement
+    comparator: Comparator | None = (
+        None  # that found the fault, perhaps at a point beside the user's
+    )
+    truth: AnalyticDerivative | None = (
+        None  # the gradient that convicted it, if that was no measurement
+    )
     remark: str = ""
     negligible: bool = False  # it counts as zero, unless another measurement resolves it
     compared_beside: bool = False  # all of it lies on kinks
@@ -101,8 +105,10 @@ class Outcome:
         """Takes what was found for some of the input's entries as the finding for all of it."""
         vars(self).update(vars(part))
 
-    def convict(self, inquiry: Inquiry, fault: Fault, tolerance: float, scale: float = 0.0) -> None:
-        self.inquiry, self.fault = inquiry, fault
+    def convict(
+        self, comparator: Comparator, fault: Fault, tolerance: float, scale: float = 0.0
+    ) -> None:
+        self.comparator, self.fault = comparator, fault
         finite = [abs(v) for v in (fault.analytic, fault.numeric, scale) if math.isfinite(v)]
         self.scale = max(finite, default=0.0) or 1.0
         gap = abs(fault.analytic - fault.numeric)

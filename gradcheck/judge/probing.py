@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.judge import opinion
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge import built_in
+from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.kinks import entries_on_kinks
 from gradcheck.judge.locate import trace
 from gradcheck.judge.outcome import Obstacle, Outcome
@@ -34,14 +34,18 @@ class Task:
 
 class Probing:
     def __init__(
-        self, inquiry: Inquiry, outcomes: list[Outcome], free: Array, excluded: Array
+        self, comparator: Comparator, outcomes: list[Outcome], free: Array, excluded: Array
     ) -> None:
         """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
-        self.inquiry, self.claims, self.efforts = inquiry, inquiry.claims, inquiry.oracle.efforts
+        self.comparator, self.claims, self.efforts = (
+            comparator,
+            comparator.claims,
+            comparator.oracle.efforts,
+        )
         self.outcomes, self.free, self.excluded = outcomes, free.copy(), excluded
         self.kinks: Array | None = None  # flags the entries that were found on one, and stay still
-        self.in_a_model = len(inquiry.problem.inputs.blocks) > limits.MOST_TRACED
-        self._upstreams: list[Array] = []  # that serve every probe in which all outputs are sharp
+        self.in_a_model = limits.is_a_model(comparator.problem.inputs)
+        self._cotangents: list[Array] = []  # that serve every probe in which all outputs are sharp
         self._consulted = False  # whether the second opinion has been compared
 
     def run(self) -> None:
@@ -59,7 +63,7 @@ class Probing:
 
     def _groups(self) -> list[list[Outcome]]:
         """The strongest first: a fault spoils faint and strong tensors alike."""
-        strengths, single = self.claims.strengths, self.inquiry.oracle.function.eps >= EPS32
+        strengths, single = self.claims.strengths, self.comparator.oracle.function.eps >= EPS32
         spread = limits.GROUP_SPREAD_32 if single else limits.GROUP_SPREAD_64
         silent = [o for o in self.outcomes if o.block in self.claims.silent]
         rest = sorted(
@@ -74,7 +78,7 @@ class Probing:
 
     def _attend(self, task: Task) -> list[Task]:
         group, blocks = task.group, [outcome.block for outcome in task.group]
-        first = self._probe(task, at_random(self.inquiry, blocks, self.free))
+        first = self._probe(task, at_random(self.comparator, blocks, self.free))
         silent = blocks[0] in self.claims.silent
         if silent and self._settles_as_zero(group, first):
             return []
@@ -94,16 +98,16 @@ class Probing:
         return self._follow_up(task, ~usable)
 
     def _probe(self, task: Task, direction: Direction) -> Probe:
-        probe = Probe(self.inquiry, [o.block for o in task.group], direction, task.effort)
+        probe = Probe(self.comparator, [o.block for o in task.group], direction, task.effort)
         probe.exclude(self.excluded)
         return probe
 
     def _trials(self, probe: Probe) -> list[Trial]:
-        plain = probe.effort == Effort.GLANCE and probe.usable.all()
-        upstreams = self._upstreams if plain else []
-        upstreams = upstreams or self.claims.upstreams(self.inquiry.rng, probe.weights())
-        self._upstreams = upstreams if plain else self._upstreams
-        small, *large = map(probe.trial, upstreams)
+        plain = probe.effort == Effort.SINGLE and probe.usable.all()
+        cotangents = self._cotangents if plain else []
+        cotangents = cotangents or self.claims.cotangents(self.comparator.rng, probe.weights())
+        self._cotangents = cotangents if plain else self._cotangents
+        small, *large = map(probe.trial, cotangents)
         return [small, *(trial for trial in large if math.isfinite(trial.claim))]  # it may overflow
 
     def _second_direction(self, task: Task, trials: list[Trial]) -> tuple[list[Trial], Array]:
@@ -113,7 +117,7 @@ class Probing:
         # Where the random direction is blunt, this one must show a bent upstream gradient too.
         reused = trials[-1:] if trials[0].is_sharp else trials
         more = self._trials(second) if (second.usable & ~first.usable).any() else []
-        more += [second.trial(trial.upstream * second.usable) for trial in reused]
+        more += [second.trial(trial.cotangent * second.usable) for trial in reused]
         # Zeros stay still in the second direction, so alone it sees only outputs that moved.
         seen = {
             first: first.usable,
@@ -126,7 +130,7 @@ class Probing:
     def _first_failed(self, trials: list[Trial]) -> Trial | None:
         """One even difference can miss its noise, so a slight gap must recur at another step."""
         failed = next((trial for trial in trials if trial.disagrees), None)
-        if failed is None or failed.probe.effort > Effort.GLANCE:
+        if failed is None or failed.probe.effort > Effort.SINGLE:
             return failed
         if not failed.gap < limits.DECISIVE**2 * failed.bound:
             return failed
@@ -134,9 +138,9 @@ class Probing:
         longer = replace(
             direction, unit=direction.unit * limits.DECISIVE**2 * limits.OTHER_ROUNDING
         )
-        again = Probe(self.inquiry, failed.probe.blocks, longer, Effort.GLANCE)
+        again = Probe(self.comparator, failed.probe.blocks, longer, Effort.SINGLE)
         again.exclude(~failed.probe.usable)
-        apart = abs(again.trial(failed.upstream).measured - failed.measured)
+        apart = abs(again.trial(failed.cotangent).measured - failed.measured)
         for trial in (trial for trial in trials if trial.probe is failed.probe):
             trial.bound += limits.NOISE_MARGIN * apart * trial.scale / (failed.scale or 1.0)
         return next((trial for trial in trials if trial.disagrees), None)
@@ -147,7 +151,7 @@ class Probing:
         moves = np.abs(probe.slope.value) > limits.DECISIVE**2 * (
             probe.slope.bound + probe.noisiest
         )
-        return not moves.any() and all(is_zero(self.inquiry, outcome) for outcome in group)
+        return not moves.any() and all(is_zero(self.comparator, outcome) for outcome in group)
 
     def _note_reach(self, group: list[Outcome], probe: Probe) -> None:
         """How large the slopes may be. Where kinks hide a part, a zero rest says nothing."""
@@ -159,27 +163,27 @@ class Probing:
             outcome.largest_slope = min(outcome.largest_slope, reach * shrunk)
 
     def _finds_kinks(self) -> bool:
-        self.kinks = entries_on_kinks(self.inquiry) & self.free
+        self.kinks = entries_on_kinks(self.comparator) & self.free
         self.free &= ~self.kinks
         return bool(self.kinks.any())
 
     def _second_opinion_convicts(self, trial: Trial, disagrees: bool) -> bool:
-        due = disagrees or (self.inquiry.problem.has_own_rules and not self._consulted)
+        due = disagrees or (self.comparator.problem.has_custom_rules and not self._consulted)
         self._consulted = True
-        if not (due and trial.upstream.any() and opinion.is_vouched_for(self.inquiry, trial)):
+        if not (due and trial.cotangent.any() and built_in.is_vouched_for(self.comparator, trial)):
             return False
         open_ones = [outcome for outcome in self.outcomes if not outcome.fault]
-        wrong = opinion.suspects(self.inquiry, open_ones, trial.upstream, self.free)
-        return bool(wrong) and opinion.convict(self.inquiry, wrong, trial.upstream)
+        wrong = built_in.suspects(self.comparator, open_ones, trial.cotangent, self.free)
+        return bool(wrong) and built_in.convict(self.comparator, wrong, trial.cotangent)
 
     def _pursue(self, task: Task, failed: Trial) -> list[Task] | None:
         """Follows up a disagreement. None if it comes to nothing, and the trials stand."""
-        group, probe, inquiry = task.group, failed.probe, self.inquiry
-        allowed = failed.gap <= inquiry.allowance * sum(map(abs, failed.shares.values()))
-        vouched = allowed and opinion.is_vouched_for(inquiry, failed)
-        if vouched and not opinion.suspects(inquiry, group, failed.upstream, self.free):
+        group, probe, comparator = task.group, failed.probe, self.comparator
+        allowed = failed.gap <= comparator.allowance * sum(map(abs, failed.shares.values()))
+        vouched = allowed and built_in.is_vouched_for(comparator, failed)
+        if vouched and not built_in.suspects(comparator, group, failed.cotangent, self.free):
             return None  # every entry is within its allowance
-        most = limits.MOST_TRACED_IN_A_MODEL if self.in_a_model else limits.MOST_TRACED
+        most = limits.MOST_BISECTED_IN_A_MODEL if self.in_a_model else limits.MOST_BISECTED
         if sum(bool(o.fault and o.fault.curve) for o in self.outcomes) >= most and not allowed:
             for outcome in group:
                 outcome.suspect = True
@@ -189,11 +193,11 @@ class Probing:
         (outcome,) = group
         clock.doing(f"tracing a disagreement in '{outcome.block.name}'")
         obstacle, entry = trace(
-            inquiry, outcome, failed.upstream, probe.direction, probe.slope, task.effort
+            comparator, outcome, failed.cotangent, probe.direction, probe.slope, task.effort
         )
         if outcome.fault is not None:
             return []
-        if obstacle and task.attempt < limits.ATTEMPTS:
+        if obstacle and task.attempt < limits.KINK_RETRIES:
             if self.kinks is None:
                 self._finds_kinks()
             self._hold_still(entry)
@@ -206,7 +210,7 @@ class Probing:
     def _hold_still(self, entry: int) -> None:
         """An entry on a tie, and the others that share its value."""
         assert self.kinks is not None
-        x, span = self.inquiry.problem.x, self.inquiry.problem.inputs.find(entry).span
+        x, span = self.comparator.problem.x, self.comparator.problem.inputs.find(entry).span
         self.kinks[span] |= (x[span] == x[entry]) & self.free[span]
         self.free &= ~self.kinks
 
@@ -231,7 +235,7 @@ class Probing:
 
     def _floor(self, trials: list[Trial]) -> float:
         excused = max((t.comparison().error for t in trials if t.disagrees), default=0.0)
-        return max(2 * self.inquiry.allowance, self.inquiry.allowance + excused)
+        return max(2 * self.comparator.allowance, self.comparator.allowance + excused)
 
     def _follow_up(self, task: Task, lost: Array) -> list[Task]:
         group, effort = task.group, task.effort
@@ -240,13 +244,13 @@ class Probing:
         more = effort < self.efforts[-1]
         if (lost & ~self.excluded).any() and more and effort < Effort.SPARSE:
             return [replace(task, effort=Effort(effort + 1))]
-        fine = effort <= Effort.QUICK and not (self.in_a_model and self.efforts[0] > Effort.GLANCE)
-        enough = self.inquiry.goal if fine else limits.WORST_RESOLUTION
-        weak = [o for o in group if o.own_resolution > enough and not is_zero(self.inquiry, o)]
+        fine = effort <= Effort.QUICK and not (self.in_a_model and self.efforts[0] > Effort.SINGLE)
+        enough = self.comparator.goal if fine else limits.WORST_RESOLUTION
+        weak = [o for o in group if o.own_resolution > enough and not is_zero(self.comparator, o)]
         sharpest = min((outcome.own_resolution for outcome in weak), default=0.0)
         if len(weak) < limits.PROGRESS * len(group):
             return [replace(task, group=weak)]
-        if more and not (self.inquiry.oracle.function.costly and sharpest > 1):
+        if more and not (self.comparator.oracle.function.costly and sharpest > 1):
             return [replace(task, group=weak, effort=Effort(effort + 1))]
         weak = [outcome for outcome in weak if outcome.own_resolution > limits.WORST_RESOLUTION]
         if len(weak) > 1 and sharpest <= min(limits.WORST_RESOLUTION * len(weak), 1):

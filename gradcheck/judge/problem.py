@@ -28,7 +28,7 @@ class Precision:
     def beside_neighbours(self) -> float:
         """The share of its neighbours that an entry may be off by, where their terms cancel."""
         narrowest = max(self.eps, min(self.constants, EPS32))
-        return max(limits.places_of_a_sum(narrowest), self.constants)
+        return max(limits.rounding_of_a_sum(narrowest), self.constants)
 
 
 class Problem(Protocol):
@@ -37,11 +37,13 @@ class Problem(Protocol):
     inputs: Layout
     outputs: Layout
     x: Array
-    forward_mode: bool  # whether `push` or `pull` is the derivative under test
+    forward_mode: bool  # whether `jvp` or `vjp` is the derivative under test
     precision: Precision
-    reach: float  # the share of their scale by which the inputs may move, for `at`
-    takes_seeds: bool  # false where the gradient is given, and an upstream one only multiplies it
-    has_own_rules: bool  # whether the second opinion may differ from the derivative under test
+    safe_move: float  # the share of their scale by which the inputs may move, for `at`
+    takes_cotangents: (
+        bool  # false where the gradient is given, and an upstream one only multiplies it
+    )
+    has_custom_rules: bool  # whether the second opinion may differ from the derivative under test
 
     @property
     def scales(self) -> Scales: ...
@@ -56,16 +58,16 @@ class Problem(Protocol):
     def at(self, x: Array) -> Problem:
         """The same at another point. Outside the domain, all that it gives is NaN."""
 
-    def pull(self, upstream: Array) -> Array:
+    def vjp(self, cotangent: Array) -> Array:
         """The vector-Jacobian product. In forward mode it only guides the choice of directions."""
 
-    def push(self, tangent: Array) -> Array:
+    def jvp(self, tangent: Array) -> Array:
         """The Jacobian-vector product."""
 
-    def second_opinion(self, upstream: Array) -> Array | None:
+    def built_in_vjp(self, cotangent: Array) -> Array | None:
         """The gradient by another route, if there is one. Only a measurement can vouch for it."""
 
-    def doubt(self, upstream: Array, vector: Array, step: float) -> float:
+    def rounding_estimate(self, cotangent: Array, tangent: Array, step_size: float) -> float:
         """How far its own arithmetic may put the derivative from a difference at this step."""
 
     @property

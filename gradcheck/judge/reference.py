@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradcheck.judge.claims import Claims
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.analytic import AnalyticDerivative
+from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.outcome import Fault, Obstacle, Outcome
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Comparison, compare
@@ -15,77 +15,84 @@ from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array, Block, dot, only, peak, thinned
 
 
-def usual_rounding(claims: Claims, gradient: Array) -> float:
+def usual_rounding(claims: AnalyticDerivative, gradient: Array) -> float:
     """How far any entry of a right gradient may be off, besides its allowance."""
     precision, sample = claims.problem.precision, np.abs(thinned(gradient))
     typical = float(np.median(sample[sample > 0])) if (sample > 0).any() else 0.0
-    share = max(limits.places_of_a_sum(precision.eps), limits.FAINT * limits.EXPLAINS)
+    share = max(limits.rounding_of_a_sum(precision.eps), limits.FAINT * limits.NEGLIGIBLE)
     return share * peak(gradient) + precision.beside_neighbours * typical + claims.underflow
 
 
 def compare_gradients(
-    inquiry: Inquiry,
-    reference: Claims,
-    upstream: Array,
+    comparator: Comparator,
+    reference: AnalyticDerivative,
+    cotangent: Array,
     block: Block,
-    doubt: float = 0.0,
+    rounding_estimate: float = 0.0,
     among: Array | None = None,
 ) -> Comparison:
     """Entries at which the reference is not finite count as equal."""
-    claims, expected = inquiry.claims, reference.gradient(upstream)[block.span]
-    actual = _claimed(claims, upstream, block, expected)
+    claims, expected = comparator.claims, reference.gradient(cotangent)[block.span]
+    actual = _claimed(claims, cotangent, block, expected)
     defined = np.isfinite(expected) if among is None else np.isfinite(expected) & among
     if not defined.all():
         actual, expected = np.where(defined, actual, 0), np.where(defined, expected, 0)
-    allowance = max(inquiry.allowance, reference.problem.precision.allowance)
-    bound = max(usual_rounding(each, expected) for each in (claims, reference)) + doubt
+    allowance = max(comparator.allowance, reference.problem.precision.allowance)
+    bound = max(usual_rounding(each, expected) for each in (claims, reference)) + rounding_estimate
     if block in claims.silent and not claims.forward_mode:  # then all of it is rounding
         bound += 2 * peak(actual)
-    slack = inquiry.slack.of(expected, peak(upstream))
+    slack = comparator.slack.of(expected, peak(cotangent))
     return compare(actual, expected, allowance * np.abs(expected) + bound, slack)
 
 
-def _claimed(claims: Claims, upstream: Array, block: Block, expected: Array) -> Array:
+def _claimed(claims: AnalyticDerivative, cotangent: Array, block: Block, expected: Array) -> Array:
     """Forward mode has no gradient: it is built by columns, or its worst entry found by halves."""
     if not claims.forward_mode:
-        return claims.gradient(upstream)[block.span]
+        return claims.gradient(cotangent)[block.span]
     if claims.problem.x.size <= limits.MOST_REFERENCE_ROWS:
-        return np.asarray(upstream @ claims.jacobian[:, block.span])
+        return np.asarray(cotangent @ claims.jacobian[:, block.span])
     weights = signed_weights(np.random.default_rng(0), claims.problem.x.size)
 
     def gap(entries: Array) -> float:
         tangent = only(weights, entries)
-        found = abs(claims.slope(upstream, tangent) - dot(tangent[block.span], expected))
+        found = abs(claims.slope(cotangent, tangent) - dot(tangent[block.span], expected))
         return np.inf if np.isnan(found) else found
 
     entries = _worst(np.arange(block.start, block.span.stop), gap)
     claimed = expected.astype(np.float64)
-    claimed[entries - block.start] = claims.entries(upstream, entries.tolist())
+    claimed[entries - block.start] = claims.entries(cotangent, entries.tolist())
     return claimed
 
 
-def judge_against(inquiry: Inquiry, reference: Claims, outcomes: list[Outcome]) -> None:
-    claims, outputs = inquiry.claims, inquiry.problem.outputs
-    upstreams = claims.upstreams(inquiry.rng, np.ones(outputs.size, outputs.dtype))
-    for number, upstream in enumerate([claims.opening, *upstreams]):
-        if number > 1 and not np.isfinite(reference.gradient(upstream)).all():
+def judge_against(
+    comparator: Comparator, reference: AnalyticDerivative, outcomes: list[Outcome]
+) -> None:
+    claims, outputs = comparator.claims, comparator.problem.outputs
+    cotangents = claims.cotangents(comparator.rng, np.ones(outputs.size, outputs.dtype))
+    for number, cotangent in enumerate([claims.opening, *cotangents]):
+        if number > 1 and not np.isfinite(reference.gradient(cotangent)).all():
             break  # a large one may overflow
         for outcome in (outcome for outcome in outcomes if outcome.fault is None):
             block = outcome.block
-            comparison = compare_gradients(inquiry, reference, upstream, block)
+            comparison = compare_gradients(comparator, reference, cotangent, block)
             if comparison.disagrees and not any(other.fault for other in outcomes):
-                vector = inquiry.problem.inputs.one_hot(block.start + comparison.entry)
-                doubt = sum(c.problem.doubt(upstream, vector, 0.0) for c in (claims, reference))
-                comparison = compare_gradients(inquiry, reference, upstream, block, doubt)
-            if (undefined := ~np.isfinite(reference.gradient(upstream)[block.span])).any():
+                tangent = comparator.problem.inputs.one_hot(block.start + comparison.entry)
+                rounding_estimate = sum(
+                    c.problem.rounding_estimate(cotangent, tangent, 0.0)
+                    for c in (claims, reference)
+                )
+                comparison = compare_gradients(
+                    comparator, reference, cotangent, block, rounding_estimate
+                )
+            if (undefined := ~np.isfinite(reference.gradient(cotangent)[block.span])).any():
                 outcome.leave_out(undefined, Obstacle.NON_FINITE)
                 outcome.non_finite = Obstacle.NON_FINITE
             if comparison.disagrees:
-                known = next((o.fault.upstream for o in outcomes if o.fault), None)
+                known = next((o.fault.cotangent for o in outcomes if o.fault), None)
                 entry = block.start + comparison.entry
-                if (shown := known) is None or len(outcomes) <= limits.MOST_TRACED:
-                    shown = _narrowed(claims, reference, upstream, entry)
-                convict_entry(inquiry, outcome, reference, (shown, upstream), comparison)
+                if (shown := known) is None or len(outcomes) <= limits.MOST_NARROWED:
+                    shown = _narrowed(claims, reference, cotangent, entry)
+                convict_entry(comparator, outcome, reference, (shown, cotangent), comparison)
             else:
                 outcome.credit(comparison)
                 outcome.largest_slope = reference.strengths[
@@ -93,15 +100,17 @@ def judge_against(inquiry: Inquiry, reference: Claims, outcomes: list[Outcome]) 
                 ]
 
 
-def _narrowed(claims: Claims, reference: Claims, upstream: Array, entry: int) -> Array:
-    """`upstream` on the output that contributes most to one entry's error."""
+def _narrowed(
+    claims: AnalyticDerivative, reference: AnalyticDerivative, cotangent: Array, entry: int
+) -> Array:
+    """`cotangent` on the output that contributes most to one entry's error."""
 
     def gap(outputs: Array) -> float:
-        part = only(upstream, outputs)
+        part = only(cotangent, outputs)
         found = claims.entries(part, [entry]) - reference.entries(part, [entry])
         return float(np.nan_to_num(abs(found[0]), nan=np.inf))
 
-    return only(upstream, _worst(np.arange(upstream.size), gap))
+    return only(cotangent, _worst(np.arange(cotangent.size), gap))
 
 
 def _worst(places: Array, gap: Callable[[Array], float]) -> Array:
@@ -112,16 +121,16 @@ def _worst(places: Array, gap: Callable[[Array], float]) -> Array:
 
 
 def convict_entry(
-    inquiry: Inquiry,
+    comparator: Comparator,
     outcome: Outcome,
-    reference: Claims,
-    upstreams: tuple[Array, Array],
+    reference: AnalyticDerivative,
+    cotangents: tuple[Array, Array],
     comparison: Comparison,
 ) -> None:
     """Shows the fault under the first upstream gradient, which has one output, if that does."""
-    claims, block, (shown, dense) = inquiry.claims, outcome.block, upstreams
+    claims, block, (shown, dense) = comparator.claims, outcome.block, cotangents
     entry = block.start + comparison.entry
-    alone = compare_gradients(inquiry, reference, shown, block)
+    alone = compare_gradients(comparator, reference, shown, block)
     if alone.disagrees and not alone.wrong[entry - block.start]:
         entry = block.start + alone.entry
     shown = shown if alone.disagrees else dense
@@ -136,6 +145,6 @@ def convict_entry(
     fault.undecided = comparison.undecided
     if np.count_nonzero(shown) > 1:
         fault.remark = "these values are for an upstream gradient on all outputs at once"
-    outcome.convict(inquiry, fault, 0.0)
+    outcome.convict(comparator, fault, 0.0)
     outcome.truth = reference
     outcome.error, outcome.tolerance = comparison.error, comparison.tolerance

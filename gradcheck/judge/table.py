@@ -5,16 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.judge.confirm import confirm
-from gradcheck.judge.inquiry import Inquiry
-from gradcheck.judge.locate import narrow_upstream
+from gradcheck.judge.comparator import Comparator
+from gradcheck.judge.locate import narrow_cotangent
 from gradcheck.judge.outcome import Obstacle, Outcome
+from gradcheck.judge.remeasure import confirm
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare
 from gradcheck.numerics.differences import Slope
 from gradcheck.numerics.directions import Effort, equal_weights
 from gradcheck.numerics.layout import Array, Block, norm, peak
-from gradcheck.numerics.oracles import Differences
+from gradcheck.numerics.slopes import Differences
 
 
 def measure_columns(oracle: Differences, block: Block, among: Array, precision: float) -> Slope:
@@ -22,7 +22,7 @@ def measure_columns(oracle: Differences, block: Block, among: Array, precision: 
 
     A column gets more steps until its error is below `precision` of its neighbours' scale.
     """
-    shape, units = (oracle.level.size, block.size), oracle.scales.of[block].units()
+    shape, units = (oracle.magnitudes.size, block.size), oracle.scales.of[block].units()
     table = Slope(np.zeros(shape), np.zeros(shape), np.ones(shape, bool))
     pending = among.copy()
     for effort in (e for e in oracle.efforts if e != Effort.SPARSE or e == oracle.efforts[-1]):
@@ -38,7 +38,7 @@ def measure_columns(oracle: Differences, block: Block, among: Array, precision: 
         scale = np.where(size > 0, np.minimum(row, column), column)
         sharp = (table.bound * units <= precision * scale).all(axis=0)
         # A column that one tiny step leaves still may be on a staircase.
-        pending &= ~sharp | (still & (effort == Effort.GLANCE))
+        pending &= ~sharp | (still & (effort == Effort.SINGLE))
         if effort == Effort.QUICK and (idle := pending & still).sum() > 1:
             pending &= ~idle | _moves_anything(oracle, block, idle)
         if not pending.any():
@@ -54,39 +54,48 @@ def _moves_anything(oracle: Differences, block: Block, among: Array) -> bool:
     return bool(slope.swing or slope.value.any() or not slope.smooth.all())
 
 
-def judge_tables(inquiry: Inquiry, outcomes: list[Outcome], free: Array, broken: bool) -> None:
+def judge_tables(
+    comparator: Comparator, outcomes: list[Outcome], free: Array, broken: bool
+) -> None:
     """`broken` says that autodiff is known not to be finite everywhere."""
-    tables = [_Table(inquiry, outcome, free[outcome.block.span]) for outcome in outcomes]
-    upstreams: list[Array] = []
-    if not inquiry.claims.forward_mode:
+    tables = [_Table(comparator, outcome, free[outcome.block.span]) for outcome in outcomes]
+    cotangents: list[Array] = []
+    if not comparator.claims.forward_mode:
         # Each output weighs the same, however faint or noisy it is.
         sizes = np.max([table.row_sizes() for table in tables], axis=0)
-        eps = inquiry.problem.precision.eps
+        eps = comparator.problem.precision.eps
         sizes = np.where(sizes > peak(sizes) * eps, sizes, peak(sizes) or 1.0)
-        upstreams = inquiry.claims.upstreams(inquiry.rng, equal_weights(sizes, eps))
+        cotangents = comparator.claims.cotangents(comparator.rng, equal_weights(sizes, eps))
     for table in tables:
         clock.doing(f"comparing every entry of '{table.block.name}'")
-        if upstreams and table.agrees_in_sum(upstreams):
+        if cotangents and table.agrees_in_sum(cotangents):
             continue
-        if inquiry.problem.outputs.size > 1:
-            table.compare_sums(upstreams[:1], only_if_all_wrong=True)  # a pass for each row is dear
+        if comparator.problem.outputs.size > 1:
+            table.compare_sums(
+                cotangents[:1], only_if_all_wrong=True
+            )  # a pass for each row is dear
         if table.outcome.fault is None:
             table.compare_entries(broken)
-            table.compare_sums(upstreams)
+            table.compare_sums(cotangents)
 
 
 class _Table:
     """The Jacobian of all outputs (rows) by one input's entries (columns)."""
 
-    def __init__(self, inquiry: Inquiry, outcome: Outcome, free: Array) -> None:
-        self.inquiry, self.outcome, self.block, self.free = inquiry, outcome, outcome.block, free
+    def __init__(self, comparator: Comparator, outcome: Outcome, free: Array) -> None:
+        self.comparator, self.outcome, self.block, self.free = (
+            comparator,
+            outcome,
+            outcome.block,
+            free,
+        )
         clock.doing(f"moving each entry of '{self.block.name}'")
-        precision = inquiry.goal / limits.DECISIVE
-        self.true = measure_columns(inquiry.oracle, self.block, free, precision)
-        self.units = inquiry.claims.scales.of[self.block].units()
+        precision = comparator.goal / limits.DECISIVE
+        self.true = measure_columns(comparator.oracle, self.block, free, precision)
+        self.units = comparator.claims.scales.of[self.block].units()
         self.kink, self.skipped = ~self.true.smooth, np.tile(~free, (len(self.true.value), 1))
         self.true.value[self.kink] = self.true.bound[self.kink] = 0
-        self.tolerance = self.true.tolerance(inquiry.allowance)
+        self.tolerance = self.true.tolerance(comparator.allowance)
         self.claimed = self.true.value
         sizes = (np.abs(self.true.value) + self.true.bound) * self.units
         outcome.largest_slope, outcome.swing = norm(sizes.ravel()), self.true.swing
@@ -95,43 +104,46 @@ class _Table:
         )
 
     def row_sizes(self) -> Array:
-        sizes = np.abs(self.true.value) + self.true.bound / self.inquiry.allowance / limits.EXPLAINS
+        sizes = (
+            np.abs(self.true.value)
+            + self.true.bound / self.comparator.allowance / limits.NEGLIGIBLE
+        )
         return np.asarray((sizes * self.units).max(axis=1))
 
-    def agrees_in_sum(self, upstreams: list[Array]) -> bool:
+    def agrees_in_sum(self, cotangents: list[Array]) -> bool:
         """Most gradients are right, and two backward passes show it as well as one for each row."""
         if self.kink.any() or self.skipped.any():
             return False
-        inquiry, true = self.inquiry, self.true
+        comparator, true = self.comparator, self.true
         # In a sum, the error of each measurement hides that much of every other entry's.
         if norm((true.bound * self.units).ravel()) > limits.QUIET_SUM * peak(
             true.value * self.units
         ):
             return False
-        suspicion = true.tolerance(inquiry.allowance * limits.SUSPICION)
-        for upstream in upstreams:
-            weights = upstream.astype(np.float64)
-            claimed = inquiry.claims.gradient(upstream)[self.block.span]
+        suspicion = true.tolerance(comparator.allowance * limits.SUSPICION)
+        for cotangent in cotangents:
+            weights = cotangent.astype(np.float64)
+            claimed = comparator.claims.gradient(cotangent)[self.block.span]
             bound = np.linalg.norm(weights[:, None] * suspicion, axis=0)
             if (comparison := compare(claimed, weights @ true.value, bound)).disagrees:
                 return False
         allowed = self.tolerance + true.bound + self._rounding_beside_neighbours()
         entries = compare(true.value, true.value, allowed)
-        if comparison.resolution > inquiry.goal:
+        if comparison.resolution > comparator.goal:
             return False
         self.outcome.credit(comparison, entries.resolution)
-        self.outcome.resolution += inquiry.slack.rtol + inquiry.slack.atol / entries.scale
+        self.outcome.resolution += comparator.slack.rtol + comparator.slack.atol / entries.scale
         self.outcome.scale = entries.scale
         return True
 
     def compare_entries(self, broken: bool) -> None:
-        inquiry, outcome, true = self.inquiry, self.outcome, self.true
-        claimed = inquiry.claims.jacobian[:, self.block.span]
+        comparator, outcome, true = self.comparator, self.outcome, self.true
+        claimed = comparator.claims.jacobian[:, self.block.span]
         self.skipped |= broken & ~np.isfinite(claimed)
         self.claimed = np.where(self.skipped | self.kink, true.value, claimed)
         known = self._rounding_beside_neighbours()
         self.tolerance += known
-        pending, glanced = self._wrong(), inquiry.oracle.efforts[0] == Effort.GLANCE
+        pending, glanced = self._wrong(), comparator.oracle.efforts[0] == Effort.SINGLE
         while pending.any() and outcome.fault is None:
             gap = np.nan_to_num(np.abs(self.claimed - true.value), nan=np.inf)
             row, column = divmod(int(np.where(pending, gap, -1).argmax()), self.block.size)
@@ -150,7 +162,7 @@ class _Table:
             outcome.largest_slope = np.inf  # the entries that matter are the ones left out
             return
         claimed = np.where(left_out, true.value, self.claimed)
-        slack = inquiry.slack.of(true.value)
+        slack = comparator.slack.of(true.value)
         outcome.credit(compare(claimed, true.value, self.tolerance + true.bound, slack, signal))
         if outcome.own_resolution <= limits.WORST_RESOLUTION:
             noisy = ~left_out & (
@@ -161,19 +173,19 @@ class _Table:
     def _look_again(self, pending: Array) -> None:
         """A glance can miss its own noise. Longer steps cost less than hearing every such entry."""
         columns = np.flatnonzero(pending.any(axis=0))
-        slopes = self.inquiry.oracle.along_entries(self.block.start + columns, Effort.QUICK)
+        slopes = self.comparator.oracle.along_entries(self.block.start + columns, Effort.QUICK)
         for k, slope in zip(columns, slopes, strict=True):
             as_sharp = pending[:, k] & (slope.tolerance() <= self.tolerance[:, k])
             self.true.value[as_sharp, k] = slope.value[as_sharp]
 
     def _wrong(self) -> Array:
-        slack = self.inquiry.slack.of(self.true.value)
+        slack = self.comparator.slack.of(self.true.value)
         wrong = compare(self.claimed, self.true.value, self.tolerance, slack).wrong
         return np.asarray(wrong & ~self.kink & ~self.skipped)
 
     def _rounding_beside_neighbours(self) -> Array:
         """A kernel rounds at the scale of an entry's row, or of its column in one output tensor."""
-        problem = self.inquiry.problem
+        problem = self.comparator.problem
         size = np.abs(self.true.value)
         natural = (size * self.units).max(axis=1, keepdims=True) / self.units
         neighbours = np.minimum(size.max(axis=1, keepdims=True), natural)
@@ -185,18 +197,18 @@ class _Table:
         # An exact zero is a dropped term, not one with a constant in float32.
         share = limits.ALLOWANCE_64 * (self.claimed != 0)
         rounding = np.maximum(share, problem.precision.beside_neighbours) * neighbours
-        return np.asarray(np.maximum(rounding - self.inquiry.allowance * size, 0))  # not twice
+        return np.asarray(np.maximum(rounding - self.comparator.allowance * size, 0))  # not twice
 
     def _hear(self, row: int, column: int, known: float) -> None:
-        inquiry, outcome, entry = self.inquiry, self.outcome, self.block.start + column
-        problem, at = inquiry.problem, (row, column)
-        upstream = problem.outputs.one_hot(row)
-        hearing = confirm(inquiry, upstream, inquiry.claims.scales.along_entry(entry), known)
+        comparator, outcome, entry = self.comparator, self.outcome, self.block.start + column
+        problem, at = comparator.problem, (row, column)
+        cotangent = problem.outputs.one_hot(row)
+        hearing = confirm(comparator, cotangent, comparator.claims.scales.along_entry(entry), known)
         if hearing.is_fault:
-            fault = hearing.as_fault(upstream, entry, row)
+            fault = hearing.as_fault(cotangent, entry, row)
             fault.wrong = np.asarray(self._wrong().any(axis=0))
             outcome.convict(
-                inquiry, fault, hearing.tolerance + hearing.slack, peak(self.true.value)
+                comparator, fault, hearing.tolerance + hearing.slack, peak(self.true.value)
             )
         elif hearing.obstacle:
             self.kink[at] = True
@@ -206,14 +218,14 @@ class _Table:
             self.true.value[at], self.true.bound[at] = hearing.numeric, hearing.bound
             self.tolerance[at] = hearing.tolerance
 
-    def compare_sums(self, upstreams: list[Array], only_if_all_wrong: bool = False) -> None:
+    def compare_sums(self, cotangents: list[Array], only_if_all_wrong: bool = False) -> None:
         """One-hot upstream gradients cannot show a backward pass that bends them."""
-        inquiry, whole = self.inquiry, ~(self.kink | self.skipped).any(axis=0)
-        allowed = self.tolerance + inquiry.slack.of(self.true.value)
-        for upstream in upstreams if self.outcome.fault is None else ():
-            weights = upstream.astype(np.float64)
+        comparator, whole = self.comparator, ~(self.kink | self.skipped).any(axis=0)
+        allowed = self.tolerance + comparator.slack.of(self.true.value)
+        for cotangent in cotangents if self.outcome.fault is None else ():
+            weights = cotangent.astype(np.float64)
             expected = weights @ self.claimed
-            claimed = inquiry.claims.gradient(upstream)[self.block.span]
+            claimed = comparator.claims.gradient(cotangent)[self.block.span]
             usable = whole & np.isfinite(claimed)  # a large upstream gradient may overflow
             claimed = np.where(usable, claimed, expected)
             comparison = compare(claimed, expected, abs(weights) @ allowed)
@@ -221,12 +233,14 @@ class _Table:
             if not comparison.disagrees or only_if_all_wrong and spared.any():
                 continue
             entry = self.block.start + comparison.entry
-            direction = inquiry.claims.scales.along_entry(entry)
-            column = inquiry.oracle.columns[entry]
-            for shown in (narrow_upstream(inquiry, upstream, direction, column), upstream):
-                if (hearing := confirm(inquiry, shown, direction)).is_fault:
+            direction = comparator.claims.scales.along_entry(entry)
+            column = comparator.oracle.columns[entry]
+            for shown in (narrow_cotangent(comparator, cotangent, direction, column), cotangent):
+                if (hearing := confirm(comparator, shown, direction)).is_fault:
                     row = int(np.lexsort([abs(shown), abs(shown * column.value)])[-1])
                     fault = hearing.as_fault(shown, entry, row)
                     fault.wrong = comparison.wrong
-                    self.outcome.convict(inquiry, fault, hearing.tolerance / abs(float(shown[row])))
+                    self.outcome.convict(
+                        comparator, fault, hearing.tolerance / abs(float(shown[row]))
+                    )
                     return

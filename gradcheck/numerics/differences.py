@@ -13,7 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import Direction, Steps
+from gradcheck.numerics.directions import Direction, StepSizes
 from gradcheck.numerics.layout import Array
 
 
@@ -34,50 +34,54 @@ class Slope:
 
 
 @dataclass
-class Ladder:
+class Sweep:
     """Changes of each output (columns) at each step (rows, coarse to fine), both ways."""
 
-    steps: Steps
+    step_sizes: StepSizes
     up: Array
     down: Array
-    level: Array  # magnitude of the outputs themselves
+    magnitudes: Array  # magnitude of the outputs themselves
     eps: float
-    smallest_step: float  # moves the input by its last place
+    smallest_step_size: float  # moves the input by its last place
 
     @classmethod
-    def of(cls, rows: Array, steps: Steps, level: Array, eps: float, along: Direction) -> Ladder:
+    def of(
+        cls, rows: Array, step_sizes: StepSizes, magnitudes: Array, eps: float, along: Direction
+    ) -> Sweep:
         """`rows` has each step followed by its mirror image."""
-        return cls(steps, rows[::2], rows[1::2], level, eps, along.smallest_step(eps))
+        return cls(
+            step_sizes, rows[::2], rows[1::2], magnitudes, eps, along.smallest_step_size(eps)
+        )
 
-    def columns(self, which: slice) -> Ladder:
-        up, down, level = self.up[:, which], self.down[:, which], self.level[which]
-        return Ladder(self.steps, up, down, level, self.eps, self.smallest_step)
+    def columns(self, which: slice) -> Sweep:
+        up, down, magnitudes = self.up[:, which], self.down[:, which], self.magnitudes[which]
+        return Sweep(self.step_sizes, up, down, magnitudes, self.eps, self.smallest_step_size)
 
     def central(self, row: int = 0) -> tuple[Array, Array]:
         """The slope at one tiny step. Curvature, noise and kinks all show in the even part."""
         odd = self.up[row] - self.down[row]
         bound = np.abs(self.up[row] + self.down[row])
         bound *= limits.GAP_MARGIN
-        bound += self.eps * (self.level + np.abs(odd))
+        bound += self.eps * (self.magnitudes + np.abs(odd))
         if not np.isfinite(bound.sum()):
             bound[np.isnan(bound)] = np.inf
             odd[np.isinf(bound)] = 0
-        return odd / (2 * self.steps[row]), bound / (2 * self.steps[row])
+        return odd / (2 * self.step_sizes[row]), bound / (2 * self.step_sizes[row])
 
 
-def extrapolation_weights(steps: Array) -> Array:
-    """Weights that take values at `steps`, even in the step, to their limit at 0."""
-    squares = (steps / steps[0]) ** 2
+def extrapolation_weights(step_sizes: Array) -> Array:
+    """Weights that take values at `step_sizes`, even in the step, to their limit at 0."""
+    squares = (step_sizes / step_sizes[0]) ** 2
     return np.array([np.prod([b / (b - a) for b in squares if b != a]) for a in squares], float)
 
 
 @lru_cache(maxsize=512)
 def _stencils(relative_steps: tuple[float, ...]) -> Array:
     """For the slope, its excess over a lower-order estimate, and the gap: windows by steps."""
-    steps = np.array(relative_steps)
-    slope, truncation, gap = stencils = np.zeros((3, len(steps) - 2, len(steps)))
-    for w in range(len(steps) - 2):
-        h = steps[w : w + 3]
+    step_sizes = np.array(relative_steps)
+    slope, truncation, gap = stencils = np.zeros((3, len(step_sizes) - 2, len(step_sizes)))
+    for w in range(len(step_sizes) - 2):
+        h = step_sizes[w : w + 3]
         slope[w, w : w + 3] = extrapolation_weights(h) / h
         truncation[w] = slope[w]
         truncation[w, w + 1 : w + 3] -= extrapolation_weights(h[1:]) / h[1:]
@@ -106,31 +110,33 @@ def finer_noise(residual: Array) -> Array:
 class Windows:
     """Every window's estimate and bound, for the outputs of one ladder."""
 
-    def __init__(self, ladder: Ladder, hidden_noise: Array | float = 0.0) -> None:
-        self.ladder, dtype, first = ladder, ladder.up.dtype, ladder.steps[0]
+    def __init__(self, sweep: Sweep, hidden_noise: Array | float = 0.0) -> None:
+        self.sweep, dtype, first = sweep, sweep.up.dtype, sweep.step_sizes[0]
         # Work in units of the first step, so that float32 neither overflows nor underflows.
-        stencils = _stencils(tuple(step / first for step in ladder.steps))
+        stencils = _stencils(tuple(step_size / first for step_size in sweep.step_sizes))
         slope_gain, truncation_gain, self.gap_gain = (
             2 * np.linalg.norm(stencils, axis=2, keepdims=True)
         ).astype(dtype)
         slope, truncation, gap = stencils.astype(dtype)
-        odd, even = ladder.up - ladder.down, ladder.up + ladder.down
+        odd, even = sweep.up - sweep.down, sweep.up + sweep.down
         outside = None
         if not np.isfinite(odd).all():
             outside = with_finer(np.logical_or, ~(np.isfinite(odd) & np.isfinite(even)))
             odd, even = np.where(outside, 0, odd), np.where(outside, 0, even)
         value, self.gap = slope @ odd, gap @ even
         truncated, gapped = np.abs(truncation @ odd), np.abs(self.gap)
-        rounding = (np.abs(odd[2:]) + np.abs(even[2:]) + ladder.level) * (ladder.eps / 4)
+        rounding = (np.abs(odd[2:]) + np.abs(even[2:]) + sweep.magnitudes) * (sweep.eps / 4)
         self.floor = np.maximum(rounding, hidden_noise + np.finfo(dtype).tiny)
         self.odd_noise = truncated / truncation_gain
         noise = finer_noise(np.maximum(self.odd_noise, gapped / self.gap_gain))
         # Rounding can drift steadily, by up to a last place of the input over the whole window.
-        drift = np.minimum(ladder.smallest_step / np.array(ladder.steps[:-2]), limits.MOST_DRIFT)
+        drift = np.minimum(
+            sweep.smallest_step_size / np.array(sweep.step_sizes[:-2]), limits.MOST_DRIFT
+        )
         bound = np.maximum(noise, self.floor) * (limits.NOISE_MARGIN * slope_gain)
         bound += limits.TRUNCATION_MARGIN * truncated + limits.GAP_MARGIN * gapped
-        bound += np.abs(value) * (4 * ladder.eps + drift[:, None]).astype(dtype)
-        if len(ladder.steps) >= limits.FEWEST_STEPS_FOR_KINKS:
+        bound += np.abs(value) * (4 * sweep.eps + drift[:, None]).astype(dtype)
+        if len(sweep.step_sizes) >= limits.SHORTEST_SWEEP_FOR_KINKS:
             # Where the curvature jumps, the error only halves with the step, and looks small.
             apart = np.abs(np.diff(value, axis=0))
             bound[1:-1] += np.minimum(apart[:-1], 2 * apart[1:]) / 2
@@ -141,7 +147,7 @@ class Windows:
     def best(self) -> tuple[Array, Array]:
         """The tightest estimate that no finer window contradicts."""
         # Within a few last places of the input, rounding can look like a steady, other slope.
-        coarseness = 4 * self.ladder.smallest_step / np.array(self.ladder.steps[2:])
+        coarseness = 4 * self.sweep.smallest_step_size / np.array(self.sweep.step_sizes[2:])
         reach = limits.VETO * self.bound
         reach += coarseness[:, None].astype(reach.dtype) * np.abs(self.value)
         low = with_finer(np.maximum, self.value - reach)

@@ -1,6 +1,6 @@
 """Directions to move the input in, and the steps to take along them.
 
-Units are powers of two and steps have few mantissa bits, so `x + step * vector` is exact.
+Units are powers of two and steps have few mantissa bits, so `x + step_size * tangent` is exact.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ import numpy as np
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, Array, Block, Layout, peak, thinned, underflow
 
-Steps = tuple[float, ...]  # from coarse to fine
+StepSizes = tuple[float, ...]  # from coarse to fine
 Part = tuple[Block, Array, float]  # `signed_weights` times a tensor's units, and a power of two
 
 
 class Effort(IntEnum):
-    GLANCE = 0  # one step, which only float64 arithmetic can resolve
+    SINGLE = 0  # one step, which only float64 arithmetic can resolve
     QUICK = 1  # four
     SPARSE = 2  # a dozen, over the useful range
     FULL = 3  # every scale, from well above the input's own down to its last place
@@ -85,41 +85,47 @@ def huge_entries(values: Array) -> Array:
 class Direction:
     """A vector, and the landmarks of the steps that make sense along it."""
 
-    vector: Array
+    tangent: Array
     unit: float  # moves the input by about its natural scale
     own: float  # moves the input by about its own magnitude
     top: float  # the largest step that is worth taking
     entry: int | None = None  # set if the vector is one-hot
 
-    def smallest_step(self, eps: float) -> float:
+    def smallest_step_size(self, eps: float) -> float:
         """Moves the input by its last place. All other steps are multiples of it."""
         return self.own * eps
 
-    def steps(self, effort: Effort, eps: float) -> Steps:
+    def step_sizes(self, effort: Effort, eps: float) -> StepSizes:
         single = eps >= EPS32
-        if effort == Effort.GLANCE:
-            return self.at([limits.GLANCE_STEP], eps)
+        if effort == Effort.SINGLE:
+            return self.at([limits.SINGLE_EXPONENT], eps)
         if effort == Effort.QUICK:
-            return self.at(limits.QUICK_STEPS_32 if single else limits.QUICK_STEPS_64, eps)
+            return self.at(limits.QUICK_EXPONENTS_32 if single else limits.QUICK_EXPONENTS_64, eps)
         if effort == Effort.SPARSE:
-            return self.at(limits.SPARSE_STEPS_32 if single else limits.SPARSE_STEPS_64, eps)
-        smallest, dense = self.smallest_step(eps), 2.0**-limits.DENSE_OCTAVES
-        steps, step = [], max(self.top, smallest / dense)
-        while step >= smallest:
-            steps.append(step)
-            near_own = self.own * dense < step <= self.own * 4
-            step /= 2 if near_own or step > self.top * dense or step <= 8 * smallest else 4
-        return self._snapped(steps, eps)
+            return self.at(
+                limits.SPARSE_EXPONENTS_32 if single else limits.SPARSE_EXPONENTS_64, eps
+            )
+        smallest, dense = self.smallest_step_size(eps), 2.0**-limits.DENSE_OCTAVES
+        step_sizes, step_size = [], max(self.top, smallest / dense)
+        while step_size >= smallest:
+            step_sizes.append(step_size)
+            near_own = self.own * dense < step_size <= self.own * 4
+            step_size /= (
+                2 if near_own or step_size > self.top * dense or step_size <= 8 * smallest else 4
+            )
+        return self._snapped(step_sizes, eps)
 
     def at(self, exponents: Iterable[int], eps: float) -> tuple[float, ...]:
         """These powers of two of the unit, raised if the input has no digits for the third."""
         powers = [2.0**exponent for exponent in exponents]
-        unit = max(self.unit, 4 * self.smallest_step(eps) / powers[:3][-1])
+        unit = max(self.unit, 4 * self.smallest_step_size(eps) / powers[:3][-1])
         return self._snapped([unit * power for power in powers], eps)
 
-    def _snapped(self, steps: list[float], eps: float) -> tuple[float, ...]:
-        smallest, mantissas = self.smallest_step(eps), limits.MANTISSAS
-        uneven = (step * mantissas[k % len(mantissas)] for k, step in enumerate(steps))
+    def _snapped(self, step_sizes: list[float], eps: float) -> tuple[float, ...]:
+        smallest, mantissas = self.smallest_step_size(eps), limits.MANTISSAS
+        uneven = (
+            step_size * mantissas[k % len(mantissas)] for k, step_size in enumerate(step_sizes)
+        )
         return tuple(sorted({max(round(s / smallest), 1) * smallest for s in uneven}, reverse=True))
 
 
@@ -165,20 +171,20 @@ class Scales:
         scale, size = self.of[self.layout.find(entry)], abs(float(self.x[entry]))
         normal = size > float(np.finfo(self.x.dtype).tiny) / EPS32
         unit = max(power_of_two(size) * scale.shrink if normal else 0.0, scale.typical)
-        own = power_of_two(size) if normal else min(unit, 1.0) * 2.0**limits.ZERO_SCALE
-        top = 2.0**limits.TOP_STEP * max(own, unit, 1.0)
+        own = power_of_two(size) if normal else min(unit, 1.0) * 2.0**limits.ZERO_EXPONENT
+        top = 2.0**limits.TOP_EXPONENT * max(own, unit, 1.0)
         return Direction(self.layout.one_hot(entry), unit, own, top, entry)
 
     def along(self, parts: Iterable[Part], out: Array | None = None) -> Direction:
         """A dense direction. If `out` is given, it must be zero outside the parts."""
-        vector = np.zeros(self.x.size, self.x.dtype) if out is None else out
+        tangent = np.zeros(self.x.size, self.x.dtype) if out is None else out
         own, smallest = 1.0, 1.0
         for block, values, factor in parts:
             scale = self.of[block]
-            np.multiply(values, factor, out=vector[block.span], casting="same_kind")
+            np.multiply(values, factor, out=tangent[block.span], casting="same_kind")
             # The weights have four bits, which the smallest step must leave room for.
             own, smallest = max(own, 16 / scale.shrink / abs(factor)), min(smallest, scale.typical)
-        return Direction(vector, 1.0, own, 2.0**limits.TOP_STEP / smallest)
+        return Direction(tangent, 1.0, own, 2.0**limits.TOP_EXPONENT / smallest)
 
     def random(self, rng: np.random.Generator, block: Block, among: Array | None = None) -> Array:
         """Random steps of natural size for one tensor, or for the entries flagged in `among`."""

@@ -15,19 +15,19 @@ from gradcheck.numerics.thresholds import TINY_JUMP
 class Function(Protocol):
     """What can be differenced: the real function, or its twin."""
 
-    level: Array  # the size at which each output is rounded
+    magnitudes: Array  # the size at which each output is rounded
     eps: float  # of the arithmetic that `changes` is done in
     largest_rounding: float  # the share of an output's swing up to which a jump is rounding
     costly: bool
 
     @property
-    def blurred(self) -> bool:
+    def has_inner_differences(self) -> bool:
         """Whether a part of it is itself measured, and so hides its kinks and its noise."""
 
-    def changes(self, vector: Array, steps: Sequence[float]) -> Array:
+    def changes(self, tangent: Array, step_sizes: Sequence[float]) -> Array:
         """A row for each step: how far the outputs move. NaN outside the domain.
 
-        `vector` may have a row for each step too.
+        `tangent` may have a row for each step too.
         """
 
 
@@ -40,14 +40,16 @@ class RealFunction:
     eps: float
     largest_rounding: float = TINY_JUMP
     costly: bool = False
-    blurred = False
+    has_inner_differences = False
 
     def __post_init__(self) -> None:
-        self.level = self.outputs.magnitudes(self.y)
+        self.magnitudes = self.outputs.magnitudes(self.y)
 
-    def changes(self, vector: Array, steps: Sequence[float]) -> Array:
-        rows = np.empty((len(steps), self.y.size), self.y.dtype)
-        vectors = np.broadcast_to(vector, (len(steps), self.x.size))
-        for row, along, step in zip(rows, vectors, steps, strict=True):
-            np.subtract(self.evaluate(self.x + along * self.x.dtype.type(step)), self.y, out=row)
+    def changes(self, tangent: Array, step_sizes: Sequence[float]) -> Array:
+        rows = np.empty((len(step_sizes), self.y.size), self.y.dtype)
+        tangents = np.broadcast_to(tangent, (len(step_sizes), self.x.size))
+        for row, along, step_size in zip(rows, tangents, step_sizes, strict=True):
+            np.subtract(
+                self.evaluate(self.x + along * self.x.dtype.type(step_size)), self.y, out=row
+            )
         return rows

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from gradcheck import recording
+from gradcheck import announcing as recording
 from gradcheck.errors import GradientError
 from gradcheck.report.entries import Entry, entry_of, entry_of_skip
 from gradcheck.result import Result

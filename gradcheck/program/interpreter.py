@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from gradcheck import clock
-from gradcheck.program.program import Step, upstream
+from gradcheck.program.program import Op, ancestors
 
 T = TypeVar("T")
 
@@ -15,14 +15,14 @@ class Interpreter:
     """Runs the ops that lead from the `known` values to `results`."""
 
     def __init__(
-        self, ops: Sequence[Step], results: Iterable[int], known: Collection[int] = ()
+        self, ops: Sequence[Op], results: Iterable[int], known: Collection[int] = ()
     ) -> None:
         self.results = list(dict.fromkeys(results))
-        self.ops = upstream(ops, self.results, known)
+        self.ops = ancestors(ops, self.results, known)
         last_use = {k: op for op in self.ops for k in (*op.outputs, *op.inputs)}
         for k in self.results:
             last_use.pop(k, None)
-        self._spent: dict[Step, list[int]] = {op: [] for op in self.ops}
+        self._spent: dict[Op, list[int]] = {op: [] for op in self.ops}
         for k, op in last_use.items():
             self._spent[op].append(k)
 
@@ -33,7 +33,7 @@ class Interpreter:
         return used.difference(k for op in self.ops for k in op.outputs)
 
     def run(
-        self, given: Callable[[int], T], apply: Callable[[Step, list[T]], Sequence[T]]
+        self, given: Callable[[int], T], apply: Callable[[Op, list[T]], Sequence[T]]
     ) -> dict[int, T]:
         """`given` is asked once for each value that no op makes, when it is first needed.
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gradcheck.numerics.layout import Array
-from gradcheck.program.program import Step, Tensor, Value
+from gradcheck.program.program import Op, Tensor, Value
 
 Run = Callable[..., list[Tensor]]
 
@@ -71,18 +71,18 @@ class Kernels(Protocol):
     def add(self, one: Tensor, other: Tensor) -> Tensor:
         """Two gradients for one value."""
 
-    def prepare(self, step: Step, width: Width) -> Run:
+    def prepare(self, op: Op, width: Width) -> Run:
         """The step as a function of inputs that have this width."""
 
     def run_stacked(
-        self, step: Step, run: Run, moved: Sequence[Sequence[Tensor] | None], still: list[Tensor]
+        self, op: Op, run: Run, moved: Sequence[Sequence[Tensor] | None], still: list[Tensor]
     ) -> Stack | None:
         """A small op at many points in one call, or None if it must run once for each.
 
         `moved` has None for an input that stays. `still` has the inputs and then the output.
         """
 
-    def pull(
+    def vjp(
         self, run: Run, sources: Sequence[Tensor], cotangents: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """The framework's own vector-Jacobian product of `run(*sources)`."""

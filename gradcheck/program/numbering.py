@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gradcheck.numerics.layout import Array
-from gradcheck.program.program import Program, Step, Tensor, Value
+from gradcheck.program.program import Op, Program, Tensor, Value
 
 
 class Numbering:
@@ -21,12 +21,12 @@ class Numbering:
 
     def program(
         self,
-        steps: Iterable[Step],
-        seeds: Iterable[int],
+        ops: Iterable[Op],
+        vectors: Iterable[int],
         outputs: Iterable[int],
         derivatives: Iterable[int | None],
     ) -> Program:
-        ends = tuple(seeds), tuple(outputs), tuple(derivatives)
+        ends = tuple(vectors), tuple(outputs), tuple(derivatives)
         return Program(
-            tuple(steps), self.described, self.leaves, *ends, self.written, frozenset(self.data)
+            tuple(ops), self.described, self.leaves, *ends, self.written, frozenset(self.data)
         )

@@ -55,14 +55,14 @@ class Trait(IntFlag):
     OPAQUE = auto()  # runs Python or keeps state, so only a trial shows that it can be repeated
     ESCAPES = auto()  # writes over a buffer, or turns a float into bits: no twin can follow that
     COMPILED = auto()  # has a kernel only under a compiler
-    OWN_RULE = auto()  # its gradient is the user's choice
+    CUSTOM_RULE = auto()  # its gradient is the user's choice
     BACKWARD = auto()  # ran as a part of a backward pass
     REPLAYS = auto()  # a forward op that a checkpoint runs again
     SCRATCH = auto()  # its last output is a workspace, whose layout differs between its kernels
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Op:
     """An op, or a group of steps. A group that has lost its body is sealed, and runs as a whole."""
 
     name: str
@@ -71,39 +71,39 @@ class Step:
     kind: Kind = Kind.OP
     attrs: dict[str, Any] = field(default_factory=dict)
     traits: int = 0
-    body: tuple[Step, ...] = ()
-    again: Callable[..., list[Tensor]] | None = None  # runs a group on other inputs
+    body: tuple[Op, ...] = ()
+    rerun: Callable[..., list[Tensor]] | None = None  # runs a group on other inputs
     source: str | None = None  # "file:line"
     layers: tuple[Any, ...] = ()  # that were running, outermost first
     # Of a rule: its step's first output, and for each of that step's outputs and inputs the
     # gradient that came in and that went out. These are recorded for blame alone.
-    of: int | None = None
-    received: tuple[tuple[int, int], ...] = ()
-    handed_on: tuple[tuple[int, int], ...] = ()
+    rule_of: int | None = None
+    output_cotangents: tuple[tuple[int, int], ...] = ()
+    input_cotangents: tuple[tuple[int, int], ...] = ()
 
     def has(self, trait: Trait) -> bool:
         return bool(self.traits & trait.value)
 
     @property
-    def can_be_sealed(self) -> bool:
+    def can_be_opaque(self) -> bool:
         """A graph reads its weights through handles, which a twin cannot move."""
-        return self.again is not None and self.kind != Kind.GRAPH
+        return self.rerun is not None and self.kind != Kind.GRAPH
 
 
 @dataclass(frozen=True)
 class Program:
-    steps: tuple[Step, ...]
+    body: tuple[Op, ...]
     values: Sequence[Value]
     leaves: dict[int, int]  # the values that hold a leaf, with the leaf's position
-    seeds: tuple[int, ...]  # the upstream gradients, or in forward mode the tangents
+    vectors: tuple[int, ...]  # the upstream gradients, or in forward mode the tangents
     outputs: tuple[int, ...]
     derivatives: tuple[int | None, ...]
     written: dict[int, Array]  # constants as the code has them, before their type rounded them
     data: frozenset[int]  # constants that were read from state, or drawn
 
     @cached_property
-    def ops(self) -> list[Step]:
-        return list(flatten(self.steps))
+    def ops(self) -> list[Op]:
+        return list(flatten(self.body))
 
     @cached_property
     def results(self) -> tuple[int, ...]:
@@ -112,12 +112,12 @@ class Program:
     @cached_property
     def varying(self) -> set[int]:
         """The values that depend on a leaf or a seed."""
-        return downstream(self.ops, [*self.leaves, *self.seeds])
+        return descendants(self.ops, [*self.leaves, *self.vectors])
 
     @cached_property
-    def forward(self) -> list[Step]:
+    def forward(self) -> list[Op]:
         """The ops between the leaves and the outputs."""
-        return [op for op in upstream(self.ops, self.outputs) if op.outputs[0] in self.varying]
+        return [op for op in ancestors(self.ops, self.outputs) if op.outputs[0] in self.varying]
 
     @cached_property
     def eps(self) -> float:
@@ -138,7 +138,7 @@ class Recording:
     tensors: dict[int, Tensor]
     stands_in: bool = False  # for the real run, which may round otherwise or be compiled wrongly
     saw_graphs: bool = False  # whose steps have no places
-    overwriter: Step | None = None  # a rule that wrote over the gradient that it was handed
+    overwriter: Op | None = None  # a rule that wrote over the gradient that it was handed
     drawn: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
 
     @property
@@ -147,23 +147,23 @@ class Recording:
         return bool(backward - forward)
 
 
-def flatten(steps: Iterable[Step]) -> Iterator[Step]:
+def flatten(ops: Iterable[Op]) -> Iterator[Op]:
     """The ops and the sealed groups, in the order that they ran."""
-    for step in steps:
-        if step.body:
-            yield from flatten(step.body)
-        elif step.outputs and (step.kind == Kind.OP or step.has(Trait.OPAQUE)):
-            yield step
+    for op in ops:
+        if op.body:
+            yield from flatten(op.body)
+        elif op.outputs and (op.kind == Kind.OP or op.has(Trait.OPAQUE)):
+            yield op
 
 
-def walk(steps: Iterable[Step]) -> Iterator[Step]:
+def walk(ops: Iterable[Op]) -> Iterator[Op]:
     """Every step, a group before its body."""
-    for step in steps:
-        yield step
-        yield from walk(step.body)
+    for op in ops:
+        yield op
+        yield from walk(op.body)
 
 
-def downstream(ops: Iterable[Step], sources: Iterable[int]) -> set[int]:
+def descendants(ops: Iterable[Op], sources: Iterable[int]) -> set[int]:
     reached = set(sources)
     for op in ops:
         if not reached.isdisjoint(op.inputs):
@@ -171,9 +171,7 @@ def downstream(ops: Iterable[Step], sources: Iterable[int]) -> set[int]:
     return reached
 
 
-def upstream(
-    ops: Sequence[Step], targets: Iterable[int], known: Collection[int] = ()
-) -> list[Step]:
+def ancestors(ops: Sequence[Op], targets: Iterable[int], known: Collection[int] = ()) -> list[Op]:
     """The ops that it takes to compute `targets` from the `known` values."""
     needed, kept = {k for k in targets if k not in known}, []
     for op in reversed(ops):
@@ -183,21 +181,21 @@ def upstream(
     return kept[::-1]
 
 
-def sealed(steps: Iterable[Step], chosen: Collection[Step]) -> tuple[Step, ...]:
-    """`steps`, in which the `chosen` groups run as a whole."""
+def sealed(ops: Iterable[Op], chosen: Collection[Op]) -> tuple[Op, ...]:
+    """`ops`, in which the `chosen` groups run as a whole."""
 
-    def one(step: Step) -> Step:
-        if step in chosen:
-            return replace(step, body=(), traits=step.traits | Trait.OPAQUE.value)
-        return replace(step, body=sealed(step.body, chosen)) if step.body else step
+    def one(op: Op) -> Op:
+        if op in chosen:
+            return replace(op, body=(), traits=op.traits | Trait.OPAQUE.value)
+        return replace(op, body=sealed(op.body, chosen)) if op.body else op
 
-    return tuple(map(one, steps))
+    return tuple(map(one, ops))
 
 
 def without_choices(program: Program) -> Program:
     """The program, in which each flag and index that follows from a float is a constant."""
 
-    def chooses(op: Step) -> bool:
+    def chooses(op: Op) -> bool:
         floats = [any(program.values[k].eps for k in side) for side in (op.inputs, op.outputs)]
         return floats == [True, False] and program.values[op.outputs[0]].dtype is not None
 
@@ -207,14 +205,14 @@ def without_choices(program: Program) -> Program:
     beside = {k for op in program.forward if program.floats(op.outputs) for k in op.outputs}
     spare = {k: len(program.values) + n for n, k in enumerate(sorted(indices & beside))}
 
-    def kept(steps: Iterable[Step]) -> Iterator[Step]:
-        for step in steps:
-            if step.body:
-                yield replace(step, body=tuple(kept(step.body)))
-            elif not spare.keys().isdisjoint(step.outputs) and step.kind == Kind.OP:
-                yield replace(step, outputs=tuple(spare.get(k, k) for k in step.outputs))
-            elif step not in choices:
-                yield step
+    def kept(ops: Iterable[Op]) -> Iterator[Op]:
+        for op in ops:
+            if op.body:
+                yield replace(op, body=tuple(kept(op.body)))
+            elif not spare.keys().isdisjoint(op.outputs) and op.kind == Kind.OP:
+                yield replace(op, outputs=tuple(spare.get(k, k) for k in op.outputs))
+            elif op not in choices:
+                yield op
 
     values = [*program.values, *(program.values[k] for k in spare)]
-    return replace(program, steps=tuple(kept(program.steps)), values=values)
+    return replace(program, body=tuple(kept(program.body)), values=values)

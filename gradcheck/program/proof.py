@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gradcheck.program.kernels import Kernels, Width
-from gradcheck.program.program import Kind, Recording, Step, Tensor, Trait, walk
+from gradcheck.program.program import Kind, Op, Recording, Tensor, Trait, walk
 
 _RANK = 8  # an integer constant with no more entries may be a shape
 _LONGEST_AXIS = 1 << 23  # and the bits of a normal float32 are a larger number
@@ -23,8 +23,8 @@ _LONGEST_AXIS = 1 << 23  # and the bits of a normal float32 are a larger number
 
 @dataclass
 class Proof:
-    sealed: set[Step] = field(default_factory=set)
-    leak: Step | None = None  # the first step that takes in a value which went past the recorder
+    sealed: set[Op] = field(default_factory=set)
+    leak: Op | None = None  # the first step that takes in a value which went past the recorder
     same_path: bool = True  # if not, a smaller move may keep to it
 
     @property
@@ -45,11 +45,11 @@ def prove(first: Recording, other: Recording, kernels: Kernels) -> Proof:
     matcher, programs = _Matcher(first, other, kernels), (first.program, other.program)
     results = [[*program.outputs, *program.derivatives] for program in programs]
     try:
-        matcher.match(*(program.steps for program in programs))
+        matcher.match(*(program.body for program in programs))
         if [k is None for k in results[0]] != [k is None for k in results[1]]:
             raise _OtherPathError
         pairs = zip(*(program.results for program in programs), strict=True)
-        leaks = [matcher.leak_in(one, two, Step("output", (), ())) for one, two in pairs]
+        leaks = [matcher.leak_in(one, two, Op("output", (), ())) for one, two in pairs]
     except _OtherPathError:
         return Proof(same_path=False)
     return Proof(matcher.sealed, next(filter(None, leaks), None))
@@ -58,63 +58,61 @@ def prove(first: Recording, other: Recording, kernels: Kernels) -> Proof:
 class _Matcher:
     def __init__(self, first: Recording, other: Recording, kernels: Kernels) -> None:
         self._first, self._other, self._kernels = first, other, kernels
-        self._partners = dict(zip(first.program.seeds, other.program.seeds, strict=True))
-        self._leaks: dict[int, Step] = {}  # by value: where the leak that it stems from came in
-        self._live = _live_steps(first) | _live_steps(other)
-        self.sealed: set[Step] = set()
+        self._partners = dict(zip(first.program.vectors, other.program.vectors, strict=True))
+        self._leaks: dict[int, Op] = {}  # by value: where the leak that it stems from came in
+        self._live = _live_ops(first) | _live_ops(other)
+        self.sealed: set[Op] = set()
 
-    def match(self, steps: Sequence[Step], others: Sequence[Step]) -> None:
-        live = [[step for step in each if step in self._live] for each in (steps, others)]
+    def match(self, ops: Sequence[Op], others: Sequence[Op]) -> None:
+        live = [[op for op in each if op in self._live] for each in (ops, others)]
         outlines = [[(s.name, len(s.inputs), len(s.outputs)) for s in each] for each in live]
         if outlines[0] != outlines[1]:
             raise _OtherPathError
-        for step, other in zip(*live, strict=True):
-            if step.kind == Kind.OP or not self._opens(step, other):
-                self._match_whole(step, other)
+        for op, other in zip(*live, strict=True):
+            if op.kind == Kind.OP or not self._opens(op, other):
+                self._match_whole(op, other)
 
-    def _opens(self, step: Step, other: Step) -> bool:
+    def _opens(self, op: Op, other: Op) -> bool:
         """Whether the body of a group accounts for its results, or no seal could do better."""
         try:
-            self.match(step.body, other.body)
+            self.match(op.body, other.body)
         except _OtherPathError:
-            if not step.can_be_sealed:
+            if not op.can_be_opaque:
                 raise
         else:
-            inside, floats = set(walk(step.body)), self._first.program.floats
+            inside, floats = set(walk(op.body)), self._first.program.floats
             # NumPy's result may round to the same numbers at both points.
             constant = (
-                step.kind == Kind.CUSTOM_GRADIENT
-                and floats(step.inputs)
-                and not floats(step.outputs)
+                op.kind == Kind.CUSTOM_GRADIENT and floats(op.inputs) and not floats(op.outputs)
             )
-            leaks = any(self._leaks.get(k) in inside for k in step.outputs)
-            if not step.can_be_sealed or not (leaks or constant):
+            leaks = any(self._leaks.get(k) in inside for k in op.outputs)
+            if not op.can_be_opaque or not (leaks or constant):
                 return True
-        for op in walk(step.body):  # what its body saved is no longer accounted for
-            for value in op.outputs:
+        for inner in walk(op.body):  # what its body saved is no longer accounted for
+            for value in inner.outputs:
                 self._partners.pop(value, None)
         return False
 
-    def _match_whole(self, step: Step, other: Step) -> None:
-        pairs = zip(step.inputs, other.inputs, strict=True)
-        leak = next(filter(None, [self.leak_in(*pair, step) for pair in pairs]), None)
-        if step.kind != Kind.OP:
-            self.sealed.add(step)
-        alike = repr(step.attrs) == repr(other.attrs)
-        if not alike and repr(_without_sizes(step.attrs)) == repr(_without_sizes(other.attrs)):
+    def _match_whole(self, op: Op, other: Op) -> None:
+        pairs = zip(op.inputs, other.inputs, strict=True)
+        leak = next(filter(None, [self.leak_in(*pair, op) for pair in pairs]), None)
+        if op.kind != Kind.OP:
+            self.sealed.add(op)
+        alike = repr(op.attrs) == repr(other.attrs)
+        if not alike and repr(_without_sizes(op.attrs)) == repr(_without_sizes(other.attrs)):
             raise _OtherPathError  # a size or an index is constant nearby
-        opaque = step.kind != Kind.OP or step.has(Trait.OPAQUE)
+        opaque = op.kind != Kind.OP or op.has(Trait.OPAQUE)
         if leak is None and (
-            step.has(Trait.ESCAPES) or not alike or (opaque and not self._is_pure(step, other))
+            op.has(Trait.ESCAPES) or not alike or (opaque and not self._is_pure(op, other))
         ):
-            leak = step
-        for value, partner in zip(step.outputs, other.outputs, strict=True):
+            leak = op
+        for value, partner in zip(op.outputs, other.outputs, strict=True):
             self._partners[value] = partner
             self._leaks.pop(value, None)
             if leak is not None:
                 self._leaks[value] = leak
 
-    def leak_in(self, value: int, partner: int, user: Step) -> Step | None:
+    def leak_in(self, value: int, partner: int, user: Op) -> Op | None:
         """Where something that this value depends on came in unrecorded, if anything did."""
         first, other = self._first.program, self._other.program
         if value in first.leaves or partner in other.leaves:
@@ -161,21 +159,21 @@ class _Matcher:
             return np.array_equal(one, two)
         return one.shape == two.shape and one.tobytes() == two.tobytes()
 
-    def _is_pure(self, step: Step, other: Step) -> bool:
+    def _is_pure(self, op: Op, other: Op) -> bool:
         """Whether the step, run on either run's inputs, gives that run's outputs.
 
         Then it reads nothing else that moved, and can be measured as a closed box.
         """
-        if not any(self._first.program.values[k].eps for k in step.outputs):
+        if not any(self._first.program.values[k].eps for k in op.outputs):
             return False
-        run = self._kernels.prepare(step, Width.OWN)
-        for recorded, tensors in ((other, self._other.tensors), (step, self._first.tensors)):
+        run = self._kernels.prepare(op, Width.OWN)
+        for recorded, tensors in ((other, self._other.tensors), (op, self._first.tensors)):
             try:
                 found = run(*(tensors[k] for k in recorded.inputs))
             except self._kernels.cannot_run:
                 return False
             wanted = [tensors[k] for k in recorded.outputs]
-            if len(found) != len(wanted) or not all(map(self._same, found, wanted, step.outputs)):
+            if len(found) != len(wanted) or not all(map(self._same, found, wanted, op.outputs)):
                 return False
         return True
 
@@ -186,20 +184,20 @@ def _without_sizes(attr: object) -> object:
     return None if isinstance(attr, int) else attr
 
 
-def _live_steps(recording: Recording) -> set[Step]:
+def _live_ops(recording: Recording) -> set[Op]:
     """The steps that lead to a result. A group does so through its arguments too."""
-    program, live = recording.program, set[Step]()
+    program, live = recording.program, set[Op]()
     needed = set(program.results)
 
-    def visit(steps: Sequence[Step]) -> None:
-        for step in reversed(steps):
-            wanted = not needed.isdisjoint(step.outputs)
+    def visit(ops: Sequence[Op]) -> None:
+        for op in reversed(ops):
+            wanted = not needed.isdisjoint(op.outputs)
             count = len(live)
-            visit(step.body)
+            visit(op.body)
             if wanted or len(live) > count:
-                live.add(step)
+                live.add(op)
             if wanted:
-                needed.update(step.inputs)
+                needed.update(op.inputs)
 
-    visit(program.steps)
+    visit(program.body)
     return live

@@ -11,6 +11,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from gradcheck import clock
+from gradcheck.announcing import announced, out_of_time, unannounced
 from gradcheck.calls.call import bind
 from gradcheck.checks.backends import check_backends
 from gradcheck.checks.contexts import judge_contexts
@@ -22,7 +23,6 @@ from gradcheck.checks.precision import check_precision
 from gradcheck.checks.verdicts import cannot_run
 from gradcheck.errors import UsageError, require_slack
 from gradcheck.frameworks.loading import failures, load
-from gradcheck.recording import out_of_time, recorded, unrecorded
 from gradcheck.registry import drawing
 from gradcheck.registry.declaration import KnownFault, Op
 from gradcheck.registry.exploring import Arguments, explore
@@ -118,7 +118,7 @@ def cases_of(op: Op, settings: Settings) -> list[Case]:
     return cases
 
 
-@recorded
+@announced
 def run_case(case: Case) -> Result:
     """A declared tolerance is used only if the case fails without it."""
     __tracebackhide__ = True
@@ -295,7 +295,7 @@ def may_be_skipped(case: Case, siblings: list[Case]) -> bool:
             return True
 
     listed = case.backend != "eager" and case.backend in (case.op.backends or ())
-    with unrecorded():
+    with unannounced():
         if listed and runs(replace(case, backend="eager")):
             return False
         return any(runs(c) for c in siblings if c is not case and c.check != "no_gradient")

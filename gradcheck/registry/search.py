@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from gradcheck.announcing import announced, out_of_time
 from gradcheck.calls import nests
 from gradcheck.calls.call import bind
 from gradcheck.calls.choice import framework_of
@@ -25,7 +26,6 @@ from gradcheck.frameworks.loading import refusals
 from gradcheck.frameworks.protocol import Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import widen
-from gradcheck.recording import out_of_time, recorded
 from gradcheck.registry import drawing
 from gradcheck.registry.drawing import Theme
 from gradcheck.registry.exploring import Arguments, explore
@@ -40,7 +40,7 @@ _SHRINK_BUDGET = 30  # checks spent on making a failure smaller
 _LEAST_CONCLUSIVE = 0.1
 
 
-@recorded
+@announced
 def search(
     fn: Any, inputs: Any, *, dtype: Any = "float64", examples: int = 50, **check_options: Any
 ) -> Result:
@@ -88,8 +88,8 @@ def check_example(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
 def _entries_computed(engine: Engine) -> int:
     """By one forward and backward pass; 0 if it does not run."""
     try:
-        seeds = [np.ones_like(y) for _, y in engine.outputs]
-        program = engine.record(engine.point, seeds, Keep(0)).program
+        vectors = [np.ones_like(y) for _, y in engine.outputs]
+        program = engine.record(engine.point, vectors, Keep(0)).program
     except engine.kernels.cannot_run:
         return 0
     return sum(program.values[k].size for op in program.ops for k in op.outputs)

@@ -20,14 +20,14 @@ from gradcheck.settings import FAULT_CLASSES
 from gradcheck.text import listing, round_up, short
 
 _Key = TypeVar("_Key", bound=Hashable)
-_LAST_PLACE = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
+_ULP = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
 _MARGIN = 4  # of a recommended tolerance over the worst error seen
 _FAR_LOOSER = 100
 _CLOSE = 2  # headroom below which a pass is close to failing
 
 
-def last_place(dtype: str) -> float:
-    return _LAST_PLACE.get(dtype, 2.0**-52)
+def ulp(dtype: str) -> float:
+    return _ULP.get(dtype, 2.0**-52)
 
 
 def grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:
@@ -65,7 +65,7 @@ def recommendations(report: Report) -> list[dict[str, Any]]:
     passed = [e for e in report["results"] if e["verdict"] == "pass" and e["check"] not in exact]
     rows = []
     for (op, dtype), entries in sorted(grouped(passed, lambda e: (e["op"], e["dtype"])).items()):
-        errors = [max(_largest_error(entry), last_place(dtype)) for entry in entries]
+        errors = [max(_largest_error(entry), ulp(dtype)) for entry in entries]
         scales = [entry.get("scale") or 1.0 for entry in entries]
         rtol = round_up(_MARGIN * max(errors))
         atol = round_up(_MARGIN * max(e * s for e, s in zip(errors, scales, strict=True)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradcheck.report.analysis import figure, incompleteness, last_place
+from gradcheck.report.analysis import figure, incompleteness, ulp
 from gradcheck.report.entries import Entry, Report, headline, status
 from gradcheck.report.merge import distinct
 from gradcheck.text import printable
@@ -21,7 +21,7 @@ _WORSE = {
 
 def _grew(old: Entry, new: Entry) -> bool:
     """Tenfold and past the old bound, or a hundredfold and no longer negligible beside it."""
-    before, after = max(old["error"] or 0.0, last_place(old["dtype"])), new["error"] or 0.0
+    before, after = max(old["error"] or 0.0, ulp(old["dtype"])), new["error"] or 0.0
     bound = old["tolerance"] or 0.0
     return bool(after > max(10 * before, bound) or after > max(100 * before, bound / 100))
 

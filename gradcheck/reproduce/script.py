@@ -129,10 +129,12 @@ def reproduction(
     position = [leaf.name for leaf in program.leaves].index(finding.input)
     cotangent = upstream or [np.ones_like(y) for y in program.outputs]
     if reference is None or reference[1]:
-        step = _step(Engine(reference[0] if reference else program), finding, position, cotangent)
+        step_size = _step_size(
+            Engine(reference[0] if reference else program), finding, position, cotangent
+        )
         target = f", {emitter.function(inspect.unwrap(reference[0].root.fn))}" if reference else ""
-        moves = f"moved({step!r}{target}) - moved({-step!r}{target})"
-        expected = f"({moves}) / {2 * step * finding.upstream!r}"
+        moves = f"moved({step_size!r}{target}) - moved({-step_size!r}{target})"
+        expected = f"({moves}) / {2 * step_size * finding.upstream!r}"
     else:
         expected = f"slope({emitter.function(reference[0].root.fn)}) / {finding.upstream!r}"
     decorator = dialect.decorators.get(engine.backend)
@@ -215,28 +217,30 @@ def _upstream(cotangent: list[Array], emitter: Emitter) -> list[str]:
     return lines
 
 
-def _step(engine: Engine, finding: Finding, position: int, cotangent: list[Array]) -> float:
+def _step_size(engine: Engine, finding: Finding, position: int, cotangent: list[Array]) -> float:
     """The step at which a plain central difference, in the function's own type, is nearest to the
     measured slope."""
     point, call = engine.point, engine.function.root
     value, eps = point[position], epsilon(point[position].dtype)
     size = float(abs(widen(value)[finding.input_index])) if value.size else 0.0
     unit = 2.0 ** math.ceil(math.log2(size)) if 0 < size < math.inf else 1.0
-    steps = [unit * 2.0**-k for k in range(-2, round(-math.log2(eps)))]
-    usual = min(steps, key=lambda step: abs(math.log(step / unit / eps ** (1 / 3))))
+    step_sizes = [unit * 2.0**-k for k in range(-2, round(-math.log2(eps)))]
+    usual = min(step_sizes, key=lambda step_size: abs(math.log(step_size / unit / eps ** (1 / 3))))
 
-    def weighted(step: float) -> float:
+    def weighted(step_size: float) -> float:
         moved = widen(value).copy()
-        moved[finding.input_index] += step * (1j if finding.input_part == "imag" else 1)
+        moved[finding.input_index] += step_size * (1j if finding.input_part == "imag" else 1)
         outputs = engine.values(
             [*point[:position], moved.astype(value.dtype), *point[position + 1 :]]
         )
         pairs = zip(cotangent, outputs, strict=True)
         return sum(float(np.vdot(widen(u), widen(y)).real) for u, y in pairs)
 
-    def miss(step: float) -> float:
+    def miss(step_size: float) -> float:
         try:
-            slope = (weighted(step) - weighted(-step)) / (2 * step * finding.upstream)
+            slope = (weighted(step_size) - weighted(-step_size)) / (
+                2 * step_size * finding.upstream
+            )
         except engine.kernels.outside_domain:
             return math.inf
         return gap if math.isfinite(gap := abs(slope - finding.numeric)) else math.inf
@@ -244,4 +248,4 @@ def _step(engine: Engine, finding: Finding, position: int, cotangent: list[Array
     if not value.size or not np.isfinite(finding.numeric):
         return usual
     with call.resumed(), np.errstate(all="ignore"):
-        return min([usual, *steps], key=miss)
+        return min([usual, *step_sizes], key=miss)

@@ -13,10 +13,10 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array, epsilon, peak
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Kernels, Width
-from gradcheck.program.program import Recording, Step, Tensor, Trait
+from gradcheck.program.program import Op, Recording, Tensor, Trait
 
 # (step, one of its outputs, that output in float32) -> what later steps should see
-Alteration = Callable[[Step, int, Array], Array]
+Alteration = Callable[[Op, int, Array], Array]
 
 _SMALLEST_NORMAL = {"float16": 2.0**-14, "bfloat16": 2.0**-126}
 
@@ -85,7 +85,7 @@ class NarrowRun:
     ) -> list[Array | None]:
         """The results in float32. None where there is none, or its shape changed."""
 
-        def apply(op: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
+        def apply(op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
             try:
                 found = (
                     None if op.has(Trait.OPAQUE | Trait.ESCAPES) else self._prepared(op)(*inputs)
@@ -111,7 +111,7 @@ class NarrowRun:
     def rounded(self, rng: np.random.Generator | None = None) -> list[Array | None]:
         """With each result rounded, but free of overflow, underflow and stalled sums."""
 
-        def alter(op: Step, value: int, values: Array) -> Array:
+        def alter(op: Op, value: int, values: Array) -> Array:
             if op.has(Trait.SUMS):
                 values = values + self._summation_error(op, value)
             return _round(values, str(self._program.values[value].dtype), rng)
@@ -121,7 +121,7 @@ class NarrowRun:
     def with_only(self, cause: str) -> list[Array | None]:
         """With the recorded values only where they overflowed, underflowed or stalled."""
 
-        def alter(op: Step, value: int, values: Array) -> Array:
+        def alter(op: Op, value: int, values: Array) -> Array:
             recorded, sums = self._recorded(value), op.has(Trait.SUMS)
             if cause == "overflow":
                 hit = np.isinf(recorded) | (np.isnan(recorded) & sums)
@@ -135,7 +135,7 @@ class NarrowRun:
 
         return self.replay(alter)
 
-    def _error_of_a_sum(self, op: Step, value: int) -> Array | float:
+    def _error_of_a_sum(self, op: Op, value: int) -> Array | float:
         """A kernel's own error, if a random walk of roundings over its terms accounts for it."""
         described, position = self._program.values, op.outputs.index(value)
         unsigned = (
@@ -156,7 +156,7 @@ class NarrowRun:
         terms = _terms(op, sorted(described[k].size for k in op.inputs if described[k].eps), exact)
         error = np.nan_to_num(self._recorded(value) - exact, nan=np.inf)
         scale = max(peak(exact), peak(total) / math.sqrt(max(terms, 1)))
-        places = min(2 + math.sqrt(terms) / 2, limits.PLACES_OF_A_SUM)
+        places = min(2 + math.sqrt(terms) / 2, limits.SUM_ULPS)
         return (
             error
             if np.abs(error).max(initial=0.0) <= places * described[value].eps * scale
@@ -164,14 +164,14 @@ class NarrowRun:
         )
 
 
-def _terms(step: Step, sizes: list[int], exact: Array) -> float:
+def _terms(op: Op, sizes: list[int], exact: Array) -> float:
     """How many go into each entry of a result, from the sizes of the inputs."""
     count = max(exact.size, 1)
     terms = max(sizes[-1] / count if sizes else 1, 1)
-    if step.has(Trait.CONTRACTS) and len(sizes) > 1:
+    if op.has(Trait.CONTRACTS) and len(sizes) > 1:
         terms = max(terms, math.sqrt(sizes[-1] * sizes[-2] / count))
-    elif any(word in step.name.lower() for word in ("cum", "softmax")):
+    elif any(word in op.name.lower() for word in ("cum", "softmax")):
         terms = max(exact.shape, default=1)
-    elif any(word in step.name.lower() for word in ("segment", "scatter", "index")):
+    elif any(word in op.name.lower() for word in ("segment", "scatter", "index")):
         terms = sizes[-1] / max(int(np.count_nonzero(exact)), 1)
     return terms

@@ -17,14 +17,14 @@ from gradcheck.numerics.layout import Array, Block, Layout, sparse_dot, widen
 
 
 class RealProblem:
-    has_own_rules = True  # for all that is known
-    reach = limits.PROOF_MOVES[0]
+    has_custom_rules = True  # for all that is known
+    safe_move = limits.NEARBY_MOVE
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.forward_mode = engine, engine.mode == "forward"
         self.inputs = Layout((v.name, v.value.shape, v.value.dtype) for v in engine.leaves)
         self.outputs = Layout((name, y.shape, y.dtype) for name, y in engine.outputs)
-        self.point, self.takes_seeds = engine.point, engine.takes_seeds
+        self.point, self.takes_cotangents = engine.point, engine.takes_cotangents
         self.x = self.inputs.pack(self.point)
         # An infinite output, such as a masked logit, has no slope. It reads as zero.
         self.masked = np.flatnonzero(np.isinf(self.outputs.pack([y for _, y in engine.outputs])))
@@ -66,15 +66,15 @@ class RealProblem:
         except self.engine.kernels.outside_domain:
             return np.full(self.outputs.size, np.nan, self.outputs.dtype)
 
-    def seeds(self, seed: Array) -> list[Array]:
+    def vectors(self, vector: Array) -> list[Array]:
         if self.forward_mode:
-            return self.inputs.unpack(seed)
-        return self.outputs.unpack(without(seed, self.masked))
+            return self.inputs.unpack(vector)
+        return self.outputs.unpack(without(vector, self.masked))
 
-    def derivative(self, seed: Array) -> Array:
+    def derivative(self, vector: Array) -> Array:
         """The pull or the push that is under test."""
         try:
-            return self.laid_out(self.engine.derivatives(self.point, self.seeds(seed))[1])
+            return self.laid_out(self.engine.derivatives(self.point, self.vectors(vector))[1])
         except self.engine.kernels.cannot_run:
             layout = self.outputs if self.forward_mode else self.inputs
             return np.full(layout.size, 0.0 if self.engine.wanted == [] else np.nan, layout.dtype)
@@ -84,19 +84,19 @@ class RealProblem:
             return without(conformed(found, self.outputs), self.masked)
         return conformed(found, self.inputs, self.defects if note_defects else None)
 
-    push = derivative
+    jvp = derivative
 
-    def pull(self, upstream: Array) -> Array:
+    def vjp(self, cotangent: Array) -> Array:
         if not self.forward_mode:
-            return self.derivative(upstream)
+            return self.derivative(cotangent)
         reverse = self.at(self.x)
         reverse.engine, reverse.forward_mode = self.engine.eager(), False
-        return reverse.derivative(upstream)
+        return reverse.derivative(cotangent)
 
-    def second_opinion(self, upstream: Array) -> Array | None:
+    def built_in_vjp(self, cotangent: Array) -> Array | None:
         return None
 
-    def doubt(self, upstream: Array, vector: Array, step: float) -> float:
+    def rounding_estimate(self, cotangent: Array, vector: Array, step_size: float) -> float:
         """How the derivative varies among points a few last places away.
 
         The user's own point is not among them, so a fault at that very point is no doubt.
@@ -107,25 +107,25 @@ class RealProblem:
             factor = 1 + (limits.OTHER_ROUNDING - 1) * places
             there = self.at(self.x * (1 + signs * (places * self.precision.eps)))
             if self.forward_mode:
-                found.append(sparse_dot(upstream, there.push(vector * factor)) / factor)
+                found.append(sparse_dot(cotangent, there.jvp(vector * factor)) / factor)
             else:
-                found.append(sparse_dot(vector, there.pull(upstream * factor)) / factor)
+                found.append(sparse_dot(vector, there.vjp(cotangent * factor)) / factor)
         if not np.isfinite(found).all():
             return 0.0
         # A steady trend is the function's own curvature.
         trend = np.polynomial.Polynomial.fit(limits.NUDGES, found, 1)(np.array(limits.NUDGES))
         return limits.NOISE_MARGIN * float(np.ptp(found - trend))
 
-    def first_run(self, seed: Array) -> Array:
+    def first_run(self, vector: Array) -> Array:
         """One pull or push at the user's point, which also sorts out what cannot run."""
-        seeds = self.seeds(seed)
+        vectors = self.vectors(vector)
         try:
-            outputs, found = self.engine.derivatives(self.point, seeds)
+            outputs, found = self.engine.derivatives(self.point, vectors)
         except self.engine.kernels.cannot_run as error:
-            self.defects |= self.engine.defects(error, seeds)
+            self.defects |= self.engine.defects(error, vectors)
             self.engine = self.engine.eager()
             self.engine.wanted = [k for k in range(len(self.point)) if k not in self.defects]
-            outputs, found = self.engine.derivatives(self.point, seeds)
+            outputs, found = self.engine.derivatives(self.point, vectors)
         return self.take(outputs, found)
 
     def take(self, outputs: Sequence[Array], found: Sequence[Array | None]) -> Array:

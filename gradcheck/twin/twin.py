@@ -20,58 +20,58 @@ from gradcheck.numerics.function import Function, RealFunction
 from gradcheck.numerics.layout import EPS32, EPS64, Array, peak, sparse_dot
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Kind, Step, Tensor, Trait, walk
+from gradcheck.program.program import Kind, Op, Tensor, Trait, walk
 from gradcheck.twin.ledger import absorbed
-from gradcheck.twin.moving import Moving, Stepwise
-from gradcheck.twin.nudging import Nudging, OtherConstants
+from gradcheck.twin.perturbed import OpByOpRun, PerturbedRun
+from gradcheck.twin.primals import Plan, Primals
 from gradcheck.twin.real import RealProblem, conformed, without
-from gradcheck.twin.standing import Plan, Standing
-from gradcheck.twin.widened import Widened
+from gradcheck.twin.rounding import ConstantNoise, RoundingNoise
+from gradcheck.twin.wide_program import WideProgram
 
 
 class Twin:
-    def __init__(self, widened: Widened, real: RealProblem, reach: float) -> None:
-        self.widened, self.reach, self.forward_mode = widened, reach, real.forward_mode
-        self._kernels, self._program = widened.kernels, widened.program
-        self.inputs, self.takes_seeds = real.inputs, real.takes_seeds
-        self.plan = Plan(widened, real.inputs, real.outputs, real.masked, real.x)
+    def __init__(self, wide: WideProgram, real: RealProblem, safe_move: float) -> None:
+        self.wide, self.safe_move, self.forward_mode = wide, safe_move, real.forward_mode
+        self._kernels, self._program = wide.kernels, wide.program
+        self.inputs, self.takes_cotangents = real.inputs, real.takes_cotangents
+        self.plan = Plan(wide, real.inputs, real.outputs, real.masked, real.x)
         self.outputs, self.x, self.scales = self.plan.outputs, real.x, real.scales
-        self.standing: Standing | None = Standing(self.plan, self.x)
-        self.backward_draws_anew, self._stepwise = real.backward_draws_anew, False
-        sealed = [widened.eps_of(op) for op in widened.live if op in widened.narrower]
-        rounded = [self._program.values[k].eps / 2 for k in widened.rounded_constants]
+        self.primals: Primals | None = Primals(self.plan, self.x)
+        self.backward_draws_anew, self._op_by_op = real.backward_draws_anew, False
+        sealed = [wide.eps_of(op) for op in wide.live if op in wide.opaque]
+        rounded = [self._program.values[k].eps / 2 for k in wide.rounded_constants]
         constants = max([min(self._program.eps, EPS32), *rounded])
         self.precision = Precision(max([EPS64, *sealed]), constants)
-        own = (s.has(Trait.OWN_RULE) or s.kind == Kind.RULE for s in walk(self._program.steps))
-        self.has_own_rules = any(own) or not self.takes_seeds
+        own = (s.has(Trait.CUSTOM_RULE) or s.kind == Kind.RULE for s in walk(self._program.body))
+        self.has_custom_rules = any(own) or not self.takes_cotangents
 
     @property
     def y(self) -> Array:
-        return self.standing.y if self.standing else np.full(self.outputs.size, np.nan)
+        return self.primals.y if self.primals else np.full(self.outputs.size, np.nan)
 
     @cached_property
     def function(self) -> Function:
-        if self.standing is None:
+        if self.primals is None:
             return RealFunction(lambda _: self.y, self.x, self.y, self.outputs, EPS64)
         return self.moving
 
     @property
-    def moving(self) -> Moving:
-        assert self.standing is not None
-        return (Stepwise if self._stepwise else Moving)(self.standing)
+    def moving(self) -> PerturbedRun:
+        assert self.primals is not None
+        return (OpByOpRun if self._op_by_op else PerturbedRun)(self.primals)
 
     def faintest_activation(self) -> float:
         """Of the matmuls and convolutions that give more than zeros, the least peak."""
-        standing, peaks = self.standing, list[float]()
+        primals, peaks = self.primals, list[float]()
 
-        def noted(op: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
-            found = self.widened.run(op, inputs)
+        def noted(op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
+            found = self.wide.run(op, inputs)
             peaks.extend(peak(self._kernels.numbers(t)) for t in found if op.has(Trait.CONTRACTS))
             return found
 
-        if standing is not None:
+        if primals is not None:
             counting.count_runs()
-            self.plan.forward.run(standing.value, noted)
+            self.plan.forward.run(primals.value, noted)
         return min(filter(None, peaks), default=np.inf)
 
     def _copy(self) -> Twin:
@@ -79,10 +79,10 @@ class Twin:
         vars(other).pop("function", None)
         return other
 
-    def stepwise(self) -> Twin:
+    def op_by_op(self) -> Twin:
         """The same, with each step differenced at its own scale."""
         other = self._copy()
-        other._stepwise = True
+        other._op_by_op = True
         return other
 
     def at(self, x: Array) -> Twin:
@@ -90,76 +90,81 @@ class Twin:
         moved.x = x
         moved.scales = Scales(self.inputs, x.astype(self.x.dtype))
         try:
-            moved.standing = Standing(self.plan, x)
+            moved.primals = Primals(self.plan, x)
         except self._kernels.cannot_run:
-            moved.standing = None
+            moved.primals = None
         return moved
 
-    def seeds(self, seed: Array) -> dict[int, Tensor]:
+    def vectors(self, vector: Array) -> dict[int, Tensor]:
         if self.forward_mode:
-            arrays = self.plan.inputs.unpack(seed)
+            arrays = self.plan.inputs.unpack(vector)
         else:
-            arrays = self.outputs.unpack(without(seed, self.plan.masked))
-        tensors = zip(self._program.seeds, map(self._kernels.tensor, arrays), strict=True)
-        return {k: self.widened.cast(tensor, k, self.widened.width) for k, tensor in tensors}
+            arrays = self.outputs.unpack(without(vector, self.plan.masked))
+        tensors = zip(self._program.vectors, map(self._kernels.tensor, arrays), strict=True)
+        return {k: self.wide.cast(tensor, k, self.wide.width) for k, tensor in tensors}
 
     def _derive(
         self,
-        seed: Array,
+        vector: Array,
         interpreter: Interpreter,
-        apply: Callable[[Step, list[Tensor]], Sequence[Tensor]],
+        apply: Callable[[Op, list[Tensor]], Sequence[Tensor]],
     ) -> Array:
-        layout, seeds = self.outputs if self.forward_mode else self.plan.inputs, self.seeds(seed)
-        if (standing := self.standing) is None:
+        layout, vectors = (
+            self.outputs if self.forward_mode else self.plan.inputs,
+            self.vectors(vector),
+        )
+        if (primals := self.primals) is None:
             return np.full(layout.size, np.nan)
         counting.count_runs()
         try:
-            found = interpreter.run(lambda k: seeds[k] if k in seeds else standing.value(k), apply)
+            found = interpreter.run(
+                lambda k: vectors[k] if k in vectors else primals.value(k), apply
+            )
         except self._kernels.cannot_run:
             return np.full(layout.size, np.nan)
         numbers = [
-            k if k is None else self._kernels.numbers(self.widened.cast(found[k], k, Width.DOUBLE))
+            k if k is None else self._kernels.numbers(self.wide.cast(found[k], k, Width.DOUBLE))
             for k in self._program.derivatives
         ]
         flat = conformed(numbers, layout)
         return without(flat, self.plan.masked) if self.forward_mode else flat
 
-    def derivative(self, seed: Array) -> Array:
+    def derivative(self, vector: Array) -> Array:
         """The pull or the push that is under test."""
-        return self._derive(seed, self.plan.derivative, self.widened.run)
+        return self._derive(vector, self.plan.derivative, self.wide.run)
 
-    push = derivative
+    jvp = derivative
 
-    def pull(self, upstream: Array) -> Array:
+    def vjp(self, cotangent: Array) -> Array:
         if not self.forward_mode:
-            return self.derivative(upstream)
-        opinion = self.second_opinion(upstream)
+            return self.derivative(cotangent)
+        opinion = self.built_in_vjp(cotangent)
         return np.full(self.inputs.size, np.nan) if opinion is None else opinion
 
-    def second_opinion(self, upstream: Array) -> Array | None:
+    def built_in_vjp(self, cotangent: Array) -> Array | None:
         """The framework's own rules for the recorded ops, and no other rule or stop."""
-        if (standing := self.standing) is None:
+        if (primals := self.primals) is None:
             return None
         leaves = {k: at for k, at in self._program.leaves.items() if k in self.plan.forward.needs}
 
-        def opened(op: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
-            return inputs if op.has(Trait.STOPS) else self.widened.run(op, inputs)
+        def opened(op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
+            return inputs if op.has(Trait.STOPS) else self.wide.run(op, inputs)
 
         def forward(*sources: Tensor) -> list[Tensor]:
             given = dict(zip(leaves, sources, strict=True))
             found = self.plan.forward.run(
-                lambda k: given[k] if k in given else standing.value(k), opened
+                lambda k: given[k] if k in given else primals.value(k), opened
             )
             return [found[k] for k in self._program.outputs]
 
         cotangents = map(
-            self._kernels.tensor, self.outputs.unpack(without(upstream, self.plan.masked))
+            self._kernels.tensor, self.outputs.unpack(without(cotangent, self.plan.masked))
         )
         total = np.zeros(self.inputs.size)
         counting.count_runs()
         try:
             found = (
-                self._kernels.pull(forward, list(map(standing.value, leaves)), list(cotangents))
+                self._kernels.vjp(forward, list(map(primals.value, leaves)), list(cotangents))
                 if leaves
                 else []
             )
@@ -171,25 +176,23 @@ class Twin:
             return None
         return total
 
-    def doubt(self, upstream: Array, vector: Array, step: float) -> float:
+    def rounding_estimate(self, cotangent: Array, vector: Array, step_size: float) -> float:
         """How the derivative varies when every value is off by a last place or two, and how much
         of the slope the forward pass absorbs.
 
         The run as it stands is not among those, so a fault at that very point is no doubt.
         """
-        seed, weights = (vector, upstream) if self.forward_mode else (upstream, vector)
+        given, weights = (vector, cotangent) if self.forward_mode else (cotangent, vector)
         derivatives = [k for k in self._program.derivatives if k is not None]
         rng, choices = np.random.default_rng(0), self._choices()
-        live, every = (
-            Interpreter(ops, derivatives) for ops in (self.widened.live, self._program.ops)
-        )
+        live, every = (Interpreter(ops, derivatives) for ops in (self.wide.live, self._program.ops))
 
-        def slope(interpreter: Interpreter, apply: Nudging | OtherConstants) -> float:
-            nudged = self._derive(seed, interpreter, apply)
+        def slope(interpreter: Interpreter, apply: RoundingNoise | ConstantNoise) -> float:
+            nudged = self._derive(given, interpreter, apply)
             return sparse_dot(weights, np.nan_to_num(nudged, posinf=0, neginf=0))
 
         def claim(apart: float) -> float:
-            return slope(live, Nudging(self.widened, rng, apart, choices))
+            return slope(live, RoundingNoise(self.wide, rng, apart, choices))
 
         runs = limits.ROUNDING_RUNS_COSTLY if self.plan.costly else limits.ROUNDING_RUNS
         found = [claim(0.0) for _ in range(runs)]
@@ -197,19 +200,25 @@ class Twin:
         # too small for a move of many last places.
         far = max(abs(claim(limits.BESIDE_A_KINK) - found[0]) for _ in range(runs // 2))
         spread = float(np.ptp(found)) + far / limits.BESIDE_A_KINK
-        lost = absorbed(self.moving, upstream, vector, step) if step and self.standing else 0.0
+        lost = (
+            absorbed(self.moving, cotangent, vector, step_size)
+            if step_size and self.primals
+            else 0.0
+        )
         # These moves are as large as they can be, and so need no margin.
-        count = runs if self.widened.constants_of_rules else 0
-        others = (OtherConstants(self.widened, rng) for _ in range(count))
+        count = runs if self.wide.constants_of_rules else 0
+        others = (ConstantNoise(self.wide, rng) for _ in range(count))
         moves = (abs(slope(every, other) - found[0]) for other in others)
         return limits.NOISE_MARGIN * spread + 2 * lost + max(moves, default=0.0)
 
     def _choices(self) -> dict[int, Tensor]:
         """The flags and indices that the inputs lead to, as they stand."""
-        if (standing := self.standing) is None:
+        if (primals := self.primals) is None:
             return {}
-        made = (k for op in self.widened.live for k in op.outputs if k not in self.widened.seeded)
+        made = (
+            k for op in self.wide.live for k in op.outputs if k not in self.wide.derivative_values
+        )
         wanted = [k for k in made if self._program.values[k].is_choice]
         if wanted:
             counting.count_runs()
-        return Interpreter(self.widened.live, wanted).run(standing.value, self.widened.run)
+        return Interpreter(self.wide.live, wanted).run(primals.value, self.wide.run)

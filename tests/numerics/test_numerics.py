@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradcheck.explain.causes import explain
-from gradcheck.judge.inquiry import Inquiry
+from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.judge import judge
 from gradcheck.judge.outcome import Outcome
 from gradcheck.judge.problem import Precision
@@ -14,7 +14,7 @@ from gradcheck.numerics.compare import Ruling, Slack, compare
 from gradcheck.numerics.directions import Effort, Scales, signed_weights
 from gradcheck.numerics.function import RealFunction
 from gradcheck.numerics.layout import Layout, epsilon
-from gradcheck.numerics.oracles import Differences
+from gradcheck.numerics.slopes import Differences
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
@@ -34,8 +34,8 @@ class Elementwise:
     """A problem whose backward pass multiplies by `slope(x)`."""
 
     forward_mode = backward_draws_anew = False
-    has_own_rules = takes_seeds = True
-    reach = 2.0**-5
+    has_custom_rules = takes_cotangents = True
+    safe_move = 2.0**-5
 
     def __init__(self, fn, slope, x):
         self.fn, self.slope, self.x, self.y = fn, slope, x, fn(x)
@@ -46,23 +46,23 @@ class Elementwise:
     def at(self, x):
         return Elementwise(self.fn, self.slope, x.astype(self.x.dtype))
 
-    def pull(self, upstream):
-        return (upstream * self.slope(self.x)).astype(self.x.dtype)
+    def vjp(self, cotangent):
+        return (cotangent * self.slope(self.x)).astype(self.x.dtype)
 
-    def second_opinion(self, upstream):
+    def built_in_vjp(self, cotangent):
         return None
 
-    def doubt(self, upstream, vector, step):
-        return self.precision.eps * abs(self.pull(upstream) @ vector)
+    def rounding_estimate(self, cotangent, vector, step):
+        return self.precision.eps * abs(self.vjp(cotangent) @ vector)
 
     def oracle(self):
         return Differences(self.function, self.scales, np.random.default_rng(0))
 
     def outcome(self, exhaustive):
         rng, outcome = np.random.default_rng(1), Outcome(self.inputs.blocks[0])
-        upstream = signed_weights(rng, self.x.size).astype(self.x.dtype)
+        cotangent = signed_weights(rng, self.x.size).astype(self.x.dtype)
         with np.errstate(all="ignore"):
-            judge(Inquiry(self, upstream, Slack(), rng), [outcome], exhaustive)
+            judge(Comparator(self, cotangent, Slack(), rng), [outcome], exhaustive)
             explain([outcome])
         return outcome
 

@@ -5,10 +5,10 @@ import weakref
 import numpy as np
 
 from gradcheck.program.interpreter import Interpreter
-from gradcheck.program.program import Kind, Step, flatten, sealed
+from gradcheck.program.program import Kind, Op, flatten, sealed
 
-SINE, COSINE = Step("sin", (0,), (1,)), Step("cos", (1,), (2,))
-OPS = [SINE, COSINE, Step("exp", (2,), (3,)), Step("log", (0,), (4,))]
+SINE, COSINE = Op("sin", (0,), (1,)), Op("cos", (1,), (2,))
+OPS = [SINE, COSINE, Op("exp", (2,), (3,)), Op("log", (0,), (4,))]
 
 
 def in_numpy(op, inputs):
@@ -34,6 +34,6 @@ def test_a_value_is_dropped_after_its_last_use():
 
 
 def test_a_sealed_group_runs_as_one_step():
-    group = Step("both", (0,), (2,), Kind.CUSTOM_GRADIENT, body=(SINE, COSINE))
+    group = Op("both", (0,), (2,), Kind.CUSTOM_GRADIENT, body=(SINE, COSINE))
     assert [op.name for op in flatten([group])] == ["sin", "cos"]
     assert [op.name for op in flatten(sealed([group], [group]))] == ["both"]

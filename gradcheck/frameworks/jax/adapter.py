@@ -81,21 +81,23 @@ class Jax(JaxTensors, Framework):
         self,
         function: Function,
         sources: Sequence[Any],
-        upstream: Sequence[Any],
+        cotangents: Sequence[Any],
         backend: str = "eager",
         wanted: Sequence[int] | None = None,
         inner: bool = False,
     ) -> Pass:
-        return autodiff.vjp(function, sources, upstream, wanted)
+        return autodiff.vjp(function, sources, cotangents, wanted)
 
     def jvp(self, function: Function, sources: Sequence[Any], tangents: Sequence[Any]) -> Pass:
         return autodiff.jvp(function, sources, tangents)
 
-    def compiled(self, engine: Engine, tensors: list[Any], seeds: list[Any]) -> Any:
+    def compiled(self, engine: Engine, tensors: list[Any], vectors: list[Any]) -> Any:
         return autodiff.compiled(engine)
 
-    def record(self, engine: Engine, tensors: list[Any], seeds: list[Any], keep: Keep) -> Recording:
-        return record(engine, tensors, seeds, keep)
+    def record(
+        self, engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep
+    ) -> Recording:
+        return record(engine, tensors, vectors, keep)
 
     def lacks_kernel(self, error: BaseException) -> bool:
         return failures.lacks_kernel(error)

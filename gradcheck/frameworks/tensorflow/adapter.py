@@ -24,8 +24,8 @@ from gradcheck.frameworks.tensorflow.binding.state import TABLES, TensorFlowStat
 from gradcheck.frameworks.tensorflow.binding.tensors import TensorFlowTensors
 from gradcheck.frameworks.tensorflow.recording.kernels import KERNELS
 from gradcheck.frameworks.tensorflow.recording.op_kinds import GLOBAL_DRAWS, SEEDED_DRAWS
-from gradcheck.frameworks.tensorflow.recording.places import functions_opened
 from gradcheck.frameworks.tensorflow.recording.recorder import record
+from gradcheck.frameworks.tensorflow.recording.users_code import functions_opened
 from gradcheck.frameworks.tensorflow.running import autodiff, devices
 from gradcheck.frameworks.tensorflow.running.tape import dense
 from gradcheck.frameworks.tensorflow.running.training import TensorFlowTraining
@@ -33,7 +33,7 @@ from gradcheck.frameworks.tensorflow.running.updates import around_v1_optimizers
 from gradcheck.frameworks.tensorflow.scripts.emitter import TensorFlowEmitter
 from gradcheck.frameworks.tensorflow.scripts.structures import project
 from gradcheck.numerics.layout import Array
-from gradcheck.program.program import Recording, Step
+from gradcheck.program.program import Op, Recording
 
 _SHARE_THEIR_INPUT = frozenset({"ReadVariableOp", "Identity", "Reshape", "StopGradient"})
 
@@ -109,14 +109,14 @@ class TensorFlow(TensorFlowTensors, Framework):
         self,
         function: Function,
         sources: Sequence[Any],
-        upstream: Sequence[Any],
+        cotangents: Sequence[Any],
         backend: str = "eager",
         wanted: Sequence[int] | None = None,
         inner: bool = False,
     ) -> Pass:
         use_tape = backend != "graph" or tf.executing_eagerly()
         densify = dense if inner else lambda gradient: gradient
-        return autodiff.vjp(function, sources, upstream, use_tape, wanted, densify)
+        return autodiff.vjp(function, sources, cotangents, use_tape, wanted, densify)
 
     def jvp(self, function: Function, sources: Sequence[Any], tangents: Sequence[Any]) -> Pass:
         return autodiff.jvp(function, sources, tangents)
@@ -124,13 +124,15 @@ class TensorFlow(TensorFlowTensors, Framework):
     def dense(self, gradient: Any) -> Any:
         return dense(gradient)
 
-    def compiled(self, engine: Engine, tensors: list[Any], seeds: list[Any]) -> Any:
+    def compiled(self, engine: Engine, tensors: list[Any], vectors: list[Any]) -> Any:
         call, jit = engine.function.root, engine.backend == "xla"
-        return autodiff.trace(call, engine.differentiate, [tensors, seeds], jit)
+        return autodiff.trace(call, engine.differentiate, [tensors, vectors], jit)
 
-    def record(self, engine: Engine, tensors: list[Any], seeds: list[Any], keep: Keep) -> Recording:
-        run, sources = engine.runner(tensors, seeds), sources_of(engine.leaves, tensors)
-        return record(lambda: run(tensors, seeds), sources, seeds, keep)
+    def record(
+        self, engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep
+    ) -> Recording:
+        run, sources = engine.runner(tensors, vectors), sources_of(engine.leaves, tensors)
+        return record(lambda: run(tensors, vectors), sources, vectors, keep)
 
     def lacks_kernel(self, error: BaseException) -> bool:
         return failures.lacks_kernel(error)
@@ -150,8 +152,8 @@ class TensorFlow(TensorFlowTensors, Framework):
         bodies = map(private.custom_gradient_body, (item, getattr(item, "fun", None)))
         return next(filter(None, bodies), item)
 
-    def rule_of(self, step: Step) -> Any:
-        rule = private.registered_gradients().get(step.name)
+    def rule_of(self, op: Op) -> Any:
+        rule = private.registered_gradients().get(op.name)
         return None if rule is None or is_library(rule.__module__) else rule
 
     def training(self, step: Any, batch: Any, loss: Any) -> TensorFlowTraining:

@@ -120,12 +120,12 @@ class Torch(TorchTensors, Framework):
         self,
         function: Function,
         sources: Sequence[Any],
-        upstream: Sequence[Any],
+        cotangents: Sequence[Any],
         backend: str = "eager",
         wanted: Sequence[int] | None = None,
         inner: bool = False,
     ) -> Pass:
-        return autodiff.vjp(function, sources, upstream, wanted, inner)
+        return autodiff.vjp(function, sources, cotangents, wanted, inner)
 
     def jvp(self, function: Function, sources: Sequence[Any], tangents: Sequence[Any]) -> Pass:
         return autodiff.jvp(function, sources, tangents)
@@ -133,14 +133,16 @@ class Torch(TorchTensors, Framework):
     def dense(self, gradient: Any) -> Any:
         return autodiff.dense(gradient)
 
-    def compiled(self, engine: Engine, tensors: list[Any], seeds: list[Any]) -> Any:
+    def compiled(self, engine: Engine, tensors: list[Any], vectors: list[Any]) -> Any:
         return autodiff.compiled(engine)
 
-    def record(self, engine: Engine, tensors: list[Any], seeds: list[Any], keep: Keep) -> Recording:
+    def record(
+        self, engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep
+    ) -> Recording:
         weights = [leaf.variable is not None for leaf in engine.leaves]
         sources = list(zip(sources_of(engine.leaves, tensors), weights, strict=True))
-        run = functools.partial(engine.differentiate, tensors, seeds)
-        return record(run, sources, seeds, keep, _state(engine.function.root).storages())
+        run = functools.partial(engine.differentiate, tensors, vectors)
+        return record(run, sources, vectors, keep, _state(engine.function.root).storages())
 
     def lacks_kernel(self, error: BaseException) -> bool:
         return failures.lacks_kernel(error)

@@ -70,7 +70,7 @@ def uncompiled() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if _has_compiler() else nullcontext()
 
 
-def unheard() -> AbstractContextManager[Any]:
+def tracing_paused() -> AbstractContextManager[Any]:
     """Ops in here pass `around_ops` by."""
     return torch._C._DisableTorchDispatch()
 
@@ -143,12 +143,12 @@ def around_functions(around: Around) -> AbstractContextManager[None]:
 
 
 def around_backwards(around: Around) -> AbstractContextManager[None]:
-    """Routes the backward pass of each through `around(run, context, *upstream)`."""
+    """Routes the backward pass of each through `around(run, context, *cotangents)`."""
     return patched(BackwardCFunction, "apply", around)
 
 
-def run_backward(context: Any, upstream: Iterable[Any]) -> Any:
-    return context.apply(*upstream)
+def run_backward(context: Any, cotangents: Iterable[Any]) -> Any:
+    return context.apply(*cotangents)
 
 
 def custom_op_behind(function: type[Any]) -> tuple[str, Any] | None:

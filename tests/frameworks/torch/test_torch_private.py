@@ -37,7 +37,7 @@ def test_ops_are_heard_in_both_passes_unless_they_are_hidden():
 
     with private.around_ops(around):
         x.sin().sum().backward()
-        with private.unheard():
+        with private.tracing_paused():
             x.detach().exp()
     assert {("sin", False), ("cos", True)} <= set(heard) and "exp" not in dict(heard)
 

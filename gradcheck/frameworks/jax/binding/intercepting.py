@@ -22,7 +22,7 @@ from gradcheck.frameworks.jax.binding.tensors import is_key
 from gradcheck.frameworks.jax.recording.tracing import traced
 from gradcheck.frameworks.jax.recording.walking import Walker, is_an_explicit_stop
 from gradcheck.frameworks.keras.layers import around_layers
-from gradcheck.frameworks.protocol import STOP, Around, Named, Place
+from gradcheck.frameworks.protocol import STOP, Around, Named, Site
 
 _END_OF_LAYER = re.compile(r"gradcheck_end_(\d+)")
 
@@ -34,9 +34,7 @@ class Interceptor(Walker[Any]):
         self._names = {i for i in map(call.framework.identity_of, items) if isinstance(i, str)}
         self._jaxpr: Any = None
         self._outputs: list[str] = []
-        self._ends: list[
-            tuple[Place, int]
-        ] = []  # of each call of a layer, with its count of inputs
+        self._ends: list[tuple[Site, int]] = []  # of each call of a layer, with its count of inputs
         self._decisions: list[int] = []  # of the last run that had values
 
     def __call__(self, sources: Sequence[Any], around: Around) -> Named:
@@ -54,8 +52,8 @@ class Interceptor(Walker[Any]):
         def layer(call: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
             path.append(title_of(subject))
             try:
-                place = Place((path[-1], "/".join(path)), subject)
-                return self._marked(place, (args, kwargs), call(subject, *args, **kwargs))
+                site = Site((path[-1], "/".join(path)), subject)
+                return self._marked(site, (args, kwargs), call(subject, *args, **kwargs))
             finally:
                 path.pop()
 
@@ -77,13 +75,13 @@ class Interceptor(Walker[Any]):
         finally:
             self._call.state.restore()
 
-    def _marked(self, place: Place, arguments: Any, result: Any) -> Any:
+    def _marked(self, site: Site, arguments: Any, result: Any) -> Any:
         """Passes a layer's floats through one equation, which the walk then finds."""
         inputs, outputs = (
             [t for _, t in nests.leaves(nest, "") if isinstance(t, jax.Array) and nests.is_float(t)]
             for nest in (arguments, result)
         )
-        self._ends.append((place, len(inputs)))
+        self._ends.append((site, len(inputs)))
         with jax.named_scope(f"gradcheck_end_{len(self._ends) - 1}"):
             passed = jax.lax.optimization_barrier([*inputs, *outputs])[len(inputs) :]
         new = dict(zip(map(id, outputs), passed, strict=True))
@@ -103,21 +101,21 @@ class Interceptor(Walker[Any]):
         self._count += 1
         return self._decisions[self._count - 1]
 
-    def _passed(self, place: Place, eqn: Any, inputs: list[Any], shown: Any) -> list[Any]:
+    def _passed(self, site: Site, eqn: Any, inputs: list[Any], shown: Any) -> list[Any]:
         proceed = functools.partial(private.bind, eqn.primitive, eqn.params, *inputs)
-        return list(self._around(place, shown, proceed))
+        return list(self._around(site, shown, proceed))
 
     def custom(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         name, source, _ = private.custom_rule_of(eqn)
-        return self._passed(Place((name, f"{name} at {source}"), code=source), eqn, inputs, inputs)
+        return self._passed(Site((name, f"{name} at {source}"), code=source), eqn, inputs, inputs)
 
     def apply(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         if name == "optimization_barrier" and (end := _END_OF_LAYER.search(private.scopes_of(eqn))):
-            place, count = self._ends[int(end[1])]
-            return [*inputs[:count], *self._around(place, inputs[:count], lambda: inputs[count:])]
+            site, count = self._ends[int(end[1])]
+            return [*inputs[:count], *self._around(site, inputs[:count], lambda: inputs[count:])]
         if is_an_explicit_stop(eqn):
-            return self._passed(Place((STOP,), code=self.line or STOP), eqn, inputs, ())
+            return self._passed(Site((STOP,), code=self.line or STOP), eqn, inputs, ())
         if name in self._names and name != STOP:
-            return self._passed(Place((name,)), eqn, inputs, inputs)
+            return self._passed(Site((name,)), eqn, inputs, inputs)
         return private.bind(eqn.primitive, eqn.params, *inputs)

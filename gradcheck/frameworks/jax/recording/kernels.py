@@ -12,9 +12,9 @@ from gradcheck.frameworks.jax import failures
 from gradcheck.frameworks.jax.binding.tensors import in_64_bits, is_wide, numbers_of
 from gradcheck.frameworks.jax.recording import in_numpy
 from gradcheck.frameworks.jax.recording.evaluating import evaluate, runner
-from gradcheck.frameworks.jax.recording.rules import pulled
+from gradcheck.frameworks.jax.recording.rules import vjp_of
 from gradcheck.program.kernels import Run, Stack, Width
-from gradcheck.program.program import Kind, Step, Trait
+from gradcheck.program.program import Kind, Op, Trait
 from gradcheck.program.stacking import entry_by_entry
 
 
@@ -30,26 +30,26 @@ class Kernels:
     def add(self, one: Any, other: Any) -> Any:
         return np.asarray(one + other)
 
-    def prepare(self, step: Step, width: Width) -> Run:
-        if step.name == "stop_gradient" and not step.has(Trait.STOPS):  # one of JAX's own
+    def prepare(self, op: Op, width: Width) -> Run:
+        if op.name == "stop_gradient" and not op.has(Trait.STOPS):  # one of JAX's own
             return lambda tensor: [tensor]
-        return step.again or runner(step.attrs["equation"].eqn, width, step.attrs["x64"])
+        return op.rerun or runner(op.attrs["equation"].eqn, width, op.attrs["x64"])
 
     def run_stacked(
-        self, step: Step, run: Run, moved: Sequence[Sequence[Any] | None], still: list[Any]
+        self, op: Op, run: Run, moved: Sequence[Sequence[Any] | None], still: list[Any]
     ) -> Stack | None:
-        if step.kind != Kind.OP or step.name not in in_numpy.ENTRYWISE:
+        if op.kind != Kind.OP or op.name not in in_numpy.ENTRYWISE:
             return None
         if any(type(tensor) is not np.ndarray or tensor.dtype.kind == "c" for tensor in still):
             return None
         found = entry_by_entry(lambda *arrays: run(*arrays)[0], moved, still, numbers_of)
         return None if found is None else Stack(found, np.asarray)
 
-    def pull(self, run: Run, sources: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def vjp(self, run: Run, sources: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         used, given = [u is not None for u in cotangents], [u for u in cotangents if u is not None]
 
         def backward(*tensors: Any) -> list[Any]:
-            return pulled(run, [True] * len(sources), used, *tensors)
+            return vjp_of(run, [True] * len(sources), used, *tensors)
 
         with in_64_bits(any(is_wide(tensor.dtype) for tensor in (*sources, *given))):
             return evaluate(jax.make_jaxpr(backward)(*sources, *given), [*sources, *given])

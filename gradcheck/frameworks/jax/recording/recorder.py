@@ -36,9 +36,9 @@ from gradcheck.frameworks.jax.recording.walking import (
 from gradcheck.numerics.layout import widen
 from gradcheck.program.kernels import Width
 from gradcheck.program.numbering import Numbering
-from gradcheck.program.program import Kind, Recording, Step, Trait, Value
+from gradcheck.program.program import Kind, Op, Recording, Trait, Value
 
-_STOP = (Trait.STOPS | Trait.OWN_RULE).value
+_STOP = (Trait.STOPS | Trait.CUSTOM_RULE).value
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +51,7 @@ class Equation:
 
 class _Taped(NamedTuple):
     path: tuple[tuple[Any, bool], ...]
-    step: Step
+    op: Op
     moving: tuple[bool, ...]
 
 
@@ -70,9 +70,9 @@ class Recorder(Walker[int], Numbering):
         Walker.__init__(self)
         Numbering.__init__(self)
         self.active: set[int] = set()  # the values that a gradient can flow back from
-        self._seeded: set[int] = set()
+        self._derivative_values: set[int] = set()
         self._drawn = set[int](), set[int]()
-        self._open: list[list[Step]] = [[]]
+        self._open: list[list[Op]] = [[]]
         self._tape: list[_Taped] = []
         self._layers, self._exact_literals, self._x64 = layers, exact_literals, jax.enable_x64.value
         self._in_backward, self._wide_literals = False, iter(list[Any]())
@@ -86,8 +86,8 @@ class Recorder(Walker[int], Numbering):
         self.varying.update([number] * varies)
         return number
 
-    def seed(self, tensor: Any) -> int:
-        self._seeded.add(number := self.value(tensor, varies=True))
+    def vector(self, tensor: Any) -> int:
+        self._derivative_values.add(number := self.value(tensor, varies=True))
         return number
 
     def constant(self, value: Any, aval: Any, is_literal: bool) -> int:
@@ -108,17 +108,17 @@ class Recorder(Walker[int], Numbering):
     def copied(self, values: Sequence[int]) -> tuple[int, ...]:
         return tuple(self.call(_copy, k)[0] if self.described[k].eps else k for k in values)
 
-    def _placed(self, step: Step) -> Step:
+    def _placed(self, op: Op) -> Op:
         if self._layers is None:
-            return step
-        return replace(
-            step, source=step.source or self.line, layers=self._layers.within(self.scopes)
-        )
+            return op
+        return replace(op, source=op.source or self.line, layers=self._layers.within(self.scopes))
 
     def _phase(self, inputs: Sequence[int]) -> int:
         if not self._in_backward:
             return Trait.BACKWARD.value * (not self.active and "transpose(" in self.scopes)
-        return (Trait.REPLAYS if self._seeded.isdisjoint(inputs) else Trait.BACKWARD).value
+        return (
+            Trait.REPLAYS if self._derivative_values.isdisjoint(inputs) else Trait.BACKWARD
+        ).value
 
     def apply(self, eqn: Any, inputs: list[int]) -> list[int]:
         name, varies = eqn.primitive.name, not self.varying.isdisjoint(inputs)
@@ -136,23 +136,23 @@ class Recorder(Walker[int], Numbering):
             traits = op_kinds.traits("copy")
         traits |= self._phase(inputs) | _STOP * is_an_explicit_stop(eqn)
         attrs = {"equation": Equation(eqn), "x64": self._x64}
-        step = self._placed(Step(name, tuple(inputs), tuple(outputs), Kind.OP, attrs, traits))
-        self._open[-1].append(step)
-        if not self._seeded.isdisjoint(inputs):
-            self._seeded.update(outputs)
+        op = self._placed(Op(name, tuple(inputs), tuple(outputs), Kind.OP, attrs, traits))
+        self._open[-1].append(op)
+        if not self._derivative_values.isdisjoint(inputs):
+            self._derivative_values.update(outputs)
         if name != "stop_gradient":
-            self._put_on_tape(step)
+            self._put_on_tape(op)
         return outputs
 
-    def _put_on_tape(self, step: Step) -> None:
-        moving = tuple(k in self.active for k in step.inputs)
+    def _put_on_tape(self, op: Op) -> None:
+        moving = tuple(k in self.active for k in op.inputs)
         if any(moving) and len(self._open) == 1 and not self._in_backward:
-            self.active.update(k for k in step.outputs if self.described[k].eps)
-            self._tape.append(_Taped(self.path, step, moving))
+            self.active.update(k for k in op.outputs if self.described[k].eps)
+            self._tape.append(_Taped(self.path, op, moving))
 
     @contextmanager
-    def _body(self) -> Iterator[list[Step]]:
-        self._open.append(body := list[Step]())
+    def _body(self) -> Iterator[list[Op]]:
+        self._open.append(body := list[Op]())
         try:
             yield body
         finally:
@@ -165,26 +165,26 @@ class Recorder(Walker[int], Numbering):
             outputs = self.copied(super().custom(eqn, inputs))
         self.varying.update(outputs)
         name, _, source = private.custom_rule_of(eqn)
-        again = self._alone(functools.partial(private.bind, eqn.primitive, eqn.params))
-        step = Step(name, tuple(inputs), outputs, Kind.CUSTOM_GRADIENT, {}, Trait.OWN_RULE.value)
-        step = replace(
-            step, body=tuple(body), again=again, source=source * is_the_users(source) or None
+        rerun = self._alone(functools.partial(private.bind, eqn.primitive, eqn.params))
+        op = Op(name, tuple(inputs), outputs, Kind.CUSTOM_GRADIENT, {}, Trait.CUSTOM_RULE.value)
+        op = replace(
+            op, body=tuple(body), rerun=rerun, source=source * is_the_users(source) or None
         )
-        self._open[-1].append(step := self._placed(step))
-        self._put_on_tape(step)
+        self._open[-1].append(op := self._placed(op))
+        self._put_on_tape(op)
         return list(outputs)
 
     def _alone(self, function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
         x64 = self._x64
 
-        def again(*tensors: Any) -> list[Any]:
+        def rerun(*tensors: Any) -> list[Any]:
             with jax.enable_x64(x64), failures.NAMING_MEMORY:
                 given = (jnp.asarray(t) if type(t) is np.ndarray else t for t in tensors)
                 return list(map(as_tensor, function(*given)))
 
-        return again
+        return rerun
 
-    def backward(self, outputs: Sequence[int], seeds: Sequence[int]) -> dict[int, int]:
+    def backward(self, outputs: Sequence[int], vectors: Sequence[int]) -> dict[int, int]:
         """The gradient of each value that gets one."""
         self._in_backward, gradients = True, dict[int, int]()
 
@@ -195,19 +195,19 @@ class Recorder(Walker[int], Numbering):
                     gradient if known is None else self.call(_sum, known, gradient)[0]
                 )
 
-        hand_on(zip(outputs, seeds, strict=False))
-        for path, step, moving in reversed(self._tape):
+        hand_on(zip(outputs, vectors, strict=False))
+        for path, op, moving in reversed(self._tape):
             self.path = path
-            received = [(k, gradients.pop(k)) for k in step.outputs if k in gradients]
-            if received:
-                pull = self._primitive_rule if step.kind == Kind.OP else self._custom_rule
-                hand_on(pull(step, moving, received))
+            output_cotangents = [(k, gradients.pop(k)) for k in op.outputs if k in gradients]
+            if output_cotangents:
+                pullback = self._primitive_rule if op.kind == Kind.OP else self._custom_rule
+                hand_on(pullback(op, moving, output_cotangents))
         self.path = ()
         return gradients
 
-    def _primitive_rule(self, step: Step, moving: tuple[bool, ...], received: Any) -> Any:
-        eqn, given = step.attrs["equation"].eqn, [*step.inputs, *(g for _, g in received)]
-        used = tuple(k in dict(received) for k in step.outputs)
+    def _primitive_rule(self, op: Op, moving: tuple[bool, ...], output_cotangents: Any) -> Any:
+        eqn, given = op.attrs["equation"].eqn, [*op.inputs, *(g for _, g in output_cotangents)]
+        used = tuple(k in dict(output_cotangents) for k in op.outputs)
         rule = functools.partial(
             rules.jaxpr_of_rule, eqn.primitive, tuple(eqn.params.items()), moving, used
         )
@@ -217,42 +217,45 @@ class Recorder(Walker[int], Numbering):
         found = self.walk(jaxpr, given, False)
         self._wide_literals = iter(())
         return zip(
-            (k for k, moves in zip(step.inputs, moving, strict=True) if moves), found, strict=True
+            (k for k, moves in zip(op.inputs, moving, strict=True) if moves), found, strict=True
         )
 
-    def _custom_rule(self, owner: Step, moving: tuple[bool, ...], received: Any) -> Any:
-        used = tuple(k in dict(received) for k in owner.outputs)
+    def _custom_rule(self, owner: Op, moving: tuple[bool, ...], output_cotangents: Any) -> Any:
+        used = tuple(k in dict(output_cotangents) for k in owner.outputs)
         rule = rules.backward_of(self.path[-1][0], moving, used)
-        given = [*owner.inputs, *(g for _, g in received)]
-        tensors, again = [self.tensors[k] for k in given], self._alone(rule)
+        given = [*owner.inputs, *(g for _, g in output_cotangents)]
+        tensors, rerun = [self.tensors[k] for k in given], self._alone(rule)
         with self._body() as body:
             try:
                 found = self.walk(traced(rule, tensors)[0], given, False)
             except failures.NEEDS_VALUES:  # it is written in NumPy, which a proof will see
-                found = [self.value(tensor) for tensor in again(*tensors)]
+                found = [self.value(tensor) for tensor in rerun(*tensors)]
             outputs = self.copied(found)
-        self._seeded.update(outputs)
+        self._derivative_values.update(outputs)
         self.varying.update(outputs)
         sources = [k for k, moves in zip(owner.inputs, moving, strict=True) if moves]
-        handed_on = tuple(zip(sources, outputs, strict=True))
-        step = Step(
-            owner.name, tuple(given), outputs, Kind.RULE, {}, Trait.BACKWARD.value, tuple(body)
-        )
-        step = replace(step, again=again, source=owner.source, layers=owner.layers)
+        input_cotangents = tuple(zip(sources, outputs, strict=True))
+        op = Op(owner.name, tuple(given), outputs, Kind.RULE, {}, Trait.BACKWARD.value, tuple(body))
+        op = replace(op, rerun=rerun, source=owner.source, layers=owner.layers)
         self._open[-1].append(
-            replace(step, of=owner.outputs[0], received=tuple(received), handed_on=handed_on)
+            replace(
+                op,
+                rule_of=owner.outputs[0],
+                output_cotangents=tuple(output_cotangents),
+                input_cotangents=input_cotangents,
+            )
         )
-        return handed_on
+        return input_cotangents
 
     def recording(
         self,
-        seeds: Sequence[int],
+        vectors: Sequence[int],
         outputs: Sequence[int],
         derivatives: Sequence[int | None],
         whole: bool,
     ) -> Recording:
         """A `whole` one was traced with its derivative, and shows no custom rules."""
-        program = self.program(self._open[0], seeds, outputs, derivatives)
+        program = self.program(self._open[0], vectors, outputs, derivatives)
         return Recording(program, self.tensors, True, whole, None, self._drawn)
 
 

@@ -18,24 +18,24 @@ def conjugated(tensor: Any) -> Any:
     return jnp.conj(tensor) if jnp.iscomplexobj(tensor) else tensor
 
 
-def pulled(
+def vjp_of(
     run: Callable[..., Sequence[Any]], moving: Sequence[bool], used: Sequence[bool], *tensors: Any
 ) -> list[Any]:
     """A gradient for each `moving` input. After the inputs comes one for each `used` output."""
-    inputs, upstream = tensors[: len(moving)], tensors[len(moving) :]
+    inputs, cotangents = tensors[: len(moving)], tensors[len(moving) :]
 
     def forward(*sources: Any) -> list[Any]:
         rest = iter(sources)
         given = (next(rest) if moves else x for x, moves in zip(inputs, moving, strict=True))
         return [y for y, wanted in zip(run(*given), used, strict=True) if wanted]
 
-    pull = jax.vjp(forward, *(x for x, moves in zip(inputs, moving, strict=True) if moves))[1]
-    return list(map(conjugated, pull(list(map(conjugated, upstream)))))
+    pullback = jax.vjp(forward, *(x for x, moves in zip(inputs, moving, strict=True) if moves))[1]
+    return list(map(conjugated, pullback(list(map(conjugated, cotangents)))))
 
 
 def backward_of(eqn: Any, moving: tuple[bool, ...], used: tuple[bool, ...]) -> Callable[..., Any]:
     return functools.partial(
-        pulled, functools.partial(private.bind, eqn.primitive, eqn.params), moving, used
+        vjp_of, functools.partial(private.bind, eqn.primitive, eqn.params), moving, used
     )
 
 
@@ -50,4 +50,4 @@ def jaxpr_of_rule(
 ) -> Any:
     run = functools.partial(private.bind, primitive, dict(params))
     with jax.enable_x64(x64):
-        return jax.make_jaxpr(functools.partial(pulled, run, moving, used))(*types)
+        return jax.make_jaxpr(functools.partial(vjp_of, run, moving, used))(*types)

@@ -16,8 +16,8 @@ from gradcheck.program.program import Recording
 _traces: weakref.WeakKeyDictionary[Engine, tuple[Any, Layers]] = weakref.WeakKeyDictionary()
 
 
-def record(engine: Engine, tensors: list[Any], seeds: list[Any], keep: Keep) -> Recording:
-    whole = engine.mode == "forward" or not engine.takes_seeds
+def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -> Recording:
+    whole = engine.mode == "forward" or not engine.takes_cotangents
     present: list[bool] = []
 
     def with_derivative(*given: Any) -> list[Any]:
@@ -28,16 +28,16 @@ def record(engine: Engine, tensors: list[Any], seeds: list[Any], keep: Keep) -> 
         return [*outputs, *(tensor for tensor in found if tensor is not None)]
 
     if whole:
-        jaxpr, layers, _ = _traced(with_derivative, [*tensors, *seeds])
+        jaxpr, layers, _ = _traced(with_derivative, [*tensors, *vectors])
     elif (known := _traces.get(engine)) is None:
         jaxpr, layers, everywhere = _traced(lambda *sources: engine.function(sources), tensors)
         _traces.update({engine: (jaxpr, layers)} if everywhere else {})
     else:
         jaxpr, layers = known
     engine.restore()  # variables may hold tracers
-    recorder = Recorder(layers if Keep.PLACES in keep else None, exact_literals=not whole)
+    recorder = Recorder(layers if Keep.SOURCES in keep else None, exact_literals=not whole)
     sources = [recorder.value(t, varies=True) for t in tensors]
-    numbered = [*map(recorder.seed, seeds)]
+    numbered = [*map(recorder.vector, vectors)]
     recorder.leaves.update({k: position for position, k in enumerate(sources)})
     if whole:
         results = recorder.copied(recorder.walk(jaxpr, [*sources, *numbered], True))

@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 
 from gradcheck import clock
 from gradcheck.calls.discovery import is_library
-from gradcheck.calls.places import ENTRANCES
+from gradcheck.calls.source_lines import ENTRANCES
 from gradcheck.frameworks.jax import private
 from gradcheck.frameworks.jax.binding.tensors import is_key
 
@@ -114,7 +114,7 @@ class Walker(ABC, Generic[T]):
                 clock.tick()
                 self.path = (*outer, (eqn, trusted))
                 values.update(
-                    zip(eqn.outvars, self._step(eqn, [*map(read, eqn.invars)]), strict=True)
+                    zip(eqn.outvars, self._equation(eqn, [*map(read, eqn.invars)]), strict=True)
                 )
         finally:
             self.path = outer
@@ -125,7 +125,7 @@ class Walker(ABC, Generic[T]):
         types = tuple(map(self.type_of, inputs))
         return self.walk(_jaxpr_of(function, types, jax.enable_x64.value), inputs, False)
 
-    def _step(self, eqn: Any, inputs: list[T]) -> list[T]:
+    def _equation(self, eqn: Any, inputs: list[T]) -> list[T]:
         name, params = eqn.primitive.name, eqn.params
         if (called := private.called_by(eqn)) is not None:
             return self.walk(called, inputs)

@@ -16,7 +16,7 @@ from gradcheck.frameworks.protocol import Function, Pass
 def vjp(
     function: Function,
     sources: Sequence[Any],
-    upstream: Sequence[Any],
+    cotangents: Sequence[Any],
     wanted: Sequence[int] | None,
 ) -> Pass:
     positions, state = range(len(sources)) if wanted is None else wanted, function.root.state
@@ -28,10 +28,12 @@ def vjp(
         outputs = function([given.get(k, source) for k, source in enumerate(sources)])
         return list(filter(is_inexact, outputs)), (outputs, state.updates())
 
-    _, pull, (outputs, updates) = jax.vjp(forward, *(sources[k] for k in positions), has_aux=True)
+    _, pullback, (outputs, updates) = jax.vjp(
+        forward, *(sources[k] for k in positions), has_aux=True
+    )
     state.take(updates)
     found = dict(
-        zip(positions, map(conjugated, pull(list(map(conjugated, upstream)))), strict=True)
+        zip(positions, map(conjugated, pullback(list(map(conjugated, cotangents)))), strict=True)
     )
     return outputs, [found.get(k) for k in range(len(sources))]
 
@@ -49,8 +51,8 @@ def compiled(engine: Engine) -> Callable[..., Any]:
     state: Any = engine.function.root.state
     fast = jax.jit(lambda *given: (engine.differentiate(*given), state.updates()))
 
-    def run(tensors: list[Any], seeds: list[Any]) -> Any:
-        result, updates = fast(tensors, seeds)
+    def run(tensors: list[Any], vectors: list[Any]) -> Any:
+        result, updates = fast(tensors, vectors)
         state.take(updates)
         return result
 

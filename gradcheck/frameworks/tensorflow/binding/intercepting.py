@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from gradcheck.calls.call import Call
 from gradcheck.calls.modules import title_of
-from gradcheck.calls.places import calling_line
 from gradcheck.calls.signatures import name_of
+from gradcheck.calls.source_lines import calling_line
 from gradcheck.frameworks.keras.layers import layer_classes
 from gradcheck.frameworks.patching import all_of, patched
-from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Named, Place
+from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Named, Site
 from gradcheck.frameworks.tensorflow import private
 from gradcheck.frameworks.tensorflow.recording import op_kinds
-from gradcheck.frameworks.tensorflow.recording.places import functions_opened
+from gradcheck.frameworks.tensorflow.recording.users_code import functions_opened
 
 
 def interceptor(call: Call, items: Sequence[Any]) -> Interceptor:
@@ -38,18 +38,18 @@ def _intercepting(around: Around, modules: Sequence[type], op_types: set[str]) -
     path: list[str] = []
     refused: list[str] = []
 
-    def eagerly(place: Callable[[], Place], arguments: Any, proceed: Callable[[], Any]) -> Any:
-        return around(place(), arguments, proceed) if tf.executing_eagerly() else proceed()
+    def eagerly(site: Callable[[], Site], arguments: Any, proceed: Callable[[], Any]) -> Any:
+        return around(site(), arguments, proceed) if tf.executing_eagerly() else proceed()
 
     def custom(run: Any, f: Any, args: Any, kwargs: Any) -> Any:
-        place = Place((name_of(f),), f, getattr(f, "__code__", type(f)))
-        return around(place, (args, kwargs), lambda: run(f, args, kwargs))
+        site = Site((name_of(f),), f, getattr(f, "__code__", type(f)))
+        return around(site, (args, kwargs), lambda: run(f, args, kwargs))
 
     def module(call: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
         path.append(title_of(subject))
         try:
-            place = Place((path[-1], "/".join(path)), subject)
-            return eagerly(lambda: place, (args, kwargs), lambda: call(subject, *args, **kwargs))
+            site = Site((path[-1], "/".join(path)), subject)
+            return eagerly(lambda: site, (args, kwargs), lambda: call(subject, *args, **kwargs))
         finally:
             path.pop()
 
@@ -69,12 +69,12 @@ def _intercepting(around: Around, modules: Sequence[type], op_types: set[str]) -
         if refused:
             return run(context, op_type, *arguments)
         if op_type in op_kinds.STOP_GRADIENTS:
-            place, arguments_seen = Place((STOP, op_type), code=calling_line() or STOP), ()
+            site, arguments_seen = Site((STOP, op_type), code=calling_line() or STOP), ()
         elif op_type in op_types:
-            place, arguments_seen = Place((op_type,)), arguments
+            site, arguments_seen = Site((op_type,)), arguments
         else:
             return run(context, op_type, *arguments)
-        return around(place, arguments_seen, lambda: whole(run, context, op_type, *arguments))
+        return around(site, arguments_seen, lambda: whole(run, context, op_type, *arguments))
 
     hooks = [functions_opened(), private.around_custom_gradients(custom), private.around_ops(op)]
     with all_of([*hooks, *(patched(kind, "__call__", module) for kind in modules)]):

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gradcheck.frameworks.tensorflow import private
 from gradcheck.program.kernels import Run
-from gradcheck.program.program import Step
+from gradcheck.program.program import Op
 
 # Takes a step's inputs, and gives the function that its upstream gradients go to.
 Backward = Callable[..., Callable[..., Any]]
@@ -60,24 +60,24 @@ def checksums(tensors: Sequence[Any]) -> list[int]:
     return [zlib.crc32(np.ravel(array).view(np.uint8).data) for array in arrays]
 
 
-def custom_gradient_again(f: Any, args: Any, kwargs: Any) -> Run:
+def rerun_custom_gradient(f: Any, args: Any, kwargs: Any) -> Run:
     placeholder = tf.zeros(())
     plain = not kwargs and all(map(_is_tensor, args))
     given = [placeholder] * len(args) if plain else (args, kwargs)  # so as to hold no activations
 
-    def again(*tensors: Any) -> list[Any]:
+    def rerun(*tensors: Any) -> list[Any]:
         filled = with_tensors(given, tensors)
         own, named = (filled, {}) if plain else filled
         return tensors_in(tf.custom_gradient(f)(*own, **named))
 
-    return again
+    return rerun
 
 
-def graph_again(function: Any, count: int) -> Run:
+def rerun_graph(function: Any, count: int) -> Run:
     return lambda *given: tensors_in(private.call_graph(function, given[:count], given[count:]))
 
 
-def backward_again(owner: Step) -> Backward:
+def rerun_backward(owner: Op) -> Backward:
     def backward_of(*inputs: Any) -> Any:
         found = []
 
@@ -85,30 +85,30 @@ def backward_again(owner: Step) -> Backward:
             found.append(backward)
             put(name, outputs, inputs, backward)
 
-        assert owner.again is not None
+        assert owner.rerun is not None
         with private.around_taped_calls(catch):
-            owner.again(*inputs)
+            owner.rerun(*inputs)
         return found[-1]
 
     return backward_of
 
 
-def registered_rule_again(rule: Any, op: Any, outputs: int) -> Backward:
+def rerun_registered_rule(rule: Any, op: Any, outputs: int) -> Backward:
     attrs = dict(zip((op.attrs or ())[::2], (op.attrs or ())[1::2], strict=True))
 
     def backward_of(*inputs: Any) -> Any:
         rerun = copy.copy(op)
         rerun.inputs, rerun.outputs = inputs, private.op_runner(op.type, attrs, outputs)(*inputs)
-        return lambda *upstream: rule(rerun, *upstream)
+        return lambda *cotangents: rule(rerun, *cotangents)
 
     return backward_of
 
 
-def with_upstream_like(upstream: Sequence[Any], backward_of: Backward, count: int) -> Run:
+def with_cotangents_like(cotangents: Sequence[Any], backward_of: Backward, count: int) -> Run:
     """A function of a step's `count` inputs, and then of the tensors in its upstream gradients."""
 
-    def again(*tensors: Any) -> list[Any]:
+    def rerun(*tensors: Any) -> list[Any]:
         backward = backward_of(*tensors[:count])
-        return tensors_in(backward(*with_tensors(upstream, tensors[count:])))
+        return tensors_in(backward(*with_tensors(cotangents, tensors[count:])))
 
-    return again
+    return rerun

@@ -14,7 +14,7 @@ from gradcheck.frameworks.tensorflow.recording import op_kinds
 from gradcheck.frameworks.tensorflow.recording.stacking import run_stacked
 from gradcheck.frameworks.tensorflow.running.tape import dense
 from gradcheck.program.kernels import Run, Width
-from gradcheck.program.program import Step, Trait
+from gradcheck.program.program import Op, Trait
 
 _FLOATS = [
     dtype
@@ -88,19 +88,19 @@ class Kernels:
     def add(self, one: Any, other: Any) -> Any:
         return tf.add_n([one, other])  # which adds lists too
 
-    def prepare(self, step: Step, width: Width) -> Run:
-        if step.again is not None:
-            return step.again
-        name, attrs, outputs = step.name, step.attrs, len(step.outputs)
+    def prepare(self, op: Op, width: Width) -> Run:
+        if op.rerun is not None:
+            return op.rerun
+        name, attrs, outputs = op.name, op.attrs, len(op.outputs)
         if width != Width.OWN:
             attrs = private.retyped(name, attrs, _TYPES[width])
-        if step.has(Trait.COMPILED):
+        if op.has(Trait.COMPILED):
             return under_xla(name, attrs, outputs)
         if name.startswith(op_kinds.WINDOWED) and "Pool" not in name or _channels_first(attrs):
             return _eager_or_compiled(name, attrs, outputs)
         return private.op_runner(name, attrs, outputs)
 
-    def pull(self, run: Run, sources: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def vjp(self, run: Run, sources: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(sources))
             pairs = zip(run(*sources), cotangents, strict=True)

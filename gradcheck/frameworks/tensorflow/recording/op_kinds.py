@@ -56,7 +56,7 @@ SEEDED_DRAWS = frozenset(
     for name in ("RandomUniform", "RandomUniformInt", "RandomNormal", "TruncatedNormal")
 )
 _ROUNDING = ("Floor", "Ceil", "Round", "Rint", "Mod", "Truncate", "FakeQuant", "Quantize")
-_STEPPING = (
+_JUMPING = (
     "Sign", "CropAndResize", "ImageProjective", "Angle", "Atan2", "ReluGrad", "Relu6Grad",
     "LeakyReluGrad", "SeluGrad", "MaxPoolGrad", "MaxPool3DGrad", "Dilation2DBackprop",
 )  # fmt: skip
@@ -83,7 +83,7 @@ def traits(op_type: str) -> int:
         Trait.SUMS: any(word in op_type for word in _SUMMING),
         Trait.STOPS: op_type in STOP_GRADIENTS,
         Trait.ROUNDS: op_type.startswith(_ROUNDING),
-        Trait.JUMPS: op_type.startswith(_STEPPING),
+        Trait.JUMPS: op_type.startswith(_JUMPING),
         Trait.CHOOSES: op_type.startswith(("Sign", "Greater", "Less", "ArgM", "OneHot")),
         Trait.CASTS: op_type == "Cast",
         Trait.ADDS: op_type in ("Add", "AddV2"),

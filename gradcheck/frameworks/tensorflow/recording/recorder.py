@@ -14,18 +14,18 @@ import tensorflow as tf
 
 from gradcheck import clock
 from gradcheck.calls.discovery import is_library
-from gradcheck.calls.places import calling_line, source_of
+from gradcheck.calls.source_lines import calling_line, source_of
 from gradcheck.frameworks.keras.layers import layer_classes
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import Keep
 from gradcheck.frameworks.tensorflow import private
 from gradcheck.frameworks.tensorflow.binding.state import copies_of
-from gradcheck.frameworks.tensorflow.recording import groups, op_kinds, places
+from gradcheck.frameworks.tensorflow.recording import groups, op_kinds, users_code
 from gradcheck.frameworks.tensorflow.recording.graphs import GraphRunner
 from gradcheck.frameworks.tensorflow.recording.groups import tensors_in
 from gradcheck.frameworks.tensorflow.recording.values import Values
 from gradcheck.frameworks.tensorflow.running.tape import dense
-from gradcheck.program.program import Kind, Recording, Step, Trait
+from gradcheck.program.program import Kind, Op, Recording, Trait
 
 _GATHERS = {"ResourceGather": "GatherV2", "ResourceGatherNd": "GatherNd"}
 _WRITES = {
@@ -33,13 +33,13 @@ _WRITES = {
     "AssignAddVariableOp": tf.add,
     "AssignSubVariableOp": tf.subtract,
 }
-_OPAQUE, _OWN_RULE, _BACKWARD = Trait.OPAQUE.value, Trait.OWN_RULE.value, Trait.BACKWARD.value
+_OPAQUE, _CUSTOM_RULE, _BACKWARD = Trait.OPAQUE.value, Trait.CUSTOM_RULE.value, Trait.BACKWARD.value
 
 
 def record(
     run: Callable[[], tuple[Sequence[Any], Sequence[Any]]],
     sources: Sequence[Any],
-    seeds: Sequence[Any],
+    vectors: Sequence[Any],
     keep: Keep,
 ) -> Recording:
     """`run` gives the outputs and the derivatives. `sources` has each leaf's tensor or variable."""
@@ -47,7 +47,7 @@ def record(
     values = recorder.values
     for position, source in enumerate(sources):
         recorder.add_leaf(position, source)
-    numbered = values.kept(seeds)
+    numbered = values.kept(vectors)
     values.varying.update(numbered)
     with recorder.listening():
         outputs, derivatives = run()
@@ -59,21 +59,21 @@ def record(
 
 class _Recorder:
     def __init__(self, keep: Keep) -> None:
-        self.values, self._places = Values(Keep.VALUES in keep), Keep.PLACES in keep
+        self.values, self.with_sources = Values(Keep.VALUES in keep), Keep.SOURCES in keep
         self._opens_functions = Keep.OPENED in keep
-        self.open: list[list[Step]] = [[]]
+        self.open: list[list[Op]] = [[]]
         self.saw_graphs, self.drawn = False, (set[int](), set[int]())
-        self.overwriter: Step | None = None
+        self.overwriter: Op | None = None
         # By a variable's handle: its leaf's position, and the value that it holds, if known.
         self._handles: dict[int, tuple[int, int | None]] = {}
         self._sums: dict[int, int] = {}  # the same value, of a variable that gathers gradients
         self._has_gradients = False
         self._graphs = GraphRunner(self._compiled_op)
-        self._groups: list[Step | None] = []  # that are running, and have yet to meet the tape
+        self._groups: list[Op | None] = []  # that are running, and have yet to meet the tape
         self._layers: tuple[Any, ...] = ()
         self._traits = 0  # that each step gets
         self._numbers: list[float] = []  # Python's, that the running op was handed
-        self._deaf = False
+        self._paused = False
 
     def add_leaf(self, position: int, source: Any) -> None:
         if not isinstance(source, tf.Variable):
@@ -93,10 +93,10 @@ class _Recorder:
             private.around_rules(self._registered_rule),
             patched(tf.GradientTape, "gradient", self._backward),
         ]
-        if self._places:
+        if self.with_sources:
             hooks += [patched(kind, "__call__", self._layer) for kind in layer_classes()]
         if self._opens_functions:
-            hooks.append(places.functions_opened())
+            hooks.append(users_code.functions_opened())
         return all_of(hooks)
 
     @contextmanager
@@ -127,7 +127,7 @@ class _Recorder:
             return self._sum_up(op_type, given[0], given[1], write)
         if op_type not in op_kinds.GLOBAL_DRAWS | op_kinds.SEEDED_DRAWS:
             return run(context, op_type, name, *given)
-        with self._setting("_deaf", op_type != "RandomShuffle"):  # it may be handed other numbers
+        with self._setting("_paused", op_type != "RandomShuffle"):  # it may be handed other numbers
             result = run(context, op_type, name, *given)
         self._note_draw(tensors_in(result))
         return result
@@ -155,7 +155,7 @@ class _Recorder:
         self.drawn[backward].update(hash(private.numbers_of(t).tobytes()) for t in drawn)
 
     def _op(self, name: str, inputs: list[Any], attrs: dict[str, Any], outputs: list[Any]) -> None:
-        if self._deaf or name in op_kinds.READ_NO_VALUES and outputs[0].dtype != tf.variant:
+        if self._paused or name in op_kinds.READ_NO_VALUES and outputs[0].dtype != tf.variant:
             return
         values, traits = self.values, op_kinds.traits(name) | self._traits
         if traits & _OPAQUE and inputs and private.serial(inputs[0]) in self._handles:
@@ -175,7 +175,7 @@ class _Recorder:
         elif not varies and name == "Fill" and _is_plain(inputs[1]):
             return  # a backward pass takes its zeros and ones from a cache, if they are there
         elif outputs:
-            traits |= _OWN_RULE * (varies and self._has_own_rule(name))
+            traits |= _CUSTOM_RULE * (varies and self._has_custom_rule(name))
             self._add(
                 name, numbered, attrs, outputs, traits if varies else traits & ~Trait.ESCAPES.value
             )
@@ -193,26 +193,26 @@ class _Recorder:
     def _add(
         self, name: str, inputs: tuple[int, ...], attrs: Any, outputs: list[Any], traits: int
     ) -> None:
-        values, steps = self.values, self.open[-1]
+        values, ops = self.values, self.open[-1]
         # Forward mode runs an op's rule before the op is reported.
         known = [values.find(tensor) for tensor in outputs]
         made = tuple(values.new(t) if k is None else k for t, k in zip(outputs, known, strict=True))
-        source = calling_line() if self._places else None
-        step = Step(name, inputs, made, Kind.OP, attrs, traits, source=source, layers=self._layers)
+        source = calling_line() if self.with_sources else None
+        op = Op(name, inputs, made, Kind.OP, attrs, traits, source=source, layers=self._layers)
         if not values.varying.isdisjoint(inputs):
             values.varying.update(made)
-        place, early = len(steps), {k for k in known if k is not None}
+        place, early = len(ops), {k for k in known if k is not None}
         if early:
             first = min(early)
-            while place and max((*steps[place - 1].outputs, -1)) > first:
+            while place and max((*ops[place - 1].outputs, -1)) > first:
                 place -= 1
-        steps.insert(place, step)
+        ops.insert(place, op)
 
-    def _has_own_rule(self, name: str) -> bool:
+    def _has_custom_rule(self, name: str) -> bool:
         if (op := self._graphs.op) is not None and "_gradient_op_type" in op.node_def.attr:
             return True
         if name in op_kinds.STOP_GRADIENTS:
-            return "moments" not in op.name if op is not None else places.user_stops_gradient()
+            return "moments" not in op.name if op is not None else users_code.user_stops_gradient()
         return not is_library(private.rule_module(name))
 
     def _on_a_variable(self, name: str, inputs: list[Any], attrs: Any, outputs: list[Any]) -> None:
@@ -225,7 +225,7 @@ class _Recorder:
         if name != "ReadVariableOp" and name not in _GATHERS:
             return
         if number is None:
-            with self._setting("_deaf", True), private.tapes_paused():
+            with self._setting("_paused", True), private.tapes_paused():
                 held = tf.raw_ops.ReadVariableOp(resource=inputs[0], dtype=outputs[0].dtype)
             self._handles[handle] = position, (number := self.values.leaf(held, position))
         if name == "ReadVariableOp":
@@ -241,7 +241,7 @@ class _Recorder:
         self._add(_GATHERS[name], tuple(given), options, outputs, Trait.EXACT.value | self._traits)
 
     def _graph_run(self, run: Any, function: Any, *inputs: Any) -> Any:
-        if self._deaf or not tf.executing_eagerly():
+        if self._paused or not tf.executing_eagerly():
             return run(function, *inputs)
         self.saw_graphs = True
         if not self._graphs.can_run(function):
@@ -252,7 +252,7 @@ class _Recorder:
             return [t if t.dtype == tf.resource else private.identity(t) for t in found]
 
     def _compiled_op(self, op: Any, attrs: Any, inputs: list[Any], run: Any) -> list[Any]:
-        with self._setting("_deaf", True):
+        with self._setting("_paused", True):
             outputs: list[Any] = run(*inputs)
         with self._setting("_traits", self._traits | Trait.COMPILED.value):
             self._op(op.type, inputs, attrs, outputs)
@@ -260,52 +260,52 @@ class _Recorder:
 
     def _custom_gradient(self, run: Any, f: Any, args: Any, kwargs: Any) -> Any:
         source = source_of(f)
-        if self._places and is_library(getattr(f, "__module__", None)):
+        if self.with_sources and is_library(getattr(f, "__module__", None)):
             source = calling_line() or source
         name, inputs = getattr(f, "__name__", type(f).__name__), tensors_in((args, kwargs))
-        again = groups.custom_gradient_again(f, args, kwargs)
-        step = Step(name, self.values.kept(inputs), (), Kind.CUSTOM_GRADIENT, again=again)
-        return self._enclose(replace(step, source=source), lambda: run(f, args, kwargs))[0]
+        rerun = groups.rerun_custom_gradient(f, args, kwargs)
+        op = Op(name, self.values.kept(inputs), (), Kind.CUSTOM_GRADIENT, rerun=rerun)
+        return self._enclose(replace(op, source=source), lambda: run(f, args, kwargs))[0]
 
     def _graph(self, run: Any, function: Any, inputs: Any, captured_inputs: Any) -> Any:
-        if self._deaf or not self._places or not tf.executing_eagerly():
+        if self._paused or not self.with_sources or not tf.executing_eagerly():
             return run(function, inputs, captured_inputs)
         tensors = [t.handle if isinstance(t, tf.Variable) else t for t in inputs]
         numbered = self.values.kept([*tensors, *captured_inputs])
-        again = groups.graph_again(function, len(tensors))
+        rerun = groups.rerun_graph(function, len(tensors))
         name = re.sub(r"_\d+$", "", function.graph.name)  # which each trace numbers anew
-        step = Step(name, numbered, (), Kind.GRAPH, again=again)
-        step = replace(step, source=calling_line())
-        return self._enclose(step, lambda: run(function, inputs, captured_inputs))[0]
+        op = Op(name, numbered, (), Kind.GRAPH, rerun=rerun)
+        op = replace(op, source=calling_line())
+        return self._enclose(op, lambda: run(function, inputs, captured_inputs))[0]
 
-    def _enclose(self, step: Step, proceed: Callable[[], Any]) -> tuple[Any, Step]:
+    def _enclose(self, op: Op, proceed: Callable[[], Any]) -> tuple[Any, Op]:
         clock.tick()
-        self.open.append(body := list[Step]())
-        self._groups.append(step)
+        self.open.append(body := list[Op]())
+        self._groups.append(op)
         try:
             result = proceed()
         finally:
             self.open.pop()
             self._groups.pop()
         outputs = self.values.kept(tensors_in(result))
-        traits = self._traits | _OWN_RULE * (step.kind == Kind.CUSTOM_GRADIENT)
-        step = replace(step, outputs=outputs, body=tuple(body), traits=traits)
-        self.open[-1].append(step := replace(step, layers=step.layers or self._layers))
-        return result, step
+        traits = self._traits | _CUSTOM_RULE * (op.kind == Kind.CUSTOM_GRADIENT)
+        op = replace(op, outputs=outputs, body=tuple(body), traits=traits)
+        self.open[-1].append(op := replace(op, layers=op.layers or self._layers))
+        return result, op
 
     def _taped_call(self, put: Any, name: Any, outputs: Any, inputs: Any, backward: Any) -> Any:
         """A group puts its backward pass on the tape."""
         owner = self._groups[-1] if self._groups and tf.executing_eagerly() else None
         if owner is not None and owner.kind == Kind.GRAPH and name != "ReadVariableOp":
-            again = None
+            rerun = None
         elif owner is not None and owner.kind == Kind.CUSTOM_GRADIENT and name == owner.name:
-            again = groups.backward_again(owner)
+            rerun = groups.rerun_backward(owner)
         else:
             return put(name, outputs, inputs, backward)
         ends = [list(map(self._held, tensors)) for tensors in (outputs, inputs)]
         owner = replace(owner, layers=self._layers)
         return put(
-            name, outputs, inputs, functools.partial(self._rule, owner, ends, again, backward)
+            name, outputs, inputs, functools.partial(self._rule, owner, ends, rerun, backward)
         )
 
     def _held(self, tensor: Any) -> int:
@@ -317,39 +317,41 @@ class _Recorder:
         if is_library(private.rule_module(op_type)) and op_type not in op_kinds.IN_PYTHON:
             return rule
 
-        def recorded(op: Any, *upstream: Any) -> Any:
+        def recorded(op: Any, *cotangents: Any) -> Any:
             inputs = tensors_in(op.inputs) if tf.executing_eagerly() else []
             if not inputs or len(inputs) < len(op.inputs):
-                return rule(op, *upstream)
-            owner = Step(op_type, self.values.kept(inputs), ())
-            again = groups.registered_rule_again(rule, op, len(upstream))
-            return self._rule(owner, None, again, functools.partial(rule, op), *upstream)
+                return rule(op, *cotangents)
+            owner = Op(op_type, self.values.kept(inputs), ())
+            rerun = groups.rerun_registered_rule(rule, op, len(cotangents))
+            return self._rule(owner, None, rerun, functools.partial(rule, op), *cotangents)
 
         return recorded
 
-    def _rule(self, owner: Step, ends: Any, again: Any, backward: Any, *upstream: Any) -> Any:
+    def _rule(self, owner: Op, ends: Any, rerun: Any, backward: Any, *cotangents: Any) -> Any:
         if not tf.executing_eagerly():
-            return backward(*upstream)
-        handed = tensors_in(upstream)
+            return backward(*cotangents)
+        handed = tensors_in(cotangents)
         inputs = (*owner.inputs, *self.values.kept(handed))
-        again = again and groups.with_upstream_like(upstream, again, len(owner.inputs))
-        step = Step(owner.name, inputs, (), Kind.RULE, again=again, source=owner.source)
-        step = replace(step, layers=owner.layers, of=ends and ends[0][0])
-        received = self._dense(ends and ends[0], upstream)
+        rerun = rerun and groups.with_cotangents_like(cotangents, rerun, len(owner.inputs))
+        op = Op(owner.name, inputs, (), Kind.RULE, rerun=rerun, source=owner.source)
+        op = replace(op, layers=owner.layers, rule_of=ends and ends[0][0])
+        output_cotangents = self._dense(ends and ends[0], cotangents)
         before = groups.checksums(handed)
         with self._setting("_layers", owner.layers):
-            found, step = self._enclose(step, lambda: groups.renewed(backward(*upstream)))
+            found, op = self._enclose(op, lambda: groups.renewed(backward(*cotangents)))
         if before != groups.checksums(handed):
-            self.overwriter = step
+            self.overwriter = op
         place = len(self.open[-1]) - 1
-        handed_on = self._dense(ends and ends[1], found)
-        self.open[-1][place] = replace(step, received=received, handed_on=handed_on)
+        input_cotangents = self._dense(ends and ends[1], found)
+        self.open[-1][place] = replace(
+            op, output_cotangents=output_cotangents, input_cotangents=input_cotangents
+        )
         return found
 
     def _dense(self, values: Sequence[int] | None, gradients: Any) -> tuple[tuple[int, int], ...]:
         """Each of `values` that has a gradient, with that gradient."""
         pairs = zip(values or (), gradients if values else (), strict=False)
-        found = ((k, dense(g) if self._places else tensors_in(g)[:1]) for k, g in pairs)
+        found = ((k, dense(g) if self.with_sources else tensors_in(g)[:1]) for k, g in pairs)
         return tuple((k, self.values.of(t)) for k, g in found for t in tensors_in(g))
 
 

@@ -15,7 +15,7 @@ from gradcheck.frameworks.tensorflow.running.tape import AbstractGradientTape, d
 def vjp(
     function: Callable[[Sequence[Any]], list[Any]],
     sources: Sequence[Any],
-    upstream: Sequence[Any],
+    cotangents: Sequence[Any],
     use_tape: bool = True,
     wanted: Sequence[int] | None = None,
     densify: Callable[[Any], Any] = dense,
@@ -29,7 +29,7 @@ def vjp(
         # A target that is also a source, or is listed twice, needs a tensor of its own.
         outputs = [identity(output) for output in function(sources)]
     targets = [y for y in outputs if y.dtype.is_floating or y.dtype.is_complex]
-    found = tape.gradient(targets, [sources[k] for k in positions], upstream)
+    found = tape.gradient(targets, [sources[k] for k in positions], cotangents)
     gradients = dict(zip(positions, found, strict=True))
     return outputs, [densify(gradients.get(k)) for k in range(len(sources))]
 

@@ -46,9 +46,9 @@ def dynamic_shapes(stage: Stage) -> Iterator[Situation]:
             return tf.TensorSpec(shape, tensor.dtype)
 
         def body(tensors: list[Any], others: dict[str, Any]) -> Any:
-            sources, seeds = sources_of(call.leaves, tensors), map(tf.constant, stage.upstream)
+            sources, vectors = sources_of(call.leaves, tensors), map(tf.constant, stage.cotangents)
             with call.with_arrays(others):
-                return vjp(call, sources, list(seeds)) if backward else (call(sources), [])
+                return vjp(call, sources, list(vectors)) if backward else (call(sources), [])
 
         inputs = [stage.engine.load(stage.point), fixed if integers else {}]
         outputs, found = trace(call, body, tf.nest.map_structure(spec, inputs))(*inputs)
@@ -78,7 +78,7 @@ def _runs(action: Callable[..., Any], *args: Any) -> bool:
 
 def _has_a_graph(stage: Stage) -> bool:
     """Whether the backward pass can be traced when every shape is known."""
-    inputs = [stage.engine.load(stage.point), list(map(tf.constant, stage.upstream))]
+    inputs = [stage.engine.load(stage.point), list(map(tf.constant, stage.cotangents))]
     return _runs(trace, stage.call, stage.engine.differentiate, inputs)
 
 
@@ -91,15 +91,18 @@ def _raising(error: BaseException) -> Callable[[], list[Array]]:
 
 def jacobian_rows(stage: Stage) -> Iterator[Situation]:
     """`tape.jacobian` of two weighted sums of the outputs, so that its size is no obstacle."""
-    call, count = stage.call, len(stage.upstream)
-    upstream = [*stage.upstream, *random_like(call.outputs, stage.rng)]
+    call, count = stage.call, len(stage.cotangents)
+    cotangents = [*stage.cotangents, *random_like(call.outputs, stage.rng)]
 
-    def weighted(outputs: Sequence[Any], seeds: Arrays) -> Any:
-        terms = (tf.math.real(y * np.conj(u)) for y, u in zip(outputs, seeds, strict=True))
+    def weighted(outputs: Sequence[Any], vectors: Arrays) -> Any:
+        terms = (tf.math.real(y * np.conj(u)) for y, u in zip(outputs, vectors, strict=True))
         return sum(tf.reduce_sum(tf.cast(term, tf.float64)) for term in terms)
 
-    def expected(point: Arrays, upstream: Arrays) -> list[Array]:
-        rows = (stage.plain(point, seeds)[count:] for seeds in (upstream[:count], upstream[count:]))
+    def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
+        rows = (
+            stage.plain(point, vectors)[count:]
+            for vectors in (cotangents[:count], cotangents[count:])
+        )
         return [gradient for row in rows for gradient in row]
 
     sources = stage.sources(stage.point)
@@ -108,35 +111,35 @@ def jacobian_rows(stage: Stage) -> Iterator[Situation]:
             tape.watch(sources)
             outputs = call(sources)
             sums = tf.stack(
-                [weighted(outputs, upstream[:count]), weighted(outputs, upstream[count:])]
+                [weighted(outputs, cotangents[:count]), weighted(outputs, cotangents[count:])]
             )
         found = tape.jacobian(sums, sources)
     rows = or_zeros(
         [g if g is None else dense(g)[k] for k in (0, 1) for g in found], stage.point * 2
     )
-    yield Situation(stage.slots[count:] * 2, rows.copy, expected, stage.point, upstream)
+    yield Situation(stage.slots[count:] * 2, rows.copy, expected, stage.point, cotangents)
 
 
 def vectorized_map(stage: Stage) -> Iterator[Situation]:
     """Over two examples, each of which is a whole set of arguments."""
     _require_repeatable(stage)
-    call, count = stage.call, len(stage.upstream)
+    call, count = stage.call, len(stage.cotangents)
     is_input = [leaf.variable is None for leaf in call.leaves]
-    upstream = [*stage.upstream, *random_like(call.outputs, stage.rng)]
+    cotangents = [*stage.cotangents, *random_like(call.outputs, stage.rng)]
     stage.engine.values(stage.point)
     for variable in state_variables(call).values():
         if not np.array_equal(to_numpy(variable), call.state.saved_value(variable)):
             raise NotApplicableError("tf.vectorized_map has no order for its updates of state")
 
-    def expected(point: Arrays, upstream: Arrays) -> list[Array]:
-        one = stage.plain(point, upstream[:count])
-        other = stage.plain(stage.other_inputs(point), upstream[count:])
+    def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
+        one = stage.plain(point, cotangents[:count])
+        other = stage.plain(stage.other_inputs(point), cotangents[count:])
         parts = zip(one, other, [True] * count + is_input, strict=True)
         return [np.stack([a, b]) if apart else np.asarray(a + b) for a, b, apart in parts]
 
     pairs = zip(stage.point, stage.other_inputs(stage.point), is_input, strict=True)
     stacked = [tf.stack([a, b]) for a, b, apart in pairs if apart]
-    seeds = [tf.stack(pair) for pair in zip(upstream[:count], upstream[count:], strict=True)]
+    vectors = [tf.stack(pair) for pair in zip(cotangents[:count], cotangents[count:], strict=True)]
 
     def mapped(_: Any) -> list[Any]:
         one = lambda e: call(sources_of(call.leaves, e[1:]))  # noqa: E731
@@ -144,9 +147,9 @@ def vectorized_map(stage: Stage) -> Iterator[Situation]:
 
     stage.engine.load(stage.point)
     with _within_tensorflows_limits("tf.vectorized_map"):
-        outputs, found = vjp(mapped, sources := sources_of(call.leaves, stacked), seeds)
+        outputs, found = vjp(mapped, sources := sources_of(call.leaves, stacked), vectors)
     actual = or_zeros([*outputs, *found], [to_numpy(t) for t in (*outputs, *sources)])
-    yield Situation(stage.slots, actual.copy, expected, stage.point, upstream)
+    yield Situation(stage.slots, actual.copy, expected, stage.point, cotangents)
 
 
 @contextmanager
@@ -176,7 +179,7 @@ def saved_model(stage: Stage) -> Iterator[Situation]:
             next(rest) if leaf.variable is None else loaded.state[position[id(leaf.variable)]]
             for leaf in call.leaves
         ]
-        seeds = list(map(tf.constant, stage.upstream))
-        return stage.gathered(*vjp(lambda _: loaded.run(*tensors), sources, seeds))
+        vectors = list(map(tf.constant, stage.cotangents))
+        return stage.gathered(*vjp(lambda _: loaded.run(*tensors), sources, vectors))
 
     yield stage.like_plain(actual)

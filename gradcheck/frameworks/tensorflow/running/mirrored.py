@@ -83,7 +83,7 @@ class Batch:
         fn: Any,
         stand_ins: dict[int, Any],
         tensors: list[Any],
-        upstream: list[Any],
+        cotangents: list[Any],
         span: slice,
     ) -> tuple[list[Any], list[Any]]:
         """Outputs and gradients on one shard. `stand_ins` replaces variables, by their id."""
@@ -111,23 +111,23 @@ class Batch:
             outputs = [y for _, y in nests.output_tensors(fn(*args, **kwargs), FRAMEWORK)]
             outputs = [tf.identity(y) for y in outputs + losses * call.with_losses]
         # A strategy takes one tensor object on all replicas for a value that needs no reducing.
-        seeds = [
+        vectors = [
             tf.identity(u) if u.shape == y.shape or not u.shape.rank else u[span]
-            for u, y in zip(upstream, outputs, strict=True)
+            for u, y in zip(cotangents, outputs, strict=True)
         ]
-        for name, y, u in zip(call.output_names, outputs, seeds, strict=True):
+        for name, y, u in zip(call.output_names, outputs, vectors, strict=True):
             if not y.shape.is_compatible_with(u.shape):
                 raise ValueError(
                     f"'{name}' has shape {y.shape} on a shard of {span.stop - span.start}: "
                     "expected a row for each example, or the same shape on every shard"
                 )
-        gradients = tape.gradient(outputs, sources, seeds, unconnected_gradients="zero")
+        gradients = tape.gradient(outputs, sources, vectors, unconnected_gradients="zero")
         return outputs, [dense(gradient) for gradient in gradients]
 
-    def alone(self, point: Sequence[Array], upstream: Sequence[Array], span: slice) -> Share:
+    def alone(self, point: Sequence[Array], cotangents: Sequence[Array], span: slice) -> Share:
         """One shard on one device, from restored state."""
-        tensors, seeds = Engine(self.call).load(point), [tf.constant(u) for u in upstream]
-        outputs, gradients = self.step(self.call.fn, {}, tensors, seeds, span)
+        tensors, vectors = Engine(self.call).load(point), [tf.constant(u) for u in cotangents]
+        outputs, gradients = self.step(self.call.fn, {}, tensors, vectors, span)
         state = [to_numpy(copies_of(v)[0]) for v in self.state_variables]
         return Share([*map(to_numpy, outputs)], [*map(to_numpy, gradients)], state)
 
@@ -194,12 +194,12 @@ class Mirror:
         mirrored = self.stand_ins.get(id(variable), variable)
         return isinstance(mirrored, tf.distribute.DistributedValues)
 
-    def _on_replicas(self, tensors: list[Any], upstream: list[Any]) -> tuple[Any, list[Any]]:
+    def _on_replicas(self, tensors: list[Any], cotangents: list[Any]) -> tuple[Any, list[Any]]:
         strategy, batch = self.strategy, self.batch
 
         @tf.autograph.experimental.do_not_convert
         def step(replica: int) -> Any:
-            return batch.step(self.fn, self.stand_ins, tensors, upstream, batch.spans[replica])
+            return batch.step(self.fn, self.stand_ins, tensors, cotangents, batch.spans[replica])
 
         numbers = strategy.experimental_distribute_values_from_function(
             lambda context: context.replica_id_in_sync_group
@@ -211,12 +211,12 @@ class Mirror:
         ]
         return strategy.experimental_local_results(found), combined
 
-    def run(self, upstream: Sequence[Array]) -> tuple[list[Share], list[Array]]:
+    def run(self, cotangents: Sequence[Array]) -> tuple[list[Share], list[Array]]:
         """Each replica's share, and the gradients combined over the replicas."""
         engine = Engine(self.batch.call)
         self._own_state.restore()
         tensors = engine.load(engine.point)
-        local, combined = self._run(tensors, [tf.constant(u) for u in upstream])
+        local, combined = self._run(tensors, [tf.constant(u) for u in cotangents])
         state = [copies_of(self.stand_ins.get(id(v), v)) for v in self.batch.state_variables]
         shares = [
             Share(

@@ -67,8 +67,8 @@ def jacobians(
             raise ValueError("y is empty, and yet its gradient is not zero")
         analytic[:, column : column + 1] = pulled[:, None]
     for entry in range(inputs.size):
-        step = inputs.one_hot(entry, delta)
-        up, down = inputs.rounded(point + step), inputs.rounded(point - step)
+        step_size = inputs.one_hot(entry, delta)
+        up, down = inputs.rounded(point + step_size), inputs.rounded(point - step_size)
         if not (taken := float(up[entry]) - float(down[entry])):
             raise UsageError(f"delta={delta!r} is lost when x rounds to {source.dtype}: enlarge it")
         numeric[entry] = (run(y, up, outputs, {}) - run(y, down, outputs, {})) / taken

@@ -26,12 +26,12 @@ class Stage:
 
     def __init__(self, call: Call, rng: np.random.Generator) -> None:
         self.call, self.rng, self.engine = call, rng, Engine(call)
-        self.point, self.upstream = self.engine.point, random_like(call.outputs, rng)
+        self.point, self.cotangents = self.engine.point, random_like(call.outputs, rng)
         self.slots = [Slot(name, "output") for name in call.output_names]
         self.slots += gradient_slots(call.leaves)
 
-    def plain(self, point: Arrays, upstream: Arrays) -> list[Array]:
-        return self.gathered(*self.engine.derivatives(point, upstream))
+    def plain(self, point: Arrays, cotangents: Arrays) -> list[Array]:
+        return self.gathered(*self.engine.derivatives(point, cotangents))
 
     def gathered(self, outputs: Sequence[Any], gradients: Sequence[Any]) -> list[Array]:
         return or_zeros([*outputs, *map(dense, gradients)], [*self.call.outputs, *self.point])
@@ -40,7 +40,7 @@ class Stage:
         return sources_of(self.call.leaves, self.engine.load(point))
 
     def like_plain(self, actual: Callable[[], list[Array]]) -> Situation:
-        return Situation(self.slots, actual, self.plain, self.point, self.upstream)
+        return Situation(self.slots, actual, self.plain, self.point, self.cotangents)
 
     @cached_property
     def elsewhere(self) -> list[Array]:
@@ -49,9 +49,9 @@ class Stage:
         scales = Scales(layout, layout.pack(self.point))
         for size in limits.PROOF_MOVES:
             parts = ((block, scales.random(self.rng, block), size) for block in scales.of)
-            point = scales.layout.unpack(scales.x + scales.along(parts).vector)
+            point = scales.layout.unpack(scales.x + scales.along(parts).tangent)
             try:
-                if all(np.isfinite(widen(t)).all() for t in self.plain(point, self.upstream)):
+                if all(np.isfinite(widen(t)).all() for t in self.plain(point, self.cotangents)):
                     return point
             except OUTSIDE_DOMAIN:
                 continue
@@ -64,7 +64,7 @@ class Stage:
 
 
 def called_twice(stage: Stage) -> Iterator[Situation]:
-    call, count = stage.call, len(stage.upstream)
+    call, count = stage.call, len(stage.cotangents)
     pairs = zip(call.leaves, stage.elsewhere, strict=True)
     moved = [value for leaf, value in pairs if leaf.variable is None]
     # A model of tokens has no float input to move, so its examples change places.
@@ -80,22 +80,22 @@ def called_twice(stage: Stage) -> Iterator[Situation]:
     except OUTSIDE_DOMAIN:  # the order of the integers matters
         rolled.clear()
 
-    def run(together: bool, point: Arrays, upstream: Arrays) -> list[Array]:
-        sources, seeds = stage.sources(point), list(map(tf.constant, upstream))
+    def run(together: bool, point: Arrays, cotangents: Arrays) -> list[Array]:
+        sources, vectors = stage.sources(point), list(map(tf.constant, cotangents))
         both, like = [*sources, *(others := list(map(tf.constant, moved)))], [*point, *moved]
         if together:
-            outputs, found = vjp(lambda _: [*call(sources), *second(others)], both, seeds)
+            outputs, found = vjp(lambda _: [*call(sources), *second(others)], both, vectors)
             return or_zeros([*outputs, *found], [*call.outputs * 2, *like])
-        first, one = vjp(lambda _: call(sources), both, seeds[:count])
-        last, other = vjp(lambda _: second(others), both, seeds[count:])
+        first, one = vjp(lambda _: call(sources), both, vectors[:count])
+        last, other = vjp(lambda _: second(others), both, vectors[count:])
         sums = map(np.add, or_zeros(one, like), or_zeros(other, like))
         return [*or_zeros([*first, *last], call.outputs * 2), *map(np.asarray, sums)]
 
     slots = stage.slots[:count] + stage.slots
     slots += gradient_slots([leaf for leaf in call.leaves if leaf.variable is None])
-    upstream = [*stage.upstream, *random_like(call.outputs, stage.rng)]
-    actual = partial(run, True, stage.point, upstream)
-    yield Situation(slots, actual, partial(run, False), stage.point, upstream)
+    cotangents = [*stage.cotangents, *random_like(call.outputs, stage.rng)]
+    actual = partial(run, True, stage.point, cotangents)
+    yield Situation(slots, actual, partial(run, False), stage.point, cotangents)
 
 
 def after_an_update(stage: Stage) -> Iterator[Situation]:
@@ -107,16 +107,16 @@ def after_an_update(stage: Stage) -> Iterator[Situation]:
     point = [own if leaf.variable is None else moved for leaf, own, moved in parts]
 
     def actual() -> list[Array]:
-        sources, seeds = stage.sources(stage.point), list(map(tf.constant, stage.upstream))
-        vjp(call, sources, seeds)
+        sources, vectors = stage.sources(stage.point), list(map(tf.constant, stage.cotangents))
+        vjp(call, sources, vectors)
         stage.engine.load(point)
-        return stage.gathered(*vjp(call, sources, seeds))
+        return stage.gathered(*vjp(call, sources, vectors))
 
-    def expected(point: Arrays, upstream: Arrays) -> list[Array]:
+    def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
         with call.with_arrays({path: tf.identity(t) for path, t in call.fixed_arrays.items()}):
-            return stage.plain(point, upstream)
+            return stage.plain(point, cotangents)
 
-    yield Situation(stage.slots, actual, expected, point, stage.upstream)
+    yield Situation(stage.slots, actual, expected, point, stage.cotangents)
 
 
 def moved_arguments(stage: Stage) -> tuple[list[Any], dict[str, Any]]:
@@ -136,8 +136,8 @@ def second_backward(stage: Stage) -> Iterator[Situation]:
         with tf.GradientTape(persistent=True) as tape:
             tape.watch(sources)
             outputs = list(map(tf.identity, stage.call(sources)))
-        for upstream in (random_like(stage.upstream, stage.rng), stage.upstream):
-            found = tape.gradient(outputs, sources, list(map(tf.constant, upstream)))
+        for cotangents in (random_like(stage.cotangents, stage.rng), stage.cotangents):
+            found = tape.gradient(outputs, sources, list(map(tf.constant, cotangents)))
         return stage.gathered(outputs, found)
 
     yield stage.like_plain(actual)
@@ -152,11 +152,11 @@ def sparse_upstream(stage: Stage) -> Iterator[Situation]:
         np.append(len(y) - 1, np.arange(len(y))[::-1]) if y.ndim and y.size else None
         for y in outputs
     ]
-    seeds = random_like(
+    vectors = random_like(
         [y if r is None else y[r] for y, r in zip(outputs, rows, strict=True)], stage.rng
     )
-    upstream = [u if r is None else u[:0:-1].copy() for u, r in zip(seeds, rows, strict=True)]
-    for total, seed, taken in zip(upstream, seeds, rows, strict=True):
+    cotangents = [u if r is None else u[:0:-1].copy() for u, r in zip(vectors, rows, strict=True)]
+    for total, seed, taken in zip(cotangents, vectors, rows, strict=True):
         if taken is not None:
             total[-1] += seed[0]
 
@@ -165,44 +165,45 @@ def sparse_upstream(stage: Stage) -> Iterator[Situation]:
         return [y if taken is None else tf.gather(y, taken) for y, taken in pairs]
 
     def actual() -> list[Array]:
-        found = vjp(gathering, stage.sources(stage.point), list(map(tf.constant, seeds)))[1]
+        found = vjp(gathering, stage.sources(stage.point), list(map(tf.constant, vectors)))[1]
         return or_zeros(found, stage.point)
 
-    def expected(point: Arrays, upstream: Arrays) -> list[Array]:
-        return stage.plain(point, upstream)[len(outputs) :]
+    def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
+        return stage.plain(point, cotangents)[len(outputs) :]
 
-    yield Situation(stage.slots[len(outputs) :], actual, expected, stage.point, upstream)
+    yield Situation(stage.slots[len(outputs) :], actual, expected, stage.point, cotangents)
 
 
 def unused_output(stage: Stage) -> Iterator[Situation]:
-    call, count = stage.call, len(stage.upstream)
+    call, count = stage.call, len(stage.cotangents)
     if count < 2:
         raise NotApplicableError("there is only one float output")
 
     def actual(used: int) -> list[Array]:
-        sources, seed = stage.sources(stage.point), tf.constant(stage.upstream[used])
+        sources, seed = stage.sources(stage.point), tf.constant(stage.cotangents[used])
         return or_zeros(vjp(lambda s: [call(s)[used]], sources, [seed])[1], stage.point)
 
-    def expected(used: int, point: Arrays, upstream: Arrays) -> list[Array]:
+    def expected(used: int, point: Arrays, cotangents: Arrays) -> list[Array]:
         """Zeros might be mishandled too, so the others get faint upstreams of either sign."""
         sides = []
-        for faint in (limits.SMALL_UPSTREAM, -limits.SMALL_UPSTREAM):
-            seeds = [
-                np.asarray(u * (1 if k == used else faint), u.dtype) for k, u in enumerate(upstream)
+        for faint in (limits.SMALL_COTANGENT, -limits.SMALL_COTANGENT):
+            vectors = [
+                np.asarray(u * (1 if k == used else faint), u.dtype)
+                for k, u in enumerate(cotangents)
             ]
-            sides.append(stage.plain(point, seeds)[count:])
+            sides.append(stage.plain(point, vectors)[count:])
         return [np.asarray(a / 2 + b / 2, a.dtype) for a, b in zip(*sides, strict=True)]
 
     for used in range(count):
         runs = partial(actual, used), partial(expected, used)
-        yield Situation(stage.slots[count:], *runs, stage.point, stage.upstream)
+        yield Situation(stage.slots[count:], *runs, stage.point, stage.cotangents)
 
 
 def no_tape(stage: Stage) -> Iterator[Situation]:
-    count = len(stage.upstream)
+    count = len(stage.cotangents)
 
-    def taped(point: Arrays, upstream: Arrays) -> list[Array]:
-        return stage.plain(point, upstream)[:count]
+    def taped(point: Arrays, cotangents: Arrays) -> list[Array]:
+        return stage.plain(point, cotangents)[:count]
 
     actual = partial(stage.engine.values, stage.point)
-    yield Situation(stage.slots[:count], actual, taped, stage.point, stage.upstream)
+    yield Situation(stage.slots[:count], actual, taped, stage.point, stage.cotangents)

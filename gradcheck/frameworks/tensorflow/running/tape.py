@@ -56,7 +56,7 @@ class AbstractGradientTape:
         require_choice("unconnected_gradients", unconnected, ("none", "zero"))
         targets = [unwrap(t) for t in tf.nest.flatten(target)]
         flat = [unwrap(source) for source in tf.nest.flatten(sources)]
-        upstream = None
+        cotangents = None
         if output_gradients is not None:
             given = tf.nest.flatten(output_gradients) if tf.nest.is_nested(target) else None
             if given is None:
@@ -68,17 +68,17 @@ class AbstractGradientTape:
                     f"output_gradients has {len(given)} tensors for {len(targets)} targets: "
                     "pass one for each target"
                 )
-            upstream = [
+            cotangents = [
                 g if g is None or tf.is_tensor(g) else tf.convert_to_tensor(g, t.dtype)
                 for g, t in zip(given, targets, strict=True)
             ]
         differentiate = tf.gradients if self._tape is None else self._tape.gradient
         if self._tape is not None and len(targets) == len(flat) == 1:
             # A tape rebuilds each list that it is given, which costs as much as a small op.
-            alone = targets[0], flat[0], upstream and upstream[0]
+            alone = targets[0], flat[0], cotangents and cotangents[0]
             gradients = [differentiate(*alone, unconnected_gradients=unconnected)]
         else:
-            gradients = differentiate(targets, flat, upstream, unconnected_gradients=unconnected)
+            gradients = differentiate(targets, flat, cotangents, unconnected_gradients=unconnected)
         if type(sources) is list and not any(map(tf.nest.is_nested, sources)):
             return gradients  # packing costs as much as a small op's whole backward pass
         return tf.nest.pack_sequence_as(sources, gradients)

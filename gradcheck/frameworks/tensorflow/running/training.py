@@ -17,7 +17,7 @@ from gradcheck.frameworks.keras.models import Batch
 from gradcheck.frameworks.keras.private import sublayers
 from gradcheck.frameworks.protocol import Framework
 from gradcheck.frameworks.tensorflow import private
-from gradcheck.frameworks.tensorflow.recording.places import functions_opened
+from gradcheck.frameworks.tensorflow.recording.users_code import functions_opened
 from gradcheck.frameworks.tensorflow.running.updates import TensorFlowUpdates
 
 

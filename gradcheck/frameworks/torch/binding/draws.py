@@ -31,12 +31,12 @@ class Streams:
         """An op that is `given` a generator uses no other."""
         named = [each for each in given if isinstance(each, torch.Generator)]
         self.generators = named or default_generators()
-        with private.unheard():
+        with private.tracing_paused():
             self.states = [generator.get_state() for generator in self.generators]
 
     @property
     def key(self) -> bytes:
-        with private.unheard():
+        with private.tracing_paused():
             return b"".join(state.numpy(force=True).tobytes() for state in self.states)
 
     def restore(self, generators: list[torch.Generator] | None = None) -> None:

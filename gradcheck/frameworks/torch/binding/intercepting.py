@@ -11,10 +11,10 @@ import torch
 
 from gradcheck.calls import modules
 from gradcheck.calls.call import Call
-from gradcheck.calls.places import calling_line
 from gradcheck.calls.signatures import name_of
+from gradcheck.calls.source_lines import calling_line
 from gradcheck.frameworks.patching import all_of, patched
-from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Named, Place
+from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Named, Site
 from gradcheck.frameworks.torch import private
 from gradcheck.frameworks.torch.binding.tensors import refilled
 from gradcheck.frameworks.torch.recording import groups
@@ -53,9 +53,9 @@ class _Intercepting:
         ]
         return all_of(hooks)
 
-    def _around(self, place: Place, arguments: Any, proceed: Any) -> Any:
+    def _around(self, site: Site, arguments: Any, proceed: Any) -> Any:
         hidden = self._depth or private.in_backward() or private.in_func_transform()
-        return proceed() if hidden else self._outer(place, arguments, proceed)
+        return proceed() if hidden else self._outer(site, arguments, proceed)
 
     def _function(self, apply: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         def proceed() -> Any:
@@ -67,22 +67,22 @@ class _Intercepting:
 
         if (found := groups.described(function, args)) is None:
             return proceed()
-        place = Place((found.name,), found.subject, found.source or found.subject)
-        return self._around(place, (args, kwargs), proceed)
+        site = Site((found.name,), found.subject, found.source or found.subject)
+        return self._around(site, (args, kwargs), proceed)
 
     def _module(self, call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         self._path.append(module)
         try:
-            place = Place((modules.title_of(module), modules.path_of(self._path)), module)
-            return self._around(place, (args, kwargs), lambda: call(module, *args, **kwargs))
+            site = Site((modules.title_of(module), modules.path_of(self._path)), module)
+            return self._around(site, (args, kwargs), lambda: call(module, *args, **kwargs))
         finally:
             self._path.pop()
 
     def _op(self, names: tuple[str, ...], run: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._around(Place(names), (args, kwargs), lambda: run(*args, **kwargs))
+        return self._around(Site(names), (args, kwargs), lambda: run(*args, **kwargs))
 
     def _stop(self, name: str, proceed: Any) -> Any:
-        return self._around(Place((STOP, name), code=calling_line() or STOP), (), proceed)
+        return self._around(Site((STOP, name), code=calling_line() or STOP), (), proceed)
 
     def _detach(self, detach: Any, tensor: Any) -> Any:
         if not tensor.requires_grad or not private.has_memory(tensor):
@@ -100,7 +100,7 @@ class _Intercepting:
         def proceed() -> None:
             handles.append(register(tensor, hook))
 
-        self._around(Place((name_of(hook),), hook, getattr(hook, "__code__", None)), (), proceed)
+        self._around(Site((name_of(hook),), hook, getattr(hook, "__code__", None)), (), proceed)
         return handles[0] if handles else register(tensor, lambda gradient: None)
 
     def _without_autograd(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -97,7 +97,7 @@ class TorchState(State):
         self.around = _Surroundings()
 
     def add(self, holders: Iterable[Any]) -> None:
-        with private.unheard(), torch.no_grad():
+        with private.tracing_paused(), torch.no_grad():
             for given in holders:
                 self._add(given)
 

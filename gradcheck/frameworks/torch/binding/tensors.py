@@ -125,11 +125,11 @@ class TorchTensors(Tensors):
 
     def numbers(self, value: Any) -> Array:
         """A copy, as any tensor may be written over."""
-        with private.unheard():
+        with private.tracing_paused():
             return np.array(numbers_of(self._dense(unwrap(value))))
 
     def tensor(self, array: Array, like: Any = None) -> Any:
-        with private.unheard():
+        with private.tracing_paused():
             tensor = sharing(np.array(array))
             plain = like is None or like.is_cpu and like.is_contiguous()
             return tensor if plain else laid_out(tensor, like)

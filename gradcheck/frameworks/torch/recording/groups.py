@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradcheck.calls.places import source_of
 from gradcheck.calls.signatures import name_of
+from gradcheck.calls.source_lines import source_of
 from gradcheck.frameworks.keras.layers import around_layers, is_layer
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.torch import private
@@ -82,7 +82,7 @@ def _filled(slots: Any, tensors: Sequence[Any], tracked: bool = False) -> Any:
     return refilled(slots, fill, Slot)
 
 
-class Again:
+class Rerun:
     """A custom function, with its arguments as slots."""
 
     def __init__(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -93,18 +93,18 @@ class Again:
         with self._autocast.resumed():
             return tensors_in(self._apply(*args, **kwargs))
 
-    def backward(self, count: int, upstream: Any) -> Run:
-        """A function of its `count` inputs, and then of the tensors among `upstream`."""
-        slots = _slots(upstream)
+    def backward(self, count: int, cotangents: Any) -> Run:
+        """A function of its `count` inputs, and then of the tensors among `cotangents`."""
+        slots = _slots(cotangents)
 
-        def again(*tensors: Any) -> list[Any]:
+        def rerun(*tensors: Any) -> list[Any]:
             with torch.enable_grad():
                 outputs = self(*tensors[:count], tracked=True)
             with torch.no_grad():
                 found = private.run_backward(context_of(outputs), _filled(slots, tensors[count:]))
             return list(map(private.alias, tensors_in(found)))
 
-        return again
+        return rerun
 
 
 def context_of(outputs: Sequence[Any]) -> Any:
@@ -113,9 +113,9 @@ def context_of(outputs: Sequence[Any]) -> Any:
 
 
 def hooked(hook: Callable[[Any], Any]) -> Run:
-    def again(tensor: Any) -> list[Any]:
+    def rerun(tensor: Any) -> list[Any]:
         if (result := tensor.clone()).requires_grad:
             result.register_hook(hook)
         return [result]
 
-    return again
+    return rerun

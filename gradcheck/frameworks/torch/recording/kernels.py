@@ -24,7 +24,7 @@ from gradcheck.frameworks.torch.recording import op_kinds
 from gradcheck.frameworks.torch.recording.memory import own_view
 from gradcheck.frameworks.torch.recording.stacking import run_stacked
 from gradcheck.program.kernels import Run, Width
-from gradcheck.program.program import Step
+from gradcheck.program.program import Op
 
 
 class _Input:
@@ -112,19 +112,19 @@ class Kernels:
     def add(self, one: Any, other: Any) -> Any:
         return one + other.to(one.device)
 
-    def prepare(self, step: Step, width: Width) -> Run:
-        if (again := step.again) is None:
-            return _runner(step.attrs, width)
+    def prepare(self, op: Op, width: Width) -> Run:
+        if (rerun := op.rerun) is None:
+            return _runner(op.attrs, width)
 
         def guarded(*inputs: Any) -> list[Any]:
             with failures.NAMING_MEMORY:
-                found = again(*inputs)
+                found = rerun(*inputs)
             tracked = any(tensor.requires_grad for tensor in inputs)
             return found if tracked else list(map(private.alias, found))
 
         return guarded
 
-    def pull(self, run: Run, sources: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def vjp(self, run: Run, sources: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         own = [private.alias(t).requires_grad_(is_inexact(t.dtype)) for t in sources]
         with torch.enable_grad(), failures.NAMING_MEMORY:
             pairs = zip(run(*own), cotangents, strict=True)

@@ -43,7 +43,7 @@ _EXACT = RESHAPES | frozenset([
     "masked_fill", "masked_select", "sort", "topk",
 ])  # fmt: skip
 _ROUNDING = ("floor", "ceil", "round", "trunc", "frac", "fmod", "remainder", "fake_quantize")
-_STEPPING = (
+_JUMPING = (
     "sign", "sgn", "angle", "atan2", "grid_sampler", "heaviside", "copysign", "hard", "threshold",
 )  # fmt: skip
 _CHOOSING = frozenset(["sign", "sgn", "gt", "ge", "lt", "le", "argmax", "argmin", "heaviside"])
@@ -74,7 +74,7 @@ def traits(op: Any) -> int:
         Trait.SUMS: any(word in name for word in _SUMMING),
         Trait.ROUNDS: name.lstrip("_").startswith(_ROUNDING)
         or op is torch.ops.aten.div.Tensor_mode,
-        Trait.JUMPS: name.startswith(_STEPPING) or "backward" in name,
+        Trait.JUMPS: name.startswith(_JUMPING) or "backward" in name,
         Trait.CHOOSES: name in _CHOOSING,
         Trait.CASTS: name in ("_to_copy", "copy"),
         Trait.COPIES: name in _COPIES,

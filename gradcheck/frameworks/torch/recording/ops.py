@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradcheck import clock
-from gradcheck.calls.places import calling_line
+from gradcheck.calls.source_lines import calling_line
 from gradcheck.frameworks.protocol import Keep
 from gradcheck.frameworks.torch import private
 from gradcheck.frameworks.torch.binding.draws import Streams, draws
@@ -20,10 +20,10 @@ from gradcheck.frameworks.torch.recording.kernels import INPUT, Out
 from gradcheck.frameworks.torch.recording.memory import Gathering, Region, own_view, whole
 from gradcheck.frameworks.torch.recording.rewritten import rewritten
 from gradcheck.frameworks.torch.recording.values import Buffer, Piece, Values
-from gradcheck.program.program import Kind, Step, Trait
+from gradcheck.program.program import Kind, Op, Trait
 
 _COPY = (Trait.EXACT | Trait.COPIES).value
-_STOP = _COPY | (Trait.STOPS | Trait.OWN_RULE).value
+_STOP = _COPY | (Trait.STOPS | Trait.CUSTOM_RULE).value
 
 
 class _Origin(NamedTuple):
@@ -35,8 +35,8 @@ class _Origin(NamedTuple):
 class OpRecorder:
     def __init__(self, keep: Keep, state: Container[Any]) -> None:
         self.values = Values(Keep.VALUES in keep, state, self._gather)
-        self.with_places = Keep.PLACES in keep
-        self.open: list[list[Step]] = [[]]
+        self.with_sources = Keep.SOURCES in keep
+        self.open: list[list[Op]] = [[]]
         self.exposed: list[list[Buffer]] = [[]]  # by each open group
         self.layers: tuple[Any, ...] = ()
         self.drawn = set[int](), set[int]()
@@ -59,7 +59,7 @@ class OpRecorder:
         return (Trait.REPLAYS if torch.is_grad_enabled() else Trait.BACKWARD).value
 
     def _here(self, name: str) -> _Origin:
-        return _Origin(name, calling_line() if self.with_places else None, self.layers)
+        return _Origin(name, calling_line() if self.with_sources else None, self.layers)
 
     def op(self, op: Any, args: Any, kwargs: Any) -> Any:
         clock.tick()
@@ -74,7 +74,7 @@ class OpRecorder:
             return op(*args, **kwargs)  # it is gathered from memory if it is ever read
         if any(tensor.is_meta for tensor in given):
             return op(*args, **kwargs)
-        return self._step(op, args, kwargs)
+        return self._record_op(op, args, kwargs)
 
     def _constant(self, op: Any, args: Any, result: Any) -> Any:
         """It is numbered at its first use, as a kernel may fill it before that."""
@@ -145,7 +145,7 @@ class OpRecorder:
             self.attached.update(k for k in outputs if not self.values.described[k].is_choice)
         ends, traits = (tuple(inputs), tuple(outputs)), traits | self.phase()
         self.open[-1].append(
-            Step(
+            Op(
                 origin.name,
                 *ends,
                 Kind.OP,
@@ -178,7 +178,7 @@ class OpRecorder:
         found = ((k, self.values.of(read[k])) for k in places if private.has_memory(read[k]))
         return [(k, own, read[k].clone()) for k, own in found if own != inputs[k]]
 
-    def _step(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _record_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         signature, values, traits = private.signature_of(op), self.values, op_kinds.traits(op)
         written = op_kinds.written_by(op, args, kwargs)
         kernel, own_args, own_kwargs = self._without_unread(op, args, kwargs)
@@ -186,7 +186,7 @@ class OpRecorder:
         inputs = [self.input(tensor, opaque) for tensor in read]
         varies = not values.varying.isdisjoint(inputs)
         streams = Streams((*args, *kwargs.values())) if draws(op) else None
-        cut = self._cut_and_written(read, inputs, written) if self.with_places else []
+        cut = self._cut_and_written(read, inputs, written) if self.with_sources else []
         for tensor in written:
             values.before_write(tensor)
         result = op(*args, **kwargs)
@@ -223,7 +223,7 @@ class OpRecorder:
                 return result
             origin = self._here(signature.name)
             self._add(origin, inputs, made, attrs, Trait.ESCAPES.value if as_bits else traits)
-            if self.with_places and self.phase():  # without `create_graph`, its results are cut
+            if self.with_sources and self.phase():  # without `create_graph`, its results are cut
                 for tensor in outputs:
                     self._cuts[tensor] = origin._replace(name="grad")
         return result

@@ -12,21 +12,21 @@ import torch
 
 from gradcheck import clock
 from gradcheck.calls.discovery import is_library
-from gradcheck.calls.places import calling_line, source_of
 from gradcheck.calls.signatures import name_of
+from gradcheck.calls.source_lines import calling_line, source_of
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import Keep
 from gradcheck.frameworks.torch import private
 from gradcheck.frameworks.torch.binding.tensors import refilled, tensors_in
 from gradcheck.frameworks.torch.recording import groups
 from gradcheck.frameworks.torch.recording.ops import OpRecorder
-from gradcheck.program.program import Kind, Recording, Step, Trait, flatten
+from gradcheck.program.program import Kind, Op, Recording, Trait, flatten
 
 
 def record(
     run: Callable[[], tuple[Sequence[Any], Sequence[Any]]],
     sources: Sequence[tuple[Any, bool]],
-    seeds: Sequence[Any],
+    vectors: Sequence[Any],
     keep: Keep,
     state: Container[Any],
 ) -> Recording:
@@ -35,7 +35,7 @@ def record(
     values = recorder.values
     for position, (source, is_weight) in enumerate(sources):
         values.leaf(source, position, is_weight)
-    numbered = tuple(values.new(seed, keep=True, made=True) for seed in seeds)
+    numbered = tuple(values.new(vector, keep=True, made=True) for vector in vectors)
     values.varying.update(numbered)
     with recorder.listening():
         outputs, derivatives = run()
@@ -49,8 +49,8 @@ def record(
 class _Recorder(OpRecorder):
     def __init__(self, keep: Keep, state: Container[Any]) -> None:
         super().__init__(keep, state)
-        self.overwriter: Step | None = None
-        self._owners: dict[int, tuple[Any, Step, list[int | None], list[int | None]]] = {}
+        self.overwriter: Op | None = None
+        self._owners: dict[int, tuple[Any, Op, list[int | None], list[int | None]]] = {}
 
     def listening(self) -> AbstractContextManager[None]:
         hooks = [
@@ -59,7 +59,7 @@ class _Recorder(OpRecorder):
             patched(torch.Tensor, "register_hook", self._hook),
             patched(torch.Tensor, "numpy", self._numpy),
             *(patched(torch, name, self._literal) for name in ("tensor", "as_tensor")),
-            *([groups.around_modules(self._module)] if self.with_places else []),
+            *([groups.around_modules(self._module)] if self.with_sources else []),
             private.around_ops(self.op),
         ]
         return all_of(hooks)
@@ -78,7 +78,7 @@ class _Recorder(OpRecorder):
 
     def _numpy(self, numpy: Any, tensor: Any, force: bool = False) -> Any:
         if not force and not private.in_func_transform():  # gradcheck's own calls force it
-            with private.unheard():
+            with private.tracing_paused():
                 if buffer := self.values.expose(tensor):
                     self.exposed[-1].append(buffer)
         return numpy(tensor, force=force)
@@ -86,7 +86,7 @@ class _Recorder(OpRecorder):
     def _literal(self, make: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         tensor = make(data, *args, **kwargs)
         if isinstance(data, float) and not private.in_func_transform():
-            with private.unheard():
+            with private.tracing_paused():
                 self.values.write(self.values.of(tensor), data)
         return tensor
 
@@ -95,45 +95,43 @@ class _Recorder(OpRecorder):
         if (found := groups.described(function, args)) is None or private.in_func_transform():
             with self.without_stops():
                 return run(*args, **kwargs)
-        again = groups.Again(function.apply, args, kwargs)
+        rerun = groups.Rerun(function.apply, args, kwargs)
         source = found.source if found.source and _is_the_users(found.subject) else calling_line()
-        with private.unheard():
+        with private.tracing_paused():
             given = [self.input(t, keep=True) for t in tensors_in((args, kwargs))]
-        step = Step(found.name, tuple(given), (), Kind.CUSTOM_GRADIENT, again=again, source=source)
-        result, step = self._enclose(step, tensors_in((args, kwargs)), lambda: run(*args, **kwargs))
+        op = Op(found.name, tuple(given), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
+        result, op = self._enclose(op, tensors_in((args, kwargs)), lambda: run(*args, **kwargs))
         if (context := groups.context_of(tensors_in(result))) is not None:
             results = result if isinstance(result, tuple) else [result]
-            ends = _numbered(results, step.outputs), _numbered(args, step.inputs)
-            self._owners[id(context)] = context, step, *ends
+            ends = _numbered(results, op.outputs), _numbered(args, op.inputs)
+            self._owners[id(context)] = context, op, *ends
         return result
 
-    def _enclose(
-        self, step: Step, given: list[Any], proceed: Callable[[], Any]
-    ) -> tuple[Any, Step]:
+    def _enclose(self, op: Op, given: list[Any], proceed: Callable[[], Any]) -> tuple[Any, Op]:
         """NumPy or a kernel of its own may write to whatever a group is handed, or makes."""
         clock.tick()
-        with private.unheard():
+        with private.tracing_paused():
             self.exposed.append(list(filter(None, map(self.values.expose, given))))
-        self.open.append(body := list[Step]())
+        self.open.append(body := list[Op]())
         try:
             with self.without_stops():
                 result = proceed()
-            with private.unheard():
+            with private.tracing_paused():
                 outputs = [self._own_value(tensor, body) for tensor in tensors_in(result)]
         finally:
             self.open.pop()
             for buffer in self.exposed.pop():
                 buffer.witness = None
-        if not self.values.varying.isdisjoint(step.inputs):
+        if not self.values.varying.isdisjoint(op.inputs):
             self.values.varying.update(outputs)
-        if not self.attached.isdisjoint(step.inputs):
+        if not self.attached.isdisjoint(op.inputs):
             self.attached.update(outputs)
-        traits = self.phase() | Trait.OWN_RULE.value * (step.kind == Kind.CUSTOM_GRADIENT)
-        step = replace(step, outputs=tuple(outputs), body=tuple(body), traits=traits)
-        self.open[-1].append(step := replace(step, layers=self.layers))
-        return result, step
+        traits = self.phase() | Trait.CUSTOM_RULE.value * (op.kind == Kind.CUSTOM_GRADIENT)
+        op = replace(op, outputs=tuple(outputs), body=tuple(body), traits=traits)
+        self.open[-1].append(op := replace(op, layers=self.layers))
+        return result, op
 
-    def _own_value(self, tensor: Any, body: list[Step]) -> int:
+    def _own_value(self, tensor: Any, body: list[Op]) -> int:
         """A result that the group only handed on, or got from elsewhere, is copied inside it."""
         number = self.values.of(tensor)
         if not any(number in op.outputs for op in flatten(reversed(body))):
@@ -142,44 +140,46 @@ class _Recorder(OpRecorder):
         self.values.keep(tensor, number)
         return number
 
-    def _backward(self, run: Any, context: Any, *upstream: Any) -> Any:
+    def _backward(self, run: Any, context: Any, *cotangents: Any) -> Any:
         if id(context) not in self._owners:
             with self.without_stops():
-                return run(context, *upstream)
+                return run(context, *cotangents)
         _, owner, outputs, inputs = self._owners[id(context)]
-        assert isinstance(owner.again, groups.Again)
-        again = owner.again.backward(len(owner.inputs), upstream)
-        proceed = functools.partial(run, context, *upstream)
-        return self._rule(owner, (outputs, inputs), again, upstream, proceed)
+        assert isinstance(owner.rerun, groups.Rerun)
+        rerun = owner.rerun.backward(len(owner.inputs), cotangents)
+        proceed = functools.partial(run, context, *cotangents)
+        return self._rule(owner, (outputs, inputs), rerun, cotangents, proceed)
 
-    def _rule(self, owner: Step, ends: Any, again: Any, upstream: Any, proceed: Any) -> Any:
-        handed = tensors_in(upstream)
-        with private.unheard():
+    def _rule(self, owner: Op, ends: Any, rerun: Any, cotangents: Any, proceed: Any) -> Any:
+        handed = tensors_in(cotangents)
+        with private.tracing_paused():
             numbers = self.values.kept(handed)
-            received = self._paired(ends[0], upstream)
-        step = Step(owner.name, (*owner.inputs, *numbers), (), Kind.RULE, again=again)
-        step = replace(step, source=owner.source, of=owner.outputs[0], received=received)
+            output_cotangents = self._paired(ends[0], cotangents)
+        op = Op(owner.name, (*owner.inputs, *numbers), (), Kind.RULE, rerun=rerun)
+        op = replace(
+            op, source=owner.source, rule_of=owner.outputs[0], output_cotangents=output_cotangents
+        )
         overwritten = []
 
         def backward() -> Any:
             found = refilled(proceed(), torch.clone)
-            with private.unheard():
+            with private.tracing_paused():
                 overwritten.append(list(map(self.values.find, handed)) != list(numbers))
             return found
 
         with self._within(owner.layers):
-            found, step = self._enclose(step, handed, backward)
-        self.overwriter = step if any(overwritten) else self.overwriter
+            found, op = self._enclose(op, handed, backward)
+        self.overwriter = op if any(overwritten) else self.overwriter
         place = len(self.open[-1]) - 1
         results = found if isinstance(found, tuple) else [found]
         summed = [self._summed(k, g) for k, g in zip(ends[1], results, strict=False)]
-        with private.unheard():
-            self.open[-1][place] = replace(step, handed_on=self._paired(ends[1], summed))
+        with private.tracing_paused():
+            self.open[-1][place] = replace(op, input_cotangents=self._paired(ends[1], summed))
         return found
 
     def _summed(self, value: int | None, gradient: Any) -> Any:
         """Autograd sums a gradient over the axes along which its input was broadcast."""
-        if value is None or not isinstance(gradient, torch.Tensor) or not self.with_places:
+        if value is None or not isinstance(gradient, torch.Tensor) or not self.with_sources:
             return gradient
         shape = self.values.described[value].shape
         pairs = zip(shape[::-1], gradient.shape[::-1], strict=False)
@@ -195,10 +195,10 @@ class _Recorder(OpRecorder):
         """A hook is the rule of a step that leaves its tensor as it is."""
         if tensor.is_leaf or private.in_func_transform():
             return register(tensor, hook)
-        with private.unheard():
+        with private.tracing_paused():
             inputs = self.values.kept([tensor])
-        step = Step(name_of(hook), inputs, (), Kind.CUSTOM_GRADIENT, again=groups.hooked(hook))
-        owner = self._enclose(replace(step, source=source_of(hook)), [], lambda: tensor)[1]
+        op = Op(name_of(hook), inputs, (), Kind.CUSTOM_GRADIENT, rerun=groups.hooked(hook))
+        owner = self._enclose(replace(op, source=source_of(hook)), [], lambda: tensor)[1]
 
         def changed(gradient: Any) -> Any:
             return gradient if (found := hook(gradient)) is None else found

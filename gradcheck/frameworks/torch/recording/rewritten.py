@@ -29,12 +29,14 @@ def _lstm(
 _lstm.outputs = 3  # type: ignore[attr-defined]  # the op's fourth is its scratch space
 
 
-def _lstm_backward(given: list[Any], upstream: list[Any], reverse: bool, biased: bool) -> Any:
-    outputs, pull = torch.func.vjp(
+def _lstm_backward(given: list[Any], cotangents: list[Any], reverse: bool, biased: bool) -> Any:
+    outputs, pullback = torch.func.vjp(
         functools.partial(_lstm, reverse=reverse, biased=biased), *given
     )[:2]
-    pairs = zip(upstream, outputs, strict=True)
-    found = pull(tuple(torch.zeros_like(y) if u is None else u.reshape(y.shape) for u, y in pairs))
+    pairs = zip(cotangents, outputs, strict=True)
+    found = pullback(
+        tuple(torch.zeros_like(y) if u is None else u.reshape(y.shape) for u, y in pairs)
+    )
     if biased:
         return found
     return *found[:3], *[found[1].new_zeros(len(found[1]))] * 2, *found[5:]

@@ -11,17 +11,17 @@ import torch
 from gradcheck.frameworks.torch import failures
 from gradcheck.frameworks.torch.binding.tensors import numbers_of, sharing
 from gradcheck.program.kernels import Run, Stack
-from gradcheck.program.program import Kind, Step
+from gradcheck.program.program import Kind, Op
 from gradcheck.program.stacking import entry_by_entry
 
 
 def run_stacked(
-    step: Step, run: Run, moved: Sequence[Sequence[Any] | None], still: list[Any]
+    op: Op, run: Run, moved: Sequence[Sequence[Any] | None], still: list[Any]
 ) -> Stack | None:
-    tags = getattr(step.attrs.get("op"), "tags", ())
-    if step.kind != Kind.OP or torch.Tag.pointwise not in tags or len(step.outputs) > 1:
+    tags = getattr(op.attrs.get("op"), "tags", ())
+    if op.kind != Kind.OP or torch.Tag.pointwise not in tags or len(op.outputs) > 1:
         return None
-    if any(tensor.layout != torch.strided for tensor in still) or step.attrs["streams"]:
+    if any(tensor.layout != torch.strided for tensor in still) or op.attrs["streams"]:
         return None
 
     def on_arrays(*arrays: Any) -> Any:

@@ -36,7 +36,7 @@ def dense(gradient: Any) -> Any:
 def vjp(
     function: Function,
     sources: Sequence[Any],
-    upstream: Sequence[Any],
+    cotangents: Sequence[Any],
     wanted: Sequence[int] | None,
     inner: bool,
 ) -> Pass:
@@ -46,7 +46,7 @@ def vjp(
         for source in own if inner else ():
             source.requires_grad_()
         outputs = [y.clone() for y in function(sources)]  # a backward pass may write to them
-        pairs = zip((y for y in outputs if is_inexact(y.dtype)), upstream, strict=False)
+        pairs = zip((y for y in outputs if is_inexact(y.dtype)), cotangents, strict=False)
         live = [(y, u.to(y.device)) for y, u in pairs if y.requires_grad and own]
         ends: Any = list(zip(*live, strict=True))
         if live and inner:
@@ -93,10 +93,10 @@ def compiled(engine: Engine) -> Callable[..., Any]:
         isolate_recompiles=True,  # or else the ninth function would run eagerly, without a word
     )
 
-    def run(tensors: list[Any], seeds: list[Any]) -> Pass:
+    def run(tensors: list[Any], vectors: list[Any]) -> Pass:
         call.fn = fast
         try:
-            return engine.differentiate(tensors, seeds)
+            return engine.differentiate(tensors, vectors)
         finally:
             call.fn = own
 

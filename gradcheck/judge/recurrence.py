@@ -20,7 +20,7 @@ def gaps_beyond_rounding(
     found: Array, expected: Array, exact: Array, blocks: Sequence[Block], eps: float
 ) -> dict[Block, float]:
     """The tensors that differ, each with the share by which it does. `exact` is in float64."""
-    share, gaps = min(limits.places_of_a_run(eps), limits.WORST_RESOLUTION), {}
+    share, gaps = min(limits.rounding_of_a_run(eps), limits.WORST_RESOLUTION), {}
     for block in blocks:
         one, other, wide = (
             np.nan_to_num(a[block.span], posinf=0, neginf=0) for a in (found, expected, exact)
@@ -40,7 +40,7 @@ def recurs(
     """
     # Each entry moves by its own low digits, so ties stay, and so do round numbers such as 0 or 6.
     digits = np.modf(np.frexp(np.abs(problem.x))[0] * 2**limits.ROUND_DIGITS)[0]
-    size = limits.places_of_a_run(problem.precision.eps)
+    size = limits.rounding_of_a_run(problem.precision.eps)
     move = np.nan_to_num(2 * (digits - digits.round()) * size)
     for factor in limits.NEARBY_POINTS:
         there = gap(problem.x * (1 + move * factor))

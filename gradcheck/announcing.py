@@ -24,7 +24,7 @@ _CHECK_NAMES = {"check": "gradient"}
 
 
 @contextmanager
-def unrecorded() -> Iterator[bool]:
+def unannounced() -> Iterator[bool]:
     """Keeps the checks made inside from being announced. Yields whether they were already."""
     nested, _local.inside = getattr(_local, "inside", False), True
     try:
@@ -46,7 +46,7 @@ def out_of_memory(error: MemoryError, **fields: object) -> Result:
     return Result(verdict=Verdict.INCONCLUSIVE, **fields)  # type: ignore[arg-type]
 
 
-def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
+def announced(check: Callable[_P, Result]) -> Callable[_P, Result]:
     """Runs a check under its `time_limit`, and announces it, unless another check called it."""
 
     @functools.wraps(check)
@@ -59,7 +59,7 @@ def recorded(check: Callable[_P, Result]) -> Callable[_P, Result]:
         facts: dict[str, Any] = {"name": name, "check": kind, "seed": kwargs.get("seed", 0)}
         with (
             ONE_AT_A_TIME,
-            unrecorded() as nested,
+            unannounced() as nested,
             clock.running(name, limit or default_time_limit[-1]),
             counting.counted() as counts,
         ):

@@ -10,17 +10,17 @@ import numpy as np
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, EPS64, Array
 from gradcheck.program.kernels import Kernels, Run, Width
-from gradcheck.program.program import Program, Step, Tensor, downstream, upstream
+from gradcheck.program.program import Op, Program, Tensor, ancestors, descendants
 
 
-class Widened:
+class WideProgram:
     def __init__(
         self, program: Program, kernels: Kernels, given: dict[int, Tensor], width: Width
     ) -> None:
         """`given` holds the leaves and the constants. `width` is that of a step with no other."""
         self.program, self.kernels, self.given, self.width = program, kernels, given, width
-        self.narrower: dict[Step, Width] = {}  # the sealed steps, which have no float64 arithmetic
-        self._runs: dict[tuple[Step, Width], Run] = {}
+        self.opaque: dict[Op, Width] = {}  # the sealed steps, which have no float64 arithmetic
+        self._runs: dict[tuple[Op, Width], Run] = {}
 
     def cast(self, tensor: Tensor, value: int, width: Width) -> Tensor:
         described = self.program.values[value]
@@ -32,45 +32,45 @@ class Widened:
             return self.kernels.tensor(self.program.written[value])
         return self.cast(self.given[value], value, self.width)
 
-    def prepared(self, op: Step, width: Width) -> Run:
+    def prepared(self, op: Op, width: Width) -> Run:
         if (op, width) not in self._runs:
             self._runs[op, width] = self.kernels.prepare(op, width)
         return self._runs[op, width]
 
-    def narrowed(self, op: Step, inputs: Sequence[Tensor], width: Width) -> list[Tensor]:
+    def narrowed(self, op: Op, inputs: Sequence[Tensor], width: Width) -> list[Tensor]:
         return [self.cast(t, k, width) for t, k in zip(inputs, op.inputs, strict=True)]
 
-    def run(self, op: Step, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if (width := self.narrower.get(op)) is None:
+    def run(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if (width := self.opaque.get(op)) is None:
             return self.prepared(op, self.width)(*inputs)
         outputs = self.prepared(op, width)(*self.narrowed(op, inputs, width))
         return [self.cast(t, k, self.width) for t, k in zip(outputs, op.outputs, strict=True)]
 
-    def eps_of(self, op: Step) -> float:
+    def eps_of(self, op: Op) -> float:
         """The last place of the arithmetic that a step runs in."""
         own = max(self.program.values[k].eps for k in (*op.inputs, *op.outputs))
-        width = self.narrower.get(op, self.width)
+        width = self.opaque.get(op, self.width)
         return min(own, {Width.OWN: own, Width.SINGLE: EPS32, Width.DOUBLE: EPS64}[width])
 
     @cached_property
-    def live(self) -> list[Step]:
+    def live(self) -> list[Op]:
         """The ops between the leaves or seeds and the results."""
         varying = self.program.varying
         return [
             op
-            for op in upstream(self.program.ops, self.program.results)
+            for op in ancestors(self.program.ops, self.program.results)
             if op.outputs[0] in varying
         ]
 
     @cached_property
-    def seeded(self) -> set[int]:
-        return downstream(self.program.ops, self.program.seeds)
+    def derivative_values(self) -> set[int]:
+        return descendants(self.program.ops, self.program.vectors)
 
     @cached_property
     def rounded_constants(self) -> set[int]:
         """Those that arrived in 16 bits, and may stand for a number with more digits."""
         program = self.program
-        used = {k for op in upstream(program.ops, program.results) for k in op.inputs}
+        used = {k for op in ancestors(program.ops, program.results) for k in op.inputs}
         unknown = used.intersection(self.given) - program.varying - program.data
         return {
             k
@@ -84,7 +84,7 @@ class Widened:
     def constants_of_rules(self) -> set[int]:
         """Of those, the ones that the forward pass lacks. What both passes round alike is exact."""
         program = self.program
-        used = {k for op in upstream(program.ops, program.outputs) for k in op.inputs}
+        used = {k for op in ancestors(program.ops, program.outputs) for k in op.inputs}
         bits = {k: self.kernels.numbers(self.given[k]).tobytes() for k in self.rounded_constants}
         shared = {bits[k] for k in used.intersection(bits)}
         return {k for k in bits if bits[k] not in shared}

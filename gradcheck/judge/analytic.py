@@ -16,58 +16,58 @@ from gradcheck.numerics.layout import EPS32, Array, Block, norm, peak, sparse_do
 _REMEMBERED = 2  # gradients of a large input; of a small one, as many as fit into LARGEST_KEPT
 
 
-class Claims:
+class AnalyticDerivative:
     def __init__(
-        self, problem: Problem, opening: Array, pull: Callable[[Array], Array] | None = None
+        self, problem: Problem, opening: Array, vjp: Callable[[Array], Array] | None = None
     ) -> None:
-        """`opening` is a dense upstream gradient. `pull` stands in for the problem's own."""
+        """`opening` is a dense upstream gradient. `vjp` stands in for the problem's own."""
         self.problem, self.scales, self.opening = problem, problem.scales, opening
-        self.forward_mode, self._pull = problem.forward_mode and pull is None, pull or problem.pull
+        self.forward_mode, self._vjp = problem.forward_mode and vjp is None, vjp or problem.vjp
         self._latest: dict[tuple[Any, ...], Array] = {}
         size = max(problem.inputs.size, problem.outputs.size, limits.OP_OVERHEAD)
         self._room = max(_REMEMBERED, limits.LARGEST_KEPT // size)
 
-    def remember(self, upstream: Array, gradient: Array) -> None:
-        self._latest[_key(upstream)] = gradient
+    def remember(self, cotangent: Array, gradient: Array) -> None:
+        self._latest[_key(cotangent)] = gradient
 
-    def gradient(self, upstream: Array) -> Array:
+    def gradient(self, cotangent: Array) -> Array:
         """The gradient under test; in forward mode, only a guide."""
-        if (key := _key(upstream)) not in self._latest:
+        if (key := _key(cotangent)) not in self._latest:
             if len(self._latest) >= self._room:
                 del self._latest[next(iter(self._latest))]
-            self._latest[key] = self._pull(upstream)
+            self._latest[key] = self._vjp(cotangent)
         return self._latest[key]
 
-    def slope(self, upstream: Array, vector: Array) -> float:
+    def slope(self, cotangent: Array, vector: Array) -> float:
         """Of the weighted outputs along `vector`."""
         if self.forward_mode:
-            return sparse_dot(upstream, self.problem.push(vector))
-        return sparse_dot(vector, self.gradient(upstream))
+            return sparse_dot(cotangent, self.problem.jvp(vector))
+        return sparse_dot(vector, self.gradient(cotangent))
 
-    def entries(self, upstream: Array, entries: Sequence[int]) -> Array:
+    def entries(self, cotangent: Array, entries: Sequence[int]) -> Array:
         if not self.forward_mode:
-            return self.gradient(upstream)[list(entries)].astype(np.float64)
-        return np.array([self.slope(upstream, self.problem.inputs.one_hot(k)) for k in entries])
+            return self.gradient(cotangent)[list(entries)].astype(np.float64)
+        return np.array([self.slope(cotangent, self.problem.inputs.one_hot(k)) for k in entries])
 
     @cached_property
     def jacobian(self) -> Array:
         problem = self.problem
         if self.forward_mode:
             tangents = map(problem.inputs.one_hot, range(problem.inputs.size))
-            return np.array(list(map(problem.push, tangents)), np.float64).T
+            return np.array(list(map(problem.jvp, tangents)), np.float64).T
         rows = map(problem.outputs.one_hot, range(problem.outputs.size))
         return np.array([self.gradient(u) for u in rows], np.float64)
 
-    def upstreams(self, rng: np.random.Generator, weights: Array) -> list[Array]:
+    def cotangents(self, rng: np.random.Generator, weights: Array) -> list[Array]:
         """A small upstream gradient; for a rule that may bend it, a large one of other signs."""
-        outputs, sizes = self.problem.outputs, (limits.SMALL_UPSTREAM, limits.LARGE_UPSTREAM)
+        outputs, sizes = self.problem.outputs, (limits.SMALL_COTANGENT, limits.LARGE_COTANGENT)
         if limits.is_half(self.problem.precision.eps):
             sizes = (peak(self.opening),) * 2
         # Their sizes are drawn apart, so that errors which cancel under one show under the other.
         small, large = (weights * signed_weights(rng, weights.size, bits=7) for _ in sizes)
         large = np.copysign(large, -small) * (sizes[1] * limits.OTHER_ROUNDING)
         both = [outputs.rounded(small * sizes[0]), outputs.rounded(large)]
-        return both if self.problem.has_own_rules else both[:1]
+        return both if self.problem.has_custom_rules else both[:1]
 
     @cached_property
     def strengths(self) -> dict[Block, float]:
@@ -90,7 +90,7 @@ class Claims:
         """
         strengths, eps = self.strengths, self.problem.precision.eps
         scale = max(*strengths.values(), peak(self.opening))
-        least = max(limits.places_of_a_run(eps), limits.FAINT) * scale
+        least = max(limits.rounding_of_a_run(eps), limits.FAINT) * scale
         faint = [block for block, strength in strengths.items() if 0 < strength <= least]
         silent = {block for block, strength in strengths.items() if not strength}
         if faint:
@@ -101,15 +101,15 @@ class Claims:
 
     def _rounded_otherwise(self) -> Array:
         problem = self.problem
-        if problem.takes_seeds:
-            return self._pull(self.opening * limits.OTHER_ROUNDING) / limits.OTHER_ROUNDING
-        factor = np.float64(1 + limits.FEW_PLACES * problem.precision.eps)
-        return problem.at(problem.x.astype(np.float64) * factor).pull(self.opening)
+        if problem.takes_cotangents:
+            return self._vjp(self.opening * limits.OTHER_ROUNDING) / limits.OTHER_ROUNDING
+        factor = np.float64(1 + limits.FEW_ULPS * problem.precision.eps)
+        return problem.at(problem.x.astype(np.float64) * factor).vjp(self.opening)
 
     @property
     def underflow(self) -> float:
         return underflow(np.float32 if self.problem.precision.eps >= EPS32 else np.float64)
 
 
-def _key(upstream: Array) -> tuple[Any, ...]:
-    return upstream.dtype, hash(upstream.tobytes())
+def _key(cotangent: Array) -> tuple[Any, ...]:
+    return cotangent.dtype, hash(cotangent.tobytes())

@@ -10,15 +10,15 @@ from gradcheck.numerics.function import Function
 from gradcheck.numerics.layout import Array
 
 
-class Crossed:
-    has_own_rules = True
+class MixedProblem:
+    has_custom_rules = True
 
     def __init__(self, derivative: Problem, slope: Problem) -> None:
         self._derivative, self._slope = derivative, slope
         self.inputs, self.outputs, self.x = derivative.inputs, derivative.outputs, derivative.x
         self.forward_mode, self.precision = derivative.forward_mode, derivative.precision
-        self.reach = min(derivative.reach, slope.reach)
-        self.takes_seeds = derivative.takes_seeds
+        self.safe_move = min(derivative.safe_move, slope.safe_move)
+        self.takes_cotangents = derivative.takes_cotangents
         self.backward_draws_anew = derivative.backward_draws_anew
 
     @property
@@ -33,18 +33,18 @@ class Crossed:
     def function(self) -> Function:
         return self._slope.function
 
-    def at(self, x: Array) -> Crossed:
+    def at(self, x: Array) -> MixedProblem:
         moved = self._derivative.at(x)
-        return Crossed(moved, self._slope.at(moved.x))
+        return MixedProblem(moved, self._slope.at(moved.x))
 
-    def pull(self, upstream: Array) -> Array:
-        return self._derivative.pull(upstream)
+    def vjp(self, cotangent: Array) -> Array:
+        return self._derivative.vjp(cotangent)
 
-    def push(self, tangent: Array) -> Array:
-        return self._derivative.push(tangent)
+    def jvp(self, tangent: Array) -> Array:
+        return self._derivative.jvp(tangent)
 
-    def second_opinion(self, upstream: Array) -> Array | None:
-        return self._derivative.second_opinion(upstream)
+    def built_in_vjp(self, cotangent: Array) -> Array | None:
+        return self._derivative.built_in_vjp(cotangent)
 
-    def doubt(self, upstream: Array, vector: Array, step: float) -> float:
-        return self._derivative.doubt(upstream, vector, 0.0)
+    def rounding_estimate(self, cotangent: Array, tangent: Array, step_size: float) -> float:
+        return self._derivative.rounding_estimate(cotangent, tangent, 0.0)

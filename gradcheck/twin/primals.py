@@ -13,9 +13,9 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, Array, Layout
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Kind, Program, Step, Tensor, Trait
+from gradcheck.program.program import Kind, Op, Program, Tensor, Trait
 from gradcheck.twin.real import packed_outputs
-from gradcheck.twin.widened import Widened
+from gradcheck.twin.wide_program import WideProgram
 
 
 def work_of(program: Program) -> int:
@@ -32,7 +32,7 @@ def largest_rounding(program: Program, eps: float, complete: bool) -> float:
     ops = program.forward
     discrete = [op for op in ops if any(not program.values[k].eps for k in op.outputs)]
     if any(op.has(Trait.ROUNDS) for op in ops) or any(op.has(Trait.CASTS) for op in discrete):
-        return limits.SLOW_CONVERGENCE * eps
+        return limits.STAIRCASE_ULPS * eps
     jumps = any(op.kind != Kind.OP or op.has(Trait.FOREIGN | Trait.JUMPS) for op in ops)
     return limits.TINY_JUMP if discrete or jumps or not complete else math.inf
 
@@ -43,43 +43,45 @@ def _wide(layout: Layout) -> Layout:
 
 class Plan:
     def __init__(
-        self, widened: Widened, inputs: Layout, outputs: Layout, masked: Array, x: Array
+        self, wide: WideProgram, inputs: Layout, outputs: Layout, masked: Array, x: Array
     ) -> None:
         """`x` is the point at which the program was recorded."""
-        self.widened, self.masked, self.x, program = widened, masked, x, widened.program
+        self.wide, self.masked, self.x, program = wide, masked, x, wide.program
         self.inputs, self.outputs = _wide(inputs), _wide(outputs)
         sizes = [program.values[k].size for op in program.forward for k in op.outputs]
         self.largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
         self.keeps_all = sum(sizes) + inputs.size <= limits.LARGEST_KEPT
         self.costly = work_of(program) + inputs.size > limits.COSTLY_WORK
-        sealed = [widened.eps_of(op) for op in program.forward if op in widened.narrower]
+        sealed = [wide.eps_of(op) for op in program.forward if op in wide.opaque]
         # A staircase finer than float32 emulates rounding. One that 16 bits hide is still real.
-        eps = min(program.eps, EPS32) if widened.width == Width.DOUBLE else program.eps
+        eps = min(program.eps, EPS32) if wide.width == Width.DOUBLE else program.eps
         self.largest_rounding = largest_rounding(program, max([eps, *sealed]), complete=True)
-        self.is_blurred = bool(sealed)
+        self.has_opaque_ops = bool(sealed)
         self.forward = Interpreter(program.forward, program.outputs)
-        seeded = [op for op in widened.live if op.outputs[0] in widened.seeded]
-        self.derivative = Interpreter(seeded, (k for k in program.derivatives if k is not None))
-        constants = {k for op in widened.live for k in op.inputs}.union(program.results)
+        derivative_values = [op for op in wide.live if op.outputs[0] in wide.derivative_values]
+        self.derivative = Interpreter(
+            derivative_values, (k for k in program.derivatives if k is not None)
+        )
+        constants = {k for op in wide.live for k in op.inputs}.union(program.results)
         folding = Interpreter(program.ops, constants - program.varying)
-        self.constants = folding.run(widened.constant, widened.run)
-        closed = (op for op in program.forward if self.keeps_all or op in widened.narrower)
+        self.constants = folding.run(wide.constant, wide.run)
+        closed = (op for op in program.forward if self.keeps_all or op in wide.opaque)
         kept = self.derivative.needs.union(*(op.inputs + op.outputs for op in closed))
-        kept = kept.union(program.outputs) & program.varying - widened.seeded
-        self.standing = Interpreter(widened.live, kept)
+        kept = kept.union(program.outputs) & program.varying - wide.derivative_values
+        self.primals = Interpreter(wide.live, kept)
 
-    def part_for(self, value: int, vector: Array) -> Array | None:
+    def part_for(self, value: int, tangent: Array) -> Array | None:
         """What a direction, or each row of several, has for a leaf. None if that is nothing."""
-        if (position := self.widened.program.leaves.get(value)) is None:
+        if (position := self.wide.program.leaves.get(value)) is None:
             return None
         block = self.inputs.blocks[position]
-        if not (part := vector[..., block.span]).any():
+        if not (part := tangent[..., block.span]).any():
             return None
         part = np.ascontiguousarray(part, np.float64).view("c16") if block.width == 2 else part
-        return part.reshape(vector.shape[:-1] + block.shape)
+        return part.reshape(tangent.shape[:-1] + block.shape)
 
 
-class Standing:
+class Primals:
     """Of a large twin, only the values that its derivative needs stay in memory."""
 
     def __init__(self, plan: Plan, x: Array) -> None:
@@ -87,43 +89,39 @@ class Standing:
         if self._shift is not None:
             self._shift[~np.isfinite(plan.x)] = 0
         counting.count_runs()
-        self._known = plan.standing.run(self.source, plan.widened.run)
+        self._known = plan.primals.run(self.source, plan.wide.run)
 
     def source(self, value: int) -> Tensor:
         """A leaf or a constant."""
-        plan, widened = self.plan, self.plan.widened
+        plan, wide = self.plan, self.plan.wide
         if value in plan.constants:
             return plan.constants[value]
-        if value not in widened.program.leaves:
-            return widened.constant(value)
+        if value not in wide.program.leaves:
+            return wide.constant(value)
         shift = None if self._shift is None else plan.part_for(value, self._shift)
         if shift is None:
-            return widened.cast(widened.given[value], value, widened.width)
-        moved = (
-            widened.kernels.numbers(widened.cast(widened.given[value], value, Width.DOUBLE)) + shift
-        )
-        return widened.cast(widened.kernels.tensor(moved), value, widened.width)
+            return wide.cast(wide.given[value], value, wide.width)
+        moved = wide.kernels.numbers(wide.cast(wide.given[value], value, Width.DOUBLE)) + shift
+        return wide.cast(wide.kernels.tensor(moved), value, wide.width)
 
     def value(self, value: int) -> Tensor:
         return self._known[value] if value in self._known else self.source(value)
 
     def anew(self, value: int) -> Tensor:
         """Any value that needs no seed, also one that the derivative has no use for."""
-        widened = self.plan.widened
+        wide = self.plan.wide
         known = self._known.keys() | self.plan.constants.keys()
         if value in known:
             return self.value(value)
-        return Interpreter(widened.program.ops, [value], known).run(self.value, widened.run)[value]
+        return Interpreter(wide.program.ops, [value], known).run(self.value, wide.run)[value]
 
-    def outputs_of(self, op: Step, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def outputs_of(self, op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if all(k in self._known for k in op.outputs):
             return [self._known[k] for k in op.outputs]
-        return self.plan.widened.run(op, inputs)
+        return self.plan.wide.run(op, inputs)
 
     @cached_property
     def y(self) -> Array:
-        widened, outputs = self.plan.widened, self.plan.widened.program.outputs
-        found = [
-            widened.kernels.numbers(widened.cast(self.value(k), k, Width.DOUBLE)) for k in outputs
-        ]
+        wide, outputs = self.plan.wide, self.plan.wide.program.outputs
+        found = [wide.kernels.numbers(wide.cast(self.value(k), k, Width.DOUBLE)) for k in outputs]
         return packed_outputs(found, self.plan.outputs, self.plan.masked)

@@ -10,13 +10,13 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Effort, Scales, signed_weights
 from gradcheck.numerics.function import RealFunction
 from gradcheck.numerics.layout import Array, Layout, norm, peak, widen
-from gradcheck.numerics.oracles import Differences
-from gradcheck.program.program import Step, Tensor
-from gradcheck.twin.widened import Widened
+from gradcheck.numerics.slopes import Differences
+from gradcheck.program.program import Op, Tensor
+from gradcheck.twin.wide_program import WideProgram
 
 
 def magnified(
-    widened: Widened, op: Step, still: Sequence[Tensor], moved: Sequence[Sequence[Tensor] | None]
+    wide: WideProgram, op: Op, still: Sequence[Tensor], moved: Sequence[Sequence[Tensor] | None]
 ) -> list[list[Tensor]]:
     """The outputs in float64 at a step and at its mirror image, both too small for it to see.
 
@@ -24,19 +24,19 @@ def magnified(
     None. The change is magnified until the step's own type resolves it, and the result is scaled
     down. Its error bound is added to both sides alike, where differences read it as noise.
     """
-    kernels, values, width = widened.kernels, widened.program.values, widened.narrower[op]
-    given, results = widened.narrowed(op, still[: len(moved)], width), still[len(moved) :]
+    kernels, values, width = wide.kernels, wide.program.values, wide.opaque[op]
+    given, results = wide.narrowed(op, still[: len(moved)], width), still[len(moved) :]
     pairs = {j: pair for j, pair in enumerate(moved) if pair and values[op.inputs[j]].eps}
     floats = [j for j, k in enumerate(op.outputs) if values[k].eps]
     inputs, x = _layout([kernels.numbers(given[j]) for j in pairs])
     outputs, y = _layout(
-        [kernels.numbers(widened.cast(results[j], op.outputs[j], width)) for j in floats]
+        [kernels.numbers(wide.cast(results[j], op.outputs[j], width)) for j in floats]
     )
 
     def evaluate(point: Array) -> Array:
         there = dict(zip(pairs, map(kernels.tensor, inputs.unpack(point)), strict=True))
         try:
-            found = widened.prepared(op, width)(*(there.get(j, t) for j, t in enumerate(given)))
+            found = wide.prepared(op, width)(*(there.get(j, t) for j, t in enumerate(given)))
             parts = zip(floats, outputs.blocks, strict=True)
             return outputs.pack([kernels.numbers(found[j]).reshape(b.shape) for j, b in parts])
         except kernels.outside_domain:
@@ -70,13 +70,13 @@ def _layout(arrays: Sequence[Array]) -> tuple[Layout, Array]:
 
 def _response(oracle: Differences, change: Array) -> tuple[Array, Array]:
     """How far the outputs move with a tiny change of the inputs, and how far off that may be."""
-    scales, eps, outputs = oracle.scales, oracle.function.eps, oracle.level.size
+    scales, eps, outputs = oracle.scales, oracle.function.eps, oracle.magnitudes.size
     size = peak(change / scales.units)
     if not size or not outputs or not np.isfinite(change).all():
         return np.full(outputs, 0 * change.sum()), np.zeros(outputs)
     direction = scales.along((block, change[block.span] / size, 1.0) for block in scales.of)
-    steps = direction.at(limits.LONG_STEPS, eps) + direction.steps(Effort.QUICK, eps)
-    slope = oracle.at_steps(direction, steps)
+    step_sizes = direction.at(limits.LONG_EXPONENTS, eps) + direction.step_sizes(Effort.QUICK, eps)
+    slope = oracle.at_step_sizes(direction, step_sizes)
     if not norm(slope.bound) <= limits.allowance(eps) * norm(slope.value):
         slope = oracle.slopes(direction, Effort.SPARSE)
     return size * slope.value.astype(float), size * slope.bound.astype(float)

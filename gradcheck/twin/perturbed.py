@@ -12,9 +12,9 @@ from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array, peak
 from gradcheck.program.kernels import Stack
-from gradcheck.program.program import Step, Tensor, Trait
-from gradcheck.twin.sealed import magnified
-from gradcheck.twin.standing import Standing
+from gradcheck.program.program import Op, Tensor, Trait
+from gradcheck.twin.opaque import magnified
+from gradcheck.twin.primals import Primals
 
 Moved = Sequence[Tensor]  # one value at each of the steps that are being taken
 Seen = Callable[[int, Array, float], None]  # a value, its tangent, and the step size that gave it
@@ -24,44 +24,46 @@ def _is_moved(value: Any) -> bool:
     return isinstance(value, list | Stack)
 
 
-class Moving:
+class PerturbedRun:
     """All the steps of the program move together, by the step size that was asked for."""
 
     eps = EPS64
 
-    def __init__(self, standing: Standing) -> None:
-        self.standing, self._widened, plan = standing, standing.plan.widened, standing.plan
-        self._kernels, self._program = self._widened.kernels, self._widened.program
+    def __init__(self, primals: Primals) -> None:
+        self.primals, self._wide_program, plan = primals, primals.plan.wide, primals.plan
+        self._kernels, self._program = self._wide_program.kernels, self._wide_program.program
         self.largest_rounding, self.costly = plan.largest_rounding, plan.costly
-        self.blurred = plan.is_blurred
-        self.level = plan.outputs.magnitudes(standing.y)
+        self.has_inner_differences = plan.has_opaque_ops
+        self.magnitudes = plan.outputs.magnitudes(primals.y)
         for block, value in zip(plan.outputs.blocks, self._program.outputs, strict=True):
-            self.level[block.span] *= value in self._program.varying  # a constant is exact
+            self.magnitudes[block.span] *= value in self._program.varying  # a constant is exact
 
-    def changes(self, vector: Array, steps: Sequence[float]) -> Array:
-        rows = np.zeros((len(steps), self.level.size))
-        batch = 2 * max(limits.LARGEST_KEPT // self.standing.plan.largest, 1)  # in mirrored pairs
-        for start in range(0, len(steps), batch):
+    def changes(self, tangent: Array, step_sizes: Sequence[float]) -> Array:
+        rows = np.zeros((len(step_sizes), self.magnitudes.size))
+        batch = 2 * max(limits.LARGEST_KEPT // self.primals.plan.largest, 1)  # in mirrored pairs
+        for start in range(0, len(step_sizes), batch):
             span = slice(start, start + batch)
-            self._fill(rows[span], vector[span] if vector.ndim > 1 else vector, steps[span])
-        rows[:, self.standing.plan.masked] = 0
+            self._fill(rows[span], tangent[span] if tangent.ndim > 1 else tangent, step_sizes[span])
+        rows[:, self.primals.plan.masked] = 0
         return rows
 
-    def _fill(self, rows: Array, vector: Array, steps: Sequence[float]) -> None:
+    def _fill(self, rows: Array, tangent: Array, step_sizes: Sequence[float]) -> None:
         try:
-            self._write(rows, vector, steps)
+            self._write(rows, tangent, step_sizes)
         except self._kernels.outside_domain:  # at one step at least
             rows[...] = np.nan
-            for k in range(len(steps)) if len(steps) > 1 else ():
+            for k in range(len(step_sizes)) if len(step_sizes) > 1 else ():
                 rows[k] = 0
                 self._fill(
-                    rows[k : k + 1], vector[k] if vector.ndim > 1 else vector, steps[k : k + 1]
+                    rows[k : k + 1],
+                    tangent[k] if tangent.ndim > 1 else tangent,
+                    step_sizes[k : k + 1],
                 )
 
-    def _write(self, rows: Array, vector: Array, steps: Sequence[float]) -> None:
-        found, y = self._follow(vector, steps), self.standing.y
+    def _write(self, rows: Array, tangent: Array, step_sizes: Sequence[float]) -> None:
+        found, y = self._follow(tangent, step_sizes), self.primals.y
         for block, value in zip(
-            self.standing.plan.outputs.blocks, self._program.outputs, strict=True
+            self.primals.plan.outputs.blocks, self._program.outputs, strict=True
         ):
             if isinstance(moved := found[value], Stack):
                 table = np.ascontiguousarray(moved.array).reshape(len(rows), -1).view(np.float64)
@@ -71,49 +73,49 @@ class Moving:
                     flat = np.ravel(self._kernels.numbers(tensor)).view(np.float64)
                     row[block.span] = flat - y[block.span] if flat.size == block.size else np.nan
 
-    def tangents(self, vector: Array, step: float, seen: Seen) -> None:
+    def tangents(self, tangent: Array, step_size: float, seen: Seen) -> None:
         """Shows `seen` the tangent of each float that moves, as it is made."""
-        self._follow(vector, [step, -step], seen)
+        self._follow(tangent, [step_size, -step_size], seen)
 
     def _follow(
-        self, vector: Array, steps: Sequence[float], seen: Seen | None = None
+        self, tangent: Array, step_sizes: Sequence[float], seen: Seen | None = None
     ) -> dict[int, Any]:
-        """Runs all `steps` side by side."""
-        counting.count_runs(len(steps))
+        """Runs all `step_sizes` side by side."""
+        counting.count_runs(len(step_sizes))
 
         def given(value: int) -> Any:
-            here = self.standing.value(value)
-            if (change := self.standing.plan.part_for(value, vector)) is None:
+            here = self.primals.value(value)
+            if (change := self.primals.plan.part_for(value, tangent)) is None:
                 return here
             base = self._kernels.numbers(here)
-            moved = np.broadcast_to(change, (len(steps), *base.shape)).astype(base.dtype)
-            moved *= np.reshape(steps, (-1, *[1] * base.ndim))
+            moved = np.broadcast_to(change, (len(step_sizes), *base.shape)).astype(base.dtype)
+            moved *= np.reshape(step_sizes, (-1, *[1] * base.ndim))
             moved += base
             return Stack(moved, self._kernels.tensor)
 
-        def apply(op: Step, inputs: list[Any]) -> Sequence[Any]:
+        def apply(op: Op, inputs: list[Any]) -> Sequence[Any]:
             if not any(map(_is_moved, inputs)):
-                return self.standing.outputs_of(op, inputs)
-            found = self._move(op, inputs, len(steps))
+                return self.primals.outputs_of(op, inputs)
+            found = self._move(op, inputs, len(step_sizes))
             for value, each in zip(op.outputs, found, strict=True):
                 if seen and self._program.values[value].eps:
                     up, down = map(self._kernels.numbers, (each[0], each[1]))
                     if up.shape == down.shape:
-                        seen(value, np.asarray(up - down) / (2 * steps[0]), steps[0])
+                        seen(value, np.asarray(up - down) / (2 * step_sizes[0]), step_sizes[0])
             return found
 
-        return self.standing.plan.forward.run(given, apply)
+        return self.primals.plan.forward.run(given, apply)
 
-    def _move(self, op: Step, inputs: list[Any], count: int) -> Sequence[Moved]:
+    def _move(self, op: Op, inputs: list[Any], count: int) -> Sequence[Moved]:
         moved = [each if _is_moved(each) else None for each in inputs]
-        if op in self._widened.narrower:
-            still = list(map(self.standing.value, op.inputs + op.outputs))
+        if op in self._wide_program.opaque:
+            still = list(map(self.primals.value, op.inputs + op.outputs))
             pairs = ([m and m[k : k + 2] for m in moved] for k in range(0, count, 2))
-            rows = [magnified(self._widened, op, still, pair) for pair in pairs]
+            rows = [magnified(self._wide_program, op, still, pair) for pair in pairs]
             return [list(itertools.chain(*each))[:count] for each in zip(*rows, strict=True)]
-        run = self._widened.prepared(op, self._widened.width)
-        if count > 2 and self.standing.plan.keeps_all:
-            still = list(map(self.standing.value, op.inputs + op.outputs))
+        run = self._wide_program.prepared(op, self._wide_program.width)
+        if count > 2 and self.primals.plan.keeps_all:
+            still = list(map(self.primals.value, op.inputs + op.outputs))
             if (stack := self._kernels.run_stacked(op, run, moved, still)) is not None:
                 return [stack]
         columns = [each if _is_moved(each) else [each] * count for each in inputs]
@@ -121,64 +123,67 @@ class Moving:
         return list(map(list, zip(*rows, strict=True)))
 
 
-class Stepwise(Moving):
+class OpByOpRun(PerturbedRun):
     """Each step of the program is differenced at a scale of its own, and hands on the change.
 
     That resolves a slope which no one step size can: where activations vanish, or an output has
     saturated. Each step adds its own rounding to both sides, where differences read it as noise.
     """
 
-    def __init__(self, standing: Standing) -> None:
-        super().__init__(standing)
-        self.level, self.blurred = np.zeros_like(self.level), True
+    def __init__(self, primals: Primals) -> None:
+        super().__init__(primals)
+        self.magnitudes, self.has_inner_differences = np.zeros_like(self.magnitudes), True
         self._rng = np.random.default_rng(0)
 
-    def _write(self, rows: Array, vector: Array, steps: Sequence[float]) -> None:
-        plan, each = self.standing.plan, np.broadcast_to(vector, (len(steps), vector.shape[-1]))
-        for k in range(0, len(steps), 2):
-            found = self._carry(each[k], steps[k : k + 2])
+    def _write(self, rows: Array, tangent: Array, step_sizes: Sequence[float]) -> None:
+        plan, each = (
+            self.primals.plan,
+            np.broadcast_to(tangent, (len(step_sizes), tangent.shape[-1])),
+        )
+        for k in range(0, len(step_sizes), 2):
+            found = self._carry(each[k], step_sizes[k : k + 2])
             for block, value in zip(plan.outputs.blocks, self._program.outputs, strict=True):
                 if (change := found[value][1]) is not None:
                     rows[k : k + 2, block.span] = change.reshape(len(change), -1).view(np.float64)
 
-    def tangents(self, vector: Array, step: float, seen: Seen) -> None:
-        self._carry(vector, [step, -step], seen)
+    def tangents(self, tangent: Array, step_size: float, seen: Seen) -> None:
+        self._carry(tangent, [step_size, -step_size], seen)
 
     def _carry(
-        self, vector: Array, steps: Sequence[float], seen: Seen | None = None
+        self, tangent: Array, step_sizes: Sequence[float], seen: Seen | None = None
     ) -> dict[int, Any]:
         """Each value is a pair: where it stands, and its change at each step or None."""
-        counting.count_runs(len(steps))
+        counting.count_runs(len(step_sizes))
 
         def given(value: int) -> tuple[Tensor, Array | None]:
-            change = self.standing.plan.part_for(value, vector)
-            changes = None if change is None else np.multiply.outer(np.array(steps), change)
-            return self.standing.value(value), changes
+            change = self.primals.plan.part_for(value, tangent)
+            changes = None if change is None else np.multiply.outer(np.array(step_sizes), change)
+            return self.primals.value(value), changes
 
-        def apply(op: Step, inputs: list[Any]) -> list[tuple[Tensor, Array | None]]:
+        def apply(op: Op, inputs: list[Any]) -> list[tuple[Tensor, Array | None]]:
             here = [tensor for tensor, _ in inputs]
-            outputs = self.standing.outputs_of(op, here)
+            outputs = self.primals.outputs_of(op, here)
             changes = {j: change for j, (_, change) in enumerate(inputs) if change is not None}
             if changes and any(self._program.values[k].dtype is None for k in op.outputs):
                 raise ArithmeticError("a list cannot carry a change")
-            found, gain = self._respond(op, here, outputs, changes, abs(steps[0]))
+            found, gain = self._respond(op, here, outputs, changes, abs(step_sizes[0]))
             for j, change in found.items() if seen else ():
                 seen(
                     op.outputs[j],
-                    np.asarray(change[0] - change[1]) / (2 * steps[0]),
-                    gain * steps[0],
+                    np.asarray(change[0] - change[1]) / (2 * step_sizes[0]),
+                    gain * step_sizes[0],
                 )  # type: ignore[misc]
             return [(tensor, found.get(j)) for j, tensor in enumerate(outputs)]
 
-        return self.standing.plan.forward.run(given, apply)
+        return self.primals.plan.forward.run(given, apply)
 
     def _respond(
         self,
-        op: Step,
+        op: Op,
         here: list[Tensor],
         outputs: Sequence[Tensor],
         changes: dict[int, Array],
-        step: float,
+        step_size: float,
     ) -> tuple[dict[int, Array], float]:
         """The changes are magnified until the inputs show them, and then until the outputs do.
 
@@ -187,7 +192,10 @@ class Stepwise(Moving):
         numbers, values = self._kernels.numbers, self._program.values
         bases = {j: numbers(y) for j, y in enumerate(outputs) if values[op.outputs[j]].eps}
         size = max(
-            (peak(c) / (peak(numbers(here[j])) or peak(c) / step or 1) for j, c in changes.items()),
+            (
+                peak(c) / (peak(numbers(here[j])) or peak(c) / step_size or 1)
+                for j, c in changes.items()
+            ),
             default=0.0,
         )
         if not size or not bases:
@@ -206,15 +214,18 @@ class Stepwise(Moving):
                 for j, y in bases.items()
             }
 
-        found = differences(gain := step / size)
-        for _ in range(0 if op.has(Trait.EXACT) else limits.ATTEMPTS):
+        found = differences(gain := step_size / size)
+        for _ in range(0 if op.has(Trait.EXACT) else limits.MAGNIFICATIONS):
             shown = max(
-                peak(found[j]) / (peak(y) or 1.0) if y.any() else step for j, y in bases.items()
+                peak(found[j]) / (peak(y) or 1.0) if y.any() else step_size
+                for j, y in bases.items()
             )
-            if shown >= step * limits.SHARP:
+            if shown >= step_size * limits.SMALLEST_RESPONSE:
                 break
-            further = differences(more := gain * step / max(shown, EPS64))
-            if any(not peak(d.sum(axis=0)) <= limits.SHARP * peak(d) for d in further.values()):
+            further = differences(more := gain * step_size / max(shown, EPS64))
+            if any(
+                not peak(d.sum(axis=0)) <= limits.LARGEST_BEND * peak(d) for d in further.values()
+            ):
                 break  # it bends on the way
             found, gain = further, more
         for j, base in bases.items():

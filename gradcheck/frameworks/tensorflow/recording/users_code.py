@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
-from gradcheck.calls import places
+from gradcheck.calls import source_lines
 from gradcheck.calls.discovery import is_library
 from gradcheck.frameworks.tensorflow import private
 
@@ -17,7 +17,7 @@ def _dispatches(frame: FrameType) -> bool:
 
 def user_stops_gradient() -> bool:
     """Whether the running `stop_gradient` was called by the user, and not by `tf.nn.moments`."""
-    frames = list(places.frames())
+    frames = list(source_lines.frames())
     calls = [k for k, frame in enumerate(frames) if frame.f_code.co_name == "stop_gradient"]
     callers = (f for f in frames[max(calls, default=0) + 1 :] if not _dispatches(f))
     return not is_library(next((f.f_globals.get("__name__") for f in callers), "__main__"))

@@ -13,9 +13,9 @@ from gradcheck import clock, counting
 from gradcheck.counting import Stage
 from gradcheck.frameworks.moved import MovedError
 from gradcheck.frameworks.protocol import Defect, Engine, Keep
-from gradcheck.judge.claims import Claims
+from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.judge.problem import Precision, Problem
-from gradcheck.judge.runs import gaps_beyond_rounding, recurs
+from gradcheck.judge.recurrence import gaps_beyond_rounding, recurs
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
 from gradcheck.numerics.directions import power_of_two, signed_weights
@@ -23,38 +23,38 @@ from gradcheck.numerics.layout import Array, Block, Layout, extreme, norm, peak,
 from gradcheck.program.kernels import Kernels, Width
 from gradcheck.program.program import (
     Kind,
+    Op,
     Program,
     Recording,
-    Step,
     Tensor,
-    downstream,
+    ancestors,
+    descendants,
     sealed,
-    upstream,
     walk,
     without_choices,
 )
 from gradcheck.program.proof import Proof, prove
 from gradcheck.text import short
-from gradcheck.twin.crossed import Crossed
+from gradcheck.twin.mixed import MixedProblem
+from gradcheck.twin.op_validation import NoTwinError, Tie
+from gradcheck.twin.primals import largest_rounding, work_of
 from gradcheck.twin.real import RealProblem, conformed, without
-from gradcheck.twin.standing import largest_rounding, work_of
-from gradcheck.twin.tie import NoTwinError, Tie
 from gradcheck.twin.twin import Twin
-from gradcheck.twin.widened import Widened
+from gradcheck.twin.wide_program import WideProgram
 
-Dormant = tuple[Step, list[Tensor], list[bool]]  # with its inputs, and which of them vary
+Dormant = tuple[Op, list[Tensor], list[bool]]  # with its inputs, and which of them vary
 _OVERWRITES = (
     "the backward pass of '{}' writes over the upstream gradient, which other branches may share"
 )
 
 
-class Subject:
+class TracedFunction:
     """Raises `UnsupportedError` if the framework cannot run the derivative."""
 
     def __init__(self, engine: Engine, rng: np.random.Generator, keep: Keep = Keep.VALUES) -> None:
         self.real, self._kernels, self._keep = RealProblem(engine), engine.kernels, keep
-        seeded = self.real.inputs if self.real.forward_mode else self.real.outputs
-        self.seed = signed_weights(rng, seeded.size, 7).astype(seeded.dtype)
+        derivative_values = self.real.inputs if self.real.forward_mode else self.real.outputs
+        self.vector = signed_weights(rng, derivative_values.size, 7).astype(derivative_values.dtype)
         self.program: Program | None = None
         self.proof = Proof(same_path=False)
         self.twin: Twin | None = None  # of a recording that has a leak, only for blame
@@ -62,7 +62,7 @@ class Subject:
         self.dormant: list[Dormant] = []
         self.tensors: dict[int, Tensor] = {}  # the real run's, if places were asked for
         self.notes: list[str] = []
-        self._first_of_twin: Array | None = None  # its derivative for `seed`
+        self._first_of_twin: Array | None = None  # its derivative for `vector`
         self.stands_in = self.saw_graphs = self._real_run_differs = False
         clock.doing("recording the function")
         recording = self._open()
@@ -88,15 +88,17 @@ class Subject:
             yield self.real, exhaustive
             return
         if self._real_run_differs:
-            yield Crossed(self.real, twin), exhaustive
+            yield MixedProblem(self.real, twin), exhaustive
             return
-        cheap = twin.plan.is_blurred and exhaustive and not limits.is_half(self.real.precision.eps)
-        if real_first := cheap and len(twin.widened.program.forward) <= limits.FEW_OPS:
+        cheap = (
+            twin.plan.has_opaque_ops and exhaustive and not limits.is_half(self.real.precision.eps)
+        )
+        if real_first := cheap and len(twin.wide.program.forward) <= limits.FEW_OPS:
             yield self.real, exhaustive
         yield twin, exhaustive
         if cheap and not real_first:  # only the real function shows each kink in a sealed step
             yield self.real, exhaustive
-        yield twin.stepwise(), False
+        yield twin.op_by_op(), False
 
     @property
     def half_type(self) -> str:
@@ -108,10 +110,10 @@ class Subject:
         return next((name for name in ("bfloat16", "float16") if name in halves), "")
 
     @property
-    def has_own_rules(self) -> bool:
-        return self.twin is None or self.twin.has_own_rules
+    def has_custom_rules(self) -> bool:
+        return self.twin is None or self.twin.has_custom_rules
 
-    def lend_first_gradient(self, claims: Claims) -> None:
+    def lend_first_gradient(self, claims: AnalyticDerivative) -> None:
         """The twin's, which is known already."""
         if (
             claims.problem is self.twin
@@ -121,12 +123,12 @@ class Subject:
             claims.remember(claims.opening, self._first_of_twin)
             self._first_of_twin = None
 
-    def loser_of_digits(self, block: Block) -> Step | None:
+    def loser_of_digits(self, block: Block) -> Op | None:
         return self._tie.loser_of_digits(self._layout.blocks.index(block))
 
-    def _record(self, point: list[Array], seed: Array, keep: Keep) -> Recording | None:
+    def _record(self, point: list[Array], vector: Array, keep: Keep) -> Recording | None:
         try:
-            return self.real.engine.record(point, self.real.seeds(seed), keep)
+            return self.real.engine.record(point, self.real.vectors(vector), keep)
         except MovedError as error:
             self.notes = [f"judged without a float64 twin, as {error}"]
             return None
@@ -146,23 +148,23 @@ class Subject:
     def _open(self) -> Recording | None:
         """The real run, which is the recorded one unless that only stands in for it."""
         real = self.real
-        if (recording := self._record(real.point, self.seed, self._keep)) is None:
-            self._first = real.first_run(self.seed)
-            recording = self._record(real.point, self.seed, self._keep) if real.defects else None
+        if (recording := self._record(real.point, self.vector, self._keep)) is None:
+            self._first = real.first_run(self.vector)
+            recording = self._record(real.point, self.vector, self._keep) if real.defects else None
         if recording is None:
             return None
-        for _ in range(limits.ATTEMPTS * real.engine.takes_seeds):
+        for _ in range(limits.RESCALINGS if real.engine.takes_cotangents else 0):
             if (factor := self._loss_scale(recording)) == 1:
                 break
             del recording
-            self.seed = self.seed * factor
-            if (recording := self._record(real.point, self.seed, self._keep)) is None:
-                self._first = real.first_run(self.seed)
+            self.vector = self.vector * factor
+            if (recording := self._record(real.point, self.vector, self._keep)) is None:
+                self._first = real.first_run(self.vector)
                 return None
         self.saw_graphs, self.program = recording.saw_graphs, recording.program
         self.stands_in = recording.stands_in
         if recording.stands_in:
-            self._first = real.first_run(self.seed)
+            self._first = real.first_run(self.vector)
         else:
             self._first = real.take(*self._results(recording))
         if recording.overwriter is not None:
@@ -180,59 +182,63 @@ class Subject:
         program = recording.program
         if not any(value.dtype == np.float16 for value in program.values):
             return 1.0
-        seeded = downstream(program.ops, program.seeds)
-        used = {k for op in upstream(program.ops, program.results) for k in op.outputs}
+        derivative_values = descendants(program.ops, program.vectors)
+        used = {k for op in ancestors(program.ops, program.results) for k in op.outputs}
         narrow = [
-            k for k in seeded & {*used, *program.seeds} if program.values[k].dtype == np.float16
+            k
+            for k in derivative_values & {*used, *program.vectors}
+            if program.values[k].dtype == np.float16
         ]
         sizes = [extreme(self._kernels.numbers(recording.tensors[k]).astype("f4")) for k in narrow]
         if not np.isfinite(sizes).all():
-            return limits.LOSS_SCALES_16[1]
+            return limits.OVERFLOW_BACKOFF
         largest = max(sizes, default=0.0)
-        fits = not largest or largest > limits.FLOAT16_PEAK * limits.LOSS_SCALES_16[1]
+        fits = not largest or largest > limits.FLOAT16_LEAST_PEAK
         return (
-            1.0 if fits or peak(self.seed) < 1 / 4 else power_of_two(limits.FLOAT16_PEAK / largest)
+            1.0
+            if fits or peak(self.vector) < 1 / 4
+            else power_of_two(limits.FLOAT16_PEAK / largest)
         )
 
     @counting.stage(Stage.VALIDATE)
     def _build(self, recording: Recording) -> None:
-        self.proof, reach = self._prove(recording)
+        self.proof, safe_move = self._prove(recording)
         self.dormant = _dormant(recording, self._kernels)
-        if not self.proof.complete and Keep.PLACES not in self._keep:
+        if not self.proof.complete and Keep.SOURCES not in self._keep:
             return
-        steps = sealed(recording.program.steps, self.proof.sealed)
-        self.program = program = replace(recording.program, steps=steps)
+        ops = sealed(recording.program.body, self.proof.sealed)
+        self.program = program = replace(recording.program, body=ops)
         clock.doing("running it in float64")
         y, recorded = self._results(recording)
         try:
-            widened = Widened(program, self._kernels, _given(program, recording), Width.DOUBLE)
-            self._tie = Tie(widened, recording.tensors, self.real.engine.takes_seeds)
+            wide = WideProgram(program, self._kernels, _given(program, recording), Width.DOUBLE)
+            self._tie = Tie(wide, recording.tensors, self.real.engine.takes_cotangents)
             choices = {k: t for k, t in recording.tensors.items() if program.values[k].is_choice}
-            if Keep.PLACES in self._keep:
+            if Keep.SOURCES in self._keep:
                 self.tensors = dict(recording.tensors)
             recording.tensors.clear()
-            self.twin = self._twin(widened, choices, reach)
+            self.twin = self._twin(wide, choices, safe_move)
         except self._kernels.cannot_run:
             return
         self._compare(self.twin, self.real.packed(y), self.real.laid_out(recorded))
 
     @counting.stage(Stage.TWIN)
-    def _twin(self, widened: Widened, choices: dict[int, Tensor], reach: float) -> Twin:
+    def _twin(self, wide: WideProgram, choices: dict[int, Tensor], safe_move: float) -> Twin:
         """Drift may send a row to another expert, and so change a shape. Then the choices stay."""
         with suppress(*self._kernels.cannot_run):
-            twin = Twin(widened, self.real, reach)
+            twin = Twin(wide, self.real, safe_move)
             if self._is_sound(twin):
                 return twin
-        program = without_choices(widened.program)
-        held = Widened(program, self._kernels, widened.given | choices, Width.DOUBLE)
-        held.narrower = widened.narrower
-        if not self._is_sound(twin := Twin(held, self.real, reach)):
+        program = without_choices(wide.program)
+        held = WideProgram(program, self._kernels, wide.given | choices, Width.DOUBLE)
+        held.opaque = wide.opaque
+        if not self._is_sound(twin := Twin(held, self.real, safe_move)):
             raise NoTwinError
         return twin
 
     def _is_sound(self, twin: Twin) -> bool:
         """Whether it is finite wherever the real run is."""
-        self._first_of_twin = twin.derivative(self.seed)
+        self._first_of_twin = twin.derivative(self.vector)
         broken = ~np.isfinite(self._first_of_twin)
         self._real_run_differs = bool(self.is_broken and not broken.any())
         return bool(np.isfinite(twin.y).all()) and (self.is_broken or not broken.any())
@@ -241,19 +247,21 @@ class Subject:
     def _prove(self, recording: Recording) -> tuple[Proof, float]:
         """With the size of the move that kept to the same path."""
         real, rng, eps = self.real, np.random.default_rng(0), recording.program.eps
-        factors = [limits.LARGE_UPSTREAM, limits.SMALL_UPSTREAM]
+        factors = [limits.LARGE_COTANGENT, limits.SMALL_COTANGENT]
         if any(value.dtype == np.float16 for value in recording.program.values):
-            factors = [limits.LOSS_SCALES_16[1]]
-        if not any(step.kind == Kind.RULE for step in walk(recording.program.steps)):
+            factors = [limits.PROOF_COTANGENT_16]
+        if not any(op.kind == Kind.RULE for op in walk(recording.program.body)):
             del factors[1:]
         proof, keep = Proof(same_path=False), self._keep & ~Keep.VALUES
         for size in [limits.PROOF_MOVES[0], 2 * eps] if limits.is_half(eps) else limits.PROOF_MOVES:
             parts = ((b, real.scales.random(rng, b), size) for b in real.inputs.blocks)
-            moved = real.inputs.unpack(real.x + real.scales.along(parts).vector)
+            moved = real.inputs.unpack(real.x + real.scales.along(parts).tangent)
             proof = Proof()
             for factor in factors:
                 other = self._record(
-                    moved, self.seed * np.abs(signed_weights(rng, self.seed.size)) * -factor, keep
+                    moved,
+                    self.vector * np.abs(signed_weights(rng, self.vector.size)) * -factor,
+                    keep,
                 )
                 real.engine.restore()
                 proof = (
@@ -288,7 +296,7 @@ class Subject:
 
             def gap(x: Array) -> Array:
                 return np.asarray(
-                    real.at(x).derivative(self.seed) - own.at(x).derivative(self.seed)
+                    real.at(x).derivative(self.vector) - own.at(x).derivative(self.vector)
                 )
 
             self._real_run_differs = recurs(real, self._first - recorded, gap, list(gaps))
@@ -302,8 +310,10 @@ class Subject:
     def in_own_types(self) -> Twin:
         """The recorded ops as they are, to be run at any point."""
         assert self.twin is not None
-        program, given = self.twin.widened.program, self.twin.widened.given
-        return Twin(Widened(program, self._kernels, given, Width.OWN), self.real, self.twin.reach)
+        program, given = self.twin.wide.program, self.twin.wide.given
+        return Twin(
+            WideProgram(program, self._kernels, given, Width.OWN), self.real, self.twin.safe_move
+        )
 
 
 def _given(program: Program, recording: Recording) -> dict[int, Tensor]:
@@ -321,15 +331,15 @@ def _share(found: Array, exact: Array) -> float:
 
 def _dormant(recording: Recording, kernels: Kernels) -> list[Dormant]:
     """The custom gradients whose rules met only zeros, and so have not been compared."""
-    steps = list(walk(recording.program.steps))
+    ops = list(walk(recording.program.body))
     idle = {
-        rule.of
-        for rule in steps
-        if rule.received
-        and not any(kernels.numbers(recording.tensors[k]).any() for _, k in rule.received)
-        and any(recording.program.values[k].size for _, k in rule.received)
+        rule.rule_of
+        for rule in ops
+        if rule.output_cotangents
+        and not any(kernels.numbers(recording.tensors[k]).any() for _, k in rule.output_cotangents)
+        and any(recording.program.values[k].size for _, k in rule.output_cotangents)
     }
-    chosen = (s for s in steps if s.kind == Kind.CUSTOM_GRADIENT and not idle.isdisjoint(s.outputs))
+    chosen = (s for s in ops if s.kind == Kind.CUSTOM_GRADIENT and not idle.isdisjoint(s.outputs))
     tensors, floats = recording.tensors, recording.program.floats
     return [
         (s, [tensors[k] for k in s.inputs], [bool(floats([k])) for k in s.inputs]) for s in chosen

@@ -21,8 +21,8 @@ from gradcheck.numerics.layout import EPS64, Array, norm, peak, thinned, widen
 from gradcheck.numerics.noise import jitter
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Kind, Step, Tensor, Trait, downstream, upstream
-from gradcheck.twin.widened import Widened
+from gradcheck.program.program import Kind, Op, Tensor, Trait, ancestors, descendants
+from gradcheck.twin.wide_program import WideProgram
 
 
 class NoTwinError(LookupError):
@@ -30,22 +30,22 @@ class NoTwinError(LookupError):
 
 
 class Tie:
-    def __init__(self, widened: Widened, real: dict[int, Tensor], takes_seeds: bool) -> None:
-        """Seals steps of `widened` as needed. `real` has what every value held."""
-        self._widened, self._real, program = widened, real, widened.program
-        self._program, self._kernels = program, widened.kernels
-        forward = set(upstream(program.ops, program.outputs))
+    def __init__(self, wide: WideProgram, real: dict[int, Tensor], takes_cotangents: bool) -> None:
+        """Seals steps of `wide` as needed. `real` has what every value held."""
+        self._wide_program, self._real, program = wide, real, wide.program
+        self._program, self._kernels = program, wide.kernels
+        forward = set(ancestors(program.ops, program.outputs))
         backward = [op for op in program.ops if op not in forward and not op.has(Trait.REPLAYS)]
-        if not takes_seeds:  # then they hold a forward pass of their own
+        if not takes_cotangents:  # then they hold a forward pass of their own
             rules = (k for op in backward if op.has(Trait.BACKWARD) for k in op.outputs)
-            reached = downstream(backward, [*rules, *program.seeds])
+            reached = descendants(backward, [*rules, *program.vectors])
             backward = [op for op in backward if op.outputs[0] in reached]
         self._backward = set(backward)
         # A kernel may leave an output that nothing reads unwritten.
         self._read = set(program.results).union(*(op.inputs for op in program.ops))
         self._read -= {op.outputs[-1] for op in program.ops if op.has(Trait.SCRATCH)}
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
-        self._jumps: dict[Step, list[Array]] = {}  # in a step's results, which are no rounding
+        self._jumps: dict[Op, list[Array]] = {}  # in a step's results, which are no rounding
         counting.count_runs()
         found = Interpreter(program.ops, program.results).run(lambda _: None, self._apply)
         # What the derivatives are in float64, from the real activations.
@@ -55,7 +55,7 @@ class Tie:
         ]
         del self._real, self._jumps
 
-    def loser_of_digits(self, position: int) -> Step | None:
+    def loser_of_digits(self, position: int) -> Op | None:
         """The step from which on most of one derivative is lost."""
         makers = {k: op for op in self._backward for k in op.outputs}
         op = makers.get(self._program.derivatives[position] or -1)
@@ -70,9 +70,9 @@ class Tie:
         """None stands for the real value, which is widened only when it is needed."""
         if carried is not None:
             return carried
-        return self._widened.cast(self._real[value], value, Width.DOUBLE)
+        return self._wide_program.cast(self._real[value], value, Width.DOUBLE)
 
-    def _apply(self, op: Step, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
+    def _apply(self, op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
         values = self._program.values
         lists = any(values[k].dtype is None for k in op.outputs)
         trusted = op.has(Trait.EXACT) or max(values[k].eps for k in op.inputs + op.outputs) <= EPS64
@@ -85,8 +85,8 @@ class Tie:
         if found is None or not (trusted or self._fits(op, found, 0.0)):
             self._settle(op, carried)
             found = (
-                self._widened.run(op, inputs)
-                if found is None or op in self._widened.narrower
+                self._wide_program.run(op, inputs)
+                if found is None or op in self._wide_program.opaque
                 else found
             )
         if (jumps := self._jumps.pop(op, None)) is not None:
@@ -100,11 +100,11 @@ class Tie:
         return found
 
     @staticmethod
-    def _may_widen(op: Step) -> bool:
+    def _may_widen(op: Op) -> bool:
         """Python that is handed float64 may round to float32 out of sight."""
         return op.kind == Kind.OP and not (op.has(Trait.OPAQUE) and op.has(Trait.FOREIGN))
 
-    def _settle(self, op: Step, carried: list[Tensor | None]) -> None:
+    def _settle(self, op: Op, carried: list[Tensor | None]) -> None:
         """Finds the widest arithmetic in which a step gives what it really gave."""
         values = self._program.values
         own = [
@@ -112,24 +112,24 @@ class Tie:
             for k, tensor in zip(op.inputs, carried, strict=True)
         ]
         for width in self._widths(op):
-            inputs = self._widened.narrowed(op, own, width)
+            inputs = self._wide_program.narrowed(op, own, width)
             found = self._attempt(op, inputs, width)
             if found is not None and (
                 any(self._fits(op, found, size) for size in self._scales(op, inputs, found, width))
                 or (width == Width.DOUBLE and self._takes_other_sides(op, inputs, found))
             ):
                 if width != Width.DOUBLE:
-                    self._widened.narrower[op] = width
+                    self._wide_program.opaque[op] = width
                 return
         raise NoTwinError(op.name)
 
-    def _widths(self, op: Step) -> list[Width]:
+    def _widths(self, op: Op) -> list[Width]:
         half = any(limits.is_half(self._program.values[k].eps) for k in op.inputs + op.outputs)
         return [*[Width.DOUBLE] * self._may_widen(op), *[Width.SINGLE] * half, Width.OWN]
 
-    def _attempt(self, op: Step, inputs: Sequence[Tensor], width: Width) -> list[Tensor] | None:
+    def _attempt(self, op: Op, inputs: Sequence[Tensor], width: Width) -> list[Tensor] | None:
         try:
-            found = self._widened.prepared(op, width)(*inputs)
+            found = self._wide_program.prepared(op, width)(*inputs)
         except self._kernels.cannot_run:
             return None
         described = [self._program.values[k] for k in op.outputs]
@@ -140,7 +140,7 @@ class Tie:
         return found if typed else None
 
     def _scales(
-        self, op: Step, inputs: list[Tensor], found: list[Tensor], width: Width
+        self, op: Op, inputs: list[Tensor], found: list[Tensor], width: Width
     ) -> Iterator[float]:
         """The sizes at which a step may round besides that of its result, the cheapest first."""
         yield 0.0
@@ -153,16 +153,16 @@ class Tie:
         rng, moved = np.random.default_rng(0), list(inputs)
         for j in floats:
             moved[j] = self._kernels.tensor(
-                jitter(self._kernels.numbers(inputs[j]), limits.SHARP, rng)
+                jitter(self._kernels.numbers(inputs[j]), limits.CANCELLATION_MOVE, rng)
             )
         if (there := self._attempt(op, moved, width)) is not None:  # its terms may cancel
             pairs = (map(self._kernels.numbers, pair) for pair in self._floats(op, there, found))
             yield (
                 max((peak(a - b) for a, b in pairs if a.shape == b.shape), default=0.0)
-                / limits.SHARP
+                / limits.CANCELLATION_MOVE
             )
 
-    def _takes_other_sides(self, op: Step, inputs: list[Tensor], found: list[Tensor]) -> bool:
+    def _takes_other_sides(self, op: Op, inputs: list[Tensor], found: list[Tensor]) -> bool:
         """A kernel that chooses by a value which it has rounded, as a sampler chooses its cell, may
         land across a jump. Each entry then lies among those of inputs a few last places away."""
         values, numbers = self._program.values, self._kernels.numbers
@@ -179,7 +179,7 @@ class Tie:
                 return tensor
             x = numbers(tensor)
             signs = signed_weights(rng, x.size).reshape(x.shape)
-            return self._kernels.tensor(x + limits.FEW_PLACES * eps * local_scale(x) * signs)
+            return self._kernels.tensor(x + limits.FEW_ULPS * eps * local_scale(x) * signs)
 
         for _ in range(limits.JITTERED_RUNS):
             there = self._attempt(op, list(map(moved, inputs, op.inputs)), Width.DOUBLE)
@@ -190,7 +190,7 @@ class Tie:
             self._jumps[op] = list(map(np.subtract, nearest, exact))
         return fits
 
-    def _floats(self, op: Step, *tensors: list[Tensor]) -> list[list[Tensor]]:
+    def _floats(self, op: Op, *tensors: list[Tensor]) -> list[list[Tensor]]:
         rows = zip(op.outputs, *tensors, strict=True)
         return [row for k, *row in rows if self._program.values[k].eps and k in self._read]
 
@@ -201,12 +201,12 @@ class Tie:
         real, found = (np.ravel(a) if whole else thinned(np.ravel(a)) for a in (real, found))
         return widen(real), widen(found)
 
-    def _fits(self, op: Step, found: list[Tensor], scale: float) -> bool:
+    def _fits(self, op: Op, found: list[Tensor], scale: float) -> bool:
         """Overflow and underflow are rounding too."""
         foreign = op.has(Trait.FOREIGN) or op.kind != Kind.OP
         eps = max(self._program.values[k].eps for k in op.inputs + op.outputs)
         share = (
-            limits.places_of_a_sum(eps) if foreign else min(limits.OTHER_ARITHMETIC * eps, 1 / 4)
+            limits.rounding_of_a_sum(eps) if foreign else min(limits.OTHER_ARITHMETIC * eps, 1 / 4)
         )
         for k, tensor in zip(op.outputs, found, strict=True):
             if (value := self._program.values[k]).dtype is None or k not in self._read:

@@ -1,0 +1,262 @@
+"""Measures slopes by finite differences, with as many steps as it is asked for."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.differences import Slope, Sweep, Windows
+from gradcheck.numerics.directions import Direction, Effort, Scales, StepSizes
+from gradcheck.numerics.function import Function
+from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
+from gradcheck.numerics.smoothness import hidden_noise, is_smooth, is_too_rough, slopes_add
+
+_CHUNK = 1 << 15  # outputs read at once: keeps temporaries in cache
+
+
+class SlopeSource(Protocol):
+    def slopes(self, direction: Direction, effort: Effort) -> Slope:
+        """The slope of every output along `direction`."""
+
+    def gradient(self, cotangent: Array, entries: Sequence[int]) -> Slope:
+        """The slope of the weighted sum of the outputs, in each of `entries`."""
+
+
+@dataclass
+class Reading:
+    """One weighted sum's slope, measured as well as a disagreement with a claim requires."""
+
+    slope: Slope
+    step_size: float  # the finest that still tells the slope from the claim
+    curve: list[tuple[float, float]] = field(default_factory=list)  # (step, central difference)
+
+
+class Differences:
+    """Finite differences of a function, or of its twin."""
+
+    def __init__(self, function: Function, scales: Scales, rng: np.random.Generator) -> None:
+        self.function, self.scales, self.rng = function, scales, rng
+        self.magnitudes = function.magnitudes
+        self.columns: dict[int, Slope] = {}  # the sharpest reading of each entry so far
+
+    @property
+    def efforts(self) -> list[Effort]:
+        function = self.function
+        first = Effort.QUICK if function.eps >= EPS32 else Effort.SINGLE
+        large = function.costly or self.magnitudes.size > limits.LARGEST_FULL_SWEEP
+        last = (
+            Effort.QUICK
+            if function.has_inner_differences
+            else Effort.SPARSE
+            if large
+            else Effort.FULL
+        )
+        if function.costly and first == Effort.SINGLE:  # any longer step would cross its kinks
+            last = first
+        return [effort for effort in Effort if first <= effort <= last]
+
+    @property
+    def is_expensive(self) -> bool:
+        """Whether each entry takes a whole ladder, and there are many."""
+        return self.function.eps >= EPS32 and self.scales.x.size > limits.EXPENSIVE_ENTRIES
+
+    def slopes(self, direction: Direction, effort: Effort) -> Slope:
+        return self._read(self.function, direction, effort)
+
+    def along_entries(self, entries: Array, effort: Effort) -> Iterator[Slope]:
+        """The slopes in each entry. As many as memory allows are moved in one run."""
+        function, directions = self.function, map(self.scales.along_entry, entries.tolist())
+        # Each effort takes about four times the steps of the one before.
+        each = max(self.scales.x.size, self.magnitudes.size) * 4**effort
+        while batch := list(itertools.islice(directions, max(limits.LARGEST_KEPT // each, 1))):
+            step_sizes = [direction.step_sizes(effort, function.eps) for direction in batch]
+            tangents = np.repeat(
+                [d.tangent for d in batch], [2 * len(own) for own in step_sizes], axis=0
+            )
+            rows = function.changes(tangents, _both_ways(itertools.chain(*step_sizes)))
+            for direction, own in zip(batch, step_sizes, strict=True):
+                part, rows = rows[: 2 * len(own)], rows[2 * len(own) :]
+                sweep = Sweep.of(part, own, self.magnitudes, function.eps, direction)
+                yield self._read(function, direction, effort, sweep)
+
+    def at_step_sizes(self, direction: Direction, step_sizes: StepSizes) -> Slope:
+        value, bound = Windows(self._sweep(self.function, direction, step_sizes)).best()
+        return Slope(value, bound, np.isfinite(bound))
+
+    def _sweep(
+        self,
+        function: Function,
+        direction: Direction,
+        step_sizes: StepSizes,
+        cotangent: Array | None = None,
+    ) -> Sweep:
+        """Of every output, or of their sum under `cotangent`."""
+        both = _both_ways(step_sizes)
+        if cotangent is None:
+            rows, magnitudes = function.changes(direction.tangent, both), self.magnitudes
+        else:
+            rows = self._weighted(function, cotangent, direction.tangent, both)[:, None]
+            magnitudes = np.array([norm(cotangent * self.magnitudes)])
+        return Sweep.of(rows, step_sizes, magnitudes, function.eps, direction)
+
+    @staticmethod
+    def _weighted(
+        function: Function, cotangent: Array, tangent: Array, step_sizes: list[float]
+    ) -> Array:
+        used, batch = np.flatnonzero(cotangent), 2 * max(limits.LARGEST_KEPT // cotangent.size, 1)
+        starts = range(0, len(step_sizes), batch)
+        parts = (function.changes(tangent, step_sizes[k : k + batch]) for k in starts)
+        return np.concatenate([rows[:, used] @ cotangent[used].astype(float) for rows in parts])
+
+    def _read(
+        self, function: Function, direction: Direction, effort: Effort, sweep: Sweep | None = None
+    ) -> Slope:
+        sweep = sweep or self._sweep(
+            function, direction, direction.step_sizes(effort, function.eps)
+        )
+        if effort == Effort.SINGLE:
+            value, bound = sweep.central()
+            return Slope(value, bound, np.isfinite(bound))
+        parts = []
+        for start in range(0, max(self.magnitudes.size, 1), _CHUNK):
+            span = slice(start, start + _CHUNK)
+            windows = Windows(part := sweep.columns(span))
+            if effort > Effort.QUICK:
+
+                def change(step_size: float, span: slice = span) -> Array:
+                    return np.asarray(function.changes(direction.tangent, [step_size])[0, span])
+
+                noise = hidden_noise(windows, change, function.largest_rounding)
+                windows = Windows(part, noise) if noise.any() else windows
+            value, bound = windows.best()
+            if effort == Effort.QUICK:  # flat at the finest step alone: it may be a staircase
+                flat = (part.up[-1] == 0) & (part.down[-1] == 0)
+                bound = np.fmax(bound, flat * np.abs(windows.value[0]))
+            smooth = is_smooth(windows, value, bound, function.largest_rounding)
+            parts.append((value, bound, smooth))
+        near = np.array(sweep.step_sizes) <= 2 * direction.unit
+        swing = max(peak(sweep.up[near]), peak(sweep.down[near]))
+        value, bound, smooth = map(np.concatenate, zip(*parts, strict=True))
+        return Slope(value, bound, smooth, swing)
+
+    def column(self, entry: int) -> Slope:
+        """The slopes in one entry, with as much effort as it takes to see them sharply."""
+        if entry not in self.columns:
+            direction = self.scales.along_entry(entry)
+            for effort in self.efforts[: 2 if self.function.costly or self.is_expensive else 3]:
+                self.columns[entry] = slope = self.slopes(direction, effort)
+                if slope.bound.max(initial=0.0) <= limits.SHARP * peak(slope.value):
+                    break
+                if effort == Effort.QUICK and not slope.swing:
+                    break
+        return self.columns[entry]
+
+    def gradient(self, cotangent: Array, entries: Sequence[int]) -> Slope:
+        columns, used = [self.column(entry) for entry in entries], cotangent != 0
+        value = np.array([dot(cotangent[used], column.value[used]) for column in columns])
+        bound = np.array([norm(cotangent[used] * column.tolerance()[used]) for column in columns])
+        return Slope(value, bound, np.array([column.smooth[used].all() for column in columns]))
+
+    def quick_reading(self, direction: Direction, cotangent: Array) -> Reading | None:
+        """Of a weighted sum, from two steps far apart.
+
+        None unless both are sharp and they agree, or if a ladder would cost little more.
+        """
+        function = self.function
+        if function.eps >= EPS32 or not (function.has_inner_differences or function.costly):
+            return None
+        first, last = limits.PAIR_EXPONENTS
+        for exponent in (last, round((first + last) / 2)):
+            step_sizes = direction.at((first, exponent), function.eps)
+            sweep = self._sweep(function, direction, step_sizes, cotangent)
+            (coarse, coarse_bound), (fine, fine_bound) = sweep.central(0), sweep.central(-1)
+            apart = np.abs(coarse - fine)
+            if coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
+                # One even difference can miss the noise by luck, so the coarse step vouches for it.
+                slope = Slope(fine, fine_bound + apart, np.ones(1, bool))
+                return Reading(slope, step_sizes[-1], _curve(sweep))
+            # One weight of a deep model may move an output by little more than its rounding.
+            drowned = coarse_bound < fine_bound and apart <= limits.DECISIVE * fine_bound
+            if not (drowned and function.costly):
+                break
+        return None
+
+    def full_reading(self, direction: Direction, cotangent: Array, analytic: float) -> Reading:
+        function = self.function
+        effort = Effort.SPARSE if function.costly or function.has_inner_differences else Effort.FULL
+        sweep = self._sweep(
+            function, direction, direction.step_sizes(effort, function.eps), cotangent
+        )
+
+        def change(step_size: float) -> Array:
+            return self._weighted(function, cotangent, direction.tangent, [step_size])
+
+        # An output that never moves may have saturated at the scale of its neighbours.
+        still = not (sweep.up.any() or sweep.down.any())
+        noise = np.array(
+            [still * function.eps / 4 * peak(cotangent) * (peak(self.magnitudes) or 1.0)]
+        )
+        windows = Windows(sweep, noise)
+        # The rounding of one type may hide the coarser staircase of another.
+        while (more := hidden_noise(windows, change, function.largest_rounding)) > noise:
+            windows = Windows(sweep, noise := more)
+        value, bound = windows.best()
+        smooth = is_smooth(windows, value, bound, function.largest_rounding)
+        smooth &= not is_too_rough(windows, direction.unit)
+        gap = abs(analytic - value[0]) if np.isfinite(analytic) else abs(value[0])
+        telling = windows.bound[:, 0] <= max(gap * limits.NEGLIGIBLE, bound[0])
+        step_size = sweep.step_sizes[int(np.flatnonzero(telling).max(initial=0)) + 2]
+        return Reading(Slope(value, bound, smooth), step_size, _curve(sweep))
+
+    def is_tie(
+        self,
+        direction: Direction,
+        cotangent: Array,
+        reading: Reading,
+        analytic: float,
+        gradient: Array,
+    ) -> bool:
+        """Whether the slope along `direction` changes as soon as other entries move too."""
+        gap = abs(analytic - float(reading.slope.value[0]))
+        threshold = max(
+            gap * limits.NEGLIGIBLE, limits.NOISE_MARGIN * float(reading.slope.bound[0])
+        )
+        change = functools.partial(self._weighted, self.function, cotangent)
+        step_size = max(
+            reading.step_size, limits.TIE_ULPS * direction.smallest_step_size(self.function.eps)
+        )
+        step_sizes, tangent = {step_size}, direction.tangent
+        if direction.entry is not None and self.scales.x[direction.entry] == 0:
+            # Steps from zero are so fine that an iterative kernel may take them for zero.
+            step_sizes.add(max(step_size, direction.unit * 2.0 ** limits.PAIR_EXPONENTS[0]))
+        others = list(self._others(direction, gradient))
+        return not all(slopes_add(change, tangent, others, t, threshold) for t in step_sizes)
+
+    def _others(self, direction: Direction, gradient: Array) -> Iterator[Array]:
+        scales, entry, reach = self.scales, direction.entry, peak(direction.tangent)
+        for _ in range(1 if self.function.costly else limits.TIE_DIRECTIONS):
+            other = np.concatenate([scales.random(self.rng, block) for block in scales.of])
+            other = np.clip(other / direction.unit, -reach, reach)
+            if entry is not None:
+                other[entry] = 0
+            yield other
+        if entry is not None and (tied := np.isin(scales.x, [0, scales.x[entry]])).sum() > 1:
+            # All one way; apart by position, as sorting breaks ties; and only those that act.
+            yield np.abs(other) * tied
+            yield (2 * np.sign(np.arange(other.size) - entry) * tied).astype(other.dtype)
+            yield other * (gradient != 0)
+
+
+def _both_ways(step_sizes: Iterable[float]) -> list[float]:
+    return [sign * step_size for step_size in step_sizes for sign in (1, -1)]
+
+
+def _curve(sweep: Sweep) -> list[tuple[float, float]]:
+    slopes = (sweep.up - sweep.down)[:, 0] / (2 * np.array(sweep.step_sizes))
+    return list(zip(sweep.step_sizes, slopes.tolist(), strict=True))
