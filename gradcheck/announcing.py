@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,8 @@ from gradcheck import clock, counting
 from gradcheck.errors import require_time_limit
 from gradcheck.frameworks.patching import ONE_AT_A_TIME
 from gradcheck.memory import WillNotFitError
-from gradcheck.result import Result, Verdict, amended
+from gradcheck.result import Result, amended
+from gradcheck.results.inconclusive import inconclusive, out_of_time
 
 listeners: list[Callable[[Result], None]] = []
 default_time_limit: list[float | None] = [None]  # a test run pushes its own
@@ -33,17 +33,11 @@ def unannounced() -> Iterator[bool]:
         _local.inside = nested
 
 
-def out_of_time(what: str = "nothing was compared", **fields: object) -> Result:
-    reason = f"the time limit was reached: {what}. Allow more time, or narrow the check with `wrt`"
-    fields = {"resolution": math.inf, **fields, "reason_code": "time", "reason": reason}
-    return Result(verdict=Verdict.INCONCLUSIVE, **fields)  # type: ignore[arg-type]
-
-
-def out_of_memory(error: MemoryError, **fields: object) -> Result:
-    reason = f"memory ran out ({error}). Check a smaller batch"
-    reason = str(error) if isinstance(error, WillNotFitError) else reason.replace(" ()", "")
-    fields = {"resolution": math.inf, **fields, "reason_code": "memory", "reason": reason}
-    return Result(verdict=Verdict.INCONCLUSIVE, **fields)  # type: ignore[arg-type]
+def _out_of_memory(error: MemoryError, **fields: Any) -> Result:
+    if isinstance(error, WillNotFitError):
+        return inconclusive("memory", str(error), **fields)
+    what = f" ({error})" if str(error) else ""
+    return inconclusive("memory", f"memory ran out{what}. Check a smaller batch", **fields)
 
 
 def announced(check: Callable[_P, Result]) -> Callable[_P, Result]:
@@ -68,12 +62,13 @@ def announced(check: Callable[_P, Result]) -> Callable[_P, Result]:
             except clock.OutOfTime:
                 result = out_of_time(**facts)
             except MemoryError as error:
-                result = out_of_memory(error, **facts)
+                result = _out_of_memory(error, **facts)
         result = amended(
             result, runs=counting.in_order(counts), seconds=time.perf_counter() - start
         )
-        for listener in () if nested else listeners:
-            listener(result)
+        if not nested:
+            for listener in listeners:
+                listener(result)
         return result
 
     return wrapper

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Flag, StrEnum, auto
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,16 @@ class Verdict(StrEnum):
     PASS = "pass"
     FAIL = "fail"
     INCONCLUSIVE = "inconclusive"
+
+
+class Condition(Flag):
+    """Something that a check met, and that the code which called it must act on."""
+
+    NONE = 0
+    VALUE_NOT_FINITE = auto()  # so `blame` looks for the op at which that begins
+    NOT_FINITE_ON_KINK = auto()  # so no higher order is tried, and `search` gives a notice
+    RAISED_BY_LIBRARY = auto()  # every finding is an exception from the framework's own rule
+    DRAWS_DIFFER = auto()  # the 16-bit run and the float32 run drew different random numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +111,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     seconds: float = field(default=0.0, compare=False)
+    _conditions: Condition = Condition.NONE  # for gradcheck itself, and not part of a report
 
     def __bool__(self) -> bool:
         return self.verdict == Verdict.PASS
@@ -147,6 +158,11 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key != "_script"}
+
+
+def met(result: Result, condition: Condition) -> bool:
+    """Whether the check behind a result met this condition."""
+    return condition in result._conditions
 
 
 def with_script(result: Result, writer: Callable[[], str] | None) -> Result:

@@ -7,7 +7,7 @@ and it must then go over its budget.
 import pytest
 
 from gradcheck.judge import built_in, probe, table
-from gradcheck.numerics import slopes, thresholds
+from gradcheck.numerics import columns, slopes, thresholds
 from gradcheck.numerics.directions import Effort
 
 _efforts = slopes.Differences.efforts.fget
@@ -18,10 +18,11 @@ SWITCHES = {
         "efforts",
         property(lambda self: _efforts(self)[1:] or [Effort.QUICK]),
     ),
-    "one direction": (probe.Trial, "leaves_no_doubt", False),
-    "built-in rules": (built_in, "is_vouched_for", lambda *_: False),
+    "one direction": (probe.Trial, "resolves_each_tensor", False),
+    "built-in rules": (built_in, "matches_probe", lambda *_: False),
+    "one sweep for flat entries": (columns, "_moves_anything", lambda *_: True),
     "probing first": (slopes.Differences, "is_expensive", False),
-    "measuring columns again": (table._Table, "_look_again", lambda *_: None),
+    "measuring columns again": (table._Table, "_measure_columns_again", lambda *_: None),
 }
 
 

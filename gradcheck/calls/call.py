@@ -36,6 +36,7 @@ class Function(Protocol):
     output_names: list[str]
     outputs: list[Array]  # at the user's point
     order: int  # how many derivatives of the user's function it is
+    modes: tuple[str, ...]  # of those derivatives, the last one first
 
     @property
     def root(self) -> Call: ...
@@ -47,6 +48,7 @@ class Call:
     """`fn(*args, **kwargs)`, with the state that it touches. Use it through `bind`."""
 
     order, runs_optimizers = 0, False
+    modes: tuple[str, ...] = ()
     examples: int | None = None  # in a batch that `fn` holds itself
 
     def __init__(

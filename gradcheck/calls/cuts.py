@@ -40,6 +40,7 @@ class Cut:
     """A call without the steps that are `chosen`."""
 
     order = 0
+    modes: tuple[str, ...] = ()
 
     def __init__(
         self, call: Call, chosen: Callable[[Site], bool], items: Sequence[Any] = ()
@@ -56,6 +57,11 @@ class Cut:
         self.outputs: list[Array] = []
         self.outputs = Engine(self).values([leaf.value for leaf in self.leaves])
         call.state.restore()
+
+    @property
+    def names(self) -> list[str]:
+        """Of the ops that were cut out, each once."""
+        return list(dict.fromkeys(site.names[0] for site in self.sites))
 
     def _floats(self, nest: Any) -> list[Any]:
         found = (leaf for _, leaf in nests.leaves(nest, "") if nests.is_float(leaf))

@@ -65,6 +65,11 @@ class Engine:
     def order(self) -> int:
         return self.function.order
 
+    @property
+    def label(self) -> str:
+        """Its mode over those of the derivatives below, such as "forward over reverse"."""
+        return " over ".join((self.mode, *self.function.modes))
+
     def eager(self) -> Engine:
         return Engine(self.function)
 
@@ -176,7 +181,11 @@ class Derivative:
         self, function: Function, mode: str, backend: str, seed: int, kinks: Sequence[Array] = ()
     ) -> None:
         self.inner, self.mode, self._backend, self._kinks = function, mode, backend, kinks
-        self.root, self.order = function.root, function.order + 1
+        self.root, self.order, self.modes = (
+            function.root,
+            function.order + 1,
+            (mode, *function.modes),
+        )
         rng = np.random.default_rng([seed, 1 + self.order])
         point, names = [v.value for v in function.leaves], [v.name for v in function.leaves]
         if mode == "reverse":

@@ -13,11 +13,13 @@ from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Runner
 from gradcheck.checks.baseline import Baseline, draws_random, inner_eps
 from gradcheck.checks.comparison import tally
-from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive, merge
+from gradcheck.checks.facts import described
 from gradcheck.errors import UsageError, require_choices, require_count, require_slack
 from gradcheck.numerics.compare import Slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.result import Result
+from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
+from gradcheck.results.merging import merge
 from gradcheck.settings import BACKENDS, BACKENDS_OF
 
 

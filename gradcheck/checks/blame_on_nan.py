@@ -7,13 +7,14 @@ import numpy as np
 from gradcheck.announcing import announced
 from gradcheck.calls.steps import bound_loss, training_of
 from gradcheck.calls.training import Training, unpacked
-from gradcheck.checks.derivative import Options
-from gradcheck.checks.gradients import examine
-from gradcheck.checks.verdicts import described, inconclusive
+from gradcheck.checks.facts import described
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.loading import keras_backend
 from gradcheck.frameworks.tensorflow.running.watching import StopAtNonFinite
+from gradcheck.pipeline.examine import examine
+from gradcheck.pipeline.options import Options
 from gradcheck.result import Result, amended
+from gradcheck.results.inconclusive import inconclusive
 
 _ELSEWHERE = (
     "the compiled loss and its gradient are finite on this batch, so look at what else the step "

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from gradcheck.calls.runs import Slot
-from gradcheck.checks.verdicts import inconclusive, severity
-from gradcheck.explain.extent import describe, thumbnail
+from gradcheck.explain.patterns import describe, thumbnail
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Comparison, Ruling, Slack, compare, local_scale
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, peak, widen
 from gradcheck.result import Finding, Result, Verdict
+from gradcheck.results.inconclusive import inconclusive
+from gradcheck.results.merging import severity
 from gradcheck.text import short
 
 NO_SLACK = Slack()

@@ -10,19 +10,21 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.announcing import announced, out_of_time
+from gradcheck.announcing import announced
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.situations import NotApplicableError, Situation
 from gradcheck.checks.baseline import Baseline, inner_eps
 from gradcheck.checks.comparison import tally
-from gradcheck.checks.derivative import Options
-from gradcheck.checks.gradients import examine
-from gradcheck.checks.verdicts import described, inconclusive, merge
+from gradcheck.checks.facts import described
 from gradcheck.errors import first_line, require_choices, require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
+from gradcheck.pipeline.examine import examine
+from gradcheck.pipeline.options import Options
 from gradcheck.result import Finding, Result, Verdict, amended, with_script
+from gradcheck.results.inconclusive import inconclusive, out_of_time
+from gradcheck.results.merging import merge
 from gradcheck.settings import CONTEXTS
 from gradcheck.text import listing
 from gradcheck.twin.real import RealProblem

@@ -15,12 +15,13 @@ from gradcheck.calls.choice import choose
 from gradcheck.calls.modules import is_module
 from gradcheck.calls.runs import Runner, Slot
 from gradcheck.checks.comparison import Pair, tally
+from gradcheck.checks.facts import described
 from gradcheck.checks.fresh_process import run_with_op_determinism
-from gradcheck.checks.verdicts import cannot_run, described, inconclusive
 from gradcheck.errors import require_count
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.result import Finding, Result, Verdict
+from gradcheck.results.inconclusive import cannot_run, inconclusive
 from gradcheck.text import short
 
 _WHOLE_CARD = (

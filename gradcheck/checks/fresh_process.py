@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from gradcheck.calls.call import Call
-from gradcheck.checks.verdicts import inconclusive
 from gradcheck.errors import UsageError
 from gradcheck.reproduce.emitter import UnwritableError
 from gradcheck.result import Result, amended
+from gradcheck.results.inconclusive import inconclusive
 from gradcheck.settings import SHARING_A_GPU
 
 _PROGRAM = """\

@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gradcheck.announcing import announced
-from gradcheck.calls.call import Call, bind
-from gradcheck.calls.signatures import as_list
-from gradcheck.checks.culprits import (
-    uncut_samplers,
-    with_culprits,
-    with_dormant_rules,
-    with_surrogates,
-)
-from gradcheck.checks.derivative import Options
-from gradcheck.checks.orders import judge_call
-from gradcheck.checks.verdicts import described
+from gradcheck.calls.call import bind
+from gradcheck.checks.facts import described
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -27,7 +17,8 @@ from gradcheck.errors import (
     require_count,
     require_slack,
 )
-from gradcheck.frameworks.protocol import Keep
+from gradcheck.pipeline.examine import examine
+from gradcheck.pipeline.options import Options
 from gradcheck.result import Result, amended
 from gradcheck.settings import MODES, order_name
 
@@ -114,23 +105,3 @@ def _checked(
         result = examine(call, reference, intended, options, blaming)
     settings = {"modes": modes, "backend": backend, "seed": seed, "rtol": rtol, "atol": atol}
     return described(result, call, check=order_name(order), **settings)
-
-
-def examine(
-    call: Call, reference: Any, intended: Any, options: Options, blaming: bool = False
-) -> Result:
-    """The verdict on a bound call, and if `blaming` its culprits."""
-    __tracebackhide__ = True
-    options = replace(options, keep=Keep.VALUES | Keep.SOURCES) if blaming else options
-    result, judged = judge_call(call, reference, intended, options)
-    if judged is None:
-        return result
-    if result and reference is None:
-        return with_dormant_rules(result, judged, options)
-    if reference is None and (samplers := uncut_samplers(call, judged.judgement, intended)):
-        return examine(call, None, [*as_list(intended), *samplers], options, blaming)
-    if blaming:
-        result = with_culprits(result, judged, reference, options)
-    if result.findings and reference is None:
-        result = with_surrogates(result, judged, intended, options)
-    return result

@@ -14,12 +14,13 @@ from gradcheck.calls.choice import choose
 from gradcheck.calls.engine import Engine
 from gradcheck.errors import UsageError, require_callable
 from gradcheck.judge.problem import Problem
-from gradcheck.judge.table import measure_columns
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.columns import measure_columns
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.slopes import Differences
 from gradcheck.twin.real import RealProblem
 from gradcheck.twin.traced import TracedFunction
+from gradcheck.twin.validate import trace
 
 MOST_ENTRIES = 1 << 26
 
@@ -55,10 +56,10 @@ def compute_gradient(
                 f"{MOST_ENTRIES}: use gradcheck.check, which needs no Jacobian"
             )
         first_row = _analytic(problem, 1)  # an empty output must still have a sound gradient
-        subject = TracedFunction(Engine(call), np.random.default_rng(0))
-        analytic = _recorded_rows(subject) if rows > 1 else first_row[:rows]
+        traced = trace(Engine(call), seed=0)
+        analytic = _recorded_rows(traced) if rows > 1 else first_row[:rows]
         analytic = _analytic(problem, rows) if analytic is None else analytic
-        numeric = _numeric(subject, delta)
+        numeric = _numeric(traced, delta)
     blocks = problem.inputs.blocks
     first, second = (
         tuple(matrix[:, block.span].astype(block.real_dtype) for block in blocks)
@@ -79,11 +80,11 @@ def max_error(theoretical: Sequence[Array], numerical: Sequence[Array]) -> Any:
     return functools.reduce(np.maximum, (gap.max() for gap in gaps if gap.size), 0)
 
 
-def _recorded_rows(subject: TracedFunction) -> Array | None:
+def _recorded_rows(traced: TracedFunction) -> Array | None:
     """From the recorded ops, where they are proved to be the whole backward pass."""
-    if not subject.has_twin or subject.stands_in or subject.real.masked.size:
+    if traced.proved_twin is None or traced.stands_in or traced.real.masked.size:
         return None
-    own = subject.in_own_types()
+    own = traced.proved_twin.in_own_types()
     return np.array([own.vjp(own.outputs.one_hot(row)) for row in range(own.outputs.size)])
 
 
@@ -109,8 +110,8 @@ def _analytic(problem: RealProblem, rows: int) -> Array:
     return matrix
 
 
-def _numeric(subject: TracedFunction, delta: float | None) -> Array:
-    real, twin = subject.real, subject.twin if subject.has_twin else None
+def _numeric(traced: TracedFunction, delta: float | None) -> Array:
+    real, twin = traced.real, traced.proved_twin
     half = limits.is_half(real.precision.eps)
     problem: Problem = twin if twin and (half or not (delta or twin.plan.has_opaque_ops)) else real
     matrix = np.zeros((real.outputs.size, real.inputs.size), real.inputs.dtype)
@@ -121,9 +122,9 @@ def _numeric(subject: TracedFunction, delta: float | None) -> Array:
             up, down = problem.function.changes(real.inputs.one_hot(entry), [delta, -delta])
             matrix[:, entry] = (up - down) / (2 * delta)
         return matrix
-    oracle = Differences(problem.function, problem.scales, np.random.default_rng(0))
+    numeric = Differences(problem.function, problem.scales, np.random.default_rng(0))
     for block in real.inputs.blocks:
         precision = problem.precision.allowance * limits.SUSPICION
-        table = measure_columns(oracle, block, np.isfinite(real.x[block.span]), precision)
+        table = measure_columns(numeric, block, np.isfinite(real.x[block.span]), precision)
         matrix[:, block.span] = np.where(np.isfinite(table.bound), table.value, np.nan)
     return matrix

@@ -12,9 +12,9 @@ from gradcheck.calls.call import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import gradient_slots, or_zeros
 from gradcheck.checks.comparison import Pair, tally
-from gradcheck.checks.verdicts import cannot_run
 from gradcheck.numerics.directions import random_like
 from gradcheck.result import Result, Verdict, amended
+from gradcheck.results.inconclusive import cannot_run
 
 _STALE = "it is listed in no_gradient, yet it has one: fix the op, or take it off the list"
 

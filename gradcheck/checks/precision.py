@@ -23,16 +23,7 @@ from gradcheck.calls.engine import Derivative, Engine
 from gradcheck.calls.runs import Slot, gradient_slots, or_zeros
 from gradcheck.calls.signatures import as_list
 from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
-from gradcheck.checks.derivative import Options
-from gradcheck.checks.orders import modes_over
-from gradcheck.checks.verdicts import (
-    RANDOM_REMEDY,
-    cannot_run,
-    described,
-    inconclusive,
-    merge,
-    of_defects,
-)
+from gradcheck.checks.facts import described
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -47,8 +38,13 @@ from gradcheck.numerics.compare import Slack, compare
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, peak, widen
 from gradcheck.numerics.noise import jitter, spread
+from gradcheck.pipeline.conclusion import of_defects
+from gradcheck.pipeline.options import Options
+from gradcheck.pipeline.orders import modes_over
 from gradcheck.program.program import Program, Recording
-from gradcheck.result import Result, Verdict, amended
+from gradcheck.result import Condition, Result, Verdict, amended
+from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
+from gradcheck.results.merging import merge
 from gradcheck.settings import MODES, NARROW, name_of_dtype, order_name
 from gradcheck.twin.narrow import NarrowRun
 from gradcheck.twin.real import RealProblem
@@ -133,32 +129,26 @@ def compare_with_twin(call: Call, twin: Call, options: Options) -> Result:
     dtype = max(types, key=lambda name: epsilon(np.dtype(name)))
     if "reverse" in modes and (broken := _unusable_gradients(call, backend)) is not None:
         return broken
-    results: list[Result] = []
-    level: list[tuple[Function, Function, str]] = [(call, twin, "")]
+    trials, results = list[_Trial](), list[Result]()
+    level: list[tuple[Function, Function]] = [(call, twin)]
     for _ in range(options.order):
-        cells = [(each, m) for each in level for m in modes_over(call, each[2], modes)]
-        for (own, other, inner), mode in cells:
-            trial = _Trial(own, other, backend, mode, mode + inner, options.slack, seed)
-            results.append(trial.judge(dtype))
+        cells = [(own, other, mode) for own, other in level for mode in modes_over(own, modes)]
+        for own, other, mode in cells:
+            trials.append(_Trial(own, other, backend, mode, options.slack, seed))
+            results.append(trials[-1].judge(dtype))
         if not all(results):
             break
         level = [
-            (
-                Derivative(own, m, backend, seed),
-                Derivative(other, m, "eager", seed),
-                f" over {m}{inner}",
-            )
-            for (own, other, inner), m in cells
+            (Derivative(own, mode, backend, seed), Derivative(other, mode, "eager", seed))
+            for own, other, mode in cells
         ]
-    result = merge(results)
-    if eps := result.details.get("last_place"):
-        error, allowed = result.error / eps, result.tolerance / eps
-        note = (
-            f"error {error:.3g} last places of the tensor's scale; rounding explains {allowed:.3g}"
-        )
-        details = {**result.details, "ulps": error, "allowed_ulps": allowed}
-        return amended(result, details=details, notes=[note, *result.notes])
-    return result
+    result, eps = merge(results), epsilon(np.dtype(dtype))
+    if not any(trial.was_compared for trial in trials):
+        return result
+    error, allowed = result.error / eps, result.tolerance / eps
+    note = f"error {error:.3g} ulps of the tensor's scale; rounding explains {allowed:.3g}"
+    details = {**result.details, "ulps": error, "allowed_ulps": allowed}
+    return amended(result, details=details, notes=[note, *result.notes])
 
 
 def _unusable_gradients(call: Call, backend: str) -> Result | None:
@@ -180,12 +170,12 @@ class _Trial:
         twin: Function,
         backend: str,
         mode: str,
-        label: str,
         slack: Slack,
         seed: int,
     ) -> None:
-        self.program, self.label, self.slack = program, label, slack
+        self.program, self.slack, self.was_compared = program, slack, False
         self.engine, self.twin = Engine(program, backend, mode), Engine(twin, "eager", mode)
+        self.label = label = self.engine.label
         self.rng, self.reverse = np.random.default_rng(seed), mode == "reverse"
         self.slots = [Slot(name, "output", label) for name in program.output_names]
         if self.reverse:
@@ -242,8 +232,8 @@ class _Trial:
             result = self._with_lost_digits(result, pairs[0] + pairs[1], eps)
         causes = {f.cause for f in result.findings if f.kind == "output"} - {"overflow"}
         if (causes and run.draws_narrow_random) or ("unknown" in causes and run.draws_random):
-            return inconclusive("random", _DIFFERENT_DRAWS, details={"draws_differ": True})
-        result = amended(result, details={"last_place": eps})
+            return inconclusive("random", _DIFFERENT_DRAWS, _conditions=Condition.DRAWS_DIFFER)
+        self.was_compared = True
         if self.reverse and self.program is self.program.root:
             return self._with_loss_scales(result, [signed, positive], pairs)
         return result

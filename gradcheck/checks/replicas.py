@@ -14,13 +14,14 @@ from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Slot, gradient_slots
 from gradcheck.checks.baseline import Baseline, draws_random, inner_eps
 from gradcheck.checks.comparison import tally
-from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive
+from gradcheck.checks.facts import described
 from gradcheck.errors import require_choice, require_count, require_slack
 from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.numerics.compare import Slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, widen
 from gradcheck.result import Result, Verdict, amended
+from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.text import listing
 
 # These are TensorFlow's, which is loaded only for its own functions.

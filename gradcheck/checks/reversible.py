@@ -18,13 +18,14 @@ from gradcheck.calls.nests import to_numpy, unwrap
 from gradcheck.calls.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
 from gradcheck.checks.baseline import Baseline, inner_eps
 from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
-from gradcheck.checks.verdicts import RANDOM_REMEDY, cannot_run, described, inconclusive
+from gradcheck.checks.facts import described
 from gradcheck.errors import UsageError, require_callable, require_count, require_slack
 from gradcheck.frameworks.protocol import Leaf
 from gradcheck.numerics.compare import Slack, compare
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.result import Result, amended
+from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.text import listing
 
 _TWICE = "the backward pass updates it again; save and restore it around the recomputation"

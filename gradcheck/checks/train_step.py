@@ -11,25 +11,26 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.announcing import announced, out_of_time
+from gradcheck.announcing import announced
 from gradcheck.calls.step_engine import LossEngine, StepEngine
 from gradcheck.calls.steps import bound_step, training_of
-from gradcheck.checks.culprits import (
-    uncut_samplers,
-    with_culprits,
-    with_dormant_rules,
-    with_surrogates,
-)
-from gradcheck.checks.derivative import Judgement, Options, Reference, judge_derivative
-from gradcheck.checks.gradients import examine
-from gradcheck.checks.orders import Judged, require_room
-from gradcheck.checks.verdicts import SURROGATE_HINT, described, inconclusive, merge
+from gradcheck.checks.facts import described
 from gradcheck.errors import require_callable, require_count
 from gradcheck.explain import training as mistakes
 from gradcheck.frameworks.keras.models import other_losses
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array, Block, Layout, norm, peak
-from gradcheck.result import Finding, Result, amended
+from gradcheck.pipeline.conclusion import SURROGATE_HINT
+from gradcheck.pipeline.culprits import with_culprits
+from gradcheck.pipeline.derivative import judge_derivative
+from gradcheck.pipeline.examine import examine
+from gradcheck.pipeline.idle_rules import with_idle_rules_judged
+from gradcheck.pipeline.options import Judgement, Options, Reference
+from gradcheck.pipeline.orders import require_room
+from gradcheck.pipeline.surrogates import samplers_behind, with_surrogates_named
+from gradcheck.result import Condition, Finding, Result, amended, met
+from gradcheck.results.inconclusive import inconclusive, out_of_time
+from gradcheck.results.merging import merge
 from gradcheck.text import listing
 
 _OTHER_DRAWS = (
@@ -75,11 +76,13 @@ def check_train_step(
     with bound_step(training, wrt, clip) as (engine, applied), np.errstate(all="ignore"):
         result = _Trial(engine, applied, intended, Options(seed=seed)).verdict()
     notes = [note for note in result.notes if note != SURROGATE_HINT]
-    notes += ["of several updates of one weight, the first was compared"] * training.latest.repeated
-    notes += ["the update was compared up to one positive factor"] * training.latest.by_hand
-    result.details.pop("suggested_rtol", None)
+    if training.latest.repeated:
+        notes.append("of several updates of one weight, the first was compared")
+    if training.latest.by_hand:
+        notes.append("the update was compared up to one positive factor")
+    details = {key: value for key, value in result.details.items() if key != "suggested_rtol"}
     facts = {"name": training.name, "args": (), "check": "train_step", "seed": seed}
-    return described(amended(result, notes=notes), engine.call, **facts)
+    return described(amended(result, notes=notes, details=details), engine.call, **facts)
 
 
 class _Trial:
@@ -140,36 +143,34 @@ class _Trial:
         return amended(result, findings=findings) if findings else first
 
     def _judged(self, later: Array | None) -> Result:
+        """`later` is what a second step applies, which only helps to explain a failure."""
         __tracebackhide__ = True
         engine, parts = self.engine, self.layout.unpack(self.applied)
         same_draws = engine.share_draws(parts)
         if self.training.latest.by_hand:
             engine.choose_measuring_leaf(parts)
-        if self.intended:  # then the step must give the tape's gradient, and that its slope
-            if not (of_loss := examine(self.call, None, self.intended, self.options, True)):
+        if not self.intended:
+            judgement = judge_derivative(engine, None, self.options)
+            result, self.intended = judgement.result, samplers_behind(judgement, None)
+        if self.intended:  # then the step must give the tape's gradient, and the tape the slope
+            if not (of_loss := examine(self.call, None, self.intended, self.options, blaming=True)):
                 return of_loss
-            judgement = judge_derivative(
-                engine, Reference(LossEngine(engine)), "reverse", self.options
-            )
+            judgement = judge_derivative(engine, Reference(LossEngine(engine)), self.options)
             result = amended(merge([judgement.result, of_loss]), intended=of_loss.intended)
-        else:
-            result = (judgement := judge_derivative(engine, None, "reverse", self.options)).result
-            if samplers := uncut_samplers(self.call, judgement, None):
-                self.intended = samplers
-                return self._judged(later)
-        self.eps = judgement.subject.real.precision.eps if judgement.subject else self.eps
-        if result.findings and not same_draws:
-            return inconclusive("random", _OTHER_DRAWS)
-        if not result.findings:
-            if result.details.get("value_not_finite"):
-                return with_culprits(result, Judged(self.call, judgement), None, self.options)
+        if judgement.traced is not None:
+            self.eps = judgement.traced.real.precision.eps
+        if result.findings:
+            del judgement  # its twin would not fit into memory beside that of `blame`
             return (
-                with_dormant_rules(result, Judged(self.call, judgement), self.options)
-                if result and not self.intended
-                else result
+                self._explained(result, later)
+                if same_draws
+                else inconclusive("random", _OTHER_DRAWS)
             )
-        del judgement
-        return self._explained(result, later)
+        if met(result, Condition.VALUE_NOT_FINITE):
+            return with_culprits(replace(judgement, result=result), self.options)
+        if result and not self.intended:
+            return with_idle_rules_judged(judgement, self.options)
+        return result
 
     def _explained(self, result: Result, later: Array | None) -> Result:
         causes: _Causes = {
@@ -206,10 +207,8 @@ class _Trial:
         return not self.intended and all(norm(a - g) <= share * norm(g) for a, g in pairs)
 
     def _with_culprits(self, result: Result) -> Result:
-        judged = Judged(self.call, Judgement(result))
-        result = with_surrogates(
-            with_culprits(result, judged, None, self.options), judged, None, self.options
-        )
+        result = with_culprits(Judgement(result, self.engine), self.options)
+        result = with_surrogates_named(Judgement(result, self.engine), None, self.options)
         if len(result.culprits) != 1 or result.culprits[0].cause == "unknown":
             return result
         (culprit,) = result.culprits  # its fault mixes with other paths on the way to a weight

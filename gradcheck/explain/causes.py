@@ -10,72 +10,57 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradcheck import clock, counting
+from gradcheck import counting
 from gradcheck.counting import Stage
 from gradcheck.explain.evidence import Evidence
-from gradcheck.explain.extent import name_patch, survey
 from gradcheck.explain.factors import axis_groups, name_factor
-from gradcheck.judge.comparator import Comparator
-from gradcheck.judge.outcome import Fault, Outcome
+from gradcheck.explain.patterns import name_patch
+from gradcheck.judge.fault import Diagnosis, Extent
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import power_of_two, signed_weights
-from gradcheck.numerics.layout import Array, Block, Layout, norm, peak
+from gradcheck.numerics.layout import Array, Layout, norm, peak
 
 Prediction = tuple[Array, Array] | None  # values at the sampled entries, and their bounds
-Diagnosis = tuple[str, str] | None  # cause and explanation
-
-
-def explain(outcomes: list[Outcome]) -> None:
-    """Says of each fault where its wrong entries lie, and what kind of mistake it is."""
-    evidence: dict[Comparator, Evidence] = {}
-    for outcome in outcomes:
-        fault, comparator = outcome.fault, outcome.comparator
-        if fault is None or comparator is None or fault.explanation:
-            continue
-        if comparator not in evidence:
-            evidence[comparator] = Evidence(comparator)
-        clock.doing(f"explaining the fault in '{outcome.block.name}'")
-        survey(view := evidence[comparator].about(outcome), outcome.block, fault)
-        diagnose(view, outcome.block, fault)
 
 
 @counting.stage(Stage.DIAGNOSE)
-def diagnose(evidence: Evidence, block: Block, fault: Fault) -> None:
-    if not math.isfinite(fault.analytic):
-        fault.cause = "non_finite"
-        fault.explanation = "the value and its slopes are finite here, yet autodiff is not"
-        return
-    case = _Case(evidence, block, fault)
+def diagnose(evidence: Evidence, extent: Extent) -> Diagnosis:
+    """The first hypothesis that holds. The more specific ones are tested first."""
+    if not math.isfinite(evidence.fault.analytic):
+        return Diagnosis(
+            "non_finite", "the value and its slopes are finite here, yet autodiff is not"
+        )
+    case = _Hypotheses(evidence, extent)
+
+    def transposed() -> Diagnosis | None:
+        """It concerns the whole tensor, so it must hold at right entries too."""
+        return case.transposed() and _Hypotheses(evidence, extent, widely=True).transposed()
+
     tests = [case.missing, case.sign, case.scale]
     if evidence.thorough:
-        tests = [case.fresh_randomness, case.inexact, case.cotangent, case.missing, case.conjugate]
-        tests += [case.sign, case.scale, case.broadcast, case.repeated_indices]
-        tests += [lambda: case.transposed() and _Case(evidence, block, fault, True).transposed()]
-        tests += [case.dropped_outputs, case.one_upstream_entry]
-    for test in tests:
-        if found := test():
-            fault.cause, fault.explanation = found
-            return
+        tests = [case.fresh_randomness, case.inexact, case.not_linear, case.missing, case.conjugate]
+        tests += [case.sign, case.scale, case.broadcast, case.repeated_indices, transposed]
+        tests += [case.dropped_outputs, case.one_cotangent_entry]
+    return next(filter(None, (test() for test in tests)), Diagnosis())
 
 
 def _map_blocks(layout: Layout, flat: Array, change: Callable[[Array], Array]) -> Array:
     return layout.pack([np.ascontiguousarray(change(part)) for part in layout.unpack(flat)])
 
 
-class _Case:
-    def __init__(
-        self, evidence: Evidence, block: Block, fault: Fault, widely: bool = False
-    ) -> None:
+class _Hypotheses:
+    def __init__(self, evidence: Evidence, extent: Extent, widely: bool = False) -> None:
         """`widely` samples right entries too, for a hypothesis about the whole tensor."""
-        self.evidence, self.block, self.fault = evidence, block, fault
+        block, fault = evidence.block, evidence.fault
+        self.evidence, self.extent, self.block, self.fault = evidence, extent, block, fault
         self.outputs = evidence.problem.outputs
         self.output = self.outputs.find(fault.output)
-        self.entries = fault.sample or [fault.entry]
+        self.entries = list(extent.sample)
         if widely:
             others = evidence.rng.choice(block.size, min(block.size, limits.SAMPLE), replace=False)
             self.entries = list(dict.fromkeys([*self.entries, *(block.start + others).tolist()]))
         self.cotangents = evidence.cotangents(self.entries)
-        self.claims = np.array([evidence.claimed(u, self.entries) for u in self.cotangents])
+        self.analytic = np.array([evidence.analytic(u, self.entries) for u in self.cotangents])
         self.right, self.bounds = np.stack(
             [evidence.true(u, self.entries) for u in self.cotangents], axis=1
         )
@@ -83,37 +68,40 @@ class _Case:
     def holds(self, predict: Callable[[Array], Prediction]) -> bool:
         """Whether `predict` matches autodiff everywhere, and sharply enough to mean it."""
         sharp = False
-        for cotangent, claim, right in zip(self.cotangents, self.claims, self.right, strict=True):
+        for cotangent, found, right in zip(self.cotangents, self.analytic, self.right, strict=True):
             prediction = predict(cotangent)
-            if prediction is None or not (np.abs(claim - prediction[0]) <= prediction[1]).all():
+            if prediction is None or not (np.abs(found - prediction[0]) <= prediction[1]).all():
                 return False
-            sharp |= bool((np.abs(claim - right) > limits.DECISIVE * prediction[1]).any())
+            sharp |= bool((np.abs(found - right) > limits.DECISIVE * prediction[1]).any())
         return sharp
 
     def _true(self, cotangent: Array, factor: Array | float = 1.0) -> Prediction:
         value, bound = self.evidence.true(cotangent, self.entries)
         return value * factor, bound * np.maximum(np.abs(factor), 1)
 
-    def fresh_randomness(self) -> Diagnosis:
+    def fresh_randomness(self) -> Diagnosis | None:
         if self.evidence.problem.backward_draws_anew:
-            return "random_mask", (
-                "the backward pass draws other random numbers than the forward pass did "
-                "(dropout inside keras.remat or tf.recompute_grad?)"
+            return Diagnosis(
+                "random_mask",
+                (
+                    "the backward pass draws other random numbers than the forward pass did "
+                    "(dropout inside keras.remat or tf.recompute_grad?)"
+                ),
             )
         return None
 
-    def cotangent(self) -> Diagnosis:
+    def not_linear(self) -> Diagnosis | None:
         """A linear backward pass commutes with sums and with scaling."""
         evidence, (first, second), shown = self.evidence, self.cotangents, self.fault.cotangent
-        if evidence.claims.forward_mode:
+        if evidence.problem.forward_mode:
             return None
 
-        def claimed(cotangent: Array, factor: float = 1.0) -> Array:
-            return evidence.claimed(cotangent * factor, self.entries) / factor
+        def analytic(cotangent: Array, factor: float = 1.0) -> Array:
+            return evidence.analytic(cotangent * factor, self.entries) / factor
 
-        fixed = np.array_equal(*self.claims) and self.claims.any()
-        if fixed and np.array_equal(claimed(first, 2) * 2, self.claims[0]):
-            return "upstream", "the backward pass ignores the upstream gradient"
+        fixed = np.array_equal(*self.analytic) and self.analytic.any()
+        if fixed and np.array_equal(analytic(first, 2) * 2, self.analytic[0]):
+            return Diagnosis("upstream", "the backward pass ignores the upstream gradient")
 
         def differs(got: Array, expected: Array, cotangent: Array) -> bool:
             true, bound = evidence.true(cotangent, self.entries)
@@ -123,31 +111,36 @@ class _Case:
             ) + norm(bound)
             return norm(got - expected) > max(error / limits.DECISIVE, noise)
 
-        at_fault = claimed(shown)
+        at_fault = analytic(shown)
         small = limits.SMALL_COTANGENT**2 / peak(shown)
         reversal = -1 / power_of_two(peak(shown))  # to a size near 1, where nothing is flushed
-        gentle = claimed(shown, 1.0 if limits.is_half(evidence.problem.precision.eps) else small)
+        gentle = analytic(shown, 1.0 if limits.is_half(evidence.problem.precision.eps) else small)
         if differs(gentle, at_fault, shown):
             true, bound = evidence.true(shown, self.entries)
             if (np.abs(gentle - true) <= bound).all() and norm(at_fault) < norm(true):
-                return "upstream", (
-                    "the backward pass clips the upstream gradient: "
-                    "it is right for a small one, and too small for a large one"
+                return Diagnosis(
+                    "upstream",
+                    (
+                        "the backward pass clips the upstream gradient: "
+                        "it is right for a small one, and too small for a large one"
+                    ),
                 )
-        elif not differs(claimed(shown, reversal), at_fault, shown) and not differs(
-            claimed(first + second), self.claims.sum(axis=0), first + second
+        elif not differs(analytic(shown, reversal), at_fault, shown) and not differs(
+            analytic(first + second), self.analytic.sum(axis=0), first + second
         ):
             return None
-        return "upstream", "the backward pass is not linear in the upstream gradient"
+        return Diagnosis("upstream", "the backward pass is not linear in the upstream gradient")
 
-    def missing(self) -> Diagnosis:
-        if self.fault.analytic != 0 or self.claims.any():
+    def missing(self) -> Diagnosis | None:
+        if self.fault.analytic != 0 or self.analytic.any():
             return None
-        if self.fault.region is not None and (where := name_patch(self.fault.region)):
-            return "missing", f"autodiff gives zero in {where}, where the function has a slope"
-        return "missing", "autodiff gives zero or None where the function has a slope"
+        if self.extent.region is not None and (where := name_patch(self.extent.region)):
+            return Diagnosis(
+                "missing", f"autodiff gives zero in {where}, where the function has a slope"
+            )
+        return Diagnosis("missing", "autodiff gives zero or None where the function has a slope")
 
-    def conjugate(self) -> Diagnosis:
+    def conjugate(self) -> Diagnosis | None:
         flips = np.array([-1.0 if self.block.part(i) == "imag" else 1.0 for i in self.entries])
         if self.block.width == 1 and all(b.width == 1 for b in self.outputs.blocks):
             return None
@@ -163,11 +156,11 @@ class _Case:
         # For a purely imaginary derivative a lost sign looks the same: another point decides.
         if not any(map(self.holds, variants)) or (self.sign() and self._factor_elsewhere(-1.0)):
             return None
-        return "conjugate", "a complex conjugate is missing, or one too many"
+        return Diagnosis("conjugate", "a complex conjugate is missing, or one too many")
 
-    def sign(self) -> Diagnosis:
+    def sign(self) -> Diagnosis | None:
         if self.holds(lambda u: self._true(u, -1.0)):
-            return "sign", "autodiff gives the negative of the true value"
+            return Diagnosis("sign", "autodiff gives the negative of the true value")
         return None
 
     @functools.cached_property
@@ -175,45 +168,47 @@ class _Case:
         """By which autodiff exceeds the truth in every sample; 0 if there is no one factor."""
         weights = np.nan_to_num(self.right / (self.bounds + np.finfo(float).tiny), posinf=0.0)
         weights = (weights / (peak(weights) or 1.0)) ** 2
-        ratios = np.where(weights > 0, self.claims / self.right, 0)
+        ratios = np.where(weights > 0, self.analytic / self.right, 0)
         factor = float(np.sum(weights * ratios) / (weights.sum() or 1.0))
-        fits = np.abs(self.claims - factor * self.right) <= self.bounds * max(abs(factor), 1)
+        fits = np.abs(self.analytic - factor * self.right) <= self.bounds * max(abs(factor), 1)
         return factor if fits.all() else 0.0
 
-    def scale(self) -> Diagnosis:
+    def scale(self) -> Diagnosis | None:
         if not (factor := self.factor):
             return None
         # Bounds allow for constants that 16 bits rounded, yet a factor may be plain within them.
-        misfit, fault = (norm(np.ravel(self.claims - f * self.right)) for f in (factor, 1))
+        misfit, fault = (norm(np.ravel(self.analytic - f * self.right)) for f in (factor, 1))
         plain = misfit < limits.NEGLIGIBLE * fault
         if not plain and not self.holds(lambda u: self._true(u, factor)):
             return None
         # Any one number is a multiple of another, so the factor must recur.
-        everywhere = self.fault.count == math.prod(self.block.shape)
+        everywhere = self.extent.count == math.prod(self.block.shape)
         if len(self.entries) < 2 and not everywhere:
             return None
         recurs = self._factor_elsewhere(factor) if self.evidence.thorough else None
         if recurs is False or (recurs is None and len(self.entries) < 3):
             return None
         precision = float(np.nanmin(np.abs(self.bounds / self.right)))
-        spread = float(np.nanmedian(np.abs(self.claims / (factor * self.right) - 1)))
+        spread = float(np.nanmedian(np.abs(self.analytic / (factor * self.right) - 1)))
         scatter = limits.DECISIVE * spread + self.evidence.problem.precision.beside_neighbours
         which = "every entry" if everywhere else "every wrong entry"
-        if self.fault.count is None or self.fault.count > len(self.entries):
+        if self.extent.count is None or self.extent.count > len(self.entries):
             which = f"each of {len(self.entries)} sampled entries"
         name = name_factor(factor, precision, scatter, self.block, self.output)
-        return "scale", f"{which} is {name}"
+        return Diagnosis("scale", f"{which} is {name}")
 
     def _factor_elsewhere(self, factor: float) -> bool | None:
         """By the first entry that can tell; None if none can."""
-        for claimed, value, bound in filter(None, map(self.evidence.elsewhere, self.entries[:3])):
+        for analytic, value, bound in filter(None, map(self.evidence.elsewhere, self.entries[:3])):
             if abs(value * (factor - 1)) > 2 * bound:
-                return bool(abs(claimed - factor * value) <= 2 * bound * max(abs(factor), 1))
+                return bool(abs(analytic - factor * value) <= 2 * bound * max(abs(factor), 1))
         return None
 
-    def transposed(self) -> Diagnosis:
+    def transposed(self) -> Diagnosis | None:
         if self.holds(self._jacobian_transposed):
-            return "transposed", "the backward pass applies the Jacobian, not its transpose"
+            return Diagnosis(
+                "transposed", "the backward pass applies the Jacobian, not its transpose"
+            )
         shape, block = self.block.shape, self.block
         if len(shape) >= 2:
             places = np.arange(block.start, block.span.stop).reshape(*shape, block.width)
@@ -221,22 +216,22 @@ class _Case:
             for order in (places.swapaxes(-2, -3), backwards.swapaxes(-2, -3)):
                 sources = order.ravel()[np.array(self.entries) - block.start].tolist()
                 value, bound = self.evidence.true(self.cotangents[0], sources[:1])
-                if not abs(self.claims[0, 0] - value[0]) <= bound[0]:
+                if not abs(self.analytic[0, 0] - value[0]) <= bound[0]:
                     continue  # before the other columns are measured
                 if self.holds(lambda u, at=sources: self.evidence.true(u, at)):  # type: ignore[misc]
-                    return "transposed", "the gradient has its last two axes swapped"
+                    return Diagnosis("transposed", "the gradient has its last two axes swapped")
 
         def swap(part: Array) -> Array:
             return part.swapaxes(-1, -2).reshape(part.shape) if part.ndim > 1 else part
 
         if self.holds(lambda u: self._true(_map_blocks(self.outputs, u, swap))):
-            return "transposed", "the upstream gradient has its last two axes swapped"
+            return Diagnosis("transposed", "the upstream gradient has its last two axes swapped")
         return None
 
     def _jacobian_transposed(self, cotangent: Array) -> Prediction:
         if self.output.size != self.block.size:
             return None
-        value, bound = self.evidence.along(self.block, cotangent[self.output.span])
+        value, bound = self.evidence.along(cotangent[self.output.span])
         at = np.array(self.entries) - self.block.start + self.output.start
         return value[at], bound[at]
 
@@ -245,7 +240,7 @@ class _Case:
         value, bound = self.evidence.column(entry)
         return np.asarray(np.abs(value) > bound)
 
-    def broadcast(self) -> Diagnosis:
+    def broadcast(self) -> Diagnosis | None:
         """Autodiff takes one slice of the upstream gradient, where the input feeds them all."""
         output = self.output
         if output.size <= self.block.size:
@@ -263,7 +258,9 @@ class _Case:
             mask[output.span] = np.repeat(kept.ravel(), output.width)
             if self.holds(lambda u, mask=mask: self._true(u * mask)):  # type: ignore[misc]
                 where = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
-                return "broadcast", f"one slice is taken where a sum over output {where} is needed"
+                return Diagnosis(
+                    "broadcast", f"one slice is taken where a sum over output {where} is needed"
+                )
         return None
 
     def _broadcast_along(self, axes: tuple[int, ...]) -> bool:
@@ -277,7 +274,7 @@ class _Case:
         slices = (self._fed(k)[span].reshape(shape[0], -1).any(axis=1) for k in self.entries)
         return bool(own) and own[-1:] == rest[-1:] and axes == (0,) and all(map(np.all, slices))
 
-    def repeated_indices(self) -> Diagnosis:
+    def repeated_indices(self) -> Diagnosis | None:
         """Each wrong entry is copied to several outputs, and only one copy is counted."""
         fed = np.flatnonzero(self._fed(self.entries[0]))
         if len(fed) < 2:
@@ -286,36 +283,38 @@ class _Case:
 
             def one_use(u: Array, end: int = end) -> Prediction:
                 terms = []
-                for entry, claim in zip(
-                    self.entries, self.evidence.claimed(u, self.entries), strict=True
+                for entry, found in zip(
+                    self.entries, self.evidence.analytic(u, self.entries), strict=True
                 ):
                     value, bound = self.evidence.column(entry)
                     uses = np.flatnonzero(np.abs(value) > bound)
                     if len(uses) < 2:
                         return None
                     terms.append((u[uses[end]] * value[uses[end]], 2 * bound[uses[end]]))
-                    if not abs(claim - terms[-1][0]) <= terms[-1][1]:
+                    if not abs(found - terms[-1][0]) <= terms[-1][1]:
                         return None  # before the other columns are measured
                 return np.array(terms)[:, 0], np.array(terms)[:, 1]
 
             if self.holds(one_use) and self._feeds_alone(self.entries[0], fed):
-                return "repeated_indices", "an entry used several times is overwritten, not summed"
+                return Diagnosis(
+                    "repeated_indices", "an entry used several times is overwritten, not summed"
+                )
         return None
 
     def _feeds_alone(self, entry: int, outputs: Array) -> bool:
         values = signed_weights(self.evidence.rng, self.block.size)
         values[entry - self.block.start] = 0
-        value, bound = self.evidence.along(self.block, values)
+        value, bound = self.evidence.along(values)
         return bool((np.abs(value) <= bound)[outputs].all())
 
-    def dropped_outputs(self) -> Diagnosis:
+    def dropped_outputs(self) -> Diagnosis | None:
         """Nothing comes back from one output entry, or from the tail of an axis that holds it."""
         output, fault = self.output, self.fault
-        if self.evidence.claimed(fault.cotangent, self.entries).any() or len(self.entries) < 2:
+        if self.evidence.analytic(fault.cotangent, self.entries).any() or len(self.entries) < 2:
             return None
         kept = self.outputs.one_hot(fault.output) == 0
         if self.holds(lambda u: self._true(u * kept)):
-            return "missing", "the upstream gradient of one output entry is dropped"
+            return Diagnosis("missing", "the upstream gradient of one output entry is dropped")
         for axis, known in enumerate(output.index(fault.output)):
             position = np.zeros(self.outputs.size, int) - 1
             grid = np.indices(output.shape)[axis]
@@ -323,15 +322,15 @@ class _Case:
 
             def is_dead(start: int, position: Array = position) -> bool:
                 tail = self.cotangents[0] * (position >= start)
-                return not self.evidence.claimed(tail, self.entries).any()
+                return not self.evidence.analytic(tail, self.entries).any()
 
             start = bisect.bisect_left(range(known), True, key=is_dead)
             if start and self.holds(lambda u, k=position < start: self._true(u * k)):  # type: ignore[misc]
                 tail = f"from {start} on along output axis {axis}"
-                return "missing", f"the upstream gradient is dropped {tail}"
+                return Diagnosis("missing", f"the upstream gradient is dropped {tail}")
         return None
 
-    def one_upstream_entry(self) -> Diagnosis:
+    def one_cotangent_entry(self) -> Diagnosis | None:
         """The first entry, or row, of the upstream gradient stands in for all."""
         output = self.output
         if output.width > 1 or output.size < 2:
@@ -344,20 +343,22 @@ class _Case:
                 return self._true(spread)
 
             if self.holds(repeated):
-                return "upstream", f"the first {which} of the upstream gradient is used for all"
+                return Diagnosis(
+                    "upstream", f"the first {which} of the upstream gradient is used for all"
+                )
         return None
 
-    def inexact(self) -> Diagnosis:
+    def inexact(self) -> Diagnosis | None:
         """A small error that is spread over the entries, as an iterative solver leaves."""
         size = math.prod(self.block.shape)
-        if self.fault.count is not None and self.fault.count < size / 2 or size < 2:
+        if self.extent.count is not None and self.extent.count < size / 2 or size < 2:
             return None
-        errors = np.abs(self.claims - self.right) / np.abs(self.right).max(axis=1, keepdims=True)
+        errors = np.abs(self.analytic - self.right) / np.abs(self.right).max(axis=1, keepdims=True)
         at_fault = abs(np.divide(self.fault.analytic, self.fault.numeric) - 1)
         if not max(errors.max(), at_fault) <= limits.SOLVER_ERROR or self.factor:
             return None
-        self.fault.relative_error = float(max(errors.max(), at_fault))
-        return "inexact", (
+        explanation = (
             f"each of {len(self.entries)} sampled entries is off by at most {errors.max():.1e} of "
             "the largest, as an iterative solver or a series leaves it"
         )
+        return Diagnosis("inexact", explanation, float(max(errors.max(), at_fault)))

@@ -1,1 +1,5 @@
-"""From a Problem to an Outcome for each input. It does not know where a Problem comes from."""
+"""Compares an autodiff derivative with measured slopes, and gives an outcome for each input.
+
+The judge works on flat NumPy arrays, through the `Problem` protocol. It knows no framework, and
+does not know whether a problem is the real function or its twin. Start at `judge.py`.
+"""

@@ -1,99 +1,102 @@
-"""Finds every wrong entry at once, from a second gradient that a measurement shows to be right.
+"""Finds every wrong entry at once, by comparing autodiff with the VJP of the built-in rules.
 
-It also finds a wrong entry that is too faint to show in the sum that a probe measures.
+The twin can also be differentiated with the framework's own rules alone, which ignore custom rules
+and stops. Once a probe has shown that this gradient is right, the two are compared entry by entry.
+That costs far less than bisection, and finds a wrong entry that is too faint to show in a sum.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
 from gradcheck import clock
 from gradcheck.judge.comparator import Comparator
-from gradcheck.judge.locate import narrow_cotangent
-from gradcheck.judge.outcome import Outcome
+from gradcheck.judge.fault import Fault
+from gradcheck.judge.narrowing import narrow_cotangent
+from gradcheck.judge.outcome import Outcomes
 from gradcheck.judge.probe import Trial
-from gradcheck.judge.reference import compare_gradients, convict_entry
-from gradcheck.judge.remeasure import confirm
+from gradcheck.judge.reference import compare_gradients, fault_against
+from gradcheck.judge.remeasure import measure_again
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Comparison
 from gradcheck.numerics.layout import Array, Block
 
 
-def is_vouched_for(comparator: Comparator, trial: Trial) -> bool:
-    """Whether the second opinion lies where the probe measured the slope."""
-    if comparator.claims.forward_mode:
+def matches_probe(comparator: Comparator, trial: Trial) -> bool:
+    """Whether the built-in rules give the slope that a probe measured."""
+    if comparator.problem.forward_mode:
         return False
-    other = trial.probe.trial(trial.cotangent, comparator.opinion)
+    other = trial.probe.trial(trial.cotangent, comparator.built_in)
     return other.gap <= max(other.bound, limits.NEGLIGIBLE * trial.gap)
 
 
-def suspects(
-    comparator: Comparator, outcomes: list[Outcome], cotangent: Array, free: Array
-) -> dict[Outcome, Comparison]:
-    """The tensors that have an entry beyond its allowance, going by the second opinion."""
+def differences(
+    comparator: Comparator, blocks: list[Block], cotangent: Array, movable: Array
+) -> dict[Block, Comparison]:
+    """The tensors in which autodiff differs from the built-in rules by more than its allowance."""
     found = {}
-    for outcome in outcomes:
-        span = outcome.block.span
-        comparison = compare_gradients(
-            comparator, comparator.opinion, cotangent, outcome.block, among=free[span]
-        )
-        if comparison.disagrees and not _both_are_rounding(comparator, outcome.block):
-            found[outcome] = comparison
+    for block in blocks:
+        among = movable[block.span]
+        compared = compare_gradients(comparator, comparator.built_in, cotangent, block, among=among)
+        if compared.disagrees and not _both_are_noise(comparator, block):
+            found[block] = compared
     return found
 
 
-def _both_are_rounding(comparator: Comparator, block: Block) -> bool:
-    """Of a gradient that is zero, such as a bias's before a batch norm, each keeps its own."""
-    if block not in comparator.claims.silent:
+def _both_are_noise(comparator: Comparator, block: Block) -> bool:
+    """If a gradient is zero, as for a bias before a batch norm, each side has its own noise."""
+    if block not in comparator.analytic.zero_gradients:
         return False
-    strengths = comparator.opinion.strengths
-    return strengths[block] <= limits.FAINT * max(strengths.values())
+    sizes = comparator.built_in.sensitivities
+    return sizes[block] <= limits.FAINT * max(sizes.values())
 
 
-def convict(comparator: Comparator, wrong: dict[Outcome, Comparison], cotangent: Array) -> bool:
-    """Measures one entry of each tensor, or of many one for all. False if none is wrong."""
-    clock.doing("finding the wrong entries")
-    worst = max(comparison.largest_error for comparison in wrong.values())
-    # The last tensor is nearest to the outputs, where least else has mixed with the fault.
-    order = sorted(wrong, key=lambda o: (wrong[o].largest_error >= worst / 2, o.block.start))
-    in_a_model = limits.is_a_model(comparator.problem.inputs)
-    many = in_a_model or len(wrong) > limits.MOST_MEASURED
-    measured = order[-1:] if many else order
-    faults = [
-        o.fault for o in measured if _is_confirmed(comparator, o, wrong[o], cotangent) and o.fault
-    ]
-    for outcome in order[:-1] if faults and many else ():
-        convict_entry(
-            comparator,
-            outcome,
-            comparator.opinion,
-            (faults[0].cotangent, cotangent),
-            wrong[outcome],
-        )
-    return bool(faults)
-
-
-def _is_confirmed(
-    comparator: Comparator, outcome: Outcome, found: Comparison, cotangent: Array
+def record_faults(
+    comparator: Comparator, outcomes: Outcomes, differing: dict[Block, Comparison], cotangent: Array
 ) -> bool:
-    entry = outcome.block.start + found.entry
-    direction, column = (
-        comparator.problem.scales.along_entry(entry),
-        comparator.oracle.column(entry),
-    )
-    if not (dense := cotangent * column.smooth).any():
+    """Confirms the differences by measuring one entry of each tensor. False if none is confirmed.
+
+    If many tensors differ, one measurement confirms them all.
+    """
+    clock.doing("finding the wrong entries")
+    worst = max(comparison.largest_error for comparison in differing.values())
+    # The last of the worst tensors is nearest to the outputs, where the fault is least diluted.
+    order = sorted(differing, key=lambda b: (differing[b].largest_error >= worst / 2, b.start))
+    many = limits.is_a_model(comparator.problem.inputs) or len(order) > limits.MOST_MEASURED
+    measured, inferred = (order[-1:], order[:-1]) if many else (order, [])
+    confirmed = []
+    for block in measured:
+        if fault := _measured_fault(comparator, block, differing[block], cotangent):
+            outcomes.put(outcomes[block].with_fault(fault))
+            confirmed.append(fault)
+    if not confirmed:
         return False
+    for block in inferred:
+        cotangents = confirmed[0].cotangent, cotangent
+        fault = fault_against(comparator, comparator.built_in, block, cotangents, differing[block])
+        outcomes.put(outcomes[block].with_fault(fault))
+    return True
+
+
+def _measured_fault(
+    comparator: Comparator, block: Block, compared: Comparison, cotangent: Array
+) -> Fault | None:
+    """The entry that differs most, if finite differences confirm that autodiff is wrong there."""
+    entry = block.start + compared.entry
+    direction = comparator.problem.scales.along_entry(entry)
+    column = comparator.numeric.column(entry)
+    if not (dense := cotangent * column.smooth).any():
+        return None
     narrowed = narrow_cotangent(comparator, dense, direction, column)
-    # A bent upstream gradient needs all its entries.
+    # A rule that is not linear may need the whole cotangent to show.
     for shown in [narrowed, dense] if np.count_nonzero(dense) > 1 else [dense]:
-        if (hearing := confirm(comparator, shown, direction)).is_fault:
-            output = int(np.abs(narrowed).argmax())
-            fault = hearing.as_fault(shown, entry, output)
-            fault.wrong, fault.undecided = found.wrong, found.undecided
-            tolerance = (hearing.tolerance + hearing.slack) / abs(float(shown[output]))
-            outcome.convict(comparator, fault, tolerance)
-            outcome.truth = comparator.opinion
-            return True
-        if hearing.obstacle:
+        found = measure_again(comparator, shown, direction)
+        if found.is_fault:
+            fault = found.as_fault(entry, int(np.abs(narrowed).argmax()))
+            fault = replace(fault, wrong=compared.wrong, undecided=compared.undecided)
+            return replace(fault, standard=comparator.built_in)
+        if found.on_a_kink:
             break
-    return False
+    return None

@@ -1,4 +1,7 @@
-"""Moves every entry on its own, where the outputs are too many for a table."""
+"""Moves each input entry alone, where the outputs are too many to keep a table of slopes.
+
+Each column of the Jacobian is compared as soon as it is measured, as a probe along that entry.
+"""
 
 from __future__ import annotations
 
@@ -8,37 +11,47 @@ from dataclasses import replace
 import numpy as np
 
 from gradcheck.judge.comparator import Comparator
-from gradcheck.judge.locate import trace
+from gradcheck.judge.narrowing import narrow_to_entry
 from gradcheck.judge.outcome import Obstacle, Outcome
-from gradcheck.judge.probe import Probe
+from gradcheck.judge.probe import Probe, Trial
 from gradcheck.numerics.directions import Effort
 from gradcheck.numerics.layout import Array, norm
 
 
-def judge_columns(comparator: Comparator, outcome: Outcome, free: Array, excluded: Array) -> None:
-    block, claims, outputs = outcome.block, comparator.claims, comparator.problem.outputs
-    cotangents = claims.cotangents(comparator.rng, np.ones(outputs.size, outputs.dtype))
+def judge_columns(
+    comparator: Comparator, outcome: Outcome, movable: Array, ignored: Array
+) -> Outcome:
+    """`movable` flags the input entries that may move, and `ignored` the outputs to ignore."""
+    block, outputs = outcome.block, comparator.problem.outputs
+    weights = np.ones(outputs.size, outputs.dtype)
+    cotangents = comparator.analytic.random_cotangents(comparator.rng, weights)
     kinks, slopes = np.zeros(block.size, bool), []
-    for entry in (block.start + np.flatnonzero(free[block.span])).tolist():
-        for effort in comparator.oracle.efforts:
-            probe = Probe(comparator, [block], claims.scales.along_entry(entry), effort)
-            probe.exclude(excluded)
-            trials = [probe.trial(cotangent * probe.usable) for cotangent in cotangents]
-            still = effort > Effort.SINGLE and not probe.slope.swing
-            if probe.usable.all() and (
-                still or trials[0].bound <= comparator.goal * trials[0].scale
-            ):
-                break
-        trials = [trials[0], *(trial for trial in trials[1:] if math.isfinite(trial.claim))]
-        for trial in trials:
-            trial.bound += comparator.allowance * trial.scale
-        if failed := next((trial for trial in trials if trial.disagrees), None):
-            trace(comparator, outcome, failed.cotangent, probe.direction, probe.slope, effort)
-        if outcome.fault is not None:
-            return
+    for entry in (block.start + np.flatnonzero(movable[block.span])).tolist():
+        trials = _trials_along(comparator, entry, cotangents, ignored)
+        failed = next((trial for trial in trials if trial.disagrees), None)
+        if failed and (fault := narrow_to_entry(failed).fault):
+            return outcome.with_fault(fault)
+        probe = trials[0].probe
         kinks[entry - block.start] = not probe.slope.smooth.all()
         slopes.append(norm(np.abs(probe.slope.value) + probe.slope.bound) * probe.direction.unit)
         for trial in trials:
-            outcome.credit(replace(trial, bound=2 * trial.bound).comparison(abs(trial.claim)))
-    outcome.largest_slope = math.inf if kinks.all() else math.hypot(*slopes)
-    outcome.leave_out(kinks, Obstacle.KINK)
+            doubled = replace(trial, bound=2 * trial.bound)
+            outcome = outcome.credited(doubled.comparison(abs(trial.analytic)))
+    outcome = outcome.with_slope_at_most(math.inf if kinks.all() else math.hypot(*slopes))
+    return outcome.leaving_out(kinks, Obstacle.KINK)
+
+
+def _trials_along(
+    comparator: Comparator, entry: int, cotangents: list[Array], ignored: Array
+) -> list[Trial]:
+    """Probes one entry with more and more step sizes, until its slopes are sharp or flat."""
+    problem = comparator.problem
+    for effort in comparator.numeric.efforts:
+        direction = problem.scales.along_entry(entry)
+        probe = Probe(comparator, [problem.inputs.find(entry)], direction, effort)
+        probe.exclude(ignored)
+        trials = probe.trials([cotangent * probe.usable for cotangent in cotangents])
+        flat = effort > Effort.SINGLE and not probe.slope.swing
+        if probe.usable.all() and (flat or trials[0].bound <= comparator.goal * trials[0].scale):
+            break
+    return [replace(t, bound=t.bound + comparator.allowance * t.scale) for t in trials]

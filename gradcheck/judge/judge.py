@@ -1,22 +1,28 @@
-"""Runs the whole comparison of autodiff with a true slope."""
+"""Compares an autodiff derivative with measured slopes, for each input tensor of a problem.
+
+There are four parts, in this order. Gradients that are not finite are judged, and set aside. The
+rest is compared, by moving each entry alone or by probing along a few directions. Entries that lie
+on kinks get a second look. Last, a tensor that is still unresolved may turn out to be zero.
+"""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
 from gradcheck.judge.columns import judge_columns
 from gradcheck.judge.comparator import Comparator
-from gradcheck.judge.kinks import judge_along_ties, random_move
+from gradcheck.judge.fault import Diagnosis, Extent, Fault
+from gradcheck.judge.kinks import fault_along_ties
 from gradcheck.judge.non_finite import judge_non_finite
-from gradcheck.judge.outcome import Fault, Obstacle, Outcome
+from gradcheck.judge.outcome import Obstacle, Outcome, Outcomes
 from gradcheck.judge.probing import Probing
 from gradcheck.judge.table import judge_tables
 from gradcheck.judge.zero import is_negligible, is_zero
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Ruling
-from gradcheck.numerics.layout import Array, Layout, only
-
-_BESIDE = "these values are from a point just beside the given one, which lies on a kink"
+from gradcheck.numerics.layout import Array, Block, Layout, only
 
 
 def is_small(inputs: Layout, outputs: Layout) -> bool:
@@ -25,121 +31,146 @@ def is_small(inputs: Layout, outputs: Layout) -> bool:
     return few and (outputs.size <= limits.SMALL_OUTPUT or inputs.size <= limits.TINY_INPUT)
 
 
-def judge(comparator: Comparator, outcomes: list[Outcome], exhaustive: bool) -> None:
-    """Fills in an outcome for each of some inputs. What it has found stands if time runs out."""
+def judge(comparator: Comparator, outcomes: Outcomes, exhaustive: bool) -> None:
+    """Judges each tensor in `outcomes`, and puts what it finds there."""
     if not comparator.problem.outputs.size:
-        for outcome in outcomes:
-            _with_no_output(comparator, outcome)
+        for block in outcomes:
+            outcomes.put(Outcome(block, fault=_fault_with_no_output(comparator, block), zero=True))
         return
-    free, excluded = _without_what_is_not_finite(comparator, outcomes)
-    pending = [o for o in outcomes if not (o.fault or o.suspect) and free[o.block.span].any()]
-    if exhaustive:
-        _move_each_entry(comparator, pending, free, excluded)
-    else:
-        _probe(comparator, pending, free, excluded)
-    if not any(outcome.fault or outcome.non_finite for outcome in outcomes):
-        _judge_at_kinks(comparator, pending, exhaustive)
-    for outcome in outcomes:
-        if outcome.ruling == Ruling.UNRESOLVED and not outcome.non_finite:
-            outcome.zero = is_zero(comparator, outcome)
-            outcome.negligible = is_negligible(comparator, outcome)
+    movable, ignored = _set_aside_non_finite(comparator, outcomes)
+    left = [b for b, outcome in outcomes.items() if not outcome.is_wrong and movable[b.span].any()]
+    with outcomes.only(left) as pending:
+        if exhaustive:
+            _move_each_entry(comparator, pending, movable, ignored)
+        else:
+            _probe(comparator, pending, movable, ignored)
+    if not any(outcome.fault or outcome.left_out.non_finite for outcome in outcomes.values()):
+        with outcomes.only(left) as pending:
+            _judge_at_kinks(comparator, pending, exhaustive)
+    for outcome in outcomes.values():
+        if outcome.ruling == Ruling.UNRESOLVED and not outcome.left_out.non_finite:
+            zero, negligible = is_zero(comparator, outcome), is_negligible(comparator, outcome)
+            outcomes.put(replace(outcome, zero=zero, negligible=negligible))
 
 
-def _without_what_is_not_finite(
-    comparator: Comparator, outcomes: list[Outcome]
-) -> tuple[Array, Array]:
-    """Flags for the input entries that may move, and for the outputs to ignore."""
-    problem, claims = comparator.problem, comparator.claims
-    free, excluded = np.isfinite(problem.x), np.zeros(problem.outputs.size, bool)
-    if claims.forward_mode:
-        excluded = ~np.isfinite(problem.jvp(random_move(comparator).astype(problem.x.dtype)))
-        judge_non_finite(comparator, outcomes, free & excluded.any(), excluded)
+def _set_aside_non_finite(comparator: Comparator, outcomes: Outcomes) -> tuple[Array, Array]:
+    """Returns flags for the input entries that may move, and for the outputs to ignore."""
+    problem = comparator.problem
+    movable, ignored = np.isfinite(problem.x), np.zeros(problem.outputs.size, bool)
+    if problem.forward_mode:
+        ignored = ~np.isfinite(problem.jvp(comparator.random_move().astype(problem.x.dtype)))
+        if ignored.any():
+            judge_non_finite(comparator, outcomes, movable, ignored)
     else:
-        broken = ~np.isfinite(claims.gradient(claims.opening))
-        judge_non_finite(comparator, outcomes, only(free, broken), ~excluded)
-        free &= ~broken
-    for outcome in (outcome for outcome in outcomes if outcome.fault is None):
-        outcome.leave_out(~free[outcome.block.span], outcome.non_finite or Obstacle.NON_FINITE)
-    return free, excluded
+        broken = ~np.isfinite(comparator.analytic.gradient)
+        judge_non_finite(comparator, outcomes, only(movable, broken), ~ignored)
+        movable &= ~broken
+    for block, outcome in outcomes.items():
+        if outcome.fault is None:
+            obstacle = outcome.left_out.non_finite or Obstacle.NON_FINITE
+            outcomes.put(outcome.leaving_out(~movable[block.span], obstacle))
+    return movable, ignored
 
 
 def _move_each_entry(
-    comparator: Comparator, outcomes: list[Outcome], free: Array, excluded: Array
+    comparator: Comparator, outcomes: Outcomes, movable: Array, ignored: Array
 ) -> None:
+    if comparator.numeric.is_expensive:  # a plain fault shows in a few probes, at far less cost
+        probed = Outcomes.blank(outcomes)
+        Probing(comparator, probed, movable, ignored).run()
+        if probed.faults:
+            outcomes.update(probed)
+            return
     inputs, outputs = comparator.problem.inputs.size, comparator.problem.outputs.size
-    if comparator.oracle.is_expensive:  # a plain fault shows in a few probes
-        probed = [Outcome(outcome.block) for outcome in outcomes]
-        Probing(comparator, probed, free, excluded).run()
-        for outcome, found in zip(outcomes, probed, strict=True):
-            if any(each.fault for each in probed):
-                outcome.adopt(found)
-    outcomes = [] if any(outcome.fault for outcome in outcomes) else outcomes
     if outputs > max(limits.SMALL_OUTPUT, inputs) or inputs * outputs > limits.LARGEST_TABLE:
-        for outcome in outcomes:
-            judge_columns(comparator, outcome, free, excluded)
+        for outcome in outcomes.values():
+            outcomes.put(judge_columns(comparator, outcome, movable, ignored))
     elif outcomes:
-        judge_tables(comparator, outcomes, free, bool(excluded.any() or not free.all()))
+        judge_tables(comparator, outcomes, movable, bool(ignored.any() or not movable.all()))
 
 
-def _probe(comparator: Comparator, outcomes: list[Outcome], free: Array, excluded: Array) -> None:
-    """Huge constants move apart from their neighbours, whose slopes they would drown."""
+def _probe(comparator: Comparator, outcomes: Outcomes, movable: Array, ignored: Array) -> None:
+    """Huge entries, such as a mask's -1e9, are probed apart: they would drown the other slopes."""
     scales = comparator.problem.scales.of
-    masked = [outcome for outcome in outcomes if scales[outcome.block].huge.any()]
-    huge = np.concatenate([scale.huge for scale in scales.values()]) & free if masked else None
-    probing = Probing(comparator, outcomes, free if huge is None else free & ~huge, excluded)
+    masked = [block for block in outcomes if scales[block].huge.any()]
+    if not masked:
+        _probe_around_kinks(comparator, outcomes, movable, ignored)
+        return
+    huge = np.concatenate([scale.huge for scale in scales.values()]) & movable
+    _probe_around_kinks(comparator, outcomes, movable & ~huge, ignored)
+    for block in (block for block in masked if outcomes[block].fault is None):
+        probed = Outcomes.blank([block])
+        Probing(comparator, probed, huge, ignored).run()
+        if probed.faults:
+            outcomes.update(probed)
+        elif probed[block].ruling != Ruling.AGREES and not is_zero(comparator, probed[block]):
+            outcomes.put(outcomes[block].leaving_out(scales[block].huge, Obstacle.NOISE))
+
+
+def _probe_around_kinks(
+    comparator: Comparator, outcomes: Outcomes, movable: Array, ignored: Array
+) -> None:
+    probing = Probing(comparator, outcomes, movable, ignored)
     probing.run()
-    for outcome in outcomes if probing.kinks is not None else ():
-        outcome.leave_out(probing.kinks[outcome.block.span], Obstacle.KINK)  # type: ignore[index]
-    for outcome in (outcome for outcome in masked if outcome.fault is None):
-        Probing(comparator, [part := Outcome(outcome.block)], np.asarray(huge), excluded).run()
-        if part.fault is not None:
-            outcome.adopt(part)
-        elif part.ruling != Ruling.AGREES and not is_zero(comparator, part):
-            outcome.leave_out(scales[outcome.block].huge, Obstacle.NOISE)
+    if probing.kinks is not None:
+        for block, outcome in outcomes.items():
+            outcomes.put(outcome.leaving_out(probing.kinks[block.span], Obstacle.KINK))
 
 
-def _judge_at_kinks(comparator: Comparator, outcomes: list[Outcome], exhaustive: bool) -> None:
-    """What lies on a kink is judged along its ties, and at a point beside them."""
-    kinked = [outcome for outcome in outcomes if outcome.obstacle == Obstacle.KINK]
+def _judge_at_kinks(comparator: Comparator, outcomes: Outcomes, exhaustive: bool) -> None:
+    """A kink does not excuse everything: the function is smooth along its ties, and beside them."""
+    kinked = [b for b, outcome in outcomes.items() if outcome.left_out.obstacle == Obstacle.KINK]
     if not kinked:
         return
-    judge_along_ties(comparator, outcomes)
-    resolved = any(outcome.ruling == Ruling.AGREES for outcome in outcomes)
-    if exhaustive:  # a table says just which entries it left out, which is enough if some are left
-        kinked = [outcome for outcome in kinked if resolved and outcome.ruling != Ruling.AGREES]
-    if not kinked or any(outcome.fault for outcome in outcomes):
+    if (fault := fault_along_ties(comparator, list(outcomes))) is not None:
+        outcomes.put(outcomes[comparator.problem.inputs.find(fault.entry)].with_fault(fault))
         return
-    problem = comparator.problem
-    nearby = comparator.at(problem.x + problem.safe_move / 4 * random_move(comparator))
-    if not (
-        np.isfinite(nearby.problem.y).all()
-        and np.isfinite(nearby.claims.gradient(nearby.claims.opening)).all()
-    ):
+    some_agree = any(outcome.ruling == Ruling.AGREES for outcome in outcomes.values())
+    if exhaustive:  # a table names just the entries that it left out, so the rest is enough
+        kinked = [b for b in kinked if some_agree and outcomes[b].ruling != Ruling.AGREES]
+    if kinked:
+        with outcomes.only(kinked) as pending:
+            _judge_beside(comparator.nearby(), pending, some_agree)
+
+
+def _judge_beside(nearby: Comparator, outcomes: Outcomes, some_agree: bool) -> None:
+    """Probes at a point beside the kinks. A fault there is a fault.
+
+    Agreement there counts only if something was compared at the user's own point too.
+    """
+    problem = nearby.problem
+    if not (np.isfinite(problem.y).all() and np.isfinite(nearby.analytic.gradient).all()):
         return
-    there = [Outcome(outcome.block) for outcome in kinked]
+    there = Outcomes.blank(outcomes)
     Probing(nearby, there, np.isfinite(problem.x), np.zeros(problem.outputs.size, bool)).run()
-    for outcome, found in zip(kinked, there, strict=True):
-        whole = outcome.skipped is not None and bool(outcome.skipped.all())
-        if found.fault or found.suspect:
-            outcome.adopt(found)
-            outcome.remark = _BESIDE
-        elif outcome.ruling == Ruling.UNRESOLVED and (resolved or not whole):
-            found.zero = is_zero(nearby, found)
-            if not whole:
-                found.skipped, found.obstacle = outcome.skipped, Obstacle.KINK
-                found.lost_outputs = outcome.lost_outputs
-            found.compared_beside = whole
-            outcome.adopt(found)
+    for block, found in there.items():
+        here = outcomes[block].left_out
+        all_on_kinks = here.entries is not None and bool(here.entries.all())
+        if found.is_wrong:
+            outcomes.put(replace(found, beside=True))
+        elif outcomes[block].ruling == Ruling.UNRESOLVED and (some_agree or not all_on_kinks):
+            left_out = found.left_out if all_on_kinks else here
+            zero = is_zero(nearby, found)
+            outcomes.put(replace(found, zero=zero, left_out=left_out, beside=all_on_kinks))
 
 
-def _with_no_output(comparator: Comparator, outcome: Outcome) -> None:
+def _fault_with_no_output(comparator: Comparator, block: Block) -> Fault | None:
     """With nothing in the output, every gradient must be exactly zero."""
-    claims, block, outcome.zero = comparator.claims, outcome.block, True
-    gradient = None if claims.forward_mode else claims.gradient(claims.opening)
-    if gradient is not None and (wrong := gradient[block.span] != 0).any():
-        entry = block.start + int(wrong.argmax())
-        fault = Fault(entry, 0, float(gradient[entry]), 0.0, 0.0, claims.opening)
-        fault.count = int(block.entries(wrong).sum())
-        fault.cause = "unknown" if np.isfinite(fault.analytic) else "non_finite"
-        fault.explanation = "the output is empty, so the gradient must be zero"
-        outcome.convict(comparator, fault, 0.0)
+    if comparator.problem.forward_mode:
+        return None
+    gradient = comparator.analytic.gradient
+    if not (wrong := gradient[block.span] != 0).any():
+        return None
+    entry = block.start + int(wrong.argmax())
+    cause = "unknown" if np.isfinite(gradient[entry]) else "non_finite"
+    return Fault(
+        comparator,
+        entry,
+        output=0,
+        analytic=float(gradient[entry]),
+        numeric=0.0,
+        uncertainty=0.0,
+        cotangent=comparator.cotangent,
+        extent=Extent(count=int(block.entries(wrong).sum())),
+        diagnosis=Diagnosis(cause, "the output is empty, so the gradient must be zero"),
+    )

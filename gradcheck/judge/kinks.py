@@ -1,15 +1,20 @@
-"""Finds the entries that lie on a kink, and judges what a kink does not excuse."""
+"""Finds the entries that lie on a kink, and judges what a kink does not excuse.
+
+At a kink, such as a ReLU at zero or a tie for a maximum, the function has no derivative, so
+autodiff may take either side. But if the tied entries move together, the function is smooth in that
+direction, and it can still be checked.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 from gradcheck.judge.comparator import Comparator
-from gradcheck.judge.outcome import Fault, Outcome
+from gradcheck.judge.fault import Diagnosis, Extent, Fault
 from gradcheck.judge.probe import Probe, Trial
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.layout import EPS32, Array, peak, sparse_dot, thinned
+from gradcheck.numerics.layout import EPS32, Array, Block, peak, sparse_dot, thinned
 
 _TIES = (
     "moving equal entries together keeps their ties, and autodiff gives another slope for that "
@@ -17,79 +22,74 @@ _TIES = (
 )
 
 
-def random_move(comparator: Comparator) -> Array:
-    """Of natural size, and by another amount in every entry."""
-    scales, rng = comparator.problem.scales, comparator.rng
-    move = np.concatenate([scales.random(rng, block) for block in scales.of])
-    return np.asarray(move * rng.uniform(0.75, 1, move.size))
-
-
-def _beside(comparator: Comparator, move: Array) -> Comparator:
-    size = min(limits.BESIDE_A_KINK * comparator.oracle.function.eps, limits.PROOF_MOVES[1])
-    size = max(size, limits.FEW_ULPS * comparator.problem.precision.eps)
-    return comparator.at(comparator.problem.x + size * move)
-
-
 def entries_on_kinks(comparator: Comparator) -> Array:
-    """Flags those whose gradient differs between two sides of the point, and their equals."""
-    move, problem = random_move(comparator), comparator.problem
-    one, other = (
-        _beside(comparator, m).problem.vjp(comparator.claims.opening) for m in (move, -move)
-    )
-    share = limits.SHARP if problem.precision.eps < EPS32 else limits.STEADY
+    """Flags the entries whose gradient differs on two sides of the point, and all equal to them."""
+    move, problem, cotangent = comparator.random_move(), comparator.problem, comparator.cotangent
+    one, other = (_just_beside(comparator, m).problem.vjp(cotangent) for m in (move, -move))
+    share = limits.KINK_SHARE_64 if problem.precision.eps < EPS32 else limits.KINK_SHARE_32
     flags = np.zeros(problem.x.size, bool)
     for block in problem.inputs.blocks:
         a, b, x = one[block.span], other[block.span], problem.x[block.span]
         sizes = np.abs(a) + np.abs(b)
         typical = float(np.nanmean(thinned(sizes))) if block.size else 0.0
-        if block in comparator.claims.silent and not typical > limits.FAINT * peak(
-            comparator.claims.opening
-        ):
-            continue
-        bent = ~(np.abs(a - b) <= share * (sizes + limits.SHARP * np.nan_to_num(typical)))
-        flags[block.span] = np.isin(x, x[bent]) if bent.any() else False
+        zero_here = block in comparator.analytic.zero_gradients
+        if zero_here and not typical > limits.FAINT * peak(cotangent):
+            continue  # its gradient is rounding noise on both sides
+        floor = limits.FAINTEST_KINK * np.nan_to_num(typical)
+        if (kinked := ~(np.abs(a - b) <= share * (sizes + floor))).any():
+            flags[block.span] = np.isin(x, x[kinked])
     return flags
 
 
-def judge_along_ties(comparator: Comparator, outcomes: list[Outcome]) -> None:
-    """Along a direction that keeps the ties the function is smooth, so any choice of side gives
-    the same slope. A rule that gives another one has taken no side."""
-    problem, rng = comparator.problem, comparator.rng
+def _just_beside(comparator: Comparator, move: Array) -> Comparator:
+    """Far enough along `move` to leave a kink, and too near to cross another."""
+    size = limits.BESIDE_A_KINK * comparator.numeric.function.eps
+    size = min(size, limits.FURTHEST_BESIDE_A_KINK)
+    size = max(size, limits.FEW_ULPS * comparator.problem.precision.eps)
+    return comparator.at(comparator.problem.x + size * move)
+
+
+def fault_along_ties(comparator: Comparator, blocks: list[Block]) -> Fault | None:
+    """Probes two directions that keep equal entries equal: a random one, and scaling the input.
+
+    Along those, every choice of side gives the same slope. A rule that gives another one has taken
+    no side, as when it hands the whole gradient to each of two maxima.
+    """
+    problem = comparator.problem
     x = np.nan_to_num(problem.x, posinf=0, neginf=0)
-    distinct, places = np.unique(x, return_inverse=True)
-    by_value = signed_weights(rng, distinct.size)[places] * problem.scales.units
-    blocks = [outcome.block for outcome in outcomes]
+    distinct, positions = np.unique(x, return_inverse=True)
+    by_value = signed_weights(comparator.rng, distinct.size)[positions] * problem.scales.units
     for tangent in (by_value, x):
-        direction = problem.scales.along((b, tangent[b.span], 1.0) for b in blocks)
-        probe = Probe(comparator, blocks, direction, comparator.oracle.efforts[0])
-        trial = probe.trial(comparator.claims.opening * probe.weights())
-        clear = (
-            trial.gap
-            > limits.DECISIVE * (trial.bound + comparator.allowance * trial.scale) + trial.slack
-        )
-        if clear and not probe.bends and _convicts(comparator, outcomes, trial):
-            return
+        direction = problem.scales.along((block, tangent[block.span], 1.0) for block in blocks)
+        probe = Probe(comparator, blocks, direction, comparator.numeric.efforts[0])
+        trial = probe.trial(comparator.cotangent * probe.weights())
+        allowed = limits.DECISIVE * (trial.bound + comparator.allowance * trial.scale) + trial.slack
+        if trial.gap > allowed and not probe.crosses_a_kink and (fault := _confirmed(trial)):
+            return fault
+    return None
 
 
-def _convicts(comparator: Comparator, outcomes: list[Outcome], trial: Trial) -> bool:
-    """The direction keeps the ties if autodiff gives the measured slope on every side of them."""
-    tangent, cotangent = trial.probe.direction.tangent, trial.cotangent
+def _confirmed(trial: Trial) -> Fault | None:
+    """The direction really keeps the ties if autodiff has the measured slope on every side."""
+    comparator, tangent = trial.probe.comparator, trial.probe.direction.tangent
+    cotangent, allowed = trial.cotangent, limits.NEGLIGIBLE * trial.gap
     for _ in range(limits.SIDES_OF_A_TIE):
-        beside = _beside(comparator, random_move(comparator)).claims
-        if (
-            not abs(beside.slope(cotangent, tangent) - trial.measured)
-            < limits.NEGLIGIBLE * trial.gap
-        ):
-            return False
-    here = comparator.claims.gradient(cotangent)
-    changes = np.nan_to_num((here - beside.gradient(cotangent)) * tangent, posinf=0, neginf=0)
-    outcome = max(
-        outcomes, key=lambda o: abs(sparse_dot(changes[o.block.span], np.ones(o.block.size)))
+        beside = _just_beside(comparator, comparator.random_move()).analytic
+        if not abs(beside.slope(cotangent, tangent) - trial.measured) < allowed:
+            return None
+    change = comparator.analytic.vjp(cotangent) - beside.vjp(cotangent)
+    terms = np.nan_to_num(change * tangent, posinf=0, neginf=0)
+    block = max(trial.probe.blocks, key=lambda b: abs(sparse_dot(terms[b.span], np.ones(b.size))))
+    return Fault(
+        comparator,
+        entry=block.start + int(np.abs(terms[block.span]).argmax()),
+        output=int(np.abs(cotangent).argmax()),
+        analytic=trial.analytic,
+        numeric=trial.measured,
+        uncertainty=trial.bound,
+        cotangent=cotangent,
+        allowed=trial.bound,
+        remark="these values are along that direction, for an upstream gradient on all outputs",
+        extent=Extent("on ties"),
+        diagnosis=Diagnosis("ties", _TIES),
     )
-    entry = outcome.block.start + int(np.abs(changes[outcome.block.span]).argmax())
-    output = int(np.abs(cotangent).argmax())
-    fault = Fault(entry, output, trial.claim, trial.measured, trial.bound, cotangent)
-    fault.cause, fault.explanation, fault.where = "ties", _TIES, "on ties"
-    fault.remark = "these values are along that direction, for an upstream gradient on all outputs"
-    outcome.convict(comparator, fault, trial.bound)
-    return True

@@ -1,4 +1,9 @@
-"""One direction's measured slopes, compared with autodiff under an upstream gradient."""
+"""A probe measures the slope of every output along one direction, and compares it with autodiff.
+
+It tests the identity ⟨u, Jv⟩ = ⟨Jᵀu, v⟩ for a tangent v and a cotangent u. The left side comes from
+finite differences along v, and the right side from one backward pass. The differences do not
+depend on u, so one probe serves any number of cotangents.
+"""
 
 from __future__ import annotations
 
@@ -21,69 +26,69 @@ from gradcheck.numerics.directions import (
 from gradcheck.numerics.layout import EPS32, Array, Block, norm, peak, sparse_dot, thinned
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Trial:
-    """A probe under one upstream gradient."""
+    """Both sides of the identity, for one probe and one cotangent."""
 
     probe: Probe
     cotangent: Array
-    claim: float
+    analytic: float
     measured: float
-    bound: float
-    rounding: float  # the part of it that was measured, and is no allowance
-    slack: float
-    scale: float  # of a sum of these slopes under random signs, or of the sum itself if larger
-    shares: dict[Block, float]  # each tensor's part of autodiff's slope
+    bound: float  # the gap that a right gradient may show
+    rounding: float  # the part of `bound` that was measured, and is not merely allowed
+    slack: float  # what the user's `rtol` and `atol` add
+    scale: float  # the size that the sum would have under random signs, or its own if larger
+    shares: dict[Block, float]  # each tensor's part of `analytic`
 
     def comparison(self, signal: float | None = None) -> Comparison:
+        """`signal` is the part of the slope that the resolution is to refer to."""
         signal = self.scale if signal is None else signal
-        return compare(self.claim, self.measured, self.bound, self.slack, signal)
+        return compare(self.analytic, self.measured, self.bound, self.slack, signal)
 
     @property
     def gap(self) -> float:
-        return abs(self.claim - self.measured)
+        return abs(self.analytic - self.measured)
 
     @property
     def disagrees(self) -> bool:
-        """Under an upstream gradient of zero, as where no output is usable, nothing is known."""
+        """If no output is usable, the cotangent is zero, and the trial shows nothing."""
         return self.comparison().disagrees and bool(self.cotangent.any())
 
     @property
     def is_sharp(self) -> bool:
+        """Whether it would show an error of 1%."""
         return self.bound < limits.WORST_RESOLUTION * self.scale
 
     @property
-    def leaves_no_doubt(self) -> bool:
-        """It resolves each tensor as finely as the direction along the gradient would."""
+    def resolves_each_tensor(self) -> bool:
+        """Whether a second probe, along the gradient's signs, would add nothing."""
         least = min(map(abs, self.shares.values())) * self.probe.comparator.allowance
         return max(self.gap, self.rounding) <= limits.SUSPICION * least / 2
 
 
 class Probe:
+    """The measured slopes of all outputs along one direction, in which some tensors move.
+
+    An output that lies on a kink, or is far noisier than the others, is not `usable`. Leaving it
+    out keeps it from spoiling the sum over the rest.
+    """
+
     def __init__(
         self, comparator: Comparator, blocks: list[Block], direction: Direction, effort: Effort
     ) -> None:
-        self.comparator, self.blocks, self.direction, self.effort = (
-            comparator,
-            blocks,
-            direction,
-            effort,
-        )
-        self.slope = slope = comparator.oracle.slopes(direction, effort)
+        self.comparator, self.blocks = comparator, blocks
+        self.direction, self.effort = direction, effort
+        self.slope = slope = comparator.numeric.slopes(direction, effort)
         self.usable = slope.smooth.copy()
         self.noisiest = peak(slope.bound)
-        self.unseen = 0.0  # how large the slopes of the excluded outputs may be
+        self.unseen = 0.0  # how large the slopes of the outputs that are left out may be
         for output in comparator.problem.outputs.blocks:
-            value, bound, usable = (a[output.span] for a in (slope.value, slope.bound, self.usable))
-            # Most outputs may be on kinks, so a low quantile stands for the sound ones.
-            if typical := _quantile(bound, usable & (value != 0), 0.1):
-                noisy = bound > limits.NOISY_OUTPUT * typical
-                if noisy.any():  # a saturated softmax's 1 is noisy only beside its zeros
-                    noisy &= bound > EPS32 * local_scale(value * usable)
-                usable &= ~noisy | (bound <= limits.WORST_RESOLUTION * np.abs(value))
+            span = output.span
+            self.usable[span] &= ~_noisy(slope.value[span], slope.bound[span], self.usable[span])
         self.exclude(~self.usable)
 
     def exclude(self, outputs: Array) -> None:
+        """Leaves out the flagged outputs."""
         if outputs.any():
             most = np.where(self.slope.smooth, np.abs(self.slope.value) + self.slope.bound, np.inf)
             self.unseen += norm(most[outputs])
@@ -91,21 +96,21 @@ class Probe:
             self.slope.value[outputs] = self.slope.bound[outputs] = 0
 
     @property
-    def bends(self) -> bool:
-        """Whether the two sides differ by more than curvature and rounding make them."""
-        slope, function = self.slope, self.comparator.oracle.function
+    def crosses_a_kink(self) -> bool:
+        """Whether the slopes on its two sides differ by more than curvature and rounding do."""
+        slope, function = self.slope, self.comparator.numeric.function
         if not slope.smooth.all():
             return True
         step_size = min(self.direction.step_sizes(self.effort, function.eps)[:3])
         rounding = limits.JUMP_ULPS * function.eps * peak(function.magnitudes) / step_size
-        blunt = norm(slope.bound) > limits.SHARP * norm(slope.value)
-        return self.noisiest > rounding and (blunt or not self.usable.all())
+        imprecise = norm(slope.bound) > limits.SHARP * norm(slope.value)
+        return self.noisiest > rounding and (imprecise or not self.usable.all())
 
     def weights(self) -> Array:
-        """Each output tensor weighs the same, and within it a noisy output weighs less.
+        """Magnitudes for a cotangent, under which each output tensor counts the same.
 
-        None weighs more than the typical live one: a dead output has no noise, a lucky one seems
-        to have none, and either would otherwise take all the weight.
+        Within a tensor, a noisy output weighs less. None weighs more than the median one that
+        moves: an output that is constant, or shows no noise by luck, would take all the weight.
         """
         slope, problem = self.slope, self.comparator.problem
         sizes = np.abs(slope.value) + slope.bound / self.comparator.allowance
@@ -115,71 +120,88 @@ class Probe:
         weights = equal_weights(sizes, problem.precision.eps)
         return np.asarray(weights * self.usable, problem.outputs.dtype)
 
-    def trial(self, cotangent: Array, claims: AnalyticDerivative | None = None) -> Trial:
+    def trials(self, cotangents: list[Array]) -> list[Trial]:
+        """A trial for each cotangent. A large one, after the first, is dropped if it overflows."""
+        small, *large = map(self.trial, cotangents)
+        return [small, *(trial for trial in large if math.isfinite(trial.analytic))]
+
+    def trial(self, cotangent: Array, derivative: AnalyticDerivative | None = None) -> Trial:
+        """Compares the measured slopes with autodiff, or with another `derivative`."""
         comparator, tangent = self.comparator, self.direction.tangent
-        claims, precision = claims or comparator.claims, comparator.problem.precision
+        derivative, precision = derivative or comparator.analytic, comparator.problem.precision
         terms = cotangent * self.slope.value
-        measured, gradient = float(terms.sum(dtype=np.float64)), claims.gradient(cotangent)
+        measured, gradient = float(terms.sum(dtype=np.float64)), derivative.vjp(cotangent)
         shares = {b: sparse_dot(tangent[b.span], gradient[b.span]) for b in self.blocks}
-        claim = claims.slope(cotangent, tangent) if claims.forward_mode else sum(shares.values())
+        if derivative.forward_mode:
+            analytic = derivative.slope(cotangent, tangent)
+        else:
+            analytic = sum(shares.values())
         if len(shares) == 1:
-            shares = dict.fromkeys(shares, claim)
+            shares = dict.fromkeys(shares, analytic)
         scale = max(norm(terms), abs(measured))
         products = np.nan_to_num(thinned(tangent) * thinned(gradient), posinf=0, neginf=0)
         scattered = norm(products) * math.sqrt(tangent.size / max(products.size, 1))
         # Errors under independent random signs add in quadrature.
         rounding = 2 * norm(cotangent * self.slope.bound)
         rounding += limits.rounding_of_a_sum(precision.eps) * max(scattered, scale)
-        # What a constant may be off by is allowed to each entry, and never to their sum.
+        # A 16-bit constant excuses an error in each entry. In their sum, so much would hide faults.
         floor = limits.SUSPICION * limits.allowance(precision.eps) + min(precision.constants, EPS32)
         bound = rounding + floor * scale / math.sqrt(len(shares))
-        sums = (
-            limits.NOISE_MARGIN * norm(cotangent) * peak(tangent) if comparator.slack.atol else 0.0
-        )
-        slack = float(comparator.slack.of(limits.NOISE_MARGIN * scale, sums))
-        return Trial(self, cotangent, claim, measured, bound, rounding, slack, scale, shares)
+        summed = 0.0
+        if comparator.slack.atol:
+            summed = limits.NOISE_MARGIN * norm(cotangent) * peak(tangent)
+        slack = float(comparator.slack.of(limits.NOISE_MARGIN * scale, summed))
+        return Trial(self, cotangent, analytic, measured, bound, rounding, slack, scale, shares)
+
+
+def _noisy(value: Array, bound: Array, usable: Array) -> Array:
+    """Flags the outputs of one tensor whose error is far above the typical one, and above 1%."""
+    # Most outputs may lie on kinks, so a low quantile stands for the good ones.
+    if not (typical := _quantile(bound, usable & (value != 0), 0.1)):
+        return np.zeros_like(usable)
+    noisy = bound > limits.NOISY_OUTPUT * typical
+    if noisy.any():  # the 1 of a saturated softmax looks noisy only beside its zeros
+        noisy &= bound > EPS32 * local_scale(value * usable)
+    return np.asarray(noisy & ~(bound <= limits.WORST_RESOLUTION * np.abs(value)))
 
 
 def _quantile(values: Array, among: Array, share: float) -> float:
     sample = thinned(values)[thinned(among)]
-    sample = sample if sample.size > limits.SAMPLE**2 else thinned(values[among])
+    if sample.size <= limits.SMALLEST_QUANTILE_SAMPLE:
+        sample = thinned(values[among])
     return float(np.sort(sample)[int(share * sample.size)]) if sample.size else 0.0
 
 
-def at_random(comparator: Comparator, blocks: list[Block], free: Array) -> Direction:
-    """A direction in which each tensor has a like share of the slope."""
-    claims, scales = comparator.claims, comparator.problem.scales
-    shares = [1.0 if block in claims.silent else claims.strengths[block] for block in blocks]
-    parts = (scales.random(comparator.rng, block, free[block.span]) for block in blocks)
+def at_random(comparator: Comparator, blocks: list[Block], movable: Array) -> Direction:
+    """A random direction, scaled so that each tensor has about the same share of the slope."""
+    analytic, scales = comparator.analytic, comparator.problem.scales
+    shares = [1.0 if b in analytic.zero_gradients else analytic.sensitivities[b] for b in blocks]
+    parts = (scales.random(comparator.rng, block, movable[block.span]) for block in blocks)
     return scales.along(zip(blocks, parts, _equalisers(comparator, shares), strict=True))
 
 
-def along_gradient(agreed: Trial, free: Array) -> Direction:
-    """Along the gradient's signs all shares add up, which resolves a common factor."""
+def along_gradient(agreed: Trial, movable: Array) -> Direction:
+    """A direction with the gradient's signs. No terms cancel, so a common factor shows clearly."""
     comparator, blocks = agreed.probe.comparator, agreed.probe.blocks
-    scales, guide = comparator.problem.scales, comparator.claims.gradient(agreed.cotangent)
+    rng = comparator.rng
+    scales, guide = comparator.problem.scales, comparator.analytic.vjp(agreed.cotangent)
     tangent, shares = np.zeros_like(agreed.probe.direction.tangent), []
     for block in blocks:
-        values = scales.of[block].units(relative=True)  # such steps stay inside the domain
-        values *= signed_weights(comparator.rng, block.size)
+        values = scales.of[block].units(relative=True)  # relative moves stay inside the domain
+        values *= signed_weights(rng, block.size)
         gradient = guide[block.span]
         np.copysign(values, gradient, out=values, where=gradient != 0, casting="same_kind")
-        shares.append(
-            abs(
-                sparse_dot(np.multiply(values, free[block.span], out=tangent[block.span]), gradient)
-            )
-        )
-    # With unequal shares of both signs, two faults are unlikely to cancel.
-    factors = (
-        comparator.rng.choice([-1, 1], len(shares)) * _equalisers(comparator, shares)
-    ).tolist()
-    return scales.along(
-        zip(blocks, (tangent[b.span] for b in blocks), factors, strict=True), tangent
-    )
+        np.multiply(values, movable[block.span], out=tangent[block.span])
+        shares.append(abs(sparse_dot(tangent[block.span], gradient)))
+    # Each tensor gets a random sign, so that the faults of two tensors are unlikely to cancel.
+    factors = (rng.choice([-1, 1], len(shares)) * _equalisers(comparator, shares)).tolist()
+    parts = (tangent[block.span] for block in blocks)
+    return scales.along(zip(blocks, parts, factors, strict=True), out=tangent)
 
 
 def _equalisers(comparator: Comparator, shares: list[float]) -> list[float]:
-    """Factors that bring each share down to the faintest. Many of them add up, so less."""
+    """A factor for each tensor that brings its share of the slope down to the smallest one."""
     least = min((share for share in shares if share > 0), default=1.0)
-    crowd = math.sqrt(len(shares)) if comparator.oracle.function.eps >= EPS32 else 1.0
+    # The long step sizes of float32 would move many tensors at once too far.
+    crowd = math.sqrt(len(shares)) if comparator.numeric.function.eps >= EPS32 else 1.0
     return [power_of_two((least / share if share > 0 else 1.0) / crowd) for share in shares]

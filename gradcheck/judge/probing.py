@@ -1,14 +1,14 @@
-"""Judges a large Jacobian along a few directions, in linear time and memory.
+"""Judges a large Jacobian with a few probes, in time and memory that grow linearly with its size.
 
-Tensors of like strength move together, each with an equal share of the slope. A task is one such
-probe. It ends in a ruling, or in further tasks for the tensors that disagree or were too faint.
+Tensors of similar sensitivity form a group, and move together in one probe. If the probe agrees
+with autodiff finely enough, the whole group is done. If it disagrees, the group is halved until one
+tensor is left, and that is narrowed down to one entry. If it is too noisy to tell, the group is
+probed again with more step sizes, or in smaller parts.
 """
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -16,251 +16,277 @@ from gradcheck import clock
 from gradcheck.judge import built_in
 from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.kinks import entries_on_kinks
-from gradcheck.judge.locate import trace
-from gradcheck.judge.outcome import Obstacle, Outcome
+from gradcheck.judge.narrowing import narrow_to_entry
+from gradcheck.judge.outcome import Obstacle, Outcomes, SlopeSize
 from gradcheck.judge.probe import Probe, Trial, along_gradient, at_random
 from gradcheck.judge.zero import is_zero
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Direction, Effort
-from gradcheck.numerics.layout import EPS32, Array, norm
+from gradcheck.numerics.layout import EPS32, Array, Block, norm
 
 
 @dataclass(frozen=True)
 class Task:
-    group: list[Outcome]
+    """A group of tensors that is waiting to be probed."""
+
+    group: list[Block]
     effort: Effort
-    attempt: int = 0  # how often a disagreement in it has ended on a kink
+    retries: int = 0  # how often a disagreement in this group has ended on a kink
 
 
 class Probing:
+    """Works through a queue of tasks. Each ends in outcomes, or in further tasks."""
+
     def __init__(
-        self, comparator: Comparator, outcomes: list[Outcome], free: Array, excluded: Array
+        self, comparator: Comparator, outcomes: Outcomes, movable: Array, ignored: Array
     ) -> None:
-        """`free` flags the input entries that may move, `excluded` the outputs to ignore."""
-        self.comparator, self.claims, self.efforts = (
-            comparator,
-            comparator.claims,
-            comparator.oracle.efforts,
-        )
-        self.outcomes, self.free, self.excluded = outcomes, free.copy(), excluded
-        self.kinks: Array | None = None  # flags the entries that were found on one, and stay still
+        """`movable` flags the input entries that may move, and `ignored` the outputs to ignore."""
+        self.comparator, self.analytic = comparator, comparator.analytic
+        self.outcomes, self.movable, self.ignored = outcomes, movable.copy(), ignored
+        self.efforts = comparator.numeric.efforts
+        self.kinks: Array | None = None  # flags the entries on kinks, once they were looked for
         self.in_a_model = limits.is_a_model(comparator.problem.inputs)
-        self._cotangents: list[Array] = []  # that serve every probe in which all outputs are sharp
-        self._consulted = False  # whether the second opinion has been compared
+        self._shared_cotangents: list[Array] = []
+        self._compared_with_built_in = False
 
     def run(self) -> None:
-        work = [Task(group, self.efforts[0]) for group in self._groups()]
-        while work:
-            task = work.pop(0)
-            live = [
-                o
-                for o in task.group
-                if not (o.fault or o.suspect) and self.free[o.block.span].any()
-            ]
-            if live:
-                clock.doing(f"probing {len(live)} of {len(self.outcomes)} tensors")
-                work[:0] = self._attend(replace(task, group=live))
+        queue = [Task(group, self.efforts[0]) for group in self._groups()]
+        while queue:
+            task = queue.pop(0)
+            undecided = (block for block in task.group if not self.outcomes[block].is_wrong)
+            if group := [block for block in undecided if self.movable[block.span].any()]:
+                clock.doing(f"probing {len(group)} of {len(self.outcomes)} tensors")
+                queue[:0] = self._do(replace(task, group=group))
 
-    def _groups(self) -> list[list[Outcome]]:
-        """The strongest first: a fault spoils faint and strong tensors alike."""
-        strengths, single = self.claims.strengths, self.comparator.oracle.function.eps >= EPS32
-        spread = limits.GROUP_SPREAD_32 if single else limits.GROUP_SPREAD_64
-        silent = [o for o in self.outcomes if o.block in self.claims.silent]
-        rest = sorted(
-            set(self.outcomes) - set(silent), key=lambda o: (-strengths[o.block], o.block.start)
-        )
+    def _groups(self) -> list[list[Block]]:
+        """The most sensitive tensors come first, as a fault is cheapest to confirm there."""
+        sizes, zeros = self.analytic.sensitivities, self.analytic.zero_gradients
+        in_float32 = self.comparator.numeric.function.eps >= EPS32
+        spread = limits.GROUP_SPREAD_32 if in_float32 else limits.GROUP_SPREAD_64
+        rest = sorted(self.outcomes.keys() - zeros, key=lambda b: (-sizes[b], b.start))
         groups = []
         while rest:
-            count = sum(strengths[o.block] * spread >= strengths[rest[0].block] for o in rest)
-            groups.append(sorted(rest[:count], key=lambda o: o.block.start))
+            count = sum(sizes[block] * spread >= sizes[rest[0]] for block in rest)
+            groups.append(sorted(rest[:count], key=lambda block: block.start))
             rest = rest[count:]
-        return [*groups, silent]
+        return [*groups, [block for block in self.outcomes if block in zeros]]
 
-    def _attend(self, task: Task) -> list[Task]:
-        group, blocks = task.group, [outcome.block for outcome in task.group]
-        first = self._probe(task, at_random(self.comparator, blocks, self.free))
-        silent = blocks[0] in self.claims.silent
-        if silent and self._settles_as_zero(group, first):
+    def _do(self, task: Task) -> list[Task]:
+        """Probes one group, and returns the tasks that follow from that."""
+        first = self._probe(task, at_random(self.comparator, task.group, self.movable))
+        zero = task.group[0] in self.analytic.zero_gradients
+        if zero and self._nothing_moves(first):
             return []
-        if self.kinks is None and first.bends and self._finds_kinks():
+        if self.kinks is None and first.crosses_a_kink and self._hold_kinks_still().any():
             return [task]
-        trials = self._trials(first)
-        failed = self._first_failed(trials)
-        if self._second_opinion_convicts(failed or trials[0], bool(failed)):
+        trials, failed = self._first_failure(self._trials(first))
+        if self._finds_faults_by_built_in_rules(failed or trials[0], bool(failed)):
             return [task]
-        usable = first.usable
-        if not (failed or silent or (usable.all() and any(t.leaves_no_doubt for t in trials))):
-            more, usable = self._second_direction(task, trials)
-            trials, failed = trials + more, self._first_failed(more)
-        if failed and (further := self._pursue(task, failed)) is not None:
+        compared = first.usable
+        settled = compared.all() and any(trial.resolves_each_tensor for trial in trials)
+        if not (failed or zero or settled):
+            more, compared = self._second_direction(task, trials)
+            more, failed = self._first_failure(more)
+            trials += more
+        if failed and (further := self._follow_disagreement(task, failed)) is not None:
             return further
-        self._credit(group, trials, ~usable)
-        return self._follow_up(task, ~usable)
+        self._credit(task.group, trials, ~compared)
+        return self._sharpen(task, ~compared)
 
     def _probe(self, task: Task, direction: Direction) -> Probe:
-        probe = Probe(self.comparator, [o.block for o in task.group], direction, task.effort)
-        probe.exclude(self.excluded)
+        probe = Probe(self.comparator, task.group, direction, task.effort)
+        probe.exclude(self.ignored)
         return probe
 
     def _trials(self, probe: Probe) -> list[Trial]:
-        plain = probe.effort == Effort.SINGLE and probe.usable.all()
-        cotangents = self._cotangents if plain else []
-        cotangents = cotangents or self.claims.cotangents(self.comparator.rng, probe.weights())
-        self._cotangents = cotangents if plain else self._cotangents
-        small, *large = map(probe.trial, cotangents)
-        return [small, *(trial for trial in large if math.isfinite(trial.claim))]  # it may overflow
+        """Probes in which every output is usable share their cotangents, and so their VJPs."""
+        shares = probe.effort == Effort.SINGLE and probe.usable.all()
+        if shares and self._shared_cotangents:
+            cotangents = self._shared_cotangents
+        else:
+            cotangents = self.analytic.random_cotangents(self.comparator.rng, probe.weights())
+        if shares:
+            self._shared_cotangents = cotangents
+        return probe.trials(cotangents)
 
     def _second_direction(self, task: Task, trials: list[Trial]) -> tuple[list[Trial], Array]:
         """Trials along the gradient's signs, and the outputs that either direction has compared."""
         first = trials[0].probe
-        second = self._probe(task, along_gradient(trials[0], self.free))
-        # Where the random direction is blunt, this one must show a bent upstream gradient too.
+        second = self._probe(task, along_gradient(trials[0], self.movable))
+        # If the first direction was too noisy, this one must test linearity in the cotangent too.
         reused = trials[-1:] if trials[0].is_sharp else trials
         more = self._trials(second) if (second.usable & ~first.usable).any() else []
         more += [second.trial(trial.cotangent * second.usable) for trial in reused]
-        # Zeros stay still in the second direction, so alone it sees only outputs that moved.
+        # Entries that are zero do not move in the second direction. So an output that the first
+        # probe left out counts as compared only if it moved in the second.
         seen = {
             first: first.usable,
             second: second.usable & (first.usable | (second.slope.value != 0)),
         }
-        # A sharp probe gives the resolution, so a blunt one must not vouch for what that left out.
-        vouching = {trial.probe for trial in trials + more if trial.is_sharp} or set(seen)
-        return more, np.asarray(np.any([seen[probe] for probe in vouching], axis=0))
+        # The resolution will be that of a sharp probe, so only its outputs count as compared.
+        counting = {trial.probe for trial in trials + more if trial.is_sharp} or set(seen)
+        return more, np.asarray(np.any([seen[probe] for probe in counting], axis=0))
 
-    def _first_failed(self, trials: list[Trial]) -> Trial | None:
-        """One even difference can miss its noise, so a slight gap must recur at another step."""
+    def _first_failure(self, trials: list[Trial]) -> tuple[list[Trial], Trial | None]:
+        """The trials, perhaps with wider bounds, and the first one that disagrees.
+
+        One central difference can underestimate its own error. So after a slight gap the slope is
+        measured at a second step size, and the difference between the two is added to the bound.
+        """
         failed = next((trial for trial in trials if trial.disagrees), None)
         if failed is None or failed.probe.effort > Effort.SINGLE:
-            return failed
-        if not failed.gap < limits.DECISIVE**2 * failed.bound:
-            return failed
-        direction = failed.probe.direction
-        longer = replace(
-            direction, unit=direction.unit * limits.DECISIVE**2 * limits.OTHER_ROUNDING
-        )
-        again = Probe(self.comparator, failed.probe.blocks, longer, Effort.SINGLE)
-        again.exclude(~failed.probe.usable)
-        apart = abs(again.trial(failed.cotangent).measured - failed.measured)
-        for trial in (trial for trial in trials if trial.probe is failed.probe):
-            trial.bound += limits.NOISE_MARGIN * apart * trial.scale / (failed.scale or 1.0)
-        return next((trial for trial in trials if trial.disagrees), None)
+            return trials, failed
+        if not failed.gap < limits.SLIGHT_GAP * failed.bound:
+            return trials, failed
+        probe = failed.probe
+        longer = replace(probe.direction, unit=probe.direction.unit * limits.SECOND_STEP_SIZE)
+        again = Probe(self.comparator, probe.blocks, longer, Effort.SINGLE)
+        again.exclude(~probe.usable)
+        noise = limits.NOISE_MARGIN * abs(again.trial(failed.cotangent).measured - failed.measured)
+        trials = [
+            replace(trial, bound=trial.bound + noise * trial.scale / (failed.scale or 1.0))
+            for trial in trials
+        ]
+        return trials, next((trial for trial in trials if trial.disagrees), None)
 
-    def _settles_as_zero(self, group: list[Outcome], probe: Probe) -> bool:
-        """Autodiff says that nothing moves. No backward pass is needed to see that nothing does."""
-        self._note_reach(group, probe)
-        moves = np.abs(probe.slope.value) > limits.DECISIVE**2 * (
-            probe.slope.bound + probe.noisiest
-        )
-        return not moves.any() and all(is_zero(self.comparator, outcome) for outcome in group)
-
-    def _note_reach(self, group: list[Outcome], probe: Probe) -> None:
-        """How large the slopes may be. Where kinks hide a part, a zero rest says nothing."""
+    def _nothing_moves(self, probe: Probe) -> bool:
+        """Where autodiff says zero, it is enough to see that the outputs stay as they are."""
+        self._bound_slopes(probe)
         slope = probe.slope
-        reach = norm(np.abs(slope.value) + slope.bound) + probe.unseen
-        for outcome in group:
-            shrunk = probe.direction.own * self.claims.scales.of[outcome.block].shrink / 16
-            outcome.swing = max(outcome.swing, slope.swing)
-            outcome.largest_slope = min(outcome.largest_slope, reach * shrunk)
-
-    def _finds_kinks(self) -> bool:
-        self.kinks = entries_on_kinks(self.comparator) & self.free
-        self.free &= ~self.kinks
-        return bool(self.kinks.any())
-
-    def _second_opinion_convicts(self, trial: Trial, disagrees: bool) -> bool:
-        due = disagrees or (self.comparator.problem.has_custom_rules and not self._consulted)
-        self._consulted = True
-        if not (due and trial.cotangent.any() and built_in.is_vouched_for(self.comparator, trial)):
+        if (np.abs(slope.value) > limits.CLEAR_SLOPE * (slope.bound + probe.noisiest)).any():
             return False
-        open_ones = [outcome for outcome in self.outcomes if not outcome.fault]
-        wrong = built_in.suspects(self.comparator, open_ones, trial.cotangent, self.free)
-        return bool(wrong) and built_in.convict(self.comparator, wrong, trial.cotangent)
+        return all(is_zero(self.comparator, self.outcomes[block]) for block in probe.blocks)
 
-    def _pursue(self, task: Task, failed: Trial) -> list[Task] | None:
-        """Follows up a disagreement. None if it comes to nothing, and the trials stand."""
-        group, probe, comparator = task.group, failed.probe, self.comparator
-        allowed = failed.gap <= comparator.allowance * sum(map(abs, failed.shares.values()))
-        vouched = allowed and built_in.is_vouched_for(comparator, failed)
-        if vouched and not built_in.suspects(comparator, group, failed.cotangent, self.free):
+    def _bound_slopes(self, probe: Probe) -> None:
+        """Notes how large each tensor's slope can be, with that of the outputs left out."""
+        total = norm(np.abs(probe.slope.value) + probe.slope.bound) + probe.unseen
+        for outcome in (self.outcomes[block] for block in probe.blocks):
+            # This undoes the factor by which the direction was scaled down.
+            gain = probe.direction.own * self.analytic.scales.of[outcome.block].shrink / 16
+            at_most = min(outcome.slope.at_most, total * gain)
+            swing = max(outcome.slope.swing, probe.slope.swing)
+            slope = SlopeSize(at_most, swing, outcome.slope.surely_not_zero)
+            self.outcomes.put(replace(outcome, slope=slope))
+
+    def _hold_kinks_still(self) -> Array:
+        """Looks for the entries on kinks, once, and keeps them out of all later directions."""
+        if self.kinks is None:
+            self.kinks = entries_on_kinks(self.comparator) & self.movable
+            self.movable &= ~self.kinks
+        return self.kinks
+
+    def _hold_tie_still(self, entry: int) -> None:
+        """The same for an entry that was found on a tie, and the others that share its value."""
+        kinks, problem = self._hold_kinks_still(), self.comparator.problem
+        span = problem.inputs.find(entry).span
+        kinks[span] |= (problem.x[span] == problem.x[entry]) & self.movable[span]
+        self.movable &= ~kinks
+
+    def _finds_faults_by_built_in_rules(self, trial: Trial, disagrees: bool) -> bool:
+        """Tried after each disagreement, and once in any case if there are custom rules."""
+        comparator = self.comparator
+        first_time = comparator.problem.has_custom_rules and not self._compared_with_built_in
+        self._compared_with_built_in = True
+        if not (disagrees or first_time) or not trial.cotangent.any():
+            return False
+        if not built_in.matches_probe(comparator, trial):
+            return False
+        blocks = [block for block, outcome in self.outcomes.items() if not outcome.fault]
+        differing = built_in.differences(comparator, blocks, trial.cotangent, self.movable)
+        if not differing:
+            return False
+        return built_in.record_faults(comparator, self.outcomes, differing, trial.cotangent)
+
+    def _follow_disagreement(self, task: Task, failed: Trial) -> list[Task] | None:
+        """The tasks that follow from a failed trial. None if it turns out to be no fault."""
+        comparator, group = self.comparator, task.group
+        slight = failed.gap <= comparator.allowance * sum(map(abs, failed.shares.values()))
+        if (
+            slight
+            and built_in.matches_probe(comparator, failed)
+            and not built_in.differences(comparator, group, failed.cotangent, self.movable)
+        ):
             return None  # every entry is within its allowance
         most = limits.MOST_BISECTED_IN_A_MODEL if self.in_a_model else limits.MOST_BISECTED
-        if sum(bool(o.fault and o.fault.curve) for o in self.outcomes) >= most and not allowed:
-            for outcome in group:
-                outcome.suspect = True
+        if not slight and sum(fault.was_measured for fault in self.outcomes.faults) >= most:
+            for block in group:
+                self.outcomes.put(replace(self.outcomes[block], suspect=True))
             return []
         if len(group) > 1:
             return [replace(task, group=half) for half in _halves(group)]
-        (outcome,) = group
+        return self._follow_in_one_tensor(task, failed, slight)
+
+    def _follow_in_one_tensor(self, task: Task, failed: Trial, slight: bool) -> list[Task] | None:
+        outcome = self.outcomes[task.group[0]]
         clock.doing(f"tracing a disagreement in '{outcome.block.name}'")
-        obstacle, entry = trace(
-            comparator, outcome, failed.cotangent, probe.direction, probe.slope, task.effort
-        )
-        if outcome.fault is not None:
+        found = narrow_to_entry(failed)
+        if found.fault is not None:
+            self.outcomes.put(outcome.with_fault(found.fault))
             return []
-        if obstacle and task.attempt < limits.KINK_RETRIES:
-            if self.kinks is None:
-                self._finds_kinks()
-            self._hold_still(entry)
-            return [replace(task, attempt=task.attempt + 1)]
-        if not obstacle and not allowed and task.effort < self.efforts[-1]:
+        if found.on_a_kink and task.retries < limits.KINK_RETRIES:
+            self._hold_tie_still(found.entry)
+            return [replace(task, retries=task.retries + 1)]
+        if not found.on_a_kink and not slight and task.effort < self.efforts[-1]:
             return [replace(task, effort=Effort(task.effort + 1))]
-        outcome.obstacle = obstacle
+        self.outcomes.put(outcome.with_obstacle(Obstacle.KINK if found.on_a_kink else None))
         return None
 
-    def _hold_still(self, entry: int) -> None:
-        """An entry on a tie, and the others that share its value."""
-        assert self.kinks is not None
-        x, span = self.comparator.problem.x, self.comparator.problem.inputs.find(entry).span
-        self.kinks[span] |= (x[span] == x[entry]) & self.free[span]
-        self.free &= ~self.kinks
-
-    def _credit(self, group: list[Outcome], trials: list[Trial], lost: Array) -> None:
-        # What `confirm` would excuse, and any disagreement that it did excuse, costs resolution.
-        for trial in trials:
-            closest, sharpest = trial.comparison(), replace(trial, bound=2 * trial.bound)
-            for outcome in group:
-                own = sharpest.comparison(abs(trial.shares[outcome.block]))
-                errors: dict[str, Any] = {"error": closest.error, "largest_error": closest.error}
-                scale = self.claims.strengths[outcome.block]
-                shown = replace(own, **errors, tolerance=closest.tolerance, scale=scale)
-                outcome.credit(shown, self._floor(trials))
-        probe = trials[0].probe
-        if len(group) == 1 or group[0].block in self.claims.silent:
-            self._note_reach(group, probe)
-        for outcome in group:
-            outcome.lost_outputs = int(np.count_nonzero(lost))
-            if lost.any():
-                kinked = not probe.slope.smooth.all() or self.excluded.any() or probe.bends
-                outcome.obstacle = Obstacle.KINK if kinked else Obstacle.NOISE
-
-    def _floor(self, trials: list[Trial]) -> float:
+    def _credit(self, group: list[Block], trials: list[Trial], lost: Array) -> None:
+        """Notes the resolution that the trials reached. `lost` flags the outputs left out."""
+        # What a second measurement would excuse, or did excuse, could not have been seen.
         excused = max((t.comparison().error for t in trials if t.disagrees), default=0.0)
-        return max(2 * self.comparator.allowance, self.comparator.allowance + excused)
+        floor = max(2 * self.comparator.allowance, self.comparator.allowance + excused)
+        for trial in trials:
+            whole, doubled = trial.comparison(), replace(trial, bound=2 * trial.bound)
+            for block in group:
+                # The resolution is that of this tensor's share. The error is that of the sum.
+                comparison = replace(
+                    doubled.comparison(abs(trial.shares[block])),
+                    error=whole.error,
+                    largest_error=whole.error,
+                    tolerance=whole.tolerance,
+                    scale=self.analytic.sensitivities[block],
+                )
+                self.outcomes.put(self.outcomes[block].credited(comparison, floor))
+        probe, count = trials[0].probe, int(np.count_nonzero(lost))
+        if len(group) == 1 or group[0] in self.analytic.zero_gradients:
+            self._bound_slopes(probe)
+        for outcome in (self.outcomes[block] for block in group):
+            left_out = replace(outcome.left_out, outputs=count)
+            if count:
+                kinked = self.ignored.any() or probe.crosses_a_kink
+                left_out = replace(left_out, obstacle=Obstacle.KINK if kinked else Obstacle.NOISE)
+            self.outcomes.put(replace(outcome, left_out=left_out))
 
-    def _follow_up(self, task: Task, lost: Array) -> list[Task]:
-        group, effort = task.group, task.effort
-        if self.in_a_model and any(outcome.fault for outcome in self.outcomes):
-            return []  # no pass is possible any more, so each further tensor gets one look
-        more = effort < self.efforts[-1]
-        if (lost & ~self.excluded).any() and more and effort < Effort.SPARSE:
+    def _sharpen(self, task: Task, lost: Array) -> list[Task]:
+        """Further tasks for the tensors that agree, but not yet at a fine enough resolution."""
+        group, effort, efforts = task.group, task.effort, self.efforts
+        if self.in_a_model and self.outcomes.faults:
+            return []  # the verdict is settled, so one probe is enough for each further group
+        can_do_more = effort < efforts[-1]
+        if (lost & ~self.ignored).any() and can_do_more and effort < Effort.SPARSE:
             return [replace(task, effort=Effort(effort + 1))]
-        fine = effort <= Effort.QUICK and not (self.in_a_model and self.efforts[0] > Effort.SINGLE)
-        enough = self.comparator.goal if fine else limits.WORST_RESOLUTION
-        weak = [o for o in group if o.own_resolution > enough and not is_zero(self.comparator, o)]
-        sharpest = min((outcome.own_resolution for outcome in weak), default=0.0)
+        # While probes are cheap, aim for the goal. After that, a pass is enough.
+        cheap = effort <= Effort.QUICK and not (self.in_a_model and efforts[0] > Effort.SINGLE)
+        enough = self.comparator.goal if cheap else limits.WORST_RESOLUTION
+        reached = {block: self.outcomes[block].agreement.own_resolution for block in group}
+        weak = [block for block in group if reached[block] > enough]
+        weak = [block for block in weak if not is_zero(self.comparator, self.outcomes[block])]
+        sharpest = min((reached[block] for block in weak), default=0.0)
         if len(weak) < limits.PROGRESS * len(group):
             return [replace(task, group=weak)]
-        if more and not (self.comparator.oracle.function.costly and sharpest > 1):
+        if can_do_more and not (self.comparator.numeric.function.costly and sharpest > 1):
             return [replace(task, group=weak, effort=Effort(effort + 1))]
-        weak = [outcome for outcome in weak if outcome.own_resolution > limits.WORST_RESOLUTION]
+        # More step sizes will not help. A smaller group gives each tensor a larger share.
+        weak = [block for block in weak if reached[block] > limits.WORST_RESOLUTION]
         if len(weak) > 1 and sharpest <= min(limits.WORST_RESOLUTION * len(weak), 1):
-            halves = _halves(sorted(weak, key=lambda outcome: outcome.own_resolution))
-            return [Task(half, effort if self.in_a_model else self.efforts[0]) for half in halves]
-        # In a model, not even alone would one of them be resolved.
-        alone = weak if len(group) > 1 and not self.in_a_model else []
-        return [Task([outcome], self.efforts[0]) for outcome in alone]
+            halves = _halves(sorted(weak, key=reached.__getitem__))
+            return [Task(half, effort if self.in_a_model else efforts[0]) for half in halves]
+        if len(group) == 1 or self.in_a_model:  # in a model, even alone they would stay unresolved
+            return []
+        return [Task([block], efforts[0]) for block in weak]
 
 
-def _halves(group: list[Outcome]) -> list[list[Outcome]]:
+def _halves(group: list[Block]) -> list[list[Block]]:
     middle = len(group) // 2
     return [group[:middle], group[middle:]]

@@ -1,4 +1,4 @@
-"""All that the judge knows of a function and of its autodiff derivative."""
+"""The interface through which the judge sees a function and its autodiff derivative."""
 
 from __future__ import annotations
 
@@ -13,50 +13,61 @@ from gradcheck.numerics.layout import EPS32, Array, Layout
 
 @dataclass(frozen=True)
 class Precision:
-    """What a right derivative may be off by."""
+    """How precisely a derivative is computed, which decides how far off a right one may be."""
 
-    eps: float  # the last place of the narrowest type that it is computed in
-    constants: float  # how far the constants in its code may be from what they stand for
+    eps: float  # of the narrowest type that the derivative is computed in
+    constants: float  # the relative error of the constants in its code, such as 1/3 in bfloat16
 
     @property
     def allowance(self) -> float:
         """The relative error that is never held against an entry."""
-        narrowest = max(self.eps, min(self.constants, EPS32))
-        return max(limits.allowance(narrowest), self.constants)
+        return max(limits.allowance(self._narrowest), self.constants)
 
     @property
     def beside_neighbours(self) -> float:
-        """The share of its neighbours that an entry may be off by, where their terms cancel."""
-        narrowest = max(self.eps, min(self.constants, EPS32))
-        return max(limits.rounding_of_a_sum(narrowest), self.constants)
+        """How far off an entry may be as a share of its neighbours, since its terms may cancel."""
+        return max(limits.rounding_of_a_sum(self._narrowest), self.constants)
+
+    @property
+    def _narrowest(self) -> float:
+        return max(self.eps, min(self.constants, EPS32))
 
 
 class Problem(Protocol):
-    """A function and the derivative under test at one point, over flat real arrays."""
+    """A function and the derivative under test, at one point.
+
+    All inputs are packed into one flat real array, and so are all outputs. The layouts say which
+    part belongs to which tensor.
+    """
 
     inputs: Layout
     outputs: Layout
     x: Array
-    forward_mode: bool  # whether `jvp` or `vjp` is the derivative under test
+    forward_mode: bool  # if so, `jvp` is under test; otherwise `vjp` is
     precision: Precision
-    safe_move: float  # the share of their scale by which the inputs may move, for `at`
-    takes_cotangents: (
-        bool  # false where the gradient is given, and an upstream one only multiplies it
-    )
-    has_custom_rules: bool  # whether the second opinion may differ from the derivative under test
+    safe_move: float  # the share of their scale by which `at` may move the inputs
+    # False for a training step, whose gradient is given. A cotangent then only multiplies it.
+    takes_cotangents: bool
+    has_custom_rules: bool  # whether `built_in_vjp` may differ from the derivative under test
 
     @property
-    def scales(self) -> Scales: ...
+    def scales(self) -> Scales:
+        """The natural scale of each input entry."""
 
     @property
-    def y(self) -> Array: ...
+    def y(self) -> Array:
+        """The outputs at `x`."""
 
     @property
     def function(self) -> Function:
         """How the outputs change as `x` moves."""
 
+    @property
+    def backward_draws_anew(self) -> bool:
+        """Whether the backward pass draws random numbers that the forward pass did not."""
+
     def at(self, x: Array) -> Problem:
-        """The same at another point. Outside the domain, all that it gives is NaN."""
+        """The same problem at another point. Outside the domain, all that it gives is NaN."""
 
     def vjp(self, cotangent: Array) -> Array:
         """The vector-Jacobian product. In forward mode it only guides the choice of directions."""
@@ -65,11 +76,10 @@ class Problem(Protocol):
         """The Jacobian-vector product."""
 
     def built_in_vjp(self, cotangent: Array) -> Array | None:
-        """The gradient by another route, if there is one. Only a measurement can vouch for it."""
+        """The VJP by the framework's own rules alone, without custom rules and stops.
+
+        None if there is none. It may be wrong too, so it counts only once a probe agrees with it.
+        """
 
     def rounding_estimate(self, cotangent: Array, tangent: Array, step_size: float) -> float:
-        """How far its own arithmetic may put the derivative from a difference at this step."""
-
-    @property
-    def backward_draws_anew(self) -> bool:
-        """Whether the backward pass draws random numbers that the forward pass did not."""
+        """How far rounding may put the analytic slope from a difference at this step size."""

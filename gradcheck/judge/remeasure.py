@@ -1,30 +1,44 @@
-"""The last word on one disagreement: nothing is called a fault until it survives this."""
+"""Measures one disagreement again, with every safeguard, before it may be called a fault.
+
+A first comparison is cheap, and may be wrong about its own error. So the slope is measured again
+with a sweep of step sizes. If the gap remains, the derivative's rounding is estimated. If it still
+remains, the point is tested for a tie. Only a gap that survives all three is a fault.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gradcheck.judge.comparator import Comparator
-from gradcheck.judge.kinks import random_move
-from gradcheck.judge.outcome import Fault, Obstacle
+from gradcheck.judge.fault import Fault
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare
 from gradcheck.numerics.directions import Direction
 from gradcheck.numerics.layout import Array, peak
 
+_SEVERAL_OUTPUTS = "it shows only with an upstream gradient on several outputs at once"
 
-@dataclass
-class Hearing:
+
+@dataclass(frozen=True, eq=False)
+class Remeasurement:
+    """The analytic and the measured slope of one weighted sum of the outputs, in one direction."""
+
+    comparator: Comparator
+    cotangent: Array
     analytic: float
     numeric: float
-    bound: float  # of the numerical value
-    tolerance: float  # everything that was allowed, except the user's slack
-    slack: float
-    obstacle: Obstacle | None = None
-    curve: list[tuple[float, float]] = field(default_factory=list)  # (step, central difference)
+    bound: float  # on the error of `numeric`
+    tolerance: float  # the gap that is allowed, apart from `slack`
+    slack: float  # what the user's `rtol` and `atol` add
+    on_a_kink: bool
+    curve: list[tuple[float, float]]  # the central difference at each step size
+
+    @property
+    def allowed(self) -> float:
+        return self.tolerance + self.slack
 
     @property
     def scale(self) -> float:
@@ -37,68 +51,68 @@ class Hearing:
     @property
     def is_fault(self) -> bool:
         comparison = compare(self.analytic, self.numeric, self.tolerance, self.slack)
-        return self.obstacle is None and comparison.disagrees
+        return not self.on_a_kink and comparison.disagrees
 
-    def as_fault(self, cotangent: Array, entry: int, output: int) -> Fault:
-        """As a Jacobian entry: per unit of that output's upstream gradient."""
-        weight = float(cotangent[output]) or 1.0
-        curve = [
-            (step_size, abs((slope - self.analytic) / weight)) for step_size, slope in self.curve
-        ]
-        values = self.analytic / weight, self.numeric / weight, self.bound / abs(weight)
-        fault = Fault(entry, output, *values, cotangent, [p for p in curve if math.isfinite(p[1])])
-        if np.count_nonzero(cotangent) > 1:
-            fault.remark = "it shows only with an upstream gradient on several outputs at once"
-        return fault
-
-
-def confirm(
-    comparator: Comparator, cotangent: Array, direction: Direction, known: float = 0.0
-) -> Hearing:
-    """Measures one slope afresh, and how far off the problem's own arithmetic may be.
-
-    `known` is an error that a right derivative is known to have.
-    """
-    claims, oracle, tangent = comparator.claims, comparator.oracle, direction.tangent
-    analytic = claims.slope(cotangent, tangent)
-    reading = oracle.quick_reading(direction, cotangent)
-    reading = reading or oracle.full_reading(direction, cotangent, analytic)
-    numeric, bound = float(reading.slope.value[0]), float(reading.slope.bound[0])
-    tolerance = float(reading.slope.tolerance(comparator.allowance)[0]) + known
-    tolerance += claims.underflow * peak(tangent)
-    terms = float(np.abs(cotangent).sum() * np.abs(tangent).sum()) if comparator.slack.atol else 0.0
-    slack = float(comparator.slack.of(numeric, terms))
-    hearing = Hearing(analytic, numeric, bound, tolerance, slack, curve=reading.curve)
-    finite = math.isfinite(analytic)
-    if not reading.slope.smooth[0]:
-        hearing.obstacle = Obstacle.KINK
-    if finite and hearing.is_fault:
-        # At a finer step, every result would be too coarse to show a change.
-        step_size = reading.step_size and max(
-            reading.step_size, direction.unit * 2.0**limits.SINGLE_EXPONENT
+    def as_fault(self, entry: int, output: int) -> Fault:
+        """As an entry of the Jacobian, and so divided by that output's part of the cotangent."""
+        weight = float(self.cotangent[output]) or 1.0
+        gaps = ((size, abs((slope - self.analytic) / weight)) for size, slope in self.curve)
+        return Fault(
+            self.comparator,
+            entry,
+            output,
+            analytic=self.analytic / weight,
+            numeric=self.numeric / weight,
+            uncertainty=self.bound / abs(weight),
+            cotangent=self.cotangent,
+            allowed=self.allowed / abs(weight),
+            curve=tuple((size, gap) for size, gap in gaps if math.isfinite(gap)),
+            remark=_SEVERAL_OUTPUTS if np.count_nonzero(self.cotangent) > 1 else "",
         )
-        hearing.tolerance += comparator.problem.rounding_estimate(cotangent, tangent, step_size)
-    if finite and hearing.is_fault:
-        gradient = claims.gradient(cotangent)
-        tied = oracle.is_tie(direction, cotangent, reading, analytic, gradient)
-        if tied and not _outlasts_the_tie(comparator, cotangent, tangent, hearing):
-            hearing.obstacle = Obstacle.KINK
-    return hearing
 
 
-def _outlasts_the_tie(
-    comparator: Comparator, cotangent: Array, tangent: Array, hearing: Hearing
-) -> bool:
-    """Whether the second opinion has the measured slope, and autodiff leaves it beside the point
-    too. Other entries may lie on a tie that is nothing to this fault, as padding and labels do."""
-    problem, allowed = comparator.problem, hearing.tolerance + hearing.slack
-    if problem.forward_mode or not problem.has_custom_rules:
-        return False
-    if not abs(comparator.opinion.slope(cotangent, tangent) - hearing.numeric) <= allowed:
-        return False
-    # A tie that outlives a move of these entries has the same slope in them on every side.
-    beside = comparator.at(
-        problem.x + problem.safe_move / 4 * random_move(comparator) * (tangent != 0)
+def measure_again(
+    comparator: Comparator, cotangent: Array, direction: Direction, known: float = 0.0
+) -> Remeasurement:
+    """`known` is an error that even a right derivative is known to have here."""
+    numeric, tangent = comparator.numeric, direction.tangent
+    analytic = comparator.analytic.slope(cotangent, tangent)
+    reading = numeric.quick_reading(direction, cotangent)
+    reading = reading or numeric.full_reading(direction, cotangent, analytic)
+    slope = reading.slope
+    value, bound = float(slope.value[0]), float(slope.bound[0])
+    tolerance = float(slope.tolerance(comparator.allowance)[0]) + known
+    tolerance += comparator.analytic.underflow * peak(tangent)
+    terms = float(np.abs(cotangent).sum() * np.abs(tangent).sum()) if comparator.slack.atol else 0.0
+    slack, on_a_kink = float(comparator.slack.of(value, terms)), not slope.smooth[0]
+    found = Remeasurement(
+        comparator, cotangent, analytic, value, bound, tolerance, slack, on_a_kink, reading.curve
     )
-    claim, right = (each.slope(cotangent, tangent) for each in (beside.claims, beside.opinion))
-    return abs(claim - right) > allowed * max(abs(right) / hearing.scale, 1.0)
+    if not math.isfinite(analytic) or not found.is_fault:
+        return found
+    # Below this step size no result inside the function would change, so all would look lost.
+    finest = direction.unit * 2.0**limits.SINGLE_EXPONENT
+    step_size = reading.step_size and max(reading.step_size, finest)
+    tolerance += comparator.problem.rounding_estimate(cotangent, tangent, step_size)
+    found = replace(found, tolerance=tolerance)
+    if not found.is_fault:
+        return found
+    gradient = comparator.analytic.vjp(cotangent)
+    tied = numeric.is_tie(direction, cotangent, reading, analytic, gradient)
+    return replace(found, on_a_kink=tied and not _is_wrong_despite_the_tie(found, tangent))
+
+
+def _is_wrong_despite_the_tie(found: Remeasurement, tangent: Array) -> bool:
+    """Other entries may lie on a tie that has nothing to do with this gap, as padding does.
+
+    That is so if the built-in rules give the measured slope here, and autodiff also differs from
+    them at a nearby point, where the entries in question lie on no tie.
+    """
+    comparator, cotangent = found.comparator, found.cotangent
+    if comparator.problem.forward_mode or not comparator.problem.has_custom_rules:
+        return False
+    if not abs(comparator.built_in.slope(cotangent, tangent) - found.numeric) <= found.allowed:
+        return False
+    nearby = comparator.nearby(among=tangent != 0)
+    analytic, right = (d.slope(cotangent, tangent) for d in (nearby.analytic, nearby.built_in))
+    return abs(analytic - right) > found.allowed * max(abs(right) / found.scale, 1.0)

@@ -202,6 +202,12 @@ SMALL_CONSTANT = 64  # a 16-bit array with more entries is data, and no constant
 SMALLEST_RESPONSE, MAGNIFICATIONS, LARGEST_BEND = 2.0**-10, 4, 2.0**-10
 LEDGER_SPREAD = 2.0**7  # the ledger evens out sensitivities by at most this factor
 
+
+def other_arithmetic(eps: float) -> float:
+    """The relative gap beyond which two results do not come from the same computation."""
+    return min(OTHER_ARITHMETIC * eps, 1 / 4)
+
+
 # Explanations
 
 SAMPLE = 6  # entries that are measured to test a hypothesis

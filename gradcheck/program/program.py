@@ -125,12 +125,16 @@ class Program:
         used = [*self.leaves, *(k for op in self.ops for k in op.outputs if k in self.varying)]
         return max((self.values[k].eps for k in used), default=0.0)
 
+    @cached_property
+    def uses_float16(self) -> bool:
+        return any(value.dtype == np.float16 for value in self.values)
+
     def floats(self, values: Iterable[int]) -> list[int]:
         """Those that vary and can have a gradient, each once."""
         return [k for k in dict.fromkeys(values) if self.values[k].eps and k in self.varying]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recording:
     """A program, with what its values held in the real run."""
 
@@ -181,13 +185,13 @@ def ancestors(ops: Sequence[Op], targets: Iterable[int], known: Collection[int] 
     return kept[::-1]
 
 
-def sealed(ops: Iterable[Op], chosen: Collection[Op]) -> tuple[Op, ...]:
+def with_opaque_groups(ops: Iterable[Op], chosen: Collection[Op]) -> tuple[Op, ...]:
     """`ops`, in which the `chosen` groups run as a whole."""
 
     def one(op: Op) -> Op:
         if op in chosen:
             return replace(op, body=(), traits=op.traits | Trait.OPAQUE.value)
-        return replace(op, body=sealed(op.body, chosen)) if op.body else op
+        return replace(op, body=with_opaque_groups(op.body, chosen)) if op.body else op
 
     return tuple(map(one, ops))
 

@@ -10,7 +10,7 @@ arguments alone.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,9 +21,9 @@ _RANK = 8  # an integer constant with no more entries may be a shape
 _LONGEST_AXIS = 1 << 23  # and the bits of a normal float32 are a larger number
 
 
-@dataclass
+@dataclass(frozen=True)
 class Proof:
-    sealed: set[Op] = field(default_factory=set)
+    opaque: frozenset[Op] = frozenset()  # the groups that are to run as a whole
     leak: Op | None = None  # the first step that takes in a value which went past the recorder
     same_path: bool = True  # if not, a smaller move may keep to it
 
@@ -33,14 +33,17 @@ class Proof:
 
     def merged(self, other: Proof) -> Proof:
         same_path = self.same_path and other.same_path
-        return Proof(self.sealed | other.sealed, self.leak or other.leak, same_path)
+        return Proof(self.opaque | other.opaque, self.leak or other.leak, same_path)
+
+
+OTHER_PATH = Proof(same_path=False)
 
 
 class _OtherPathError(Exception):
     pass
 
 
-def prove(first: Recording, other: Recording, kernels: Kernels) -> Proof:
+def compare_recordings(first: Recording, other: Recording, kernels: Kernels) -> Proof:
     """`other` need only hold its constants, and what goes in and out of groups and opaque ops."""
     matcher, programs = _Matcher(first, other, kernels), (first.program, other.program)
     results = [[*program.outputs, *program.derivatives] for program in programs]
@@ -51,8 +54,8 @@ def prove(first: Recording, other: Recording, kernels: Kernels) -> Proof:
         pairs = zip(*(program.results for program in programs), strict=True)
         leaks = [matcher.leak_in(one, two, Op("output", (), ())) for one, two in pairs]
     except _OtherPathError:
-        return Proof(same_path=False)
-    return Proof(matcher.sealed, next(filter(None, leaks), None))
+        return OTHER_PATH
+    return Proof(frozenset(matcher.opaque), next(filter(None, leaks), None))
 
 
 class _Matcher:
@@ -61,7 +64,7 @@ class _Matcher:
         self._partners = dict(zip(first.program.vectors, other.program.vectors, strict=True))
         self._leaks: dict[int, Op] = {}  # by value: where the leak that it stems from came in
         self._live = _live_ops(first) | _live_ops(other)
-        self.sealed: set[Op] = set()
+        self.opaque: set[Op] = set()
 
     def match(self, ops: Sequence[Op], others: Sequence[Op]) -> None:
         live = [[op for op in each if op in self._live] for each in (ops, others)]
@@ -97,7 +100,7 @@ class _Matcher:
         pairs = zip(op.inputs, other.inputs, strict=True)
         leak = next(filter(None, [self.leak_in(*pair, op) for pair in pairs]), None)
         if op.kind != Kind.OP:
-            self.sealed.add(op)
+            self.opaque.add(op)
         alike = repr(op.attrs) == repr(other.attrs)
         if not alike and repr(_without_sizes(op.attrs)) == repr(_without_sizes(other.attrs)):
             raise _OtherPathError  # a size or an index is constant nearby

@@ -11,24 +11,31 @@ import numpy as np
 from hypothesis import strategies as st
 
 from gradcheck import clock
-from gradcheck.announcing import announced, out_of_time, unannounced
+from gradcheck.announcing import announced, unannounced
 from gradcheck.calls.call import bind
 from gradcheck.checks.backends import check_backends
 from gradcheck.checks.contexts import judge_contexts
-from gradcheck.checks.derivative import Options
 from gradcheck.checks.determinism import check_determinism
 from gradcheck.checks.gradients import check
 from gradcheck.checks.no_gradient import check_no_gradient
 from gradcheck.checks.precision import check_precision
-from gradcheck.checks.verdicts import cannot_run
 from gradcheck.errors import UsageError, require_slack
 from gradcheck.frameworks.loading import failures, load
+from gradcheck.pipeline.options import Options
 from gradcheck.registry import drawing
 from gradcheck.registry.declaration import KnownFault, Op
 from gradcheck.registry.exploring import Arguments, explore
-from gradcheck.registry.search import check_example, complexity, from_strategy, run_search
+from gradcheck.registry.search import (
+    Example,
+    check_example,
+    complexity,
+    from_strategy,
+    run_search,
+    work_on_long_axes,
+)
 from gradcheck.registry.subject import subject
-from gradcheck.result import Result, Verdict, amended
+from gradcheck.result import Condition, Result, Verdict, amended, met
+from gradcheck.results.inconclusive import cannot_run, out_of_time
 from gradcheck.settings import BACKENDS_OF, NARROW, QUICK_CONTEXTS, Settings, order_name
 
 _ATTEMPTS = 3  # generic points tried, in case one lands on a kink or in noise
@@ -145,14 +152,19 @@ def run_case(case: Case) -> Result:
 def _run(case: Case, overrides: dict[str, Any]) -> Result:
     __tracebackhide__ = True
     op, seed = case.op, case.settings.seed
+
+    def check_one(args: Arguments) -> Example:
+        fn, kwargs = _bound(case, args)
+        result = _check(case, fn, args, kwargs, overrides)
+        return Example(result, work_on_long_axes(fn, args, kwargs, op.framework))
+
     try:
         if case.check.startswith("search"):
-            return run_search(
-                lambda a: _check(case, a, overrides), op.inputs, case.dtype, case.examples, seed
-            )
+            return run_search(check_one, op.inputs, case.dtype, case.examples, seed)
         results = []
         for args in _examples(case):
-            results.append(_check(case, args, overrides))
+            fn, kwargs = _bound(case, args)
+            results.append(_check(case, fn, args, kwargs, overrides))
             if results[-1].reason_code not in ("kink", "noise", "non_finite"):
                 break
     except clock.OutOfTime:
@@ -196,10 +208,16 @@ def _examples(case: Case) -> Iterator[Arguments]:
                 yield args
 
 
-def _check(case: Case, args: Arguments, overrides: dict[str, Any]) -> Result:
+def _bound(case: Case, args: Arguments) -> tuple[Any, Any]:
+    """The op's function and its keyword arguments, in the case's type."""
+    op, kwargs = case.op, drawing.cast(case.op.kwargs, case.dtype)
+    fn = subject(op.fn, op.inputs, case.dtype, args, case.settings.seed, kwargs, op.framework)
+    return fn, kwargs
+
+
+def _check(case: Case, fn: Any, args: Arguments, kwargs: Any, overrides: dict[str, Any]) -> Result:
     __tracebackhide__ = True
-    op, seed, kwargs = case.op, case.settings.seed, drawing.cast(case.op.kwargs, case.dtype)
-    fn = subject(op.fn, op.inputs, case.dtype, args, seed, kwargs, op.framework)
+    op, seed = case.op, case.settings.seed
     options: dict[str, Any] = {
         "backend": case.backend,
         "seed": seed,
@@ -269,7 +287,7 @@ def _check_narrow(case: Case, fn: Any, args: Arguments, options: dict[str, Any])
     order = max(case.op.order, case.settings.order)
     options = {**options, "order": order, "modes": case.modes}
     result = check_precision(fn, args, dtype=case.dtype, narrow=[], **options)
-    if result.details.get("draws_differ"):
+    if met(result, Condition.DRAWS_DIFFER):
         return amended(result, reason_code="unsupported")
     if result.reason_code != "non_finite":
         return result

@@ -7,37 +7,46 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from hypothesis import strategies as st
 
-from gradcheck.announcing import announced, out_of_time
+from gradcheck.announcing import announced
 from gradcheck.calls import nests
 from gradcheck.calls.call import bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.signatures import as_arguments
 from gradcheck.checks.gradients import check
-from gradcheck.checks.verdicts import NOT_FINITE_ON_KINK, not_finite_on_kink, severity
 from gradcheck.clock import OutOfTime
 from gradcheck.errors import UsageError, require_callable, require_count
 from gradcheck.frameworks.loading import refusals
 from gradcheck.frameworks.protocol import Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import widen
+from gradcheck.pipeline.reasons import NOT_FINITE_ON_KINK
 from gradcheck.registry import drawing
 from gradcheck.registry.drawing import Theme
 from gradcheck.registry.exploring import Arguments, explore
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import subject
-from gradcheck.result import Result, Verdict, amended
+from gradcheck.result import Condition, Result, Verdict, amended, met
+from gradcheck.results.inconclusive import out_of_time
+from gradcheck.results.merging import severity
 
 _USUAL_COUNT = 24
 _FEW_ENTRIES = {False: 32, True: 5}  # at first order in reverse mode, and otherwise
 _MOST_WORK = 1 << 22  # entries that one pass is expected to compute, on a long axis
 _SHRINK_BUDGET = 30  # checks spent on making a failure smaller
 _LEAST_CONCLUSIVE = 0.1
+
+
+class Example(NamedTuple):
+    """What the check of one example gave, and the work that it took, if it has a long axis."""
+
+    result: Result
+    work: int
 
 
 @announced
@@ -61,28 +70,23 @@ def search(
     framework = framework_of(check_options.get("framework"), fn, (fixed, kwargs))
     check_options["framework"] = framework
 
-    def check_one(args: Arguments) -> Result:
-        return check_example(
-            subject(fn, inputs, dtype, args, seed, kwargs, framework), args, check_options
-        )
+    def check_one(args: Arguments) -> Example:
+        own = subject(fn, inputs, dtype, args, seed, kwargs, framework)
+        result = check_example(own, args, check_options)
+        return Example(result, work_on_long_axes(own, args, kwargs, framework))
 
     return run_search(check_one, inputs, dtype, examples, seed)
 
 
-def check_example(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
-    """With the work that it takes in `details`, if it has a long axis."""
+def work_on_long_axes(fn: Any, args: Arguments, kwargs: Any, framework: str) -> int:
+    """The entries that one forward and backward pass computes. 0 if no axis is long."""
     __tracebackhide__ = True
-    result = _screened(fn, args, options)
-    if any(n >= min(drawing.LONG_SIZES) for array in _arrays(args) for n in array.shape):
-        # The result stands if the time runs out here. The next example's check will say so.
-        with (
-            suppress(OutOfTime),
-            bind(
-                fn, args, options.get("kwargs"), own_stream=True, framework=options["framework"]
-            ) as call,
-        ):
-            result.details["work"] = _entries_computed(Engine(call))
-    return result
+    if not any(n >= min(drawing.LONG_SIZES) for array in _arrays(args) for n in array.shape):
+        return 0
+    # If the time runs out here, the next example's check will say so.
+    with suppress(OutOfTime), bind(fn, args, kwargs, own_stream=True, framework=framework) as call:
+        return _entries_computed(Engine(call))
+    return 0
 
 
 def _entries_computed(engine: Engine) -> int:
@@ -95,7 +99,7 @@ def _entries_computed(engine: Engine) -> int:
     return sum(program.values[k].size for op in program.ops for k in op.outputs)
 
 
-def _screened(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
+def check_example(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
     """A few probes come first, and entries are moved one by one only if they leave a doubt."""
     __tracebackhide__ = True
     costly = options.get("order", 1) > 1 or "forward" in options.get("modes", ())
@@ -110,7 +114,7 @@ def _screened(fn: Any, args: Arguments, options: dict[str, Any]) -> Result:
 
 
 def run_search(
-    check_one: Callable[[Arguments], Result], inputs: Any, dtype: str, count: int | None, seed: int
+    check_one: Callable[[Arguments], Example], inputs: Any, dtype: str, count: int | None, seed: int
 ) -> Result:
     """With no `count`, there are examples for the usual special points and for the long axes."""
     __tracebackhide__ = True
@@ -200,7 +204,7 @@ def complexity(args: Arguments) -> tuple[int, int, float]:
 class _Log:
     """Checks each distinct example once."""
 
-    def __init__(self, check_one: Callable[[Arguments], Result]) -> None:
+    def __init__(self, check_one: Callable[[Arguments], Example]) -> None:
         self._check_one = check_one
         self._seen: dict[bytes, bool] = {}
         self._results: list[Result] = []
@@ -221,14 +225,14 @@ class _Log:
 
     def _check(self, args: Arguments) -> bool:
         try:
-            self._results.append(result := self._check_one(args))
+            result, self.work = self._check_one(args)
         except refusals() as error:  # the example is outside the domain, unless all of them are
             self._errors.append(error)
             return False
-        self.work = result.details.pop("work", 0)
+        self._results.append(result)
         if result.reason_code == "time":
             self._late = self._results.pop()
-        if result.details.get("raised_by_library") and not all(a.size for a in _arrays(args)):
+        if met(result, Condition.RAISED_BY_LIBRARY) and not all(a.size for a in _arrays(args)):
             # Loud, and not the user's doing: empty input is outside what the framework supports.
             self._refused.append(self._results.pop())
             return False
@@ -253,7 +257,7 @@ class _Log:
             f"{count} examples: " + ", ".join(f"{n} {what}" for what, n in tally.most_common())
         ]
         notes += [f"not tried, as too costly: {self.too_costly} long axes"] * bool(self.too_costly)
-        unguarded = [r for r in results if not_finite_on_kink(r)]
+        unguarded = [r for r in results if met(r, Condition.NOT_FINITE_ON_KINK)]
         if unguarded:
             where = _show(min((result.args for result in unguarded), key=complexity))
             notes.append(f"notice: {NOT_FINITE_ON_KINK}, such as {where}")

@@ -39,7 +39,8 @@ def finite(value: Any) -> float | None:
 
 
 def entry_of(result: Result, id: str, op: str) -> Entry:
-    fields = {k: v for k, v in result.__getstate__().items() if k not in ("name", "args", "kwargs")}
+    left_out = ("name", "args", "kwargs", "_conditions")
+    fields = {key: value for key, value in result.__getstate__().items() if key not in left_out}
     fields |= {key: finite(fields[key]) for key in ("error", "tolerance", "resolution", "scale")}
     fields["rounding"] = finite(result.rounding)
     headroom = finite(result.tolerance / result.error) if result.error else None

@@ -1,15 +1,19 @@
-"""Across a step, ⟨cotangent, tangent⟩ is conserved if its rule is right.
+"""The ledger: finds the ops at which a gradient and its slope part ways.
 
-So the gap between a gradient and its slope is the sum of the steps' jumps. A step that is wrong
-only in directions that never reach it, or whose result has no effect, shows no jump. A gap that no
-step owns is the measurement's own error.
+Give every value of a program its tangent, from finite differences, and its cotangent, from the
+backward pass. If an op's rule is right, then ⟨cotangent, tangent⟩ summed over its outputs equals
+the same sum over its inputs. The difference between the two sums is the op's imbalance.
+
+The whole gap between a gradient and its slope is the sum of all imbalances, so a wrong op stands
+out. An op shows none if it is wrong only in directions that never reach it, or if its result has no
+effect.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,20 +25,22 @@ from gradcheck.program.kernels import Width
 from gradcheck.program.program import Op, Tensor, Trait
 from gradcheck.twin.perturbed import PerturbedRun
 
-Gradients = Iterable[tuple[int, Tensor]]  # values, each with a gradient for it
+Cotangents = list[tuple[int, Tensor]]  # values of the program, each with its cotangent
 
 
-@dataclass
+@dataclass(frozen=True)
 class Imbalance:
-    size: float = 0.0  # the product after a step, less that before it
-    scale: float = 0.0  # of those products
-    noise: float = 0.0  # that a right step may show
-    coarse: float = 0.0  # the part of it that the tangents' own rounding brings
-    not_finite: bool = False  # it receives a finite gradient, and hands on one that is not
+    """How far one op is from conserving ⟨cotangent, tangent⟩."""
+
+    size: float = 0.0  # the sum over its outputs, less that over its inputs
+    scale: float = 0.0  # the size of the terms of those sums
+    noise: float = 0.0  # the imbalance that a right op may show
+    tangent_noise: float = 0.0  # the part of `noise` that comes from the finite differences
+    not_finite: bool = False  # it gets a finite cotangent, and hands on one that is not
     unusable: bool = False  # its backward pass raises, or gives the wrong shape
 
     @property
-    def is_owned(self) -> bool:
+    def is_significant(self) -> bool:
         least = self.noise + limits.ALLOWANCE_64 * self.scale
         return self.not_finite or self.unusable or abs(self.size) > least
 
@@ -43,170 +49,166 @@ class Imbalance:
             self.size + other.size,
             math.hypot(self.scale, other.scale),
             self.noise + other.noise,
-            self.coarse + other.coarse,
+            self.tangent_noise + other.tangent_noise,
             self.not_finite or other.not_finite,
             self.unusable or other.unusable,
         )
 
 
-def _real(values: Array) -> Array:
-    return np.ravel(widen(values) if values.itemsize < 8 or values.dtype == "c8" else values).view(
-        float
-    )
-
-
-def _finite(values: Array) -> Array:
-    return values if math.isfinite(values.sum()) else np.where(np.isfinite(values), values, 0)
-
-
 class Ledger:
-    def __init__(self, moving: PerturbedRun, vector: Array, step_size: float) -> None:
-        """With a `step_size` of 0 there are no tangents, and it shows only what is not finite."""
-        self._standing = primals = moving.primals
-        self._vector, self._step_size = vector, step_size
-        self._wide_program = wide = primals.plan.wide
-        self._kernels, self._program = wide.kernels, wide.program
+    """Holds the value and the tangent of everything in a forward pass, to compute imbalances."""
+
+    def __init__(self, run: PerturbedRun, tangent: Array, step_size: float) -> None:
+        """With a `step_size` of 0 it has no tangents, and shows only what is not finite."""
+        self._primals = primals = run.primals
+        self._input_tangent, self._step_size, self._wide = tangent, step_size, primals.plan.wide
+        self._kernels, self._program = self._wide.kernels, self._wide.program
         used = (k for op in self._program.forward for k in op.inputs + op.outputs)
-        every = Interpreter(
-            self._program.forward, (k for k in used if k not in self._program.leaves)
-        )
+        inner = (k for k in used if k not in self._program.leaves)
         counting.count_runs()
-        self._values = every.run(primals.value, primals.outputs_of)
+        forward = Interpreter(self._program.forward, inner)
+        self._values = forward.run(primals.value, primals.outputs_of)
         self._tangents: dict[int, Array] = {}
-        self._step_sizes: dict[int, float] = {}  # the size of the step that gave each tangent
+        self._step_sizes: dict[int, float] = {}  # at which each tangent was measured
         if step_size:
-            moving.tangents(vector, step_size, self._note_tangent)
+            run.inner_tangents(tangent, step_size, self._note_tangent)
+
+    def backward_pass(self, cotangent: Array, through_stops: bool = True) -> dict[Op, Imbalance]:
+        """Runs the framework's built-in rules one op at a time, and gives each op's imbalance.
+
+        A stop hands nothing on, so its imbalance is all that reaches it. With `through_stops` the
+        cotangent goes on all the same, which shows the ops behind a stop too. But then several
+        stops in a row each count the same cotangent.
+        """
+        counting.count_runs()
+        pending, imbalances = dict[int, Tensor](), dict[Op, Imbalance]()
+
+        def accumulate(value: int, more: Tensor) -> None:
+            known = pending.get(value)
+            pending[value] = more if known is None else self._kernels.add(known, more)
+
+        arrays = self._primals.plan.outputs.unpack(cotangent)
+        for value, array in zip(self._program.outputs, arrays, strict=True):
+            accumulate(value, self._wide.cast(self._kernels.tensor(array), value, self._wide.width))
+        for op in reversed(self._program.forward):
+            given = [pending.pop(k, None) for k in op.outputs]
+            if all(each is None for each in given):
+                continue
+            clock.tick()
+            imbalance, of_inputs = self._through(op, given, through_stops)
+            imbalances[op] = imbalance
+            for value, each in of_inputs:
+                if value not in self._program.leaves and not imbalance.unusable:
+                    accumulate(value, self._without_nan(each) if imbalance.not_finite else each)
+        return imbalances
+
+    def _through(
+        self, op: Op, given: list[Tensor | None], through_stops: bool
+    ) -> tuple[Imbalance, Cotangents]:
+        """One op's imbalance, and the cotangents of its inputs."""
+        of_outputs = self._floats(zip(op.outputs, given, strict=True))
+        eps = self._wide.eps_of(op)
+        if op.has(Trait.STOPS):
+            handed_on = [(op.inputs[0], given[0])] if through_stops else []
+            return self.imbalance(of_outputs, [], eps), handed_on
+        if (of_inputs := self._vjp(op, given)) is None:
+            return replace(self.imbalance(of_outputs, [], eps), unusable=True), []
+        return self.imbalance(of_outputs, self._floats(of_inputs), eps), of_inputs
+
+    def imbalance(self, of_outputs: Cotangents, of_inputs: Cotangents, eps: float) -> Imbalance:
+        """`eps` is that of the type which the op runs in."""
+        size = scale = weight = magnitude = step_size = 0.0
+        finite, unusable = {1: True, -1: True}, False
+        for sign, cotangents in ((1, of_outputs), (-1, of_inputs)):
+            for value, tensor in cotangents:
+                if (numbers := self._kernels.numbers(tensor)).shape != self._shape(value):
+                    unusable = True
+                    continue
+                cotangent = _finite(raw := _flat(numbers))
+                finite[sign] &= cotangent is raw
+                if (tangent := self._tangent(value)) is not None:
+                    size += sign * dot(cotangent, tangent)
+                    scale = math.hypot(scale, norm(cotangent * tangent))
+                    weight += norm(cotangent)
+                    step_size = step_size or self._step_sizes.get(value, 0.0)
+                    magnitude = max(magnitude, peak(self._kernels.numbers(self._value(value))))
+        # A kernel may round a result at the size of its inputs, as a log-softmax does.
+        step_size = step_size or self._step_size or 1.0
+        tangent_noise = limits.FEW_ULPS * EPS64 * weight * magnitude / step_size
+        noise = tangent_noise + limits.SUSPICION * limits.allowance(eps) * scale
+        return Imbalance(size, scale, noise, tangent_noise, finite[1] and not finite[-1], unusable)
+
+    def _floats(self, cotangents: Iterable[tuple[int, Tensor | None]]) -> Cotangents:
+        return [(k, c) for k, c in cotangents if c is not None and self._program.values[k].eps]
 
     def _value(self, value: int) -> Tensor:
-        return self._values[value] if value in self._values else self._standing.value(value)
-
-    def _note_tangent(self, value: int, tangent: Array, step_size: float) -> None:
-        if tangent.shape == self._shape(value):
-            self._tangents[value], self._step_sizes[value] = _finite(_real(tangent)), step_size
-
-    def _tangent(self, value: int) -> Array | None:
-        part = self._standing.plan.part_for(value, self._vector) if self._step_size else None
-        return self._tangents.get(value) if part is None else _real(part)
-
-    def jump(
-        self, output_cotangents: Gradients, input_cotangents: Gradients, eps: float = EPS64
-    ) -> Imbalance:
-        """`eps` is the last place of the step's own arithmetic."""
-        jump, weight, magnitudes, finite = Imbalance(), 0.0, 0.0, {1: True, -1: True}
-        step_size = 0.0
-        for sign, gradients in ((1, output_cotangents), (-1, input_cotangents)):
-            for value, tensor in gradients:
-                if (numbers := self._kernels.numbers(tensor)).shape != self._shape(value):
-                    jump.unusable = True
-                    continue
-                gradient = _finite(raw := _real(numbers))
-                finite[sign] &= gradient is raw
-                if (tangent := self._tangent(value)) is not None:
-                    products = gradient * tangent
-                    jump.size += sign * dot(gradient, tangent)
-                    jump.scale = math.hypot(jump.scale, norm(products))
-                    weight += norm(gradient)
-                    step_size = step_size or self._step_sizes.get(value, 0.0)
-                    magnitudes = max(magnitudes, peak(self._kernels.numbers(self._value(value))))
-        # A kernel may round a result at the size of its inputs, as a log-softmax does.
-        jump.coarse = (
-            limits.FEW_ULPS * EPS64 * weight * magnitudes / (step_size or self._step_size or 1.0)
-        )
-        jump.noise = jump.coarse + limits.SUSPICION * limits.allowance(eps) * jump.scale
-        jump.not_finite = finite[1] and not finite[-1]
-        return jump
+        return self._values[value] if value in self._values else self._primals.value(value)
 
     def _shape(self, value: int) -> tuple[int, ...]:
         if value in self._values:
             return tuple(self._kernels.numbers(self._values[value]).shape)
         return self._program.values[value].shape
 
-    def sweep(self, cotangent: Array, through_stops: bool = True) -> dict[Op, Imbalance]:
-        """One backward pass by the framework's own rules, a step at a time.
+    def _note_tangent(self, value: int, tangent: Array, step_size: float) -> None:
+        if tangent.shape == self._shape(value):
+            self._tangents[value], self._step_sizes[value] = _finite(_flat(tangent)), step_size
 
-        A stop's jump is all that flows there. `through_stops` shows the steps behind it too, but
-        then stops in a row count the same flow.
-        """
-        plan, output_cotangents, jumps = (
-            self._standing.plan,
-            dict[int, Tensor](),
-            dict[Op, Imbalance](),
-        )
+    def _tangent(self, value: int) -> Array | None:
+        if not self._step_size:
+            return None
+        of_leaf = self._primals.plan.part_for(value, self._input_tangent)
+        return self._tangents.get(value) if of_leaf is None else _flat(of_leaf)
 
-        counting.count_runs()
+    def _without_nan(self, cotangent: Tensor) -> Tensor:
+        """So that only the op at which it arises is blamed."""
+        numbers = self._kernels.numbers(cotangent)
+        zero = np.zeros((), numbers.dtype)
+        return self._kernels.tensor(np.where(np.isfinite(numbers), numbers, zero))
 
-        def hand_on(value: int, gradient: Tensor) -> None:
-            known = output_cotangents.get(value)
-            output_cotangents[value] = (
-                gradient if known is None else self._kernels.add(known, gradient)
-            )
-
-        for value, vector in zip(
-            self._program.outputs, plan.outputs.unpack(cotangent), strict=True
-        ):
-            hand_on(
-                value,
-                self._wide_program.cast(
-                    self._kernels.tensor(vector), value, self._wide_program.width
-                ),
-            )
-        for op in reversed(self._program.forward):
-            given = [output_cotangents.pop(k, None) for k in op.outputs]
-            came = [(k, g) for k, g in zip(op.outputs, given, strict=True) if g is not None]
-            if not came:
-                continue
-            clock.tick()
-            stops = op.has(Trait.STOPS)
-            went = [(op.inputs[0], given[0])] * through_stops if stops else self._vjp(op, given)
-            floats = [
-                [(k, g) for k, g in each if self._program.values[k].eps]
-                for each in (came, went or [])
-            ]
-            jumps[op] = self.jump(
-                floats[0], [] if stops else floats[1], self._wide_program.eps_of(op)
-            )
-            jumps[op].unusable |= went is None
-            for value, gradient in went or ():
-                if value not in self._program.leaves and not jumps[op].unusable:
-                    hand_on(
-                        value, self._without_nan(gradient) if jumps[op].not_finite else gradient
-                    )
-        return jumps
-
-    def _without_nan(self, gradient: Tensor) -> Tensor:
-        numbers = self._kernels.numbers(gradient)
-        return self._kernels.tensor(
-            np.where(np.isfinite(numbers), numbers, np.zeros((), numbers.dtype))
-        )
-
-    def _vjp(self, op: Op, given: list[Tensor | None]) -> list[tuple[int, Tensor]] | None:
+    def _vjp(self, op: Op, given: list[Tensor | None]) -> Cotangents | None:
+        """None if the op's rule raises."""
         values, inputs = self._program.values, list(map(self._value, op.inputs))
-        moving = [k for k in dict.fromkeys(op.inputs) if k in self._program.varying]
-        moving = [k for k in moving if values[k].eps or values[k].dtype is None]
+        varying = [k for k in dict.fromkeys(op.inputs) if k in self._program.varying]
+        varying = [k for k in varying if values[k].eps or values[k].dtype is None]
+        if not varying:
+            return []
 
         def run(*sources: Tensor) -> list[Tensor]:
-            moved = dict(zip(moving, sources, strict=True))
-            return self._wide_program.run(
-                op, [moved.get(k, t) for k, t in zip(op.inputs, inputs, strict=True)]
-            )
+            moved = dict(zip(varying, sources, strict=True))
+            return self._wide.run(op, list(map(moved.get, op.inputs, inputs)))
 
         try:
-            sources = [inputs[op.inputs.index(k)] for k in moving]
-            found = self._kernels.vjp(run, sources, given) if moving else []
+            found = self._kernels.vjp(run, [inputs[op.inputs.index(k)] for k in varying], given)
         except self._kernels.cannot_run:
             return None
-        return [(k, g) for k, g in zip(moving, found, strict=True) if g is not None]
+        return [(k, each) for k, each in zip(varying, found, strict=True) if each is not None]
 
 
-def absorbed(moving: PerturbedRun, cotangent: Array, vector: Array, step_size: float) -> float:
-    """The part of a difference's error that arises where a result is too coarse to change."""
-    wide = moving.primals.plan.wide
+def _flat(values: Array) -> Array:
+    """As one row of real float64 numbers."""
+    narrow = values.itemsize < 8 or values.dtype == "c8"
+    return np.ravel(widen(values) if narrow else values).view(float)
+
+
+def _finite(values: Array) -> Array:
+    """`values` itself if all are finite, and else a copy with zeros in place of the others."""
+    return values if math.isfinite(values.sum()) else np.where(np.isfinite(values), values, 0)
+
+
+def absorbed_slope(run: PerturbedRun, cotangent: Array, tangent: Array, step_size: float) -> float:
+    """The part of a slope that a difference misses, as some value is too coarse to show a change.
+
+    That part shows as imbalances that are each too small to be a fault.
+    """
+    wide = run.primals.plan.wide
     if wide.width != Width.DOUBLE:
         return 0.0
     try:
-        jumps = Ledger(moving, vector, step_size).sweep(cotangent)
+        imbalances = Ledger(run, tangent, step_size).backward_pass(cotangent).items()
     except wide.kernels.cannot_run:
         return 0.0
-    unowned = [j for op, j in jumps.items() if not j.is_owned and not op.has(Trait.STOPS)]
-    # Where a value leaps, as singular vectors do at a tie, a whole fault is within its allowance.
-    return min(abs(math.fsum(j.size for j in unowned)), math.fsum(j.coarse for j in unowned))
+    small = [each for op, each in imbalances if not each.is_significant and not op.has(Trait.STOPS)]
+    # Where a value leaps, as singular vectors do at a tie, its tangent is huge and a real fault
+    # looks small beside it. So no more is excused than the differences' own rounding explains.
+    explained = math.fsum(each.tangent_noise for each in small)
+    return min(abs(math.fsum(each.size for each in small)), explained)

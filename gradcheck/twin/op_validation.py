@@ -1,226 +1,180 @@
-"""Ties a twin to the real run: holds each recorded step to what float64 gives from its inputs.
+"""The third stage: checks that each op gives in float64 what it really gave.
 
-A step that computes something else in float64, or has no such kernel, is sealed: the twin runs it
-in the widest type that does agree. So a kernel that is wrong in its own type is wrong in the twin.
-The same sweep runs the backward pass in float64 from the real activations, which gives `rounding`.
+The twin may speak for the real run only if it computes the same thing. So each op is run in float64
+on its real inputs. One that gives another result there, or has no float64 kernel, becomes opaque:
+the twin runs it in the widest type that does agree. That way, a kernel that is wrong only in its
+own type is wrong in the twin too.
+
+The same pass carries the backward pass through in float64, from the real activations. The gap
+between that gradient and the real one becomes `Result.rounding`.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import ml_dtypes
-import numpy as np
-
-from gradcheck import counting
+from gradcheck import clock, counting
+from gradcheck.counting import Stage
+from gradcheck.frameworks.protocol import Keep
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.compare import local_scale
-from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.layout import EPS64, Array, norm, peak, thinned, widen
-from gradcheck.numerics.noise import jitter
+from gradcheck.numerics.layout import EPS64, Array
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Kind, Op, Tensor, Trait, ancestors, descendants
-from gradcheck.twin.wide_program import WideProgram
+from gradcheck.program.program import Op, Program, Tensor, Trait, ancestors, descendants
+from gradcheck.twin.op_agreement import Fit, OpAgreement, may_widen
+from gradcheck.twin.prove import Proved
+from gradcheck.twin.real import conformed, without
+from gradcheck.twin.record import RealRun, results_of
+from gradcheck.twin.wide_program import WideProgram, wide_layout
 
 
-class NoTwinError(LookupError):
-    """A step cannot be run again to the result that it had."""
+@dataclass(frozen=True, eq=False)
+class ValidatedOps:
+    """A program whose every op is known to repeat the real run, and what that run gave."""
+
+    wide: WideProgram
+    y: Array  # the recorded outputs
+    recorded: Array  # the recorded derivative
+    exact: Array  # the same, computed in float64 from the real activations
+    digits_lost_in: tuple[Op | None, ...]  # for each derivative, the op where its rounding starts
+    choices: dict[int, Tensor]  # the flags and indices of the real run
+    tensors: dict[int, Tensor]  # all the values of the real run, if `blame` asked for them
 
 
-class Tie:
-    def __init__(self, wide: WideProgram, real: dict[int, Tensor], takes_cotangents: bool) -> None:
-        """Seals steps of `wide` as needed. `real` has what every value held."""
-        self._wide_program, self._real, program = wide, real, wide.program
-        self._program, self._kernels = program, wide.kernels
-        forward = set(ancestors(program.ops, program.outputs))
-        backward = [op for op in program.ops if op not in forward and not op.has(Trait.REPLAYS)]
-        if not takes_cotangents:  # then they hold a forward pass of their own
-            rules = (k for op in backward if op.has(Trait.BACKWARD) for k in op.outputs)
-            reached = descendants(backward, [*rules, *program.vectors])
-            backward = [op for op in backward if op.outputs[0] in reached]
-        self._backward = set(backward)
-        # A kernel may leave an output that nothing reads unwritten.
-        self._read = set(program.results).union(*(op.inputs for op in program.ops))
-        self._read -= {op.outputs[-1] for op in program.ops if op.has(Trait.SCRATCH)}
+@counting.stage(Stage.VALIDATE)
+def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
+    """None if there is nothing to replay, or an op cannot repeat its result in any type.
+
+    It empties the recording's tensors, to make room for the twin's.
+    """
+    recording, program, real = run.recording, proved.program, run.problem
+    if recording is None or program is None:
+        return None
+    clock.doing("running it in float64")
+    kernels, tensors = real.engine.kernels, recording.tensors
+    y, recorded = results_of(recording, kernels)
+    made = {k for op in program.ops for k in op.outputs}
+    given = {k: tensor for k, tensor in tensors.items() if k not in made}
+    wide = WideProgram(program, kernels, given, Width.DOUBLE)
+    replay = _Replay(wide, tensors, _backward_ops(program, real.takes_cotangents))
+    try:
+        derivatives = replay.run()
+    except kernels.cannot_run:
+        return None
+    exact = conformed(derivatives, wide_layout(real.derivative_layout))
+    validated = ValidatedOps(
+        wide,
+        y=real.packed(y),
+        recorded=real.laid_out(recorded),
+        exact=without(exact, real.masked) if real.forward_mode else exact,
+        digits_lost_in=replay.origins_of_rounding(),
+        choices={k: tensor for k, tensor in tensors.items() if program.values[k].is_choice},
+        tensors=dict(tensors) if Keep.SOURCES in run.keep else {},
+    )
+    tensors.clear()
+    return validated
+
+
+def _backward_ops(program: Program, takes_cotangents: bool) -> set[Op]:
+    forward = set(ancestors(program.ops, program.outputs))
+    backward = [op for op in program.ops if op not in forward and not op.has(Trait.REPLAYS)]
+    if takes_cotangents:
+        return set(backward)
+    # A training step runs a forward pass of its own, besides that of the loss.
+    rules = (k for op in backward if op.has(Trait.BACKWARD) for k in op.outputs)
+    reached = descendants(backward, [*rules, *program.vectors])
+    return {op for op in backward if op.outputs[0] in reached}
+
+
+class _Replay:
+    """One pass over a program, which validates each op and marks the opaque ones in `wide`.
+
+    A forward op is only checked, and later ops read its real result. A backward op hands on its
+    float64 result. In the interpreter's table, None stands for "the real value", which is widened
+    only when an op needs it.
+    """
+
+    def __init__(self, wide: WideProgram, real: dict[int, Tensor], backward: set[Op]) -> None:
+        self._wide, self._real, self._backward = wide, real, backward
+        self._program, self._kernels = wide.program, wide.kernels
+        self._agreement = OpAgreement(wide, real)
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
-        self._jumps: dict[Op, list[Array]] = {}  # in a step's results, which are no rounding
+
+    def run(self) -> list[Array | None]:
+        """The derivatives in float64."""
         counting.count_runs()
+        program = self._program
         found = Interpreter(program.ops, program.results).run(lambda _: None, self._apply)
-        # What the derivatives are in float64, from the real activations.
-        self.derivatives: list[Array | None] = [
-            None if k is None else self._kernels.numbers(self._wide(k, found[k]))
+        return [
+            None if k is None else self._kernels.numbers(self._widened(k, found[k]))
             for k in program.derivatives
         ]
-        del self._real, self._jumps
 
-    def loser_of_digits(self, position: int) -> Op | None:
-        """The step from which on most of one derivative is lost."""
+    def origins_of_rounding(self) -> tuple[Op | None, ...]:
+        """For each derivative, goes back along the values that have lost much of their size."""
         makers = {k: op for op in self._backward for k in op.outputs}
-        op = makers.get(self._program.derivatives[position] or -1)
-        while op is not None:
-            worst = max(op.inputs, key=lambda k: self._lost.get(k, 0.0))
-            if self._lost.get(worst, 0.0) < limits.LOST / 2:
-                break
-            op = makers[worst]
-        return op
 
-    def _wide(self, value: int, carried: Tensor | None) -> Tensor:
-        """None stands for the real value, which is widened only when it is needed."""
+        def origin(op: Op | None) -> Op | None:
+            while op is not None:
+                worst = max(op.inputs, key=lambda k: self._lost.get(k, 0.0), default=-1)
+                if self._lost.get(worst, 0.0) < limits.LOST / 2:
+                    break
+                op = makers[worst]
+            return op
+
+        return tuple(origin(makers.get(k or -1)) for k in self._program.derivatives)
+
+    def _widened(self, value: int, carried: Tensor | None) -> Tensor:
         if carried is not None:
             return carried
-        return self._wide_program.cast(self._real[value], value, Width.DOUBLE)
+        return self._wide.cast(self._real[value], value, Width.DOUBLE)
 
     def _apply(self, op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
         values = self._program.values
-        lists = any(values[k].dtype is None for k in op.outputs)
+        # An op that rounds nothing, or already ran in float64, needs no check.
         trusted = op.has(Trait.EXACT) or max(values[k].eps for k in op.inputs + op.outputs) <= EPS64
-        if op not in self._backward and not lists:
+        # A list of tensors cannot be cast later, so it is carried in float64 from the start.
+        makes_a_list = any(values[k].dtype is None for k in op.outputs)
+        if op not in self._backward and not makes_a_list:
             if not trusted:
-                self._settle(op, carried)
+                self._choose_width(op, carried)
             return [None] * len(op.outputs)
-        inputs = list(map(self._wide, op.inputs, carried))
-        found = self._attempt(op, inputs, Width.DOUBLE) if self._may_widen(op) or trusted else None
-        if found is None or not (trusted or self._fits(op, found, 0.0)):
-            self._settle(op, carried)
-            found = (
-                self._wide_program.run(op, inputs)
-                if found is None or op in self._wide_program.opaque
-                else found
-            )
-        if (jumps := self._jumps.pop(op, None)) is not None:
-            sums = map(np.add, map(self._kernels.numbers, found), jumps)
-            found = list(map(self._kernels.tensor, sums))
-        for k, tensor in zip(op.outputs, found, strict=True) if op in self._backward else ():
-            inherited = max((self._lost.get(j, 0.0) for j in op.inputs), default=0.0)
-            self._lost[k] = (
-                inherited if trusted or not values[k].eps else self._share_lost(k, tensor)
-            )
+        found = self._in_float64(op, carried, trusted)
+        if op in self._backward:
+            self._note_rounding(op, found, trusted)
         return found
 
-    @staticmethod
-    def _may_widen(op: Op) -> bool:
-        """Python that is handed float64 may round to float32 out of sight."""
-        return op.kind == Kind.OP and not (op.has(Trait.OPAQUE) and op.has(Trait.FOREIGN))
+    def _in_float64(self, op: Op, carried: list[Tensor | None], trusted: bool) -> list[Tensor]:
+        inputs, found = list(map(self._widened, op.inputs, carried)), None
+        if trusted or may_widen(op):
+            found = self._agreement.attempt(op, inputs, Width.DOUBLE)
+        if found is not None and (trusted or self._agreement.agrees(op, found)):
+            return found
+        # The gap may come from earlier rounding, so the op is checked on its real inputs.
+        fit = self._choose_width(op, carried)
+        if found is None or fit.width != Width.DOUBLE:
+            found = self._wide.run(op, inputs)
+        if fit.jumps is None:
+            return found
+        pairs = zip(map(self._kernels.numbers, found), fit.jumps, strict=True)
+        return [self._kernels.tensor(numbers + jump) for numbers, jump in pairs]
 
-    def _settle(self, op: Op, carried: list[Tensor | None]) -> None:
-        """Finds the widest arithmetic in which a step gives what it really gave."""
+    def _choose_width(self, op: Op, carried: list[Tensor | None]) -> Fit:
         values = self._program.values
-        own = [
+        real_inputs = [
             self._real[k] if values[k].dtype is not None or tensor is None else tensor
             for k, tensor in zip(op.inputs, carried, strict=True)
         ]
-        for width in self._widths(op):
-            inputs = self._wide_program.narrowed(op, own, width)
-            found = self._attempt(op, inputs, width)
-            if found is not None and (
-                any(self._fits(op, found, size) for size in self._scales(op, inputs, found, width))
-                or (width == Width.DOUBLE and self._takes_other_sides(op, inputs, found))
-            ):
-                if width != Width.DOUBLE:
-                    self._wide_program.opaque[op] = width
-                return
-        raise NoTwinError(op.name)
+        fit = self._agreement.widest_fit(op, real_inputs, op in self._backward)
+        if fit.width != Width.DOUBLE:
+            self._wide.opaque[op] = fit.width
+        return fit
 
-    def _widths(self, op: Op) -> list[Width]:
-        half = any(limits.is_half(self._program.values[k].eps) for k in op.inputs + op.outputs)
-        return [*[Width.DOUBLE] * self._may_widen(op), *[Width.SINGLE] * half, Width.OWN]
-
-    def _attempt(self, op: Op, inputs: Sequence[Tensor], width: Width) -> list[Tensor] | None:
-        try:
-            found = self._wide_program.prepared(op, width)(*inputs)
-        except self._kernels.cannot_run:
-            return None
-        described = [self._program.values[k] for k in op.outputs]
-        typed = len(found) == len(described) and all(
-            value.dtype is None or self._kernels.numbers(tensor).dtype == width.dtype(value)
-            for tensor, value in zip(found, described, strict=True)
-        )
-        return found if typed else None
-
-    def _scales(
-        self, op: Op, inputs: list[Tensor], found: list[Tensor], width: Width
-    ) -> Iterator[float]:
-        """The sizes at which a step may round besides that of its result, the cheapest first."""
-        yield 0.0
-        floats = [j for j, k in enumerate(op.inputs) if self._program.values[k].eps]
-        if not op.has(Trait.FOREIGN) and op.kind == Kind.OP:
-            if op not in self._backward:  # as cross-entropy does, in `probability - label`
-                yield max((peak(self._kernels.numbers(inputs[j])) for j in floats), default=0.0)
-            if op.has(Trait.SUMS) and limits.is_half(self._program.values[op.outputs[0]].eps):
-                yield math.inf  # the sum may stall, which is rounding and no other arithmetic
-        rng, moved = np.random.default_rng(0), list(inputs)
-        for j in floats:
-            moved[j] = self._kernels.tensor(
-                jitter(self._kernels.numbers(inputs[j]), limits.CANCELLATION_MOVE, rng)
-            )
-        if (there := self._attempt(op, moved, width)) is not None:  # its terms may cancel
-            pairs = (map(self._kernels.numbers, pair) for pair in self._floats(op, there, found))
-            yield (
-                max((peak(a - b) for a, b in pairs if a.shape == b.shape), default=0.0)
-                / limits.CANCELLATION_MOVE
-            )
-
-    def _takes_other_sides(self, op: Op, inputs: list[Tensor], found: list[Tensor]) -> bool:
-        """A kernel that chooses by a value which it has rounded, as a sampler chooses its cell, may
-        land across a jump. Each entry then lies among those of inputs a few last places away."""
-        values, numbers = self._program.values, self._kernels.numbers
-        kinds = [values[k].dtype for k in op.outputs]
-        if not op.has(Trait.JUMPS) or any(kind is None or kind.kind not in "fV" for kind in kinds):
-            return False
-        exact, reals = list(map(numbers, found)), [numbers(self._real[k]) for k in op.outputs]
-        if [real.shape for real in reals] != [array.shape for array in exact]:
-            return False
-        rng, low, high = np.random.default_rng(0), list(exact), list(exact)
-
-        def moved(tensor: Tensor, value: int) -> Tensor:
-            if not (eps := values[value].eps):
-                return tensor
-            x = numbers(tensor)
-            signs = signed_weights(rng, x.size).reshape(x.shape)
-            return self._kernels.tensor(x + limits.FEW_ULPS * eps * local_scale(x) * signs)
-
-        for _ in range(limits.JITTERED_RUNS):
-            there = self._attempt(op, list(map(moved, inputs, op.inputs)), Width.DOUBLE)
-            for j, array in enumerate(map(numbers, there or ())):
-                low[j], high[j] = np.fmin(low[j], array), np.fmax(high[j], array)
-        nearest = list(map(np.clip, map(widen, reals), low, high))
-        if fits := self._fits(op, list(map(self._kernels.tensor, nearest)), 0.0):
-            self._jumps[op] = list(map(np.subtract, nearest, exact))
-        return fits
-
-    def _floats(self, op: Op, *tensors: list[Tensor]) -> list[list[Tensor]]:
-        rows = zip(op.outputs, *tensors, strict=True)
-        return [row for k, *row in rows if self._program.values[k].eps and k in self._read]
-
-    def _samples(self, value: int, tensor: Tensor, whole: bool) -> tuple[Array, Array] | None:
-        real, found = map(self._kernels.numbers, (self._real[value], tensor))
-        if real.shape != found.shape:
-            return None
-        real, found = (np.ravel(a) if whole else thinned(np.ravel(a)) for a in (real, found))
-        return widen(real), widen(found)
-
-    def _fits(self, op: Op, found: list[Tensor], scale: float) -> bool:
-        """Overflow and underflow are rounding too."""
-        foreign = op.has(Trait.FOREIGN) or op.kind != Kind.OP
-        eps = max(self._program.values[k].eps for k in op.inputs + op.outputs)
-        share = (
-            limits.rounding_of_a_sum(eps) if foreign else min(limits.OTHER_ARITHMETIC * eps, 1 / 4)
-        )
+    def _note_rounding(self, op: Op, found: list[Tensor], trusted: bool) -> None:
+        inherited = max((self._lost.get(k, 0.0) for k in op.inputs), default=0.0)
         for k, tensor in zip(op.outputs, found, strict=True):
-            if (value := self._program.values[k]).dtype is None or k not in self._read:
-                continue
-            if (samples := self._samples(k, tensor, foreign or not value.eps)) is None:
-                return False
-            gap = peak(samples[0] - samples[1])
-            least = float(ml_dtypes.finfo(value.dtype).tiny) if value.eps else 0.0
-            if gap > (least + share * max(peak(samples[1]), scale) if value.eps else 0):
-                return False
-        return True
-
-    def _share_lost(self, value: int, tensor: Tensor) -> float:
-        if (samples := self._samples(value, tensor, whole=False)) is None:
-            return 0.0
-        gap, size = (norm(np.abs(a)) for a in (samples[0] - samples[1], samples[1]))
-        return 0.0 if not gap else gap / size if size and math.isfinite(gap) else math.inf
+            if trusted or not self._program.values[k].eps:
+                self._lost[k] = inherited
+            else:
+                self._lost[k] = self._agreement.relative_gap(k, tensor)

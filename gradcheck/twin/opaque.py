@@ -15,17 +15,17 @@ from gradcheck.program.program import Op, Tensor
 from gradcheck.twin.wide_program import WideProgram
 
 
-def magnified(
-    wide: WideProgram, op: Op, still: Sequence[Tensor], moved: Sequence[Sequence[Tensor] | None]
+def difference_opaque_op(
+    wide: WideProgram, op: Op, primals: Sequence[Tensor], moved: Sequence[Sequence[Tensor] | None]
 ) -> list[list[Tensor]]:
     """The outputs in float64 at a step and at its mirror image, both too small for it to see.
 
-    `still` has the inputs and then the outputs, and `moved` those two values of each input, or
+    `primals` has the inputs and then the outputs, and `moved` those two values of each input, or
     None. The change is magnified until the step's own type resolves it, and the result is scaled
     down. Its error bound is added to both sides alike, where differences read it as noise.
     """
     kernels, values, width = wide.kernels, wide.program.values, wide.opaque[op]
-    given, results = wide.narrowed(op, still[: len(moved)], width), still[len(moved) :]
+    given, results = wide.narrowed(op, primals[: len(moved)], width), primals[len(moved) :]
     pairs = {j: pair for j, pair in enumerate(moved) if pair and values[op.inputs[j]].eps}
     floats = [j for j, k in enumerate(op.outputs) if values[k].eps]
     inputs, x = _layout([kernels.numbers(given[j]) for j in pairs])
@@ -46,15 +46,15 @@ def magnified(
         parts = (np.ravel(kernels.numbers(tensor)).view(float) for tensor in tensors)
         return np.concatenate([np.zeros(0), *parts])
 
-    rng, here = np.random.default_rng(0), flat([still[j] for j in pairs])
+    rng, here = np.random.default_rng(0), flat([primals[j] for j in pairs])
     function = RealFunction(evaluate, x, y, outputs, max(inputs.eps, outputs.eps))
-    oracle = Differences(function, Scales(inputs, x), rng)
+    numeric = Differences(function, Scales(inputs, x), rng)
     up, down = (flat([pair[side] for pair in pairs.values()]) - here for side in (0, -1))
     paired = any(len(pair) > 1 for pair in pairs.values())
-    odd, bound = _response(oracle, (up - down) / 2 if paired else up)
+    odd, bound = _response(numeric, (up - down) / 2 if paired else up)
     even = bound * signed_weights(rng, y.size)
     if paired and not peak(up + down) <= limits.allowance(function.eps) * peak(up):
-        even = even + _response(oracle, (up + down) / 2)[0]  # a kink further up
+        even = even + _response(numeric, (up + down) / 2)[0]  # a kink further up
     found = [[tensor, tensor] for tensor in results]
     for j, block in zip(floats, outputs.blocks, strict=True):
         base = widen(kernels.numbers(results[j]))
@@ -68,15 +68,15 @@ def _layout(arrays: Sequence[Array]) -> tuple[Layout, Array]:
     return layout, layout.pack(arrays)
 
 
-def _response(oracle: Differences, change: Array) -> tuple[Array, Array]:
+def _response(numeric: Differences, change: Array) -> tuple[Array, Array]:
     """How far the outputs move with a tiny change of the inputs, and how far off that may be."""
-    scales, eps, outputs = oracle.scales, oracle.function.eps, oracle.magnitudes.size
+    scales, eps, outputs = numeric.scales, numeric.function.eps, numeric.magnitudes.size
     size = peak(change / scales.units)
     if not size or not outputs or not np.isfinite(change).all():
         return np.full(outputs, 0 * change.sum()), np.zeros(outputs)
     direction = scales.along((block, change[block.span] / size, 1.0) for block in scales.of)
     step_sizes = direction.at(limits.LONG_EXPONENTS, eps) + direction.step_sizes(Effort.QUICK, eps)
-    slope = oracle.at_step_sizes(direction, step_sizes)
+    slope = numeric.at_step_sizes(direction, step_sizes)
     if not norm(slope.bound) <= limits.allowance(eps) * norm(slope.value):
-        slope = oracle.slopes(direction, Effort.SPARSE)
+        slope = numeric.slopes(direction, Effort.SPARSE)
     return size * slope.value.astype(float), size * slope.bound.astype(float)

@@ -15,7 +15,7 @@ from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
 from gradcheck.program.program import Kind, Op, Program, Tensor, Trait
 from gradcheck.twin.real import packed_outputs
-from gradcheck.twin.wide_program import WideProgram
+from gradcheck.twin.wide_program import WideProgram, wide_layout
 
 
 def work_of(program: Program) -> int:
@@ -37,26 +37,22 @@ def largest_rounding(program: Program, eps: float, complete: bool) -> float:
     return limits.TINY_JUMP if discrete or jumps or not complete else math.inf
 
 
-def _wide(layout: Layout) -> Layout:
-    return Layout((b.name, b.shape, "c16" if b.width == 2 else "f8") for b in layout.blocks)
-
-
 class Plan:
     def __init__(
         self, wide: WideProgram, inputs: Layout, outputs: Layout, masked: Array, x: Array
     ) -> None:
         """`x` is the point at which the program was recorded."""
         self.wide, self.masked, self.x, program = wide, masked, x, wide.program
-        self.inputs, self.outputs = _wide(inputs), _wide(outputs)
+        self.inputs, self.outputs = wide_layout(inputs), wide_layout(outputs)
         sizes = [program.values[k].size for op in program.forward for k in op.outputs]
         self.largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
         self.keeps_all = sum(sizes) + inputs.size <= limits.LARGEST_KEPT
         self.costly = work_of(program) + inputs.size > limits.COSTLY_WORK
-        sealed = [wide.eps_of(op) for op in program.forward if op in wide.opaque]
+        opaque = [wide.eps_of(op) for op in program.forward if op in wide.opaque]
         # A staircase finer than float32 emulates rounding. One that 16 bits hide is still real.
         eps = min(program.eps, EPS32) if wide.width == Width.DOUBLE else program.eps
-        self.largest_rounding = largest_rounding(program, max([eps, *sealed]), complete=True)
-        self.has_opaque_ops = bool(sealed)
+        self.largest_rounding = largest_rounding(program, max([eps, *opaque]), complete=True)
+        self.has_opaque_ops = bool(opaque)
         self.forward = Interpreter(program.forward, program.outputs)
         derivative_values = [op for op in wide.live if op.outputs[0] in wide.derivative_values]
         self.derivative = Interpreter(
@@ -107,7 +103,7 @@ class Primals:
     def value(self, value: int) -> Tensor:
         return self._known[value] if value in self._known else self.source(value)
 
-    def anew(self, value: int) -> Tensor:
+    def any_value(self, value: int) -> Tensor:
         """Any value that needs no seed, also one that the derivative has no use for."""
         wide = self.plan.wide
         known = self._known.keys() | self.plan.constants.keys()

@@ -33,6 +33,11 @@ class RealProblem:
         self.backward_draws_anew = False
         self.defects: dict[int, Defect] = {}  # by position among the leaves
 
+    @property
+    def derivative_layout(self) -> Layout:
+        """A VJP is laid out like the inputs, and a JVP like the outputs."""
+        return self.outputs if self.forward_mode else self.inputs
+
     @cached_property
     def scales(self) -> Scales:
         return Scales(self.inputs, self.x)
@@ -76,7 +81,7 @@ class RealProblem:
         try:
             return self.laid_out(self.engine.derivatives(self.point, self.vectors(vector))[1])
         except self.engine.kernels.cannot_run:
-            layout = self.outputs if self.forward_mode else self.inputs
+            layout = self.derivative_layout
             return np.full(layout.size, 0.0 if self.engine.wanted == [] else np.nan, layout.dtype)
 
     def laid_out(self, found: Sequence[Array | None], note_defects: bool = False) -> Array:

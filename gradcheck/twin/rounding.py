@@ -1,4 +1,7 @@
-"""Runs a twin with every value off by a last place or two, to see what its rounding can do."""
+"""Two ways to run a twin's ops with small errors put in, to see how much its derivative moves.
+
+`Twin.rounding_estimate` uses both. Each is an `apply` function for the interpreter.
+"""
 
 from __future__ import annotations
 
@@ -13,62 +16,71 @@ from gradcheck.twin.wide_program import WideProgram
 
 
 class RoundingNoise:
-    """Runs a step, and moves its results. Equal activations stay equal, so that no tie breaks."""
+    """Runs an op, and moves each of its results by an ulp or two, as another kernel might.
+
+    In the forward pass, equal numbers get equal moves, so that no tie is broken. In the derivative
+    each number moves on its own.
+    """
 
     def __init__(
-        self, wide: WideProgram, rng: np.random.Generator, apart: float, choices: dict[int, Tensor]
+        self,
+        wide: WideProgram,
+        rng: np.random.Generator,
+        leaf_ulps: float,
+        choices: dict[int, Tensor],
     ) -> None:
-        """Unless `apart` is 0, each entry of a leaf moves on its own, by that many last places.
+        """If `leaf_ulps` is not 0, each entry of a leaf moves on its own, by that many ulps.
 
-        `choices` are held: a change of side is no rounding.
+        The flags and indices in `choices` stay as they are, since crossing a kink is not rounding.
         """
-        self._places, self._choices = apart, choices
-        self._wide_program, self._rng, self._forward = wide, rng, set(wide.program.forward)
+        self._wide, self._rng, self._leaf_ulps, self._choices = wide, rng, leaf_ulps, choices
+        self._forward = set(wide.program.forward)
         self._salt = np.uint64(rng.integers(1 << 62) | 1)
 
     def __call__(self, op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
-        wide = self._wide_program
-        eps = wide.eps_of(op)
+        wide, eps = self._wide, self._wide.eps_of(op)
         for j, k in enumerate(op.inputs):
             if k in wide.program.leaves:
-                own = np.random.default_rng([int(self._salt), k]) if self._places else None
-                inputs[j] = self._nudged(inputs[j], k, EPS64 * (self._places or 1), own)
-            if op in wide.opaque and op not in self._forward:  # so that it rounds anew
-                inputs[j] = self._nudged(inputs[j], k, eps, self._apart(k))
+                # The seed follows from the leaf, so that every op that reads it sees the same.
+                own = np.random.default_rng([int(self._salt), k]) if self._leaf_ulps else None
+                inputs[j] = self._moved(inputs[j], k, EPS64 * (self._leaf_ulps or 1), own)
+            if op in wide.opaque and op not in self._forward:  # its own type must see the move
+                inputs[j] = self._moved(inputs[j], k, eps, self._rng_for(k))
         made = zip(op.outputs, wide.run(op, inputs), strict=True)
         found = [self._choices.get(k, tensor) for k, tensor in made]
         if op.has(Trait.EXACT | Trait.CASTS):
             return found
         return [
-            t if j and self._is_a_mask(t, k) else self._nudged(t, k, eps, self._apart(k))
+            t if j and self._is_a_mask(t, k) else self._moved(t, k, eps, self._rng_for(k))
             for j, (t, k) in enumerate(zip(found, op.outputs, strict=True))
         ]
 
     def _is_a_mask(self, tensor: Tensor, value: int) -> bool:
-        """A kernel may save flags for its backward pass as floats, beside its result."""
-        is_float = bool(self._wide_program.program.values[value].eps)
-        return is_float and bool(np.isin(self._wide_program.kernels.numbers(tensor), (0, 1)).all())
+        """A kernel may save flags for its backward pass as floats, beside its first result."""
+        is_float = bool(self._wide.program.values[value].eps)
+        return is_float and bool(np.isin(self._wide.kernels.numbers(tensor), (0, 1)).all())
 
-    def _apart(self, value: int) -> np.random.Generator | None:
-        return self._rng if value in self._wide_program.derivative_values else None
+    def _rng_for(self, value: int) -> np.random.Generator | None:
+        return self._rng if value in self._wide.derivative_values else None
 
-    def _nudged(
+    def _moved(
         self, tensor: Tensor, value: int, eps: float, rng: np.random.Generator | None
     ) -> Tensor:
-        if not self._wide_program.program.values[value].eps:
+        """With no `rng`, a hash of each number's leading digits picks its move."""
+        if not self._wide.program.values[value].eps:
             return tensor
-        numbers = self._wide_program.kernels.numbers(tensor)
+        numbers = self._wide.kernels.numbers(tensor)
         parts = np.ravel(numbers).view(np.float64)
-        if rng is None:  # a hash of the leading digits, which a recomputation shares
-            choices: Array = (parts.view(np.uint64) >> np.uint64(8)) * self._salt >> np.uint64(62)
+        if rng is None:
+            picks: Array = (parts.view(np.uint64) >> np.uint64(8)) * self._salt >> np.uint64(62)
         else:
-            choices = rng.integers(4, size=parts.size)
-        moved = parts * (1 + eps * np.array(limits.RESULT_NUDGES)[choices])
-        return self._wide_program.kernels.tensor(moved.view(numbers.dtype).reshape(numbers.shape))
+            picks = rng.integers(4, size=parts.size)
+        moved = parts * (1 + eps * np.array(limits.RESULT_NUDGES)[picks])
+        return self._wide.kernels.tensor(moved.view(numbers.dtype).reshape(numbers.shape))
 
 
 class ConstantNoise:
-    """Runs a step with each constant of a rule as far off as 16 bits may have put it."""
+    """Runs an op with each 16-bit constant of a rule half an ulp off, as rounding may leave it."""
 
     def __init__(self, wide: WideProgram, rng: np.random.Generator) -> None:
         self._run, self._moved, kernels = wide.run, {}, wide.kernels

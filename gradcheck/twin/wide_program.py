@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS32, EPS64, Array
+from gradcheck.numerics.layout import EPS32, EPS64, Array, Layout
 from gradcheck.program.kernels import Kernels, Run, Width
 from gradcheck.program.program import Op, Program, Tensor, ancestors, descendants
 
 
 class WideProgram:
     def __init__(
-        self, program: Program, kernels: Kernels, given: dict[int, Tensor], width: Width
+        self,
+        program: Program,
+        kernels: Kernels,
+        given: dict[int, Tensor],
+        width: Width,
+        opaque: Mapping[Op, Width] | None = None,
     ) -> None:
         """`given` holds the leaves and the constants. `width` is that of a step with no other."""
         self.program, self.kernels, self.given, self.width = program, kernels, given, width
-        self.opaque: dict[Op, Width] = {}  # the sealed steps, which have no float64 arithmetic
+        self.opaque = dict(opaque or {})  # the ops that cannot run in `width`, each with its own
         self._runs: dict[tuple[Op, Width], Run] = {}
 
     def cast(self, tensor: Tensor, value: int, width: Width) -> Tensor:
@@ -88,6 +93,11 @@ class WideProgram:
         bits = {k: self.kernels.numbers(self.given[k]).tobytes() for k in self.rounded_constants}
         shared = {bits[k] for k in used.intersection(bits)}
         return {k for k in bits if bits[k] not in shared}
+
+
+def wide_layout(layout: Layout) -> Layout:
+    """The same tensors in float64, or in complex128."""
+    return Layout((b.name, b.shape, "c16" if b.width == 2 else "f8") for b in layout.blocks)
 
 
 def _are_round(values: Array) -> bool:

@@ -134,6 +134,6 @@ def test_blame_keeps_its_verdict_when_memory_runs_out(monkeypatch):
     def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setattr("gradcheck.checks.culprits._with_culprits", exhausted)
+    monkeypatch.setattr("gradcheck.pipeline.culprits.find_culprits", exhausted)
     result = gradcheck.blame(lambda x: steeper(x, 2.0), np.ones(2))
     assert result.verdict == "fail" and "memory ran out before a culprit" in str(result)

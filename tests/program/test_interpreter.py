@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 
 from gradcheck.program.interpreter import Interpreter
-from gradcheck.program.program import Kind, Op, flatten, sealed
+from gradcheck.program.program import Kind, Op, flatten, with_opaque_groups
 
 SINE, COSINE = Op("sin", (0,), (1,)), Op("cos", (1,), (2,))
 OPS = [SINE, COSINE, Op("exp", (2,), (3,)), Op("log", (0,), (4,))]
@@ -36,4 +36,4 @@ def test_a_value_is_dropped_after_its_last_use():
 def test_a_sealed_group_runs_as_one_step():
     group = Op("both", (0,), (2,), Kind.CUSTOM_GRADIENT, body=(SINE, COSINE))
     assert [op.name for op in flatten([group])] == ["sin", "cos"]
-    assert [op.name for op in flatten(sealed([group], [group]))] == ["both"]
+    assert [op.name for op in flatten(with_opaque_groups([group], [group]))] == ["both"]

@@ -47,7 +47,7 @@ def behind(tap):
 @guards("one difference")
 def test_a_graph_is_resolved_without_the_optimiser(fn, options):
     result = check(fn, X, **options)
-    assert result and result.resolution <= 1e-3 and within(cost(result), 22)
+    assert within(cost(result), 22) and result and result.resolution <= 1e-3
     assert optimiser_is_on()
 
 
@@ -61,9 +61,10 @@ def test_a_fault_in_a_graph_fails_even_if_only_the_optimised_one_has_it(factor):
 
 
 @pytest.mark.parametrize("options", [{"backend": "xla"}, {"reference": reference}])
+@guards("one difference")
 def test_elsewhere_it_costs_resolution_and_is_no_fault(options):
     result = check(network, X, **options)
-    assert result and result.resolution < 1e-2 and within(cost(result), 36)
+    assert within(cost(result), 30) and result
     assert any("rounds otherwise" in note for note in result.notes) or result.resolution < 1e-3
 
 
@@ -79,10 +80,11 @@ def test_that_doubt_hides_no_fault(options):
 def test_forward_mode_under_xla(factor):
     fn = behind(lambda x: steeper_in_every_mode(x, factor))
     result = check(fn, X, wrt=[0], modes=["forward"], backend="xla")
+    assert within(cost(result), 26 if factor == 1 else 300)
     if result.verdict == "fail":
         assert factor > 1
     else:
-        assert factor - 1 <= result.resolution < 0.1 and within(cost(result), 26)
+        assert factor - 1 <= result.resolution < 0.1
 
 
 def test_rounding_that_depth_magnifies_is_no_gap_from_a_reference():

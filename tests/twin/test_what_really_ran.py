@@ -157,7 +157,7 @@ def test_deep_dropout_under_xla(factor, verdict):
         assert check(model, X, kwargs={"training": True}, backend="xla").verdict == verdict
 
 
-@guards("one difference")
+@guards("one sweep for flat entries")
 def test_a_head_that_starts_at_zero_costs_few_runs():
     model = keras.Sequential(
         [layers.Dense(12, "gelu"), layers.Dense(2, kernel_initializer="zeros")]

@@ -144,7 +144,7 @@ def test_a_channels_first_model_is_resolved():
     )
     x, options = normal(4, 3, 40, dtype="float32"), {"kwargs": {"training": True}}
     result = check(model, x, **options)
-    assert result and result.resolution <= 1e-3 and within(cost(result), 16)
+    assert result and result.resolution <= 1e-3 and within(cost(result), 14)
     with spoiled_layer(model.layers[1]):
         assert check(model, x, **options).verdict == "fail"
 

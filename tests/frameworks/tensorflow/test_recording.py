@@ -8,7 +8,7 @@ from gradcheck import check, compute_gradient
 from gradcheck.calls.call import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.frameworks.tensorflow import private
-from gradcheck.twin.traced import TracedFunction
+from gradcheck.twin.validate import trace
 from inputs import normal
 from planted import layer_norm, scaled, with_backward
 
@@ -35,10 +35,10 @@ def test_a_recorded_backward_pass_gives_the_tapes_own_gradient():
         return tf.gather(layer_norm(x), [3, 0, 3]) @ tf.transpose(x)
 
     with bind(fn, normal(4, 6, dtype="float32")) as call:
-        subject = TracedFunction(Engine(call), np.random.default_rng(0))
-        upstream = 3 * subject.real.y
+        traced = trace(Engine(call), seed=0)
+        upstream = 3 * traced.real.y
         np.testing.assert_array_equal(
-            subject.in_own_types().vjp(upstream), subject.real.vjp(upstream)
+            traced.twin.in_own_types().vjp(upstream), traced.real.vjp(upstream)
         )
 
 
@@ -72,11 +72,11 @@ def test_a_proved_recording_stands_in_for_the_function_bit_for_bit():
         return tf.image.resize(x * weight, (4, 5), "bicubic")
 
     with bind(fn, normal(1, 3, 3, 2, dtype="float32")) as call:
-        subject = TracedFunction(Engine(call), np.random.default_rng(0))
-        before, point = call.evaluations, subject.real.x * 1.25
-        moved = subject.in_own_types().at(point).y
+        traced = trace(Engine(call), seed=0)
+        before, point = call.evaluations, traced.real.x * 1.25
+        moved = traced.twin.in_own_types().at(point).y
         assert call.evaluations == before
-        np.testing.assert_array_equal(moved, subject.real.run(point))
+        np.testing.assert_array_equal(moved, traced.real.run(point))
 
 
 def test_a_backward_pass_that_uses_up_what_it_saved_gets_a_forward_pass_each_time():

@@ -12,7 +12,7 @@ from gradcheck.frameworks.tensorflow.recording import op_kinds
 from gradcheck.frameworks.tensorflow.recording.kernels import KERNELS
 from gradcheck.numerics.directions import Effort
 from gradcheck.numerics.slopes import Differences
-from gradcheck.twin.traced import TracedFunction
+from gradcheck.twin.validate import trace
 
 X = np.random.default_rng(0).uniform(0.2, 0.8, (3, 5, 7))
 
@@ -61,7 +61,7 @@ OPS = {name: entrywise(name) for name in sorted(op_kinds.ENTRYWISE)} | {
 
 
 def twin_of(call):
-    return TracedFunction(Engine(call), np.random.default_rng(0)).twin
+    return trace(Engine(call), seed=0).twin
 
 
 def test_every_stackable_op_is_tried():

@@ -1,0 +1,231 @@
+"""What `blame` adds to a check: the layer, custom gradient or op that makes a gradient wrong.
+
+The ledger gives a few suspects in a few runs of the whole twin. Each suspect is then checked alone,
+on the values that it received, and is a culprit only if it fails there. That check also gives the
+cause, which is clearer for one op than for a whole model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradcheck import clock, counting
+from gradcheck.calls.call import Call
+from gradcheck.calls.engine import Engine
+from gradcheck.counting import Stage
+from gradcheck.explain import naming
+from gradcheck.explain.imbalances import Imbalances, balanced_tangent, measure_imbalances, units_of
+from gradcheck.explain.origins import origin_of_non_finite
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import signed_weights
+from gradcheck.numerics.layout import Array
+from gradcheck.pipeline.options import Judgement, Options
+from gradcheck.pipeline.orders import repeating_draws, require_room
+from gradcheck.pipeline.single_ops import EVERYTHING, as_written, judge_alone, traced_with_sources
+from gradcheck.program.program import Kind, Op, Trait, flatten
+from gradcheck.result import Condition, Culprit, Result, amended, met
+from gradcheck.twin.traced import TracedFunction
+from gradcheck.twin.twin import Twin
+
+_MOST_LAYERS = 600  # in the picture of a model by depth
+
+
+@dataclass(frozen=True)
+class Blamed:
+    """The culprits, and if the ledger was read, the error that has built up at each layer."""
+
+    culprits: list[Culprit]
+    by_depth: list[dict[str, Any]] | None = None
+
+
+def with_culprits(judgement: Judgement, options: Options, has_reference: bool = False) -> Result:
+    """The judgement's result with its culprits. If time or memory runs out, the verdict stays."""
+    result, call = judgement.result, judgement.engine.function.root
+    clock.doing("looking for the culprit")
+    try:
+        require_room(call)
+        if met(result, Condition.VALUE_NOT_FINITE):
+            return amended(result, culprits=_origin_of_non_finite_value(call))
+        if not result.findings and not met(result, Condition.NOT_FINITE_ON_KINK):
+            return result
+        blamed = find_culprits(judgement, options)
+    except clock.OutOfTime:
+        return amended(result, notes=[*result.notes, "time ran out before a culprit was found"])
+    except call.framework.out_of_memory:
+        return amended(result, notes=[*result.notes, "memory ran out before a culprit was found"])
+    culprits, details = blamed.culprits, dict(result.details)
+    if has_reference and judgement.engine.function is call:
+        # The reference says what a surrogate is to give, so any other culprit is likelier.
+        culprits = [culprit for culprit in culprits if not culprit.intended] or culprits
+    if blamed.by_depth is not None:
+        details["by_depth"] = blamed.by_depth
+    return amended(result, culprits=culprits, details=details)
+
+
+@counting.stage(Stage.BLAME)
+def _origin_of_non_finite_value(call: Call) -> list[Culprit]:
+    (engine := Engine(call)).wanted = []
+    with repeating_draws(call):
+        recording = engine.record(engine.point, [], EVERYTHING)
+    if (found := origin_of_non_finite(recording, engine.kernels)) is None:
+        return []
+    return [naming.of_non_finite(call, recording, *found)]
+
+
+@counting.stage(Stage.BLAME)
+def find_culprits(judgement: Judgement, options: Options) -> Blamed:
+    """A failure always gets a culprit: if no op, then a leak, or else the whole function."""
+    call, findings = judgement.engine.function.root, judgement.result.findings
+    traced, blamed = traced_with_sources(judgement, options.seed), Blamed([])
+    if traced is None:
+        why = "the function could not be recorded, so its parts could not be opened"
+    elif traced.twin is None:
+        why = "its ops could not be run again, so its parts could not be opened"
+    else:
+        localiser = _Localiser(call, traced, traced.twin, options)
+        blamed, why = localiser.run(judgement), localiser.why_none()
+    if blamed.culprits or not findings:
+        return blamed
+    if traced is not None and traced.proof.leak is not None:
+        return replace(
+            blamed, culprits=[naming.of_leak(call, traced.proof.leak, findings[0].cause)]
+        )
+    return replace(blamed, culprits=[naming.of_whole(call, findings[0].cause, why)])
+
+
+class _Localiser:
+    """Goes through the suspects of one twin, and remembers which ops it has checked already."""
+
+    def __init__(self, call: Call, traced: TracedFunction, twin: Twin, options: Options) -> None:
+        self._call, self._traced, self._twin, self._options = call, traced, twin, options
+        self._program, self._rng = twin.wide.program, np.random.default_rng(options.seed)
+        self._used = set(self._program.outputs).union(*(op.inputs for op in self._program.forward))
+        self._found: dict[Op, Culprit] = {}  # by the op that takes the blame
+        self._by_line: dict[Any, Culprit | None] = {}
+        self._checked: set[Op] = set()
+        self._not_runnable: list[Op] = []
+
+    def run(self, judgement: Judgement) -> Blamed:
+        first, options = None, self._options
+        for imbalances in self._readings(judgement):
+            first = first or imbalances
+            for op, blamed in imbalances.suspects():
+                self._check_suspect(op, blamed, imbalances)
+            if self._found:
+                break
+        as_asked = replace(
+            options.plain, order=options.order, modes=options.modes, backend=options.backend
+        )
+        if not self._found and as_asked != options.plain:
+            self._check_every_op(as_asked)
+        in_order = (blamed for _, blamed in units_of(self._program) if blamed in self._found)
+        # A loop gives the same culprit many times. Two layers that share a line are two culprits.
+        distinct = {(*map(id, op.layers[-1:]), self._found[op]): self._found[op] for op in in_order}
+        return Blamed(list(distinct.values()), self._by_depth(first) if first else [])
+
+    def _readings(self, judgement: Judgement) -> Iterator[Imbalances]:
+        """Readings of the ledger, of which each is needed only if the ones before named nothing."""
+        twin, findings = self._twin, judgement.result.findings
+        if not findings or findings[0].cause == "non_finite":  # float64 may not overflow
+            yield measure_imbalances(twin.in_own_types(), self._traced.vector, None)
+        if not findings:
+            return
+        # Entries on kinks stay still. To move padding would flip its mask, and then every op behind
+        # that would show an imbalance.
+        on_kinks = np.zeros(twin.x.size, bool)
+        for outcome in judgement.outcomes:
+            if outcome.left_out.entries is not None:
+                on_kinks[outcome.block.span] = outcome.left_out.entries
+        # The cotangent has the size and sign that showed the fault, which a clip may depend on.
+        cotangent = self._cotangent(findings[0].upstream)
+        tangent = np.where(on_kinks, 0, balanced_tangent(twin, cotangent, self._rng))
+        yield measure_imbalances(twin, cotangent, tangent)
+        not_linear = findings[0].cause == "upstream"
+        cotangent = self._cotangent(limits.LARGE_COTANGENT if not_linear else findings[0].upstream)
+        tangent = balanced_tangent(twin, cotangent, self._rng)
+        yield measure_imbalances(twin.op_by_op(), cotangent, tangent)
+
+    def _cotangent(self, size: float) -> Array:
+        weights = signed_weights(self._rng, self._twin.outputs.size)
+        weights = weights * self._rng.uniform(0.75, 1, weights.size)  # so that no two cancel
+        return np.asarray((weights if weights.size > 1 else abs(weights)) * size)
+
+    def _check_suspect(self, op: Op, blamed: Op, imbalances: Imbalances) -> None:
+        if op in self._checked or blamed in self._found:
+            return
+        # Within a layer, an op that a loop runs many times needs to fail only once.
+        line = as_written(op) if op.layers else op
+        if self._by_line.get(line) is None:
+            self._by_line[line] = self._as_culprit(op, blamed, imbalances)
+        if imbalances.largest_term:  # a reading with no tangents leaves it to the next one
+            self._checked.add(op)
+        if (culprit := self._by_line[line]) is not None:
+            self._found[blamed] = culprit
+
+    def _as_culprit(self, op: Op, blamed: Op, imbalances: Imbalances) -> Culprit | None:
+        if op in imbalances.of and imbalances.of[op].not_finite:
+            why = "the gradient first stops being finite here"
+            return naming.of_op(self._call, blamed, "non_finite", why)
+        result = self._alone(op, self._options.plain)
+        if result is not None and result.findings:
+            return naming.of_result(self._call, op, blamed, result)
+        if op not in imbalances.idle and self._captures_a_tensor(op):
+            why = "it uses a tensor that is not among its arguments, which so gets no gradient"
+            return naming.of_op(self._call, op, "missing", why)
+        return None
+
+    def _alone(self, op: Op, options: Options) -> Result | None:
+        inputs, floats = (
+            [self._traced.tensors[k] for k in op.inputs],
+            self._program.floats(op.inputs),
+        )
+        varying, used = [k in floats for k in op.inputs], [k in self._used for k in op.outputs]
+        if (result := judge_alone(self._call, op, inputs, varying, used, options)) is None:
+            self._not_runnable.append(op)
+        return result
+
+    def _captures_a_tensor(self, op: Op) -> bool:
+        """Whether a custom gradient's body reads a tensor that is no argument and no variable."""
+        if op.kind != Kind.CUSTOM_GRADIENT:
+            return False
+        body, leaves = list(flatten(op.body)), self._traced.real.engine.leaves
+        known = {*op.inputs, *(k for inner in body for k in inner.outputs)}
+        outer = self._program.floats(k for inner in body for k in inner.inputs if k not in known)
+        positions = map(self._program.leaves.get, outer)
+        return any(k is None or leaves[k].variable is None for k in positions)
+
+    def _check_every_op(self, options: Options) -> None:
+        """The ledger cannot show a fault of forward mode or of a backend, so each op is tried."""
+        first_of_each_line = {as_written(op): op for op, _ in reversed(units_of(self._program))}
+        for op in first_of_each_line.values():
+            if op.has(Trait.EXACT) and not op.has(Trait.STOPS):
+                continue
+            result = self._alone(op, options)
+            if result is not None and result.findings and self._alone(op, options.plain):
+                self._found[op] = naming.of_result(self._call, op, op, result)
+
+    def why_none(self) -> str:
+        """Why no op was named."""
+        for op, _ in units_of(self._program):
+            if closed := naming.why_closed(self._call, op):
+                return f"'{op.name}' could not be opened, as {closed}"
+        if not self._traced.proof.same_path:
+            return "Python control flow hides some of its ops"
+        if self._not_runnable:
+            return f"'{self._not_runnable[0].name}' could not be run alone"
+        return "no op that was judged alone is wrong"
+
+    def _by_depth(self, imbalances: Imbalances) -> list[dict[str, Any]]:
+        """A row for each layer, for the picture in a report."""
+        rows: list[dict[str, Any]] = []
+        for op, error in imbalances.accumulated():
+            name = naming.path_of(self._call, op) or op.name
+            if not rows or rows[-1]["name"] != name:
+                rows.append({"name": name, "culprit": False, "error": error})
+            rows[-1]["culprit"] |= op in self._found
+        stride = len(rows) // _MOST_LAYERS + 1
+        return [row for k, row in enumerate(rows) if row["culprit"] or not k % stride]

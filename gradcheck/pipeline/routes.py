@@ -1,0 +1,89 @@
+"""Decides which function is differenced, and which derivative is compared with it.
+
+This is the only place where that is decided. A check takes its first route. It goes on to the next
+one only for the tensors that are still unresolved, and only while nothing has failed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradcheck.errors import UsageError
+from gradcheck.frameworks.protocol import UnsupportedError
+from gradcheck.judge.judge import is_small
+from gradcheck.judge.problem import Problem
+from gradcheck.numerics import thresholds as limits
+from gradcheck.pipeline.options import Options, Reference
+from gradcheck.twin.mixed import MixedProblem
+from gradcheck.twin.real import RealProblem
+from gradcheck.twin.traced import Mismatch, TracedFunction
+from gradcheck.twin.validate import trace
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """One way of judging a derivative."""
+
+    problem: Problem
+    exhaustive: bool  # each input entry is moved alone; otherwise the problem is probed
+    standard: Problem | None = None  # if set, its gradient takes the place of finite differences
+
+
+def choose_routes(
+    traced: TracedFunction, reference: Reference | None, options: Options
+) -> tuple[Route, ...]:
+    exhaustive = options.exhaustive
+    if exhaustive is None:
+        exhaustive = is_small(traced.real.inputs, traced.real.outputs)
+    if reference is None:
+        return _against_slope(traced, exhaustive)
+    return (_against_reference(traced, reference, exhaustive, options.seed),)
+
+
+def _against_slope(traced: TracedFunction, exhaustive: bool) -> tuple[Route, ...]:
+    real, twin = Route(traced.real, exhaustive), traced.proved_twin
+    if twin is None:
+        # The recording is missing, or misses something. Only the real function shows it all.
+        return (real,)
+    if traced.mismatch != Mismatch.NONE:
+        # The twin's derivative is not the one that really ran. So the real one is judged, and the
+        # twin supplies only the slope.
+        return (Route(MixedProblem(traced.real, twin), exhaustive),)
+    # The last resort, for slopes that no one step size resolves. It is too slow to go by entries.
+    whole, op_by_op = Route(twin, exhaustive), Route(twin.op_by_op(), exhaustive=False)
+    real_can_resolve = exhaustive and not limits.is_half(traced.real.precision.eps)
+    if not (twin.plan.has_opaque_ops and real_can_resolve):
+        return whole, op_by_op
+    if len(twin.wide.program.forward) <= limits.FEW_OPS:
+        # The function is little more than its opaque op. The twin would be no sharper, and would
+        # sweep that op again for each of its own step sizes.
+        return real, whole, op_by_op
+    # The twin cannot see the kinks inside an opaque op, and the real function can.
+    return whole, real, op_by_op
+
+
+def _against_reference(
+    traced: TracedFunction, reference: Reference, exhaustive: bool, seed: int
+) -> Route:
+    own = _against_slope(traced, exhaustive=False)[0].problem
+    if reference.by_slope:
+        # The reference is written in NumPy, and has no gradient.
+        return Route(MixedProblem(own, RealProblem(reference.engine)), exhaustive)
+    other = _traced_reference(reference, seed)
+    standard = other.proved_twin or other.real
+    if other.proof.leak is not None:
+        # A part of it goes through NumPy, so its own gradient misses that part.
+        return Route(MixedProblem(own, standard), exhaustive)
+    return Route(own, exhaustive=False, standard=standard)
+
+
+def _traced_reference(reference: Reference, seed: int) -> TracedFunction:
+    try:
+        traced = trace(reference.engine, seed)
+    except UnsupportedError as error:
+        why = str(error)
+    else:
+        if not traced.real.defects:
+            return traced
+        why = next(iter(traced.real.defects.values())).explanation
+    raise UsageError(f"reference has no usable gradient ({why}): pass one that has")

@@ -1,0 +1,1 @@
+"""What every check returns: the result itself, its text, and how several become one."""

@@ -1,0 +1,79 @@
+"""The second stage: records the run again at a moved point, to prove that nothing was missed.
+
+program/proof.py says why, and compares the two recordings. This module chooses the moved point and
+the other cotangents.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gradcheck import counting
+from gradcheck.counting import Stage
+from gradcheck.frameworks.protocol import Keep
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import signed_weights
+from gradcheck.program.program import Kind, Program, Recording, walk, with_opaque_groups
+from gradcheck.program.proof import OTHER_PATH, Proof, compare_recordings
+from gradcheck.twin.record import RealRun
+
+
+@dataclass(frozen=True, eq=False)
+class Proved:
+    """Whether a recording is all there is to the function, and the program to replay."""
+
+    proof: Proof = OTHER_PATH
+    safe_move: float = 0.0  # the size of the move under which the function ran the same ops
+    program: Program | None = None  # with its opaque groups closed; None if it is of no use
+
+
+@counting.stage(Stage.PROVE)
+def prove(run: RealRun) -> Proved:
+    """Tries smaller and smaller moves, until the user's code takes the same branches."""
+    recording = run.recording
+    if recording is None or not np.isfinite(run.problem.y).all():
+        return Proved()
+    program, rng = recording.program, np.random.default_rng(0)
+    sizes: tuple[float, ...] = limits.PROOF_MOVES
+    if limits.is_half(program.eps):  # 16 bits would round the smaller moves away
+        sizes = sizes[0], 2 * program.eps
+    proof, safe_move = OTHER_PATH, 0.0
+    for size in sizes:
+        if (proof := _proof_at(size, run, recording, rng)).same_path:
+            safe_move = size
+            break
+    # An incomplete recording gives no verdict, but `blame` can still look for the culprit in it.
+    if not proof.complete and Keep.SOURCES not in run.keep:
+        return Proved(proof, safe_move)
+    closed = replace(program, body=with_opaque_groups(program.body, proof.opaque))
+    return Proved(proof, safe_move, closed)
+
+
+def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Generator) -> Proof:
+    real, proof = run.problem, Proof()
+    parts = ((block, real.scales.random(rng, block), size) for block in real.inputs.blocks)
+    moved = real.inputs.unpack(real.x + real.scales.along(parts).tangent)
+    for factor in _cotangent_factors(recording.program):
+        vector = run.vector * np.abs(signed_weights(rng, run.vector.size)) * -factor
+        try:
+            other = real.engine.record(moved, real.vectors(vector), run.keep & ~Keep.VALUES)
+        except real.engine.kernels.cannot_run:
+            other = None
+        real.engine.restore()
+        if other is None:
+            return OTHER_PATH
+        proof = proof.merged(compare_recordings(recording, other, real.engine.kernels))
+        if not proof.same_path:
+            break
+    return proof
+
+
+def _cotangent_factors(program: Program) -> list[float]:
+    """A custom rule may branch on the size of its cotangent, so it gets a tiny one too."""
+    if program.uses_float16:
+        return [limits.PROOF_COTANGENT_16]
+    if any(op.kind == Kind.RULE for op in walk(program.body)):
+        return [limits.LARGE_COTANGENT, limits.SMALL_COTANGENT]
+    return [limits.LARGE_COTANGENT]

@@ -1,0 +1,147 @@
+"""The first stage: runs the derivative once at the user's point, and records every op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gradcheck import clock, counting
+from gradcheck.counting import Stage
+from gradcheck.frameworks.moved import MovedError
+from gradcheck.frameworks.protocol import Defect, Engine, Keep
+from gradcheck.judge.problem import Precision
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.directions import power_of_two, signed_weights
+from gradcheck.numerics.layout import Array, extreme, peak
+from gradcheck.program.kernels import Kernels
+from gradcheck.program.program import Kind, Op, Recording, Tensor, ancestors, descendants, walk
+from gradcheck.twin.primals import largest_rounding, work_of
+from gradcheck.twin.real import RealProblem
+
+_OVERWRITES = (
+    "the backward pass of '{}' writes over the upstream gradient, which other branches may share"
+)
+
+
+class IdleRule(NamedTuple):
+    """A custom gradient whose rule got a cotangent of zeros, so that this run did not test it."""
+
+    op: Op
+    inputs: list[Tensor]
+    varying: list[bool]  # for each input, whether it depends on a leaf
+
+
+@dataclass(frozen=True, eq=False)
+class RealRun:
+    """The function and its derivative as they really ran, at the user's point."""
+
+    problem: RealProblem
+    vector: Array  # the cotangent of this run, or in forward mode its tangent
+    derivative: Array  # the VJP or JVP of `vector`
+    recording: Recording | None  # None if the framework could not record the run
+    keep: Keep
+    idle_rules: tuple[IdleRule, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def derivative_is_finite(self) -> bool:
+        return bool(np.isfinite(self.derivative).all())
+
+
+@counting.stage(Stage.RECORD)
+def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
+    """Raises `UnsupportedError` if the framework cannot run this derivative at all."""
+    clock.doing("recording the function")
+    real, notes = RealProblem(engine), list[str]()
+    layout = real.inputs if real.forward_mode else real.outputs
+    vector = signed_weights(np.random.default_rng(seed), layout.size, 7).astype(layout.dtype)
+
+    def attempt() -> Recording | None:
+        try:
+            return real.engine.record(real.point, real.vectors(vector), keep)
+        except MovedError as error:
+            notes[:] = [f"judged without a float64 twin, as {error}"]
+        except engine.kernels.cannot_run:
+            pass
+        return None
+
+    if (recording := attempt()) is None:
+        derivative = real.first_run(vector)
+        if real.defects:  # the run may succeed without the inputs whose backward pass raises
+            recording = attempt()
+        if recording is None:
+            return RealRun(real, vector, derivative, None, keep, notes=tuple(notes))
+    if real.takes_cotangents:
+        for _ in range(limits.RESCALINGS):
+            if (factor := _loss_scale(recording, vector, engine.kernels)) == 1:
+                break
+            del recording  # two would not fit into memory
+            vector = vector * factor
+            if (recording := attempt()) is None:
+                return RealRun(real, vector, real.first_run(vector), None, keep, notes=tuple(notes))
+    if recording.stands_in:
+        derivative = real.first_run(vector)
+    else:
+        derivative = real.take(*results_of(recording, engine.kernels))
+    _learn_from(recording, real)
+    idle = _idle_rules(recording, engine.kernels) if np.isfinite(real.y).all() else ()
+    return RealRun(real, vector, derivative, recording, keep, idle, tuple(notes))
+
+
+def results_of(recording: Recording, kernels: Kernels) -> tuple[list[Array], list[Array | None]]:
+    """The outputs and the derivatives of a recorded run."""
+
+    def numbers(value: int) -> Array:
+        return kernels.numbers(recording.tensors[value])
+
+    program = recording.program
+    derivatives = [None if k is None else numbers(k) for k in program.derivatives]
+    return list(map(numbers, program.outputs)), derivatives
+
+
+def _loss_scale(recording: Recording, cotangent: Array, kernels: Kernels) -> float:
+    """A factor on the cotangent that brings a float16 backward pass into the type's range."""
+    program = recording.program
+    if not program.uses_float16:
+        return 1.0
+    used = {k for op in ancestors(program.ops, program.results) for k in op.outputs}
+    backward = descendants(program.ops, program.vectors) & {*used, *program.vectors}
+    narrow = [k for k in backward if program.values[k].dtype == np.float16]
+    sizes = [extreme(kernels.numbers(recording.tensors[k]).astype("f4")) for k in narrow]
+    if not np.isfinite(sizes).all():
+        return limits.OVERFLOW_BACKOFF
+    largest, was_lowered = max(sizes, default=0.0), peak(cotangent) < 1 / 4
+    if not largest or largest > limits.FLOAT16_LEAST_PEAK or was_lowered:
+        return 1.0
+    return power_of_two(limits.FLOAT16_PEAK / largest)
+
+
+def _learn_from(recording: Recording, real: RealProblem) -> None:
+    """Tells the real problem what only a recording shows, such as the types used inside."""
+    program = recording.program
+    if recording.overwriter is not None:
+        real.defects[0] = Defect("overwritten", _OVERWRITES.format(recording.overwriter.name))
+    real.precision = Precision(max(real.precision.eps, program.eps), 0.0)
+    real.largest_rounding = largest_rounding(program, program.eps, complete=False)
+    real.costly = work_of(program) + real.x.size > limits.COSTLY_WORK
+    real.backward_draws_anew = recording.backward_draws_anew
+
+
+def _idle_rules(recording: Recording, kernels: Kernels) -> tuple[IdleRule, ...]:
+    program, tensors = recording.program, recording.tensors
+
+    def got_only_zeros(rule: Op) -> bool:
+        cotangents = [k for _, k in rule.output_cotangents if program.values[k].size]
+        return bool(cotangents) and not any(kernels.numbers(tensors[k]).any() for k in cotangents)
+
+    ops = list(walk(program.body))
+    idle = {rule.rule_of for rule in ops if got_only_zeros(rule)}
+    return tuple(
+        IdleRule(
+            op, [tensors[k] for k in op.inputs], [bool(program.floats([k])) for k in op.inputs]
+        )
+        for op in ops
+        if op.kind == Kind.CUSTOM_GRADIENT and not idle.isdisjoint(op.outputs)
+    )

@@ -1,0 +1,113 @@
+"""The fifth stage: holds the twin as a whole to the real run, and measures the real run's rounding.
+
+Op validation has tied the twin to the recorded run. But that may itself only stand in for the real
+one: a compiled function is opened to be recorded, and a compiler can be wrong. So here the real
+run's values and derivative are compared with the recorded ones.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from gradcheck import counting
+from gradcheck.counting import Stage
+from gradcheck.frameworks.protocol import Engine, Keep
+from gradcheck.judge.recurrence import gaps_beyond_rounding, recurs
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import compare, local_scale
+from gradcheck.numerics.layout import Array, Block, norm, peak, underflow
+from gradcheck.program.proof import OTHER_PATH
+from gradcheck.text import short
+from gradcheck.twin.build import BuiltTwin, build_twin
+from gradcheck.twin.op_validation import ValidatedOps, validate_ops
+from gradcheck.twin.prove import Proved, prove
+from gradcheck.twin.record import RealRun, record
+from gradcheck.twin.traced import Mismatch, Rounding, TracedFunction
+from gradcheck.twin.twin import Twin
+
+
+def trace(engine: Engine, seed: int, keep: Keep = Keep.VALUES) -> TracedFunction:
+    """The five stages alone, for a function that is needed but is not to be judged."""
+    run = record(engine, seed, keep)
+    proved = prove(run)
+    ops = validate_ops(run, proved)
+    return validate_twin(run, proved, ops, build_twin(run, proved, ops))
+
+
+@counting.stage(Stage.VALIDATE)
+def validate_twin(
+    run: RealRun, proved: Proved, ops: ValidatedOps | None, built: BuiltTwin | None
+) -> TracedFunction:
+    """Also gathers what later stages need from the earlier ones, so that the rest can be freed."""
+    real, recording = run.problem, run.recording
+    traced = TracedFunction(
+        real,
+        run.vector,
+        program=proved.program or (recording.program if recording else None),
+        proof=proved.proof,
+        derivative_is_finite=run.derivative_is_finite,
+        has_zero_gradient=any(
+            not run.derivative[b.span].any() for b in real.derivative_layout.blocks
+        ),
+        stands_in=recording is not None and recording.stands_in,
+        saw_graphs=recording is not None and recording.saw_graphs,
+        idle_rules=run.idle_rules,
+        tensors=ops.tensors if ops else {},
+        notes=run.notes,
+    )
+    if ops is None or built is None:
+        return traced
+    traced = replace(traced, twin=built.twin, rounding=_rounding(run, ops))
+    if built.derivative_is_finite and not run.derivative_is_finite:
+        return replace(traced, mismatch=Mismatch.NOT_FINITE)
+    if not traced.stands_in:
+        return traced
+    if _values_differ(run, ops, built.twin):
+        return replace(traced, mismatch=Mismatch.VALUES, proof=OTHER_PATH)
+    blocks = real.derivative_layout.blocks
+    gaps = gaps_beyond_rounding(run.derivative, ops.recorded, ops.exact, blocks, real.precision.eps)
+    if gaps and _gap_recurs(run, ops, built.twin, list(gaps)):
+        return replace(traced, mismatch=Mismatch.DERIVATIVE)
+    if (largest := max(gaps.values(), default=0.0)) > built.twin.precision.allowance:
+        note = (
+            "the compiled run rounds otherwise than its ops do one by one, which moves a "
+            f"gradient by {short(largest, 1)} of its size. That gap does not recur at nearby "
+            "points, as a fault of the compiler would"
+        )
+        return replace(traced, notes=(*traced.notes, note))
+    return traced
+
+
+def _rounding(run: RealRun, ops: ValidatedOps) -> dict[Block, Rounding]:
+    found, blocks = {}, run.problem.derivative_layout.blocks
+    for block, origin in zip(blocks, ops.digits_lost_in, strict=True):
+        span = slice(None) if run.problem.forward_mode else block.span
+        found[block] = Rounding(_relative_gap(ops.recorded[span], ops.exact[span]), origin)
+    return found
+
+
+def _relative_gap(found: Array, exact: Array) -> float:
+    """A gradient that is too small for float32 to hold counts as exact."""
+    gap, size = norm(found - exact), norm(exact)
+    if not gap > underflow(np.float32) * math.sqrt(found.size) or not math.isfinite(gap):
+        return 0.0
+    return gap / max(size, gap)
+
+
+def _values_differ(run: RealRun, ops: ValidatedOps, twin: Twin) -> bool:
+    """The twin's drift from the recorded outputs shows how far rounding alone can move them."""
+    drift = limits.RUN_MARGIN * peak(twin.y - ops.y)
+    rounding = limits.other_arithmetic(run.problem.precision.eps) * local_scale(ops.y)
+    return compare(run.problem.y, ops.y, np.maximum(rounding, drift)).disagrees
+
+
+def _gap_recurs(run: RealRun, ops: ValidatedOps, twin: Twin, blocks: list[Block]) -> bool:
+    real, recorded = run.problem, twin.in_own_types()
+
+    def gap_at(x: Array) -> Array:
+        return np.asarray(real.at(x).derivative(run.vector) - recorded.at(x).derivative(run.vector))
+
+    return recurs(real, run.derivative - ops.recorded, gap_at, blocks)
