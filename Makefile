@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 QUICK := tests/numerics/test_numerics.py tests/program tests/explain tests/checks/test_check.py \
-	tests/frameworks/tensorflow/test_recording.py tests/judge
+	tests/adapters/tensorflow/test_recording.py tests/judge
 LOWEST := absl-py==2.1.0 hypothesis==6.132.0 jinja2==3.1.0 keras==3.10.0 ml-dtypes==0.4.0 \
 	numpy==1.26.0 psutil==5.9.4 pytest==8.1.1 pytest-xdist==3.6.1 tensorflow==2.18.0
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradcheck import v1
+    from gradcheck.adapters.tensorflow.binding.tape import AbstractGradientTape
+    from gradcheck.adapters.tensorflow.running.devices import use_logical_cpus
     from gradcheck.checks.backends import check_backends
     from gradcheck.checks.blame_on_nan import BlameOnNaN
     from gradcheck.checks.contexts import check_contexts
@@ -21,20 +23,25 @@ if TYPE_CHECKING:
     from gradcheck.checks.reversible import check_reversible
     from gradcheck.checks.train_step import check_train_step
     from gradcheck.checks.values import check_values
-    from gradcheck.errors import GradientError, InconclusiveError, UsageError
-    from gradcheck.frameworks.tensorflow.running.devices import use_logical_cpus
-    from gradcheck.frameworks.tensorflow.running.tape import AbstractGradientTape
+    from gradcheck.errors import UsageError
     from gradcheck.registry.declaration import KnownFault, Tolerance, register
     from gradcheck.registry.search import search
     from gradcheck.registry.specs import array, indices, mask
-    from gradcheck.result import Culprit, Finding, Result, Verdict
+    from gradcheck.results.result import (
+        Culprit,
+        Finding,
+        GradientError,
+        InconclusiveError,
+        Result,
+        Verdict,
+    )
     from gradcheck.testcase import TestCase
 
 __version__ = "0.2.0"
 
 _MODULES = {
-    "frameworks.tensorflow.running.devices": ["use_logical_cpus"],
-    "frameworks.tensorflow.running.tape": ["AbstractGradientTape"],
+    "adapters.tensorflow.running.devices": ["use_logical_cpus"],
+    "adapters.tensorflow.binding.tape": ["AbstractGradientTape"],
     "checks.backends": ["check_backends"],
     "checks.blame_on_nan": ["BlameOnNaN"],
     "checks.contexts": ["check_contexts"],
@@ -46,11 +53,18 @@ _MODULES = {
     "checks.replicas": ["check_replicas"],
     "checks.reversible": ["check_reversible"],
     "checks.values": ["check_values"],
-    "errors": ["GradientError", "InconclusiveError", "UsageError"],
+    "errors": ["UsageError"],
     "registry.declaration": ["KnownFault", "Tolerance", "register"],
     "registry.search": ["search"],
     "registry.specs": ["array", "indices", "mask"],
-    "result": ["Culprit", "Finding", "Result", "Verdict"],
+    "results.result": [
+        "Culprit",
+        "Finding",
+        "GradientError",
+        "InconclusiveError",
+        "Result",
+        "Verdict",
+    ],
     "testcase": ["TestCase"],
 }
 

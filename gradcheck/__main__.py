@@ -1,3 +1,5 @@
+"""`python -m gradcheck`."""
+
 from gradcheck.cli import main
 
 raise SystemExit(main())

@@ -27,6 +27,8 @@ _EXTRAS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors read like the command's other ones."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 

@@ -21,6 +21,8 @@ class OutOfTime(BaseException):
 
 @dataclass
 class _Clock:
+    """The deadline and the progress line of the outermost running check."""
+
     title: str
     start: float
     deadline: float

@@ -1,30 +1,14 @@
-"""The exceptions that gradcheck raises."""
+"""`UsageError`, and the checks of the user's options that raise it."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from gradcheck.numerics.compare import Slack
-    from gradcheck.result import Result
+from typing import Any
 
 
 class UsageError(ValueError):
     """A call that makes no sense. The text names the argument and the remedy."""
-
-
-class GradientError(AssertionError):
-    """A check ended with the verdict "fail". `result` holds the details."""
-
-    result: Result
-
-
-class InconclusiveError(AssertionError):
-    """A check could not tell right from wrong. `result` holds the reason."""
-
-    result: Result
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -53,12 +37,6 @@ def require_tolerance(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < float("inf"):
         raise UsageError(f"{name}={value!r} will not do: pass a finite number >= 0, or None")
     return float(value)
-
-
-def require_slack(rtol: Any, atol: Any) -> Slack:
-    from gradcheck.numerics.compare import Slack  # the commands start without NumPy
-
-    return Slack(require_tolerance("rtol", rtol), require_tolerance("atol", atol))
 
 
 def require_time_limit(value: Any) -> float | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 
 from gradcheck.errors import first_line
-from gradcheck.frameworks.protocol import Watch
+from gradcheck.frameworks.state import Watch
 
 # The bytes that a check holds at its peak, for each entry.
 _FOR_A_RESULT, _FOR_THE_LARGEST, _FOR_A_LEAF, _FOR_AN_OUTPUT = 14, 40, 48, 100
@@ -45,7 +45,8 @@ def available() -> int:
         used = process.memory_info()
         for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
             limit = process.rlimit(kind)[0]
-            room += [limit - taken] * (limit != psutil.RLIM_INFINITY)
+            if limit != psutil.RLIM_INFINITY:
+                room.append(limit - taken)
         with contextlib.suppress(OSError, ValueError):  # no container, or no limit
             room.append(int((_CONTROL_GROUP / "memory.max").read_text()) - used.rss)
     return max(min(room), 0)

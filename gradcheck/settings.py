@@ -32,7 +32,7 @@ FAULT_CLASSES = {
     "missing": "None or zero, without a word",
     "raises": "the backward pass raises",
     "precision": "digits are lost",
-    "singular": "NaN from an inner step of a smooth function",
+    "singular": "NaN from an inner op of a smooth function",
     "documented": "the docs say so, or state a precondition that the input breaks",
 }
 # For the processes that we start: by default, each would claim the whole card.
@@ -57,6 +57,8 @@ def order_name(order: int) -> str:
 
 @dataclass(frozen=True)
 class Settings:
+    """What a run checks for each op that does not say otherwise."""
+
     dtypes: tuple[str, ...] = ("float32", "float64")
     backends: tuple[str, ...] = ("eager", "function", "jit")  # each op takes its framework's
     modes: tuple[str, ...] = ("reverse",)

@@ -7,7 +7,7 @@ from typing import Any
 from absl.testing import parameterized
 
 import gradcheck
-from gradcheck.result import Result
+from gradcheck.results.result import Result
 
 __unittest = True  # keeps these frames out of unittest's tracebacks
 __tracebackhide__ = True

@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gradcheck.adapters.tensorflow.running.devices import full_float32
+from gradcheck.adapters.tensorflow.running.sessions import default_session, jacobians
 from gradcheck.checks.jacobian import max_error
 from gradcheck.errors import UsageError
-from gradcheck.frameworks.tensorflow.running.devices import full_float32
-from gradcheck.frameworks.tensorflow.running.sessions import default_session, jacobians
 
 __all__ = ["compute_gradient", "compute_gradient_error"]
 
@@ -31,7 +31,7 @@ def compute_gradient(
     """
     __tracebackhide__ = True
     if not 0 < delta < math.inf:
-        raise UsageError(f"delta={delta!r} will not do: pass a positive step")
+        raise UsageError(f"delta={delta!r} will not do: pass a positive step size")
     several = isinstance(x, list)
     xs, shapes = (x, x_shape) if several else ([x], [x_shape])
     values = x_init_value if several and x_init_value is not None else [x_init_value] * len(xs)

@@ -308,7 +308,7 @@ BEFORE_2_22 = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
 @pytest.mark.parametrize(
     ("kind", "phase"),
     [
-        pytest.param("keras", "training", marks=[STOPPED_MEAN] * BEFORE_2_22),
+        pytest.param("keras", "training", marks=[STOPPED_MEAN] if BEFORE_2_22 else []),
         ("keras", "inference"),
         *itertools.product(["fused_by_hand", "manual_by_hand"], ["training", "inference"]),
     ],

@@ -129,7 +129,7 @@ def test_integer_images_have_no_gradient(method, backend):
     [
         ("function", "float32"),
         ("graph", "float32"),
-        *(pytest.param("xla", d, marks=[XLA_GARBAGE] * (d != "float32")) for d in FLOATS),
+        *(pytest.param("xla", d, marks=[] if d == "float32" else [XLA_GARBAGE]) for d in FLOATS),
     ],
 )
 def test_bilinear_compiled(backend, dtype):

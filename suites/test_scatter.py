@@ -79,7 +79,8 @@ def test_compiled(kind, backend):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[known_fault(REPEATED_UPDATE)] * (k == "update")) for k in OPS]
+    "kind",
+    [pytest.param(k, marks=[known_fault(REPEATED_UPDATE)] if k == "update" else []) for k in OPS],
 )
 def test_repeated_indices(kind):
     tensor, places, updates = example(2, 1, 2, repeated=True)

@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheck import array
+from gradcheck.adapters.tensorflow.private import onednn_is_on
 from gradcheck.audit.declare import COMPLEX, IMAGE, MATRIX, POSITIVE, REAL, SINGLE, VECTOR, VOLUME, register_op
-from gradcheck.frameworks.tensorflow.private import onednn_is_on
 
 raw = tf.raw_ops
 

@@ -25,11 +25,11 @@ def gamma_sample(op: Any, **seeding: Any) -> Any:
         return op(shape=tf.shape(alpha), alpha=alpha, **seeding)
 
     def reference(alpha: Any) -> Any:
-        x, step = tf.stop_gradient(sample(alpha)), 1e-4
+        x, step_size = tf.stop_gradient(sample(alpha)), 1e-4
         a = tf.stop_gradient(alpha)
-        by_alpha = sum(w * tf.math.igamma(a + k * step, x) for k, w in ((1, 8), (-1, -8), (2, -1), (-2, 1)))
+        by_alpha = sum(w * tf.math.igamma(a + k * step_size, x) for k, w in ((1, 8), (-1, -8), (2, -1), (-2, 1)))
         density = tf.exp((a - 1) * tf.math.log(x) - x - tf.math.lgamma(a))
-        return -alpha * by_alpha / (12 * step) / density
+        return -alpha * by_alpha / (12 * step_size) / density
 
     return {"fn": sample, "reference": reference, "dtypes": "float64"}
 

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
+from gradcheck.adapters.tensorflow.binding.state import TensorFlowState
+from gradcheck.adapters.tensorflow.scripts.emitter import TensorFlowEmitter
 from gradcheck.audit.catalogue import fault_cases
 from gradcheck.audit.faults.shown import SCRIPTS
 from gradcheck.audit.segments import UNINITIALISED
 from gradcheck.calls.call import bind
 from gradcheck.errors import UsageError
-from gradcheck.frameworks.tensorflow.binding.state import TensorFlowState
-from gradcheck.frameworks.tensorflow.scripts.emitter import TensorFlowEmitter
 from gradcheck.registry.cases import Case, run_case
 from gradcheck.registry.declaration import KnownFault
 from gradcheck.registry.drawing import cast
 from gradcheck.registry.subject import is_factory, subject
-from gradcheck.result import Finding
+from gradcheck.results.result import Finding
 from gradcheck.settings import NARROW
 
 _HEAD = "# {fault.fault_class}: {fault.reason}\n# Seen in {fault.versions}, on a CPU.\n"
@@ -100,7 +100,9 @@ def _script(case: Case, fault: KnownFault, finding: Finding) -> str:
         places = dict(zip((leaf.name for leaf in call.leaves), floats, strict=False))
         output, outputs = call.output_names[0].removeprefix("output"), call.outputs
     emitter = TensorFlowEmitter(TensorFlowState(), reserved="x value gradient autodiff index step above below found")
-    fn = emitter.function(op.fn) + f"(dtype={case.dtype!r})" * is_factory(op.fn)
+    fn = emitter.function(op.fn)
+    if is_factory(op.fn):
+        fn += f"(dtype={case.dtype!r})"
     keywords = [f"{name}={emitter.expression(value)}" for name, value in op.kwargs.items()]
 
     def called(arguments: list[str]) -> str:
@@ -122,9 +124,9 @@ def _script(case: Case, fault: KnownFault, finding: Finding) -> str:
     return _SCRIPT.format(
         definitions=emitter.module_text(),
         gradient=gradient,
-        seeding="    keras.utils.set_random_seed(0)\n" * op.name.startswith("keras_Random"),
+        seeding="    keras.utils.set_random_seed(0)\n" if op.name.startswith("keras_Random") else "",
         value=f"tf.math.{finding.output_part}({value})" if finding.output_part else value,
-        decorator="@tf.function(jit_compile=True)\n" * (case.backend == "xla"),
+        decorator="@tf.function(jit_compile=True)\n" if case.backend == "xla" else "",
         x=texts[moved],
         comparison=_SHAPES if finding.cause == "shape" else _slopes(case, finding, args[moved]),
     )
@@ -137,12 +139,12 @@ def _is_float(arg: object) -> bool:
 def _slopes(case: Case, finding: Finding, x: np.typing.NDArray[np.generic]) -> str:
     widest = "float64" if "float64" in (case.op.dtypes or ()) else "float32"
     wide = widest if case.dtype in NARROW else x.dtype.name
-    step = float(f"{(1e-2 if wide == 'float32' else 1e-5) * min(float(np.abs(x).max()) or 1, 1):.0e}")
+    step_size = float(f"{(1e-2 if wide == 'float32' else 1e-5) * min(float(np.abs(x).max()) or 1, 1):.0e}")
     return _SLOPES.format(
         index=finding.input_index,
         wide=wide,
-        step=step * 1j if finding.input_part == "imag" else step,
+        step=step_size * 1j if finding.input_part == "imag" else step_size,
         value="tf.function(value, jit_compile=True)" if case.backend == "xla" else "value",
-        width=2 * step,
-        part=f".{finding.input_part}" * bool(finding.input_part),
+        width=2 * step_size,
+        part=f".{finding.input_part}" if finding.input_part else "",
     )

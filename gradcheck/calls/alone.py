@@ -1,4 +1,4 @@
-"""Binds one recorded step as a call of its own."""
+"""Binds one recorded op as a call of its own, so that `blame` can check it alone."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gradcheck.program.program import Kind, Op
 def bound_alone(
     call: Call, op: Op, tensors: Sequence[Any], moving: Sequence[bool], used: Sequence[bool]
 ) -> Iterator[Call]:
-    """A step as a function of its `moving` inputs and of the call's weights that it reads."""
+    """An op as a function of its `moving` inputs and of the call's weights that it reads."""
     run = call.framework.kernels.prepare(op, Width.OWN)
     distinct = {k: t for k, t, moves in zip(op.inputs, tensors, moving, strict=True) if moves}
 

@@ -1,54 +1,70 @@
-"""Binds a user's function and arguments into a function of a flat list of tensors."""
+"""The first stage of a check: binds a function and its arguments into a function of flat tensors.
+
+Binding runs the function once. That builds its layers, and shows which variables it reads and
+writes. The float arrays among the arguments and the trainable variables that it reads become the
+leaves: the tensors to differentiate by.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from gradcheck import counting
-from gradcheck.calls import nests
 from gradcheck.calls.choice import choose, require_backends
-from gradcheck.calls.discovery import reachable_state
-from gradcheck.calls.draws import Draws
-from gradcheck.calls.modules import is_module, weights_of
-from gradcheck.calls.nests import to_numpy, unwrap
-from gradcheck.calls.signatures import LIST_HINT, argument_names, as_arguments, as_list, name_of
-from gradcheck.calls.state import State
 from gradcheck.counting import Stage
 from gradcheck.errors import UsageError, first_line, require_callable
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.discovery import reachable_state
+from gradcheck.frameworks.draws import Draws
+from gradcheck.frameworks.engine import Leaf
 from gradcheck.frameworks.keras import optimizers
 from gradcheck.frameworks.keras.layers import added_losses, is_layer
+from gradcheck.frameworks.modules import is_module, weights_of
+from gradcheck.frameworks.nests import to_numpy, unwrap
 from gradcheck.frameworks.patching import ONE_AT_A_TIME, all_of
-from gradcheck.frameworks.protocol import Leaf, Named, Watch
+from gradcheck.frameworks.signatures import (
+    LIST_HINT,
+    argument_names,
+    as_arguments,
+    as_list,
+    name_of,
+)
+from gradcheck.frameworks.state import Watch
+from gradcheck.frameworks.tensors import Named
 from gradcheck.numerics.layout import Array
 
 LOSS = "added_losses"
 
 
-class Function(Protocol):
-    """A function of its leaves. Variables among them are read, not passed."""
+class BoundFunction(ABC):
+    """A function of a flat list of tensors: a call, a call with ops cut out, or a derivative."""
 
+    root: Call  # the call that it is made from
     leaves: list[Leaf]
     output_names: list[str]
     outputs: list[Array]  # at the user's point
-    order: int  # how many derivatives of the user's function it is
-    modes: tuple[str, ...]  # of those derivatives, the last one first
+    modes: tuple[str, ...] = ()  # of the derivatives that it consists of, the last one first
 
     @property
-    def root(self) -> Call: ...
+    def order(self) -> int:
+        """How many derivatives of the user's function it is."""
+        return len(self.modes)
 
-    def __call__(self, sources: Sequence[Any]) -> list[Any]: ...
+    @abstractmethod
+    def __call__(self, sources: Sequence[Any]) -> list[Any]:
+        """The float outputs. `sources` has a tensor or a variable for each leaf."""
 
 
-class Call:
+class Call(BoundFunction):
     """`fn(*args, **kwargs)`, with the state that it touches. Use it through `bind`."""
 
-    order, runs_optimizers = 0, False
-    modes: tuple[str, ...] = ()
+    runs_optimizers = False
     examples: int | None = None  # in a batch that `fn` holds itself
 
     def __init__(
@@ -58,6 +74,7 @@ class Call:
         require_callable("fn", fn)
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise UsageError(f"kwargs is a {type(kwargs).__name__}: pass a dict of arguments")
+        self.root = self
         self.fn, self.name, self.args = fn, name_of(fn), as_arguments(args)
         self.kwargs, self.model = dict(kwargs or {}), fn  # `model` is what a culprit lies within
         self.framework = choose(framework, fn, (self.args, self.kwargs))
@@ -66,7 +83,7 @@ class Call:
         flag = dict(zip(self.names, self.args, strict=True)).get("training")
         if is_layer(fn) and nests.is_array(flag):
             raise UsageError(f"args puts an array in the place of `training`. {LIST_HINT}")
-        self.state: State = self.framework.new_state()
+        self.state = self.framework.state_class()
         self.evaluations, self.narrowed, self.watch = 0, False, Watch()
         self.skipped: list[str] = []
         self.leaves: list[Leaf] = []
@@ -75,7 +92,7 @@ class Call:
         self.output_accessors: dict[str, str] = {}
         self.outputs: list[Array] = []
         self._integers: set[str] = set()
-        self.candidates: list[Leaf] = []
+        self.candidates: list[Leaf] = []  # the float arguments, of which `wrt` may choose some
         self.draws: Draws | None = None  # if set, global random numbers repeat in every run
         self.with_losses, self.notes = True, list[str]()
         self._tensors: dict[str, tuple[Leaf | None, Any]] = {}  # of each array, by its path
@@ -84,11 +101,8 @@ class Call:
             for path, leaf in nests.leaves(value, name):
                 self._adopt(name, path, leaf)
 
-    @property
-    def root(self) -> Call:
-        return self
-
     def _adopt(self, argument: str, path: str, value: Any) -> None:
+        """Notes one leaf of an argument. A float array or variable becomes a candidate."""
         if isinstance(value, float | complex) and not nests.is_array(value):
             self.skipped.append(path)
         if not nests.is_array(value) and not nests.is_variable(value):
@@ -105,6 +119,7 @@ class Call:
             self._tensors[path] = leaf, tensor
 
     def count_evaluation(self) -> None:
+        """Call it before each run of `fn`."""
         self.evaluations += 1
         counting.count_runs()
 
@@ -119,9 +134,9 @@ class Call:
         state, refuse = self.state, optimizers.refuse_a_step
         guards = [optimizers.refusing_optimizers(), self.framework.refusing_optimizers(refuse)]
         with all_of([] if self.runs_optimizers else guards), self.framework.running():
-            (outputs, returned), self.watch = self.framework.watched(self, lambda: self.run(()))
+            (outputs, returned), self.watch = state.watched(lambda: self.run(()))
         self.outputs = [np.array(to_numpy(tensor)) for _, tensor in outputs]
-        # A step that was traced earlier runs no Python.
+        # A training step that was traced earlier runs no Python, so only its counter gives it away.
         counters = (v for v in state.variables.values() if not nests.is_float(v))
         counters = (v for v in counters if optimizers.is_a_step_counter(state.name(v)))
         if not self.runs_optimizers and any(map(state.has_changed, counters)):
@@ -244,7 +259,7 @@ class Call:
         def value(leaf: Leaf, like: Any, own: Any) -> Any:
             if leaf in given:
                 return nests.with_values(like, self.framework.as_argument(given[leaf]))
-            return nests.with_values(like, self.framework.afresh(own, leaf in self.leaves))
+            return nests.with_values(like, self.framework.as_argument(own, leaf in self.leaves))
 
         return self.filled(value)
 
@@ -291,24 +306,29 @@ class Call:
         args, kwargs = nests.map_leaves(lambda _, a: variables.get(id(unwrap(a)), a), arguments, "")
         return args, kwargs
 
-    def raw(self, sources: Sequence[Any]) -> Any:
-        """What `fn` returns. `sources` has an item for each leaf, or none for the user's point."""
-        __tracebackhide__ = True
-        args, kwargs = self.arguments(dict(zip(self.leaves, sources, strict=False)))
-        with self.framework.calling(self):
-            return self.fn(*args, **kwargs)
-
-    def reading(self, sources: Sequence[Any]) -> AbstractContextManager[Any]:
-        """Has each variable among the leaves read as its source."""
+    def calling(self, sources: Sequence[Any] = ()) -> AbstractContextManager[Any]:
+        """Around the user's code. Each variable among the leaves is then read as its source."""
         pairs = zip(self.leaves, sources, strict=False)
         weights = [(leaf.variable, source) for leaf, source in pairs if leaf.variable is not None]
-        return self.framework.reading(self.state, weights) if sources else nullcontext()
+        return self.state.calling(weights if sources else None)
+
+    def _apply(self, sources: Sequence[Any]) -> Any:
+        """`sources` has an item for each leaf, or none for the user's point."""
+        __tracebackhide__ = True
+        args, kwargs = self.arguments(dict(zip(self.leaves, sources, strict=False)))
+        return self.fn(*args, **kwargs)
+
+    def raw(self) -> Any:
+        """What `fn` returns at the user's point."""
+        __tracebackhide__ = True
+        with self.calling():
+            return self._apply(())
 
     def run(self, sources: Sequence[Any], differentiable: bool = True) -> tuple[Named, Any]:
         """The named outputs, followed by the losses that layers add; and what `fn` returned."""
         __tracebackhide__ = True
-        with self.reading(sources), added_losses(self.framework.of_this_run()) as losses:
-            returned = self.raw(sources)
+        with self.calling(sources), added_losses(self.framework.of_this_run()) as losses:
+            returned = self._apply(sources)
             losses = list(filter(nests.is_float, losses))
             outputs = nests.output_tensors(returned, self.framework, differentiable)
         named = [(f"{LOSS}[{k}]", loss) for k, loss in enumerate(losses) if self.with_losses]
@@ -328,7 +348,7 @@ class Call:
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """Binds the call again after its check, and leaves its state as it is now."""
-        now = self.framework.new_state()
+        now = self.framework.state_class()
         now.add([*self.state.variables.values(), *self.reachable(self.fn)])
         now.hold_streams()
         with ONE_AT_A_TIME, self.framework.session(self):

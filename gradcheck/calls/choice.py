@@ -6,12 +6,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gradcheck.calls import nests
-from gradcheck.calls.discovery import packages_used
-from gradcheck.calls.modules import is_module, module_of
 from gradcheck.errors import UsageError, require_choice
-from gradcheck.frameworks import loading
+from gradcheck.frameworks import loading, nests
+from gradcheck.frameworks.discovery import packages_used
 from gradcheck.frameworks.keras.layers import is_layer
+from gradcheck.frameworks.modules import is_module, module_of
 from gradcheck.frameworks.protocol import Framework
 from gradcheck.settings import BACKENDS, BACKENDS_OF, FRAMEWORKS
 
@@ -22,19 +21,19 @@ def framework_of(asked: str | None, fn: Any, arguments: Any = (), usual: str | N
     __tracebackhide__ = True
     if asked is not None:
         require_choice("framework", asked, FRAMEWORKS)
-    claims = {asked: f"framework={asked!r} is given"} if asked else {}
+    hints = {asked: f"framework={asked!r} is given"} if asked else {}
     for path, value in [("fn", module_of(fn)), *nests.leaves(arguments, "args")]:
         holds = nests.is_array(value) or nests.is_variable(value) or is_module(value)
         if holds and (owner := loading.owner(value)) is not None:
-            through = " (Keras's back end, which KERAS_BACKEND sets)" * is_layer(value)
+            through = " (Keras's back end, which KERAS_BACKEND sets)" if is_layer(value) else ""
             what = "fn" if path == "fn" else "an argument"
-            claims.setdefault(owner.name, f"{what} belongs to {owner.title}{through}")
-    if len(claims) > 1:
+            hints.setdefault(owner.name, f"{what} belongs to {owner.title}{through}")
+    if len(hints) > 1:
         raise UsageError(
-            f"{', but '.join(claims.values())}: keep one call to one framework. NumPy arrays suit "
+            f"{', but '.join(hints.values())}: keep one call to one framework. NumPy arrays suit "
             "all of them, and only `reference` may be written in another"
         )
-    return next(iter(claims), None) or _written_in(fn, usual)
+    return next(iter(hints), None) or _written_in(fn, usual)
 
 
 def _written_in(fn: Any, usual: str | None) -> str:

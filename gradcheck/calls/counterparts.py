@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls import nests
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
-from gradcheck.calls.modules import layer_of, with_module
 from gradcheck.errors import UsageError, first_line
-from gradcheck.frameworks.keras.layers import layer_classes
-from gradcheck.frameworks.keras.private import copy_layer, keras_2_in_float32, sublayers
-from gradcheck.frameworks.protocol import Keep, Leaf
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.engine import Keep, Leaf
+from gradcheck.frameworks.keras.private import sublayers
+from gradcheck.frameworks.modules import KERAS_LAYERS, layer_of
 from gradcheck.numerics.layout import Array, widen
 from gradcheck.program.program import Trait
 from gradcheck.settings import NARROW
@@ -83,7 +82,7 @@ def _on_arrays(reference: Any) -> Any:
 
 
 def _returns_arrays(call: Call) -> bool:
-    returned = [leaf for _, leaf in nests.leaves(call.raw(()), "")]
+    returned = [leaf for _, leaf in nests.leaves(call.raw(), "")]
     call.state.restore()
     return any(isinstance(leaf, np.ndarray | np.inexact | float | complex) for leaf in returned)
 
@@ -121,7 +120,8 @@ def computes_in(call: Call) -> set[str]:
     (engine := Engine(call)).wanted = []
     program = engine.record(engine.point, [], Keep(0)).program
     working = [op for op in program.ops if not op.has(Trait.COPIES)]
-    used = [k for op in working for k in op.outputs + op.inputs * (not op.has(Trait.CASTS))]
+    used = [k for op in working for k in op.outputs]
+    used += [k for op in working if not op.has(Trait.CASTS) for k in op.inputs]
     return {str(program.values[k].dtype) for k in (*used, *program.outputs)} & set(NARROW)
 
 
@@ -130,17 +130,8 @@ def _to_float32(array: Array) -> Array:
 
 
 def _in_float32(call: Call) -> Any:
-    fn, layer = call.fn, layer_of(call.fn)
-    if layer is None:
-        return call.framework.in_float32(fn)
-    if isinstance(layer, layer_classes()[0]):
-        return with_module(fn, copy_layer(layer, widen=True))
-
-    def of_keras_2(*args: Any, **kwargs: Any) -> Any:
-        with keras_2_in_float32(layer):
-            return fn(*args, **kwargs)
-
-    return of_keras_2
+    kind = call.framework.modules if layer_of(call.fn) is None else KERAS_LAYERS
+    return kind.in_float32(call.fn)
 
 
 @contextmanager

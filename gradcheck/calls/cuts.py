@@ -1,7 +1,7 @@
-"""Takes steps at their word by cutting them out of a function.
+"""Takes the ops in `intended` at their word, by cutting them out of a function.
 
-A step's outputs become inputs of the whole, and its inputs become outputs. So all that lies before
-and after it is still judged.
+Such an op's outputs become inputs of the whole, and its inputs become outputs. So all that lies
+before it and after it is still judged.
 """
 
 from __future__ import annotations
@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradcheck.calls import nests
-from gradcheck.calls.call import Call
-from gradcheck.calls.engine import Engine, sources_of
-from gradcheck.calls.modules import is_module, title_of
-from gradcheck.calls.signatures import as_list, name_of
+from gradcheck.calls.call import BoundFunction, Call
+from gradcheck.calls.engine import Engine
 from gradcheck.errors import UsageError
-from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Leaf, Site
-from gradcheck.numerics.layout import Array
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.engine import Leaf
+from gradcheck.frameworks.modules import is_module, title_of
+from gradcheck.frameworks.protocol import STOP, Around, Interceptor, Site
+from gradcheck.frameworks.signatures import as_list, name_of
 
 
 def _names(call: Call, item: Any, site: Site) -> bool:
@@ -30,31 +30,27 @@ def _names(call: Call, item: Any, site: Site) -> bool:
 
 def _run(call: Call, interceptor: Interceptor, around: Around) -> None:
     engine = Engine(call)
-    sources = sources_of(call.leaves, engine.load(engine.point))
+    sources = engine.sources(engine.load(engine.point))
     with call.framework.running():
         interceptor(sources, around)
     call.state.restore()
 
 
-class Cut:
-    """A call without the steps that are `chosen`."""
-
-    order = 0
-    modes: tuple[str, ...] = ()
+class Cut(BoundFunction):
+    """A call without the ops that are `chosen`."""
 
     def __init__(
         self, call: Call, chosen: Callable[[Site], bool], items: Sequence[Any] = ()
     ) -> None:
         """`items` has the modules and op types to look out for, besides layers and rules."""
         self.root, self._chosen = call, chosen
-        self.interceptor = call.framework.interceptor(call, items)
+        self.interceptor = call.framework.interceptor_class(call, items)
         self.sites: list[Site] = []
         self._results: list[Any] = []
         self._own_leaves, self.added = list(call.leaves), list[Leaf]()
         _run(call, self.interceptor, self._first_call)
         self.leaves = self._own_leaves + self.added
-        self.output_names: list[str] = []
-        self.outputs: list[Array] = []
+        self.output_names, self.outputs = [], []
         self.outputs = Engine(self).values([leaf.value for leaf in self.leaves])
         call.state.restore()
 
@@ -77,13 +73,15 @@ class Cut:
 
     def _first_call(self, site: Site, arguments: Any, proceed: Callable[[], Any]) -> Any:
         if self._results and self._results[-1] is None or not self._chosen(site):
-            return proceed()  # what lies inside a chosen step goes with it
+            return proceed()  # what lies inside a chosen op goes with it
         self.sites.append(site)
         self._results.append(None)
         result, framework = proceed(), self.root.framework
         kept = self._with_floats(result, lambda t: framework.tensor(framework.numbers(t), t))
         self._results[-1] = [kept]
-        for tensor in self._floats(kept) if STOP not in site.names else ():
+        if STOP in site.names:  # its result is a constant, and no new input
+            return result
+        for tensor in self._floats(kept):
             name = f"output({self._title(len(self.sites) - 1)})"
             name += "'" * sum(leaf.name.rstrip("'") == name for leaf in self.added)
             self.added.append(Leaf(name, nests.to_numpy(tensor), None, name, tensor))
@@ -102,7 +100,7 @@ class Cut:
             if not self._chosen(site):
                 return proceed()
             if count >= len(self.sites) or site.names != self.sites[count].names:
-                raise ValueError("the intended steps are not those of the first run")
+                raise ValueError("the intended ops are not those of the first run")
             inputs = enumerate(map(self.root.framework.renewed, self._floats(arguments)))
             taken.extend((f"input({self._title(count)})" + "'" * k, t) for k, t in inputs)
             (result,), count = self._results[count], count + 1
@@ -130,7 +128,7 @@ def without_intended(call: Call, intended: Any) -> Cut:
                 item if isinstance(item, str) else (title_of if is_module(item) else name_of)(item)
             )
             raise UsageError(
-                f"intended names {name!r}, which matches no step that ran: list 'stop_gradient', "
+                f"intended names {name!r}, which matches no op that ran: list 'stop_gradient', "
                 "custom-gradient functions, layers, or names as `blame` prints them"
             )
     return cut
@@ -144,12 +142,12 @@ def sites_of(call: Call, like: Cut | None = None) -> list[Site]:
         found.append(site)
         return proceed()
 
-    _run(call, like.interceptor if like else call.framework.interceptor(call, ()), note)
+    _run(call, like.interceptor if like else call.framework.interceptor_class(call, ()), note)
     return found
 
 
 def without_own_surrogates(reference: Call, call: Call, intended: Any) -> Cut:
-    """A reference without the intended steps, and the stops and rules that it alone has."""
+    """A reference without the intended ops, and the stops and rules that it alone has."""
     shared, items = {site.code for site in sites_of(call)}, as_list(intended)
 
     def chosen(site: Site) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a function and its derivative, eagerly or compiled."""
+"""Runs a bound function and its derivative, eagerly or compiled, on NumPy arrays."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.calls.call import Function
-from gradcheck.calls.discovery import is_library
+from gradcheck.calls.call import BoundFunction
+from gradcheck.calls.defects import Defect, UnsupportedError
 from gradcheck.errors import first_line
-from gradcheck.frameworks.protocol import Defect, Keep, Leaf, Pass, UnsupportedError
+from gradcheck.frameworks.discovery import is_library
+from gradcheck.frameworks.engine import Keep, Leaf, Pass
+from gradcheck.frameworks.protocol import Failure
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array
 from gradcheck.program.program import Recording
@@ -38,11 +40,16 @@ def passed_user_code(error: BaseException) -> bool:
 
 
 class Engine:
-    """Evaluates a function from restored state. A compiled backend is traced once."""
+    """One derivative of one function. Every run starts from the same saved state.
+
+    A compiled backend is traced once, at its first run.
+    """
 
     takes_cotangents = True
 
-    def __init__(self, function: Function, backend: str = "eager", mode: str = "reverse") -> None:
+    def __init__(
+        self, function: BoundFunction, backend: str = "eager", mode: str = "reverse"
+    ) -> None:
         self.function, self.backend, self.mode = function, backend, mode
         self.framework = function.root.framework
         self.kernels = self.framework.kernels
@@ -70,7 +77,11 @@ class Engine:
         """Its mode over those of the derivatives below, such as "forward over reverse"."""
         return " over ".join((self.mode, *self.function.modes))
 
+    def sources(self, tensors: Sequence[Any]) -> list[Any]:
+        return sources_of(self.leaves, tensors)
+
     def eager(self) -> Engine:
+        """The same function, run eagerly and in reverse mode."""
         return Engine(self.function)
 
     def restore(self) -> None:
@@ -107,22 +118,27 @@ class Engine:
         return draws.held() if draws else nullcontext()
 
     def values(self, point: Sequence[Array]) -> list[Array]:
+        """The outputs at a point. A compiled backend has them only together with the derivative."""
         if self.backend != "eager":
             like = self.function.outputs if self.mode == "reverse" else self.point
             return self.derivatives(point, [np.ones_like(a) for a in like])[0]
         with self._run(point) as tensors:
-            return self._numbers(self.function(sources_of(self.leaves, tensors)))
+            return self._numbers(self.function(self.sources(tensors)))
 
     def derivatives(
         self, point: Sequence[Array], vectors: Sequence[Array]
     ) -> tuple[list[Array], list[Array | None]]:
-        """The forward pass runs each time: a backward pass may use up what it left behind."""
+        """The outputs, and the VJP of `vectors`, or in forward mode their JVP.
+
+        The forward pass runs each time, as a backward pass may use up what it left behind.
+        """
         cotangents = self._vectors(vectors)
         with self._run(point) as tensors:
             outputs, found = self.runner(tensors, cotangents)(tensors, cotangents)
             return self._numbers(outputs), self._numbers(found)
 
     def record(self, point: Sequence[Array], vectors: Sequence[Array], keep: Keep) -> Recording:
+        """The same run, as a program."""
         with self._run(point) as tensors:
             return self.framework.record(self, tensors, self._vectors(vectors), keep)
 
@@ -132,7 +148,7 @@ class Engine:
         return self._compiled or self.differentiate
 
     def differentiate(self, tensors: list[Any], vectors: list[Any]) -> Pass:
-        sources = sources_of(self.leaves, tensors)
+        sources = self.sources(tensors)
         if self.mode == "forward":
             return self.framework.jvp(self.function, sources, vectors)
         outputs, found = self.framework.vjp(
@@ -141,9 +157,12 @@ class Engine:
         return outputs, list(map(self.framework.dense, found))
 
     def defects(self, error: Exception, vectors: Sequence[Array]) -> dict[int, Defect]:
-        """Tries the eager backward pass to each leaf alone."""
-        compiled = self.backend != "eager"
-        uncompilable = compiled and self.framework.lacks_kernel(error)
+        """Why `derivatives` raised: tries the eager backward pass to each leaf alone.
+
+        Raises `UnsupportedError` if the exception is no fault of the gradient.
+        """
+        compiled, failure = self.backend != "eager", self.framework.failure_of(error)
+        uncompilable = compiled and Failure.NO_KERNEL in failure
         if uncompilable or self.mode == "forward" or self.function.order:
             raise UnsupportedError(first_line(error)) from error
         alone, found = self.eager(), {}
@@ -153,43 +172,44 @@ class Engine:
                 alone.derivatives(self.point, vectors)
             except self.kernels.cannot_run as own:
                 found[position] = self._defect(own)
-        if not found and compiled and self.framework.refuses_gradient_shape(error):
+        if not found and compiled and Failure.WRONG_SHAPE in failure:
             found[0] = Defect("shape", first_line(error))
         if not found:
             raise UnsupportedError(first_line(error)) from error
         return found
 
     def _defect(self, error: Exception) -> Defect:
-        text = first_line(error)
-        if self.framework.lacks_rule(error):
+        text, failure = first_line(error), self.framework.failure_of(error)
+        if Failure.NO_RULE in failure:
             return Defect("missing", text)
-        if self.framework.lacks_kernel(error):
+        if Failure.NO_KERNEL in failure:
             raise UnsupportedError(text) from error
         cause = "dtype" if _DTYPE.search(text) else "shape" if _SHAPE.search(text) else "error"
         library = not passed_user_code(error)
         return Defect(cause, f"the backward pass raises {text}", raised_by_library=library)
 
 
-class Derivative:
+class Derivative(BoundFunction):
     """A function's derivative as a function of its own, for checks of the next order.
 
-    The upstream gradient (or tangent) is one more input, so terms in it are checked too.
-    `kinks` flags the entries of each input that have no derivative: it counts as zero there.
+    The cotangent, or the tangent, is one more input, so terms in it are checked too. `kinks` flags
+    the entries of each input that have no derivative, which counts as zero there.
     """
 
     def __init__(
-        self, function: Function, mode: str, backend: str, seed: int, kinks: Sequence[Array] = ()
+        self,
+        function: BoundFunction,
+        mode: str,
+        backend: str,
+        seed: int,
+        kinks: Sequence[Array] = (),
     ) -> None:
         self.inner, self.mode, self._backend, self._kinks = function, mode, backend, kinks
-        self.root, self.order, self.modes = (
-            function.root,
-            function.order + 1,
-            (mode, *function.modes),
-        )
+        self.root, self.modes = function.root, (mode, *function.modes)
         rng = np.random.default_rng([seed, 1 + self.order])
         point, names = [v.value for v in function.leaves], [v.name for v in function.leaves]
         if mode == "reverse":
-            # Where that would leave nothing, the gradient is still linear in the upstream one.
+            # If every entry lies on a kink, none is zeroed: the cotangent's part can be checked.
             self._kinks = () if all(map(np.all, kinks)) else kinks
             vectors = zip(function.output_names, random_like(function.outputs, rng), strict=True)
             self.output_names = [f"gradient({name})" for name in names]

@@ -1,4 +1,4 @@
-"""One forward and backward pass with everything that it produces: values, gradients, state."""
+"""For the checks that compare two runs: one pass, with its values, gradients and new state."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls import nests
-from gradcheck.calls.call import Call
-from gradcheck.calls.engine import Engine, sources_of
-from gradcheck.calls.nests import to_numpy
-from gradcheck.frameworks.protocol import Leaf
+from gradcheck.calls.call import BoundFunction, Call
+from gradcheck.calls.engine import Engine
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.engine import Leaf
+from gradcheck.frameworks.nests import to_numpy
 from gradcheck.numerics.layout import Array
 
 
@@ -27,6 +27,11 @@ class Slot:
     @property
     def is_gradient(self) -> bool:
         return self.kind in ("input", "weight")
+
+    @property
+    def phrase(self) -> str:
+        """As a message names it."""
+        return f"the gradient to '{self.name}'" if self.is_gradient else f"'{self.name}'"
 
     @property
     def is_of_input(self) -> bool:
@@ -52,15 +57,15 @@ def state_variables(call: Call) -> dict[int, Any]:
     }
 
 
-class _WithIntegers:
+class _WithIntegers(BoundFunction):
     """A call, with all its outputs."""
 
     def __init__(self, call: Call) -> None:
-        self.root, self.names = call, list[str]()
+        self.root, self.leaves, self.output_names = call, call.leaves, []
 
     def __call__(self, sources: Sequence[Any]) -> list[Any]:
         named = self.root.run(sources, differentiable=False)[0]
-        self.names = [name for name, _ in named]
+        self.output_names = [name for name, _ in named]
         return [tensor for _, tensor in named]
 
 
@@ -72,7 +77,7 @@ class Runner(Engine):
         self.call, self._forward = call, _WithIntegers(call)
 
     def differentiate(self, tensors: list[Any], vectors: list[Any]) -> tuple[list[Any], list[Any]]:
-        sources = sources_of(self.call.leaves, tensors)
+        sources = self.sources(tensors)
         return self.framework.vjp(self._forward, sources, vectors, self.backend)
 
     def __call__(self, point: Sequence[Array], vectors: Sequence[Array]) -> list[Array]:
@@ -84,7 +89,7 @@ class Runner(Engine):
         """Known after the first run."""
         names = map(self.call.state.name, state_variables(self.call).values())
         return [
-            *(Slot(name, "output", where) for name in self._forward.names),
+            *(Slot(name, "output", where) for name in self._forward.output_names),
             *gradient_slots(self.call.leaves, where),
             *(Slot(name, "state", where) for name in names),
         ]

@@ -1,4 +1,4 @@
-"""Where in the user's code a step comes from."""
+"""Finds the line of the user's code that an op or a function comes from."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from gradcheck.calls.discovery import is_library
-from gradcheck.calls.modules import entry_of
+from gradcheck.frameworks.discovery import is_library
+from gradcheck.frameworks.modules import entry_of
 
 ENTRANCES = ("gradcheck.calls.call", "gradcheck.calls.engine")  # they call the user's code
 

@@ -1,4 +1,8 @@
-"""A loss as a function of the weights, with a step's gradient in the place of its tape's."""
+"""An engine whose function is a loss, and whose gradient is what a training step applies.
+
+With it, the ordinary check judges a training step: the gradient that reaches the optimizer must be
+the slope of the loss.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +13,21 @@ from typing import Any
 import numpy as np
 
 from gradcheck.calls.call import Call
-from gradcheck.calls.draws import Draws
-from gradcheck.calls.engine import Engine, sources_of
-from gradcheck.calls.nests import to_numpy, values_of
-from gradcheck.calls.training import Training
+from gradcheck.calls.defects import Defect
+from gradcheck.calls.engine import Engine
 from gradcheck.errors import UsageError
-from gradcheck.frameworks.protocol import Defect, Pass
+from gradcheck.frameworks.draws import Draws
+from gradcheck.frameworks.engine import Pass
+from gradcheck.frameworks.nests import to_numpy, values_of
+from gradcheck.frameworks.training import Training
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, dot, norm, widen
 
 
 class StepEngine(Engine):
+    """Runs the loss for its values, and the training step, with no update, for its gradient."""
+
     takes_cotangents = False
 
     def __init__(self, call: Call, training: Training, clip: Callable[..., Any] | None) -> None:
@@ -47,8 +54,7 @@ class StepEngine(Engine):
         """By the id of each variable that gets one. A dynamic loss scale backs off on overflow."""
         __tracebackhide__ = True
         for self.training.shrink in limits.LOSS_SCALES_16:  # noqa: B020
-            with self.call.reading(self._sources(point)):
-                found = self.again()
+            found = self.again(self._sources(point))
             latest = self.training.latest
             finite = bool(found) and all(np.isfinite(widen(g)).all() for g in found.values())
             if not latest.is_dynamic or (finite and not latest.skipped):
@@ -56,13 +62,13 @@ class StepEngine(Engine):
         return found
 
     def _sources(self, point: Sequence[Array] | None = None) -> list[Any]:
-        return sources_of(self.leaves, self.load(self.point if point is None else point))
+        return self.sources(self.load(self.point if point is None else point))
 
-    def again(self) -> dict[int, Array]:
+    def again(self, sources: Sequence[Any] = ()) -> dict[int, Array]:
         """The same for one more step, from the state that the last one left."""
         __tracebackhide__ = True
         with self.step_draws.held(), self.call.state.watching_creation(), self.framework.running():
-            with self.framework.calling(self.call):
+            with self.call.calling(sources):
                 totals = self.training.updates()[1]
             return {key: to_numpy(g) for key, g in totals.items()}
 
@@ -134,7 +140,7 @@ class StepEngine(Engine):
         return bool(fitting) or not self.step_draws.first
 
     def choose_measuring_leaf(self, applied: list[Array]) -> None:
-        """The one whose update is the middle multiple of its gradient."""
+        """Picks the weight that gives the learning rate: the one whose factor is the median."""
         pairs = (
             (np.ravel(widen(a).real), np.ravel(widen(g).real))
             for a, g in zip(applied, self.taped(), strict=True)
@@ -149,7 +155,7 @@ class StepEngine(Engine):
         self.measuring_leaf = factors[len(factors) // 2][1] if factors else None
 
     def differentiate(self, tensors: list[Any], vectors: list[Any]) -> Pass:
-        sources, own, state = sources_of(self.leaves, tensors), list[Any](), self.call.state
+        sources, own, state = self.sources(tensors), list[Any](), self.call.state
         framework, variables = self.framework, [leaf.variable for leaf in self.leaves]
         held = list(map(state.held, variables))
         if self._clip is not None or self.measuring_leaf is not None:
@@ -160,7 +166,7 @@ class StepEngine(Engine):
         state.restore(but=variables)
         for variable, value in zip(variables, held, strict=True):
             state.assign(variable, value)
-        with self.step_draws.held(), self.call.reading(sources), framework.calling(self.call):
+        with self.step_draws.held(), self.call.calling(sources):
             returned, totals = self.training.updates()
         found = [totals.get(id(variable)) for variable in variables]
         found = self._as_slopes(found, own) if own else found
@@ -170,8 +176,11 @@ class StepEngine(Engine):
         return [framework.renewed(loss if returned is None else returned)], scaled
 
     def _as_slopes(self, found: list[Any], own: list[Any]) -> list[Any]:
-        """The tape's gradient, off by the share by which the step's is off the form that it should
-        have: clipped as declared, and by hand any one positive multiple."""
+        """Undoes what the step may rightly do to its gradients, so that they can meet the slope.
+
+        That is the declared clipping, and in an update by hand one positive factor. Whatever else
+        differs from the tape's gradient `own` stays in the result.
+        """
         framework, total = self.framework, self.framework.total
         meant = own if self._clip is None else self._clip(list(map(framework.renewed, own)))
         meant = [values_of(g, framework) for g in meant]

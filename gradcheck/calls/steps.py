@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from gradcheck.calls import nests
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.choice import framework_of
-from gradcheck.calls.discovery import reachable_state
-from gradcheck.calls.nests import unwrap
 from gradcheck.calls.step_engine import StepEngine
-from gradcheck.calls.training import Training
 from gradcheck.errors import UsageError
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.discovery import reachable_state
 from gradcheck.frameworks.keras.layers import is_layer
 from gradcheck.frameworks.keras.models import Batch
 from gradcheck.frameworks.loading import load
+from gradcheck.frameworks.nests import unwrap
+from gradcheck.frameworks.training import Training
 from gradcheck.numerics.layout import Array
 
 
@@ -24,8 +24,7 @@ def training_of(step: Any, batch: Batch, loss: Any, framework: str | None = None
     """A Keras model takes the data of any framework, as `fit` does."""
     __tracebackhide__ = True
     own = load(framework_of(framework, step, () if is_layer(step) else batch))
-    training: Training = own.training(step, batch, loss)
-    return training
+    return own.training_class(own, step, batch, loss)
 
 
 @contextmanager

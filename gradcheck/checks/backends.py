@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.announcing import announced
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Runner
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.baseline import Baseline, draws_random, inner_eps
 from gradcheck.checks.comparison import tally
 from gradcheck.checks.facts import described
-from gradcheck.errors import UsageError, require_choices, require_count, require_slack
-from gradcheck.numerics.compare import Slack
+from gradcheck.errors import UsageError, require_choices, require_count
+from gradcheck.numerics.compare import Slack, require_slack
 from gradcheck.numerics.directions import random_like
-from gradcheck.result import Result
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.results.merging import merge
+from gradcheck.results.result import Result
 from gradcheck.settings import BACKENDS, BACKENDS_OF
 
 

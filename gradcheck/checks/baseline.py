@@ -7,10 +7,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Slot
 from gradcheck.checks.comparison import Pair, differ, usual_rounding
+from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.loading import refusals
-from gradcheck.frameworks.protocol import Engine, Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
@@ -21,6 +22,8 @@ Run = Callable[[Sequence[Array], Sequence[Array]], list[Array]]  # (point, upstr
 
 
 class Baseline:
+    """Runs the expected side, and again with its inputs a few ulps off, to set the bounds."""
+
     def __init__(
         self,
         run: Run,
@@ -119,7 +122,7 @@ def _forward_pass(engine: Engine) -> Recording | None:
 
 
 def inner_eps(engine: Engine) -> float:
-    """The last place of the narrowest type that the inputs pass through."""
+    """The ulp of the narrowest type that the inputs pass through."""
     recording = _forward_pass(engine)
     return recording.program.eps if recording else 0.0
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from gradcheck.announcing import announced
+from gradcheck.adapters.tensorflow.running.watching import StopAtNonFinite
 from gradcheck.calls.steps import bound_loss, training_of
-from gradcheck.calls.training import Training, unpacked
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.loading import keras_backend
-from gradcheck.frameworks.tensorflow.running.watching import StopAtNonFinite
+from gradcheck.frameworks.training import Training, unpacked
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
-from gradcheck.result import Result, amended
 from gradcheck.results.inconclusive import inconclusive
+from gradcheck.results.result import Result, amended
 
 _ELSEWHERE = (
     "the compiled loss and its gradient are finite on this batch, so look at what else the step "
@@ -55,9 +55,7 @@ def _blame_batch(training: Training) -> Result:
             result = examine(call, None, None, Options(), blaming=True)
     except UsageError as error:
         return inconclusive("unsupported", f"the step's loss cannot be run alone: {error}", **facts)
-    not_finite = "non_finite" in [c.cause for c in result.culprits] + [
-        f.cause for f in result.findings
-    ]
-    return described(
-        amended(result, notes=result.notes + [_ELSEWHERE] * (not not_finite)), call, **facts
-    )
+    causes = [c.cause for c in result.culprits] + [f.cause for f in result.findings]
+    if "non_finite" not in causes:
+        result = amended(result, notes=[*result.notes, _ELSEWHERE])
+    return described(result, call, **facts)

@@ -14,9 +14,9 @@ from gradcheck.explain.patterns import describe, thumbnail
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Comparison, Ruling, Slack, compare, local_scale
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, peak, widen
-from gradcheck.result import Finding, Result, Verdict
 from gradcheck.results.inconclusive import inconclusive
 from gradcheck.results.merging import severity
+from gradcheck.results.result import Finding, Result, Verdict
 from gradcheck.text import short
 
 NO_SLACK = Slack()
@@ -73,7 +73,10 @@ def tally(
     scaled = [c for pair, c in sound if _tensor(pair) not in zero]
     closest = max(scaled, key=lambda c: (severity(c), c.tolerance), default=None)
     worst = worst_first[0] if findings else closest
-    left_out = sum(max(p.left_out, _too_noisy(p, limit) * (_tensor(p) in right)) for p, _ in sound)
+    left_out = sum(
+        max(p.left_out, _too_noisy(p, limit)) if _tensor(p) in right else p.left_out
+        for p, _ in sound
+    )
     fields: dict[str, Any] = {
         "error": worst.error if worst else 0.0,
         "tolerance": worst.tolerance if worst else 0.0,
@@ -84,13 +87,14 @@ def tally(
         "left_out": left_out,
         "exhaustive": True,
         "notes": [f"left out, as rounding alone moves them too far: {left_out} entries"]
-        * bool(left_out),
+        if left_out
+        else [],
     }
     if findings:
         return Result(verdict=Verdict.FAIL, findings=worst_first, **fields)
     for pair, _ in sound:
         if not np.isfinite(widen(pair.expected)).all() and pair.slot.kind != "state":
-            what = "the gradient to " * pair.slot.is_gradient + f"'{pair.slot.name}'"
+            what = pair.slot.phrase
             reason = f"{what} is not finite in either run. Choose inputs inside the domain"
             return inconclusive("non_finite", reason, **fields)
     for slot in (slot for slot in best if slot not in right):
@@ -109,7 +113,7 @@ def _tensor(pair: Pair) -> Slot:
 
 
 def _title(slot: Slot) -> str:
-    return "reconstructed " * (slot.kind == "reconstruction") + slot.name
+    return f"reconstructed {slot.name}" if slot.kind == "reconstruction" else slot.name
 
 
 def _too_noisy(pair: Pair, limit: float) -> int:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.announcing import announced
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.situations import NotApplicableError, Situation
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.baseline import Baseline, inner_eps
 from gradcheck.checks.comparison import tally
 from gradcheck.checks.facts import described
@@ -22,9 +22,9 @@ from gradcheck.errors import first_line, require_choices, require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
-from gradcheck.result import Finding, Result, Verdict, amended, with_script
 from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.merging import merge
+from gradcheck.results.result import Finding, Result, Verdict, amended, with_script
 from gradcheck.settings import CONTEXTS
 from gradcheck.text import listing
 from gradcheck.twin.real import RealProblem
@@ -90,10 +90,10 @@ def judge_contexts(
         call.draws = call.framework.new_draws()
         result = plain = examine(call, reference, intended, options)
         if plain.reason_code not in ("random", "non_finite", "time", "unsupported"):
-            tour = _Tour(call, options, (reference, intended), bool(plain), may_raise)
-            with tour.contexts.unoptimised():
-                tour.visit(contexts if plain or _has_a_plain_gradient(call) else ())
-            result = tour.conclusion(plain, contexts)
+            runner = _Contexts(call, options, (reference, intended), bool(plain), may_raise)
+            with runner.contexts.unoptimised():
+                runner.compare_in(contexts if plain or _has_a_plain_gradient(call) else ())
+            result = runner.conclusion(plain, contexts)
     return described(result, call, check="contexts", seed=options.seed)
 
 
@@ -106,16 +106,18 @@ def _has_a_plain_gradient(call: Call) -> bool:
     return not problem.defects
 
 
-class _Tour:
+class _Contexts:
+    """Runs a call in one context after another, and collects the result of each."""
+
     def __init__(
         self,
         call: Call,
         options: Options,
-        truth: tuple[Any, Any],
+        standard: tuple[Any, Any],
         plain_is_right: bool,
         may_raise: bool,
     ) -> None:
-        self.call, self.options, self.truth = call, options, truth
+        self.call, self.options, self.standard = call, options, standard
         self.contexts = part_of_tensorflow("check_contexts", call.framework.name, "contexts")
         self.stage = self.contexts.Stage(call, np.random.default_rng(options.seed))
         self.plain_is_right, self.may_raise = plain_is_right, may_raise
@@ -123,12 +125,12 @@ class _Tour:
         self.not_run: dict[str, str] = {}
         self.late: list[str] = []
 
-    def visit(self, contexts: Sequence[str]) -> None:
+    def compare_in(self, contexts: Sequence[str]) -> None:
         for number, context in enumerate(contexts):
             clock.doing(f"in the context '{context}'")
             found: list[Result] = []
             try:
-                self._visit(context, found)
+                self._compare_in_one(context, found)
             except clock.OutOfTime:
                 self.late = list(contexts[number:])
                 found = [result for result in found if result.findings]
@@ -138,7 +140,7 @@ class _Tour:
             if self.late:
                 return
 
-    def _visit(self, context: str, found: list[Result]) -> None:
+    def _compare_in_one(self, context: str, found: list[Result]) -> None:
         for way in self.contexts.WAYS[context]:
             try:
                 found.extend(self._compare(situation, context) for situation in way(self.stage))
@@ -181,7 +183,7 @@ class _Tour:
         with bind(
             call.fn, args, kwargs, wrt, list(call.state.variables.values()), framework="tensorflow"
         ) as moved:
-            result = examine(moved, *self.truth, self.options)
+            result = examine(moved, *self.standard, self.options)
         call.evaluations += moved.evaluations
         if result.reason_code == "time":
             raise clock.OutOfTime
@@ -217,6 +219,6 @@ class _Tour:
 
 
 def _shown_by(result: Result, context: str, remark: str) -> Result:
-    findings = {(f.input, f.output * (not f.input)): f for f in reversed(result.findings)}
+    findings = {(f.input, "" if f.input else f.output): f for f in reversed(result.findings)}
     shown = [replace(f, mode=context, remark=remark) for f in reversed(findings.values())]
     return amended(result, findings=shown)

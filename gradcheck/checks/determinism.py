@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 
 from gradcheck import counting
-from gradcheck.announcing import announced
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.choice import choose
-from gradcheck.calls.modules import is_module
 from gradcheck.calls.runs import Runner, Slot
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.comparison import Pair, tally
 from gradcheck.checks.facts import described
 from gradcheck.checks.fresh_process import run_with_op_determinism
 from gradcheck.errors import require_count
+from gradcheck.frameworks.loading import part_of_tensorflow
+from gradcheck.frameworks.modules import is_module
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
-from gradcheck.result import Finding, Result, Verdict
 from gradcheck.results.inconclusive import cannot_run, inconclusive
+from gradcheck.results.result import Finding, Result, Verdict
 from gradcheck.text import short
 
 _WHOLE_CARD = (
@@ -53,8 +54,11 @@ def check_determinism(
     __tracebackhide__ = True
     require_count("runs", runs, 2)
     require_count("seed", seed, 0)
-    # Before binding runs the first op.
-    room = not fresh_process or choose(framework, fn, (args, kwargs)).makes_room_for_a_process()
+    room = True
+    if fresh_process and choose(framework, fn, (args, kwargs)).name == "tensorflow":
+        # TensorFlow claims the whole GPU at its first op, which binding would run.
+        devices = part_of_tensorflow("fresh_process", "tensorflow", "devices")
+        room = devices.leaves_room_on_the_gpu()
     bound = bind(fn, args, kwargs, wrt, variables, framework=framework, backends=[backend])
     with bound as call, np.errstate(all="ignore"):
         call.state.only_variables = not is_module(fn)  # a module may have no other stream
@@ -109,10 +113,10 @@ def _equal_runs(slots: list[Slot], tensors: list[Array], runs: int) -> Result:
     left_out = sum(int(flags.sum()) for flags in blank.values())
     fields: dict[str, Any] = {"exhaustive": True, "left_out": left_out, "details": {"runs": runs}}
     for slot in (slot for slot, flags in blank.items() if flags.size and flags.all()):
-        what = "the gradient to " * slot.is_gradient + f"'{slot.name}'"
+        what = slot.phrase
         reason = f"{what} is NaN throughout. Choose inputs inside the domain"
         return inconclusive("non_finite", reason, **fields)
-    notes = [f"left out, as NaN: {left_out} entries"] * bool(left_out)
+    notes = [f"left out, as NaN: {left_out} entries"] if left_out else []
     return Result(verdict=Verdict.PASS, notes=notes, **fields)
 
 
@@ -135,8 +139,6 @@ def _difference(slot: Slot, again: Array, first: Array, number: int) -> Finding:
             explanation="the bits differ, though not the values",
         )
     gap = abs(found[0].analytic - found[0].numeric)
-    places = (
-        f", {short(found[0].error / epsilon(first.dtype))} last places" if is_inexact(first) else ""
-    )
+    places = f", {short(found[0].error / epsilon(first.dtype))} ulps" if is_inexact(first) else ""
     explanation = f"runs differ by up to {short(gap)}{places}"
     return replace(found[0], cause="nondeterministic", explanation=explanation)

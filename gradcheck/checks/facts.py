@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gradcheck.calls.call import Call
-from gradcheck.result import Result, amended
+from gradcheck.results.result import Result, amended
 
 
 def described(result: Result, call: Call, **settings: Any) -> Result:

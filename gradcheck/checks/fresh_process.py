@@ -12,9 +12,9 @@ from typing import Any
 
 from gradcheck.calls.call import Call
 from gradcheck.errors import UsageError
-from gradcheck.reproduce.emitter import UnwritableError
-from gradcheck.result import Result, amended
+from gradcheck.frameworks.emitter import UnwritableError
 from gradcheck.results.inconclusive import inconclusive
+from gradcheck.results.result import Result, amended
 from gradcheck.settings import SHARING_A_GPU
 
 _PROGRAM = """\
@@ -29,13 +29,13 @@ fn(*args, **kwargs)  # builds layers
 restore()
 result = gradcheck.check_determinism(fn, args, kwargs=kwargs, wrt={wrt}, **{options!r})
 with open({answer!r}, "wb") as file:
-    pickle.dump(gradcheck.result.amended(result, args=(), kwargs={{}}), file)
+    pickle.dump(gradcheck.results.result.amended(result, args=(), kwargs={{}}), file)
 """
 
 
 def run_with_op_determinism(call: Call, **options: Any) -> Result:
     call.state.restore()
-    emitter = call.framework.emitter(call.state, prefer_imports=True)
+    emitter = call.framework.emitter_class(call.state, prefer_imports=True)
     try:
         fn = emitter.function(call.fn)
         args, kwargs = map(emitter.expression, call.arguments({}))

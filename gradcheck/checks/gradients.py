@@ -7,19 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.announcing import announced
 from gradcheck.calls.call import bind
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
-from gradcheck.errors import (
-    UsageError,
-    require_callable,
-    require_choices,
-    require_count,
-    require_slack,
-)
+from gradcheck.errors import UsageError, require_callable, require_choices, require_count
+from gradcheck.numerics.compare import require_slack
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
-from gradcheck.result import Result, amended
+from gradcheck.results.result import Result, amended
 from gradcheck.settings import MODES, order_name
 
 
@@ -43,7 +38,7 @@ def check(
     time_limit: float | None = None,
     framework: str | None = None,
 ) -> Result:
-    """Checks the gradients of `fn(*args, **kwargs)`, choosing its own steps and bounds.
+    """Checks the gradients of `fn(*args, **kwargs)`, choosing its own step sizes and bounds.
 
     Float and complex arrays in the arguments are differentiated, and so are the trainable
     variables that `fn` reads; `wrt` narrows that to argument positions, names, variables or layers.

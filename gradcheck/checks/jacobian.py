@@ -13,6 +13,8 @@ from gradcheck.calls.call import bind
 from gradcheck.calls.choice import choose
 from gradcheck.calls.engine import Engine
 from gradcheck.errors import UsageError, require_callable
+from gradcheck.frameworks.loading import part_of_tensorflow
+from gradcheck.frameworks.protocol import Framework
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.columns import measure_columns
@@ -31,16 +33,16 @@ def compute_gradient(
     """The autodiff and the numerical Jacobians of `f(*x)`, one for each argument.
 
     Rows are outputs and columns inputs; a complex entry takes two of each. Without `delta`, each
-    entry gets the step that suits it. Jacobians above 2**26 entries in all are refused.
+    entry gets the step size that suits it. Jacobians above 2**26 entries in all are refused.
     """
     __tracebackhide__ = True
     require_callable("f", f)
     if not isinstance(x, list | tuple):
         raise UsageError(f"x is a {type(x).__name__}: pass a list or tuple of the arguments of f")
     if delta is not None and not 0 < delta < math.inf:
-        raise UsageError(f"delta={delta!r} will not do: pass a positive step, or None")
+        raise UsageError(f"delta={delta!r} will not do: pass a positive step size, or None")
     framework = choose(None, f, x)
-    args = [framework.converted(item) for item in x]
+    args = [_as_tensor(item, framework) for item in x]
     with (
         bind(f, args, wrt=list(range(len(args))), framework=framework.name) as call,
         np.errstate(all="ignore"),
@@ -66,6 +68,15 @@ def compute_gradient(
         for matrix in (analytic, numeric)
     )
     return first, second
+
+
+def _as_tensor(item: Any, framework: Framework) -> Any:
+    """TensorFlow's own function converts by its rules, under which a Python float is a float32."""
+    if framework.name == "tensorflow":
+        return part_of_tensorflow("compute_gradient", framework.name, "autodiff").converted(item)
+    if framework.is_tensor(item) or framework.is_variable(item):
+        return framework.values_of(item)
+    return framework.tensor(np.asarray(item))
 
 
 def max_error(theoretical: Sequence[Array], numerical: Sequence[Array]) -> Any:

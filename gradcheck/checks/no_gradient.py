@@ -12,9 +12,10 @@ from gradcheck.calls.call import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import gradient_slots, or_zeros
 from gradcheck.checks.comparison import Pair, tally
+from gradcheck.frameworks.protocol import Failure
 from gradcheck.numerics.directions import random_like
-from gradcheck.result import Result, Verdict, amended
 from gradcheck.results.inconclusive import cannot_run
+from gradcheck.results.result import Result, Verdict, amended
 
 _STALE = "it is listed in no_gradient, yet it has one: fix the op, or take it off the list"
 
@@ -41,7 +42,7 @@ def check_no_gradient(
                 pairs = [Pair(slot, g, np.zeros_like(g), 0.0) for slot, g in slots]
                 result = tally(pairs, ("autodiff", "declared"))
         except call.framework.kernels.cannot_run as error:
-            if not call.framework.lacks_rule(error):
+            if Failure.NO_RULE not in call.framework.failure_of(error):
                 result = cannot_run(f"with backend '{backend}'", error)
     findings = [replace(f, cause="unexpected", explanation=_STALE) for f in result.findings]
     return amended(result, **call.facts(), findings=findings, check="no_gradient", seed=seed)

@@ -11,17 +11,17 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gradcheck.announcing import announced
-from gradcheck.calls.call import Call, Function, bind
+from gradcheck.calls.call import BoundFunction, Call, bind
 from gradcheck.calls.counterparts import (
     NoCopyError,
     computes_in,
     narrow_dtype,
     widened,
 )
+from gradcheck.calls.defects import UnsupportedError
 from gradcheck.calls.engine import Derivative, Engine
 from gradcheck.calls.runs import Slot, gradient_slots, or_zeros
-from gradcheck.calls.signatures import as_list
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
 from gradcheck.checks.facts import described
 from gradcheck.errors import (
@@ -30,11 +30,11 @@ from gradcheck.errors import (
     require_choice,
     require_choices,
     require_count,
-    require_slack,
 )
-from gradcheck.frameworks.protocol import Keep, UnsupportedError
+from gradcheck.frameworks.engine import Keep
+from gradcheck.frameworks.signatures import as_list
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.compare import Slack, compare
+from gradcheck.numerics.compare import Slack, compare, require_slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, peak, widen
 from gradcheck.numerics.noise import jitter, spread
@@ -42,9 +42,9 @@ from gradcheck.pipeline.conclusion import of_defects
 from gradcheck.pipeline.options import Options
 from gradcheck.pipeline.orders import modes_over
 from gradcheck.program.program import Program, Recording
-from gradcheck.result import Condition, Result, Verdict, amended
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.results.merging import merge
+from gradcheck.results.result import Condition, Result, Verdict, amended
 from gradcheck.settings import MODES, NARROW, name_of_dtype, order_name
 from gradcheck.twin.narrow import NarrowRun
 from gradcheck.twin.real import RealProblem
@@ -54,7 +54,7 @@ _SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-126}
 _EXPLANATIONS = {
     "overflow": "a value on the way exceeds the range of {}",
     "underflow": "a value on the way is too small for {}, and loses its digits or becomes zero",
-    "stalled_sum": "a sum kept in {} stops growing once its terms fall below its last place",
+    "stalled_sum": "a sum kept in {} stops growing once its terms fall below its ulp",
 }
 
 
@@ -103,7 +103,7 @@ def check_precision(
         cast_args, cast_kwargs = given.cast_arguments(
             lambda a: a if a.dtype.kind == "c" else a.astype(np.dtype(dtype)), chosen
         )
-        fn = fn if narrow is not None else given.framework.in_type(fn, dtype)
+        fn = fn if narrow is not None else given.framework.modules.in_type(fn, dtype)
         setting: dict[str, Any] = {"framework": given.framework.name, "backends": [backend]}
         with bind(fn, cast_args, cast_kwargs, wrt, variables, **setting) as call:
             call.require_leaves()
@@ -129,13 +129,13 @@ def compare_with_twin(call: Call, twin: Call, options: Options) -> Result:
     dtype = max(types, key=lambda name: epsilon(np.dtype(name)))
     if "reverse" in modes and (broken := _unusable_gradients(call, backend)) is not None:
         return broken
-    trials, results = list[_Trial](), list[Result]()
-    level: list[tuple[Function, Function]] = [(call, twin)]
+    checks, results = list[_NarrowCheck](), list[Result]()
+    level: list[tuple[BoundFunction, BoundFunction]] = [(call, twin)]
     for _ in range(options.order):
         cells = [(own, other, mode) for own, other in level for mode in modes_over(own, modes)]
         for own, other, mode in cells:
-            trials.append(_Trial(own, other, backend, mode, options.slack, seed))
-            results.append(trials[-1].judge(dtype))
+            checks.append(_NarrowCheck(own, other, backend, mode, options.slack, seed))
+            results.append(checks[-1].judge(dtype))
         if not all(results):
             break
         level = [
@@ -143,7 +143,7 @@ def compare_with_twin(call: Call, twin: Call, options: Options) -> Result:
             for own, other, mode in cells
         ]
     result, eps = merge(results), epsilon(np.dtype(dtype))
-    if not any(trial.was_compared for trial in trials):
+    if not any(one.was_compared for one in checks):
         return result
     error, allowed = result.error / eps, result.tolerance / eps
     note = f"error {error:.3g} ulps of the tensor's scale; rounding explains {allowed:.3g}"
@@ -161,13 +161,13 @@ def _unusable_gradients(call: Call, backend: str) -> Result | None:
     return None
 
 
-class _Trial:
+class _NarrowCheck:
     """One derivative of one program, in 16 bits and in float32."""
 
     def __init__(
         self,
-        program: Function,
-        twin: Function,
+        program: BoundFunction,
+        twin: BoundFunction,
         backend: str,
         mode: str,
         slack: Slack,
@@ -220,8 +220,8 @@ class _Trial:
             except self.engine.kernels.cannot_run as error:
                 return cannot_run(f"in {self.label} mode, backend '{self.engine.backend}'", error)
             run = self._record(vectors)
-            if (doubt := self._doubt(expected, vectors)) is not None:
-                return doubt
+            if (obstacle := self._obstacle(expected, vectors)) is not None:
+                return obstacle
             pairs.append(self._pairs(run, actual, expected))
             if "forward" in self.label:
                 self._allow_for_scatter(pairs[-1], vectors)
@@ -256,11 +256,11 @@ class _Trial:
         lost = tally(strict, (self.dtype, "float32"), self.slack, eps)
         return lost if lost.findings else result
 
-    def _doubt(self, expected: list[Array], vectors: Sequence[Array]) -> Result | None:
+    def _obstacle(self, expected: list[Array], vectors: Sequence[Array]) -> Result | None:
         again = self._run(self.twin, vectors)
         for slot, first, second in zip(self.slots, expected, again, strict=True):
             if not np.isfinite(first).all():
-                what = "the gradient to " * slot.is_gradient + f"'{slot.name}'"
+                what = slot.phrase
                 return inconclusive(
                     "non_finite",
                     f"{what} is not finite in float32 either. Choose inputs inside the domain, "

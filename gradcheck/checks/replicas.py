@@ -7,21 +7,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradcheck.announcing import announced
 from gradcheck.calls.call import bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Slot, gradient_slots
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.baseline import Baseline, draws_random, inner_eps
 from gradcheck.checks.comparison import tally
 from gradcheck.checks.facts import described
-from gradcheck.errors import require_choice, require_count, require_slack
+from gradcheck.errors import require_choice, require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
-from gradcheck.numerics.compare import Slack
+from gradcheck.numerics.compare import Slack, require_slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, widen
-from gradcheck.result import Result, Verdict, amended
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
+from gradcheck.results.result import Result, Verdict, amended
 from gradcheck.text import listing
 
 # These are TensorFlow's, which is loaded only for its own functions.

@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.announcing import announced
-from gradcheck.calls import nests
 from gradcheck.calls.call import Call, bind
 from gradcheck.calls.engine import Engine
-from gradcheck.calls.modules import entry_of, module_of, weights_of
-from gradcheck.calls.nests import to_numpy, unwrap
 from gradcheck.calls.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.baseline import Baseline, inner_eps
 from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
 from gradcheck.checks.facts import described
-from gradcheck.errors import UsageError, require_callable, require_count, require_slack
-from gradcheck.frameworks.protocol import Leaf
-from gradcheck.numerics.compare import Slack, compare
+from gradcheck.errors import UsageError, require_callable, require_count
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.engine import Leaf
+from gradcheck.frameworks.modules import entry_of, module_of, weights_of
+from gradcheck.frameworks.nests import to_numpy, unwrap
+from gradcheck.numerics.compare import Slack, compare, require_slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
-from gradcheck.result import Result, amended
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
+from gradcheck.results.result import Result, amended
 from gradcheck.text import listing
 
 _TWICE = "the backward pass updates it again; save and restore it around the recomputation"
@@ -70,13 +70,15 @@ def check_reversible(
 
 
 class _Reversal:
+    """One forward pass, and the comparisons of what is computed back from its output."""
+
     def __init__(self, call: Call, rng: np.random.Generator) -> None:
         self.call, self.rng = call, rng
         self.inputs = [leaf for leaf in call.leaves if leaf.argument in call.names]
         call.state.restore()
-        self.raw = call.raw(())
+        self.raw = call.raw()
         self.y = [np.array(to_numpy(y)) for _, y in nests.output_tensors(self.raw, call.framework)]
-        self.after_forward = call.framework.new_state()
+        self.after_forward = call.framework.state_class()
         self.after_forward.add(call.state.variables.values())
         self.notes: list[str] = []
         self.left_out = 0

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.announcing import announced
 from gradcheck.calls.step_engine import LossEngine, StepEngine
 from gradcheck.calls.steps import bound_step, training_of
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
 from gradcheck.errors import require_callable, require_count
 from gradcheck.explain import training as mistakes
@@ -28,9 +28,9 @@ from gradcheck.pipeline.idle_rules import with_idle_rules_judged
 from gradcheck.pipeline.options import Judgement, Options, Reference
 from gradcheck.pipeline.orders import require_room
 from gradcheck.pipeline.surrogates import samplers_behind, with_surrogates_named
-from gradcheck.result import Condition, Finding, Result, amended, met
 from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.merging import merge
+from gradcheck.results.result import Condition, Finding, Result, amended, met
 from gradcheck.text import listing
 
 _OTHER_DRAWS = (
@@ -74,7 +74,7 @@ def check_train_step(
             require_callable(name, given)
     training = training_of(model, (x, y, sample_weight), loss, framework)
     with bound_step(training, wrt, clip) as (engine, applied), np.errstate(all="ignore"):
-        result = _Trial(engine, applied, intended, Options(seed=seed)).verdict()
+        result = _StepCheck(engine, applied, intended, Options(seed=seed)).verdict()
     notes = [note for note in result.notes if note != SURROGATE_HINT]
     if training.latest.repeated:
         notes.append("of several updates of one weight, the first was compared")
@@ -85,7 +85,9 @@ def check_train_step(
     return described(amended(result, notes=notes, details=details), engine.call, **facts)
 
 
-class _Trial:
+class _StepCheck:
+    """Judges what one run of a training step applied, and explains a failure."""
+
     def __init__(
         self, engine: StepEngine, applied: dict[int, Array], intended: Any, options: Options
     ) -> None:
@@ -136,8 +138,8 @@ class _Trial:
         """State may change a gradient for good reasons, as a schedule or a running average does."""
         self.engine.applied()
         with self.call.state.as_it_is_now(but=[leaf.variable for leaf in self.engine.leaves]):
-            trial = _Trial(self.engine, self.engine.applied(), self.intended, self.options)
-            result = trial._judged(trial._second_step())
+            second = _StepCheck(self.engine, self.engine.applied(), self.intended, self.options)
+            result = second._judged(second._second_step())
         remark = "the first step is right, and these values are from the second"
         findings = [replace(finding, remark=remark) for finding in result.findings]
         return amended(result, findings=findings) if findings else first
@@ -222,8 +224,10 @@ class _Trial:
         )
 
     def _mistake(self, wrong: list[Block], later: Array | None) -> _Causes:
+        if not wrong:
+            return {}
         share = limits.GOAL * limits.allowance(self.eps)
-        for cause, explanation, gradient in self._hypotheses(later) if wrong else ():
+        for cause, explanation, gradient in self._hypotheses(later):
             if mistakes.gives(gradient, self._as_gradient(gradient), self.own, wrong, share):
                 return {block.name: (cause, explanation) for block in wrong}
         return {}
@@ -234,12 +238,12 @@ class _Trial:
             # Each step adds the right gradient to what the last one applied.
             yield "not_cleared", _NOT_CLEARED + training.latest.clearing_advice, later - self.own
         yield from mistakes.factors(self.own, training.latest.wrong_scales(), training.replicas)
-        compiled = training.model is not None and not training.own_loss
-        others = other_losses(training.model, engine.framework, training.replicas)
-        for cause, explanation, loss in others if compiled else ():
-            with training.with_loss(loss):
-                gradient = self.layout.pack(engine.taped())
-            yield cause, explanation, gradient
+        if training.model is not None and not training.own_loss:
+            others = other_losses(training.model, engine.framework, training.replicas)
+            for cause, explanation, loss in others:
+                with training.with_loss(loss):
+                    gradient = self.layout.pack(engine.taped())
+                yield cause, explanation, gradient
 
         def nearby() -> Array:
             return self._flat(engine.applied([w * (1 + limits.NEARBY_MOVE) for w in engine.point]))

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.announcing import announced
-from gradcheck.calls import nests
-from gradcheck.calls.nests import to_numpy
 from gradcheck.calls.runs import Slot
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.comparison import Pair, tally, usual_rounding
-from gradcheck.errors import UsageError, require_choice, require_slack
-from gradcheck.frameworks import loading
+from gradcheck.errors import UsageError, require_choice
+from gradcheck.frameworks import loading, nests
+from gradcheck.frameworks.nests import to_numpy
+from gradcheck.numerics.compare import require_slack
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
-from gradcheck.result import Result, amended
+from gradcheck.results.result import Result, amended
 from gradcheck.settings import FRAMEWORKS
 
 
@@ -32,7 +32,7 @@ def check_values(
 ) -> Result:
     """Checks a tensor, or a nest of them, against a closed form or a reference.
 
-    Floats may differ by 256 last places of their tensor's scale (4 in 16 bits), and integers
+    Floats may differ by 256 ulps of their tensor's scale (4 in 16 bits), and integers
     not at all. `name` and `backend` only label the result.
     """
     __tracebackhide__ = True

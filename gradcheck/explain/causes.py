@@ -1,4 +1,9 @@
-"""Names the kind of mistake behind a fault, by testing each hypothesis on fresh samples."""
+"""Diagnoses a fault: names the kind of mistake, such as a lost sign or a mean in place of a sum.
+
+Each hypothesis predicts what autodiff would give if it had made that mistake. It holds only if the
+prediction matches at several wrong entries, under two random cotangents. If none holds, the cause
+is "unknown".
+"""
 
 from __future__ import annotations
 
@@ -49,6 +54,8 @@ def _map_blocks(layout: Layout, flat: Array, change: Callable[[Array], Array]) -
 
 
 class _Hypotheses:
+    """A method for each kind of mistake, all tested on one sample of entries."""
+
     def __init__(self, evidence: Evidence, extent: Extent, widely: bool = False) -> None:
         """`widely` samples right entries too, for a hypothesis about the whole tensor."""
         block, fault = evidence.block, evidence.fault
@@ -91,7 +98,7 @@ class _Hypotheses:
         return None
 
     def not_linear(self) -> Diagnosis | None:
-        """A linear backward pass commutes with sums and with scaling."""
+        """A right backward pass is linear in its cotangent: it commutes with sums and scaling."""
         evidence, (first, second), shown = self.evidence, self.cotangents, self.fault.cotangent
         if evidence.problem.forward_mode:
             return None
@@ -198,7 +205,7 @@ class _Hypotheses:
         return Diagnosis("scale", f"{which} is {name}")
 
     def _factor_elsewhere(self, factor: float) -> bool | None:
-        """By the first entry that can tell; None if none can."""
+        """Whether the factor recurs at another point. None if no entry can tell."""
         for analytic, value, bound in filter(None, map(self.evidence.elsewhere, self.entries[:3])):
             if abs(value * (factor - 1)) > 2 * bound:
                 return bool(abs(analytic - factor * value) <= 2 * bound * max(abs(factor), 1))

@@ -1,4 +1,4 @@
-"""Puts a constant factor into words."""
+"""Puts a constant factor into words, such as "1/4 of the true value, and axis 0 has size 4"."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _MOST_DIGITS, _LARGEST_DENOMINATOR, _MOST_AXES = 9, 12, 4
 def name_factor(
     factor: float, precision: float, scatter: float, source: Block, output: Block
 ) -> str:
-    """A factor that matches the size of some axes is told so.
+    """It looks for an axis whose size explains the factor, and then for a simple fraction.
 
-    `precision` is the factor's bound, and `scatter` how well its samples agree; both are relative.
+    `precision` is the factor's bound, and `scatter` how well its samples agree. Both are relative.
     """
     precision = max(precision, 10.0**-_MOST_DIGITS)
 

@@ -1,4 +1,4 @@
-"""Puts a recorded step into words as a culprit."""
+"""Puts a recorded op into words as a culprit: its name, its line, its layer and its cause."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradcheck.calls import modules
 from gradcheck.calls.call import Call
 from gradcheck.calls.source_lines import source_of
+from gradcheck.frameworks import modules
 from gradcheck.frameworks.keras.layers import is_layer
 from gradcheck.frameworks.protocol import STOP
 from gradcheck.program.program import Kind, Op, Recording, Trait, flatten, walk
-from gradcheck.result import Culprit, Result
+from gradcheck.results.result import Culprit, Result
 
 _CLOSED = {
     Kind.GRAPH: "it is a concrete function",
@@ -23,26 +23,27 @@ _CLOSED = {
 
 
 def path_of(call: Call, op: Op) -> str:
-    """Empty if no layer but the model itself was running, which says nothing about where."""
+    """The path of the op's layer. Empty if that is the model itself, which says nothing."""
     return modules.path_of(op.layers) if op.layers and op.layers[-1] is not call.model else ""
 
 
 def why_closed(call: Call, op: Op) -> str | None:
+    """Why `blame` cannot look inside an op, if it cannot."""
     closed = op.has(Trait.FOREIGN) if op.kind == Kind.OP else not op.body or op.kind == Kind.GRAPH
     return _CLOSED[op.kind].format(call.framework.title) if closed else None
 
 
 def looks_deliberate(op: Op) -> bool:
-    """Whether it is a stop that the user wrote, or a step function that is given a gradient."""
+    """Whether it is a stop that the user wrote, or a staircase that is given a gradient."""
     if op.kind == Kind.CUSTOM_GRADIENT:
         return any(inner.has(Trait.ROUNDS | Trait.CHOOSES) for inner in flatten(op.body))
     return op.has(Trait.ROUNDS) or op.has(Trait.STOPS) and op.has(Trait.CUSTOM_RULE)
 
 
 def of_op(call: Call, op: Op, cause: str, why: str) -> Culprit:
-    """A fault inside a layer goes by the layer, which tells its instances apart."""
-    if op.kind == Kind.OP and (rule := call.framework.rule_of(op)) is not None:
-        why += f" (its gradient is registered at {source_of(rule)})"
+    """A fault inside a layer is named by the layer, which tells its instances apart."""
+    if op.rule_source is not None:
+        why += f" (its gradient is registered at {op.rule_source})"
     source = op.source or (source_of(op.layers[-1]) if op.layers else None)
     culprit = Culprit(op.name, source, str(op.kind), cause, why)
     if not (path := path_of(call, op)):
@@ -73,6 +74,7 @@ def of_result(call: Call, op: Op, blamed: Op, result: Result) -> Culprit:
 
 
 def of_leak(call: Call, op: Op, cause: str) -> Culprit:
+    """For the op that takes in a value which went past the recorder."""
     if op.kind != Kind.OP or op.has(Trait.OPAQUE):
         why = f"it could not be opened, as {_CLOSED[op.kind].format(call.framework.title)}"
     elif op.has(Trait.ESCAPES):
@@ -86,6 +88,7 @@ def of_leak(call: Call, op: Op, cause: str) -> Culprit:
 
 
 def of_whole(call: Call, cause: str, why: str) -> Culprit:
+    """For a failure in which no one op could be named."""
     name, kind = call.name, "module" if modules.is_module(call.model) else "function"
     if is_layer(call.model):
         name, kind = call.model.name, "layer"

@@ -1,4 +1,4 @@
-"""Names a training step's mistake, where the gradient that it would give is the one applied."""
+"""Hypotheses about a training step's mistake, each with the gradient that it would apply."""
 
 from __future__ import annotations
 

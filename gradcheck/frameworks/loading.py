@@ -6,11 +6,13 @@ import functools
 import importlib
 import importlib.util
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradcheck.errors import UsageError, require_choice
-from gradcheck.frameworks.protocol import Framework
 from gradcheck.settings import FRAMEWORKS
+
+if TYPE_CHECKING:
+    from gradcheck.frameworks.protocol import Framework
 
 _PACKAGES = {"tf_keras": "tensorflow", "jaxlib": "jax", **{name: name for name in FRAMEWORKS}}
 _REMEMBERED = 1 << 12
@@ -28,7 +30,7 @@ def load(name: str) -> Framework:
     if not isinstance(name, str) or name not in loaded:
         try:
             require_installed(name)
-            adapter = importlib.import_module(f"gradcheck.frameworks.{name}.adapter")
+            adapter = importlib.import_module(f"gradcheck.adapters.{name}.adapter")
         except ModuleNotFoundError as error:
             if error.name not in (name, None):
                 raise
@@ -46,7 +48,7 @@ def part_of_tensorflow(check: str, framework: str, module: str) -> Any:
             f"{check} is about TensorFlow's own ways of running a function, and has no meaning in "
             f"{framework}: use `check` and `check_backends`"
         )
-    return importlib.import_module(f"gradcheck.frameworks.tensorflow.running.{module}")
+    return importlib.import_module(f"gradcheck.adapters.tensorflow.running.{module}")
 
 
 def keras_backend() -> str | None:

@@ -1,4 +1,4 @@
-"""A private name may move in any release. Then only the feature that needs it stops."""
+"""Lets the rest go on if a framework has moved a private name. Only what needs it stops."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class MovedError(UsageError):
+    """A private name that gradcheck needs is not in this version of a framework."""
+
     def __init__(self, name: str) -> None:
         package = name.partition(".")[0]
         version = getattr(sys.modules.get(package), "__version__", "")

@@ -1,4 +1,4 @@
-"""Stands between a thread and one function of a framework, for a while."""
+"""Routes one thread's calls of a framework's function through a hook, for a while."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _lock = threading.Lock()
 
 @dataclass
 class _Patch:
+    """One attribute that is replaced, for as long as any thread has a hook on it."""
+
     original: Any
     function: Any  # that calls it
     inherited: bool  # the owner is a class that has no such attribute of its own

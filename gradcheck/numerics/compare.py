@@ -1,4 +1,8 @@
-"""The one rule of comparison: agrees at this resolution, disagrees, or unresolved."""
+"""The one rule by which two values are compared, everywhere in gradcheck.
+
+They disagree if they differ by more than a bound. Otherwise they agree, but only if that bound is
+tight enough to have shown a 1% error. If it is not, the comparison is unresolved.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,14 @@ from enum import Enum, auto
 
 import numpy as np
 
+from gradcheck.errors import require_tolerance
 from gradcheck.numerics.directions import huge_entries
 from gradcheck.numerics.layout import Array, is_inexact, peak, widen
 
 
 class Ruling(Enum):
+    """The three ways in which a comparison can end."""
+
     AGREES = auto()
     DISAGREES = auto()
     UNRESOLVED = auto()
@@ -26,13 +33,22 @@ class Slack:
     atol: float = 0.0
 
     def of(self, expected: Array | float, weight: float = 1.0) -> Array:
-        """`weight` is how many slopes, of what size, are summed in `expected`."""
+        """The extra gap that they allow. If `expected` is a weighted sum, `weight` scales `atol` to
+        it."""
         return np.asarray(self.atol * weight + (self.rtol * np.abs(expected) if self.rtol else 0))
+
+
+def require_slack(rtol: object, atol: object) -> Slack:
+    return Slack(require_tolerance("rtol", rtol), require_tolerance("atol", atol))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`error` and `tolerance` are of the entry that came closest to failing, over `scale`."""
+    """Two arrays, compared entry by entry.
+
+    `error` and `tolerance` belong to `entry`, the one that came closest to failing, and are
+    relative to `scale`.
+    """
 
     wrong: Array
     entry: int
@@ -53,6 +69,7 @@ class Comparison:
 
 
 def rule(disagrees: bool, resolution: float, worst_resolution: float) -> Ruling:
+    """A disagreement counts at any resolution, and an agreement only at a fine one."""
     if disagrees:
         return Ruling.DISAGREES
     return Ruling.AGREES if resolution <= worst_resolution else Ruling.UNRESOLVED
@@ -78,16 +95,16 @@ def compare(
         size = np.abs(widen(expected)) if signal is None else np.asarray(signal, float)
         size, bound, slack = (np.where(np.isfinite(a), a, 0.0) for a in (size, bound, slack))
         allowed = np.broadcast_to(bound + slack, gap.shape)
-        reach = np.where(size > 0, (allowed + gap) / size, np.inf)
+        visible = np.where(size > 0, (allowed + gap) / size, np.inf)
         own = np.where(size > 0, (bound + np.maximum(gap - slack, 0)) / size, np.inf)
         excess = np.where(gap > 0, gap / np.maximum(allowed, np.finfo(float).tiny), 0)
-        entry = int(excess.argmax() if gap.any() else reach.argmin())
+        entry = int(excess.argmax() if gap.any() else visible.argmin())
         wrong = np.asarray(gap > allowed)
-        # An entry that is off by a like share of itself may still be too faint to be called wrong.
+        # A small entry may be off by the same share as the wrong ones, and yet stay within bounds.
         like = float(np.median(gap[wrong] / (size + gap)[wrong])) / 2 if wrong.any() else math.inf
     scale = peak(size) or peak(widen(actual)) or 1.0
     error, tolerance = float(gap.flat[entry]) / scale, float(allowed.flat[entry]) / scale
-    resolutions = float(reach.min()), float(own.min())
+    resolutions = float(visible.min()), float(own.min())
     undecided = int(np.count_nonzero(~wrong & (gap > size * min(like, 1.0)))) if like < 1 else 0
     largest = peak(gap) / scale
     return Comparison(wrong, entry, error, tolerance, scale, largest, *resolutions, undecided)

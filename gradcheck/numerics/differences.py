@@ -1,8 +1,11 @@
-"""Reads a slope and its error bound, for each output, from differences at several steps.
+"""Reads a slope and a bound on its error from a sweep of step sizes, for each output.
 
-Three neighbouring steps make a window. Richardson extrapolation of the odd differences gives
-the window's slope, and of the even differences half the gap between its one-sided slopes.
-What a window cannot explain is noise, and noise seen at one step is assumed at all coarser ones.
+The odd difference f(x + h) - f(x - h) gives the slope. The even one, f(x + h) + f(x - h) - 2f(x),
+shows curvature, kinks and noise.
+
+Three neighbouring step sizes make a window. In each, Richardson extrapolation of the odd
+differences gives a slope, and of the even ones half the gap between the two one-sided slopes. What
+a window cannot explain is noise, and noise at one step size is assumed at all coarser ones too.
 """
 
 from __future__ import annotations
@@ -19,12 +22,12 @@ from gradcheck.numerics.layout import Array
 
 @dataclass
 class Slope:
-    """What every source of a slope gives, with an entry for each output."""
+    """A measured slope, with an entry for each output."""
 
     value: Array
     bound: Array  # on the error of `value`; infinite where nothing could be measured
     smooth: Array  # false on a kink, jump, pole or domain edge
-    swing: float = 0.0  # the largest change seen, at steps up to the natural scale
+    swing: float = 0.0  # the largest change seen, at step sizes up to the natural scale
 
     def tolerance(self, allowance: float = 0.0) -> Array:
         """How far a right gradient may lie from it."""
@@ -35,20 +38,20 @@ class Slope:
 
 @dataclass
 class Sweep:
-    """Changes of each output (columns) at each step (rows, coarse to fine), both ways."""
+    """The change of each output (columns) at each step size (rows, coarse to fine), both ways."""
 
     step_sizes: StepSizes
     up: Array
     down: Array
     magnitudes: Array  # magnitude of the outputs themselves
     eps: float
-    smallest_step_size: float  # moves the input by its last place
+    smallest_step_size: float  # moves the input by its ulp
 
     @classmethod
     def of(
         cls, rows: Array, step_sizes: StepSizes, magnitudes: Array, eps: float, along: Direction
     ) -> Sweep:
-        """`rows` has each step followed by its mirror image."""
+        """`rows` has the change at +h and then at -h, for each step size h."""
         return cls(
             step_sizes, rows[::2], rows[1::2], magnitudes, eps, along.smallest_step_size(eps)
         )
@@ -58,7 +61,7 @@ class Sweep:
         return Sweep(self.step_sizes, up, down, magnitudes, self.eps, self.smallest_step_size)
 
     def central(self, row: int = 0) -> tuple[Array, Array]:
-        """The slope at one tiny step. Curvature, noise and kinks all show in the even part."""
+        """One central difference and its bound. Curvature, noise and kinks all widen the bound."""
         odd = self.up[row] - self.down[row]
         bound = np.abs(self.up[row] + self.down[row])
         bound *= limits.GAP_MARGIN
@@ -70,14 +73,18 @@ class Sweep:
 
 
 def extrapolation_weights(step_sizes: Array) -> Array:
-    """Weights that take values at `step_sizes`, even in the step, to their limit at 0."""
+    """Weights that give the limit at 0 of an even function, from its values at `step_sizes`."""
     squares = (step_sizes / step_sizes[0]) ** 2
     return np.array([np.prod([b / (b - a) for b in squares if b != a]) for a in squares], float)
 
 
 @lru_cache(maxsize=512)
 def _stencils(relative_steps: tuple[float, ...]) -> Array:
-    """For the slope, its excess over a lower-order estimate, and the gap: windows by steps."""
+    """Three matrices, each of which turns differences into one number for each window.
+
+    They give the slope, its distance from a lower-order estimate, and the gap between the one-sided
+    slopes.
+    """
     step_sizes = np.array(relative_steps)
     slope, truncation, gap = stencils = np.zeros((3, len(step_sizes) - 2, len(step_sizes)))
     for w in range(len(step_sizes) - 2):
@@ -108,11 +115,11 @@ def finer_noise(residual: Array) -> Array:
 
 
 class Windows:
-    """Every window's estimate and bound, for the outputs of one ladder."""
+    """The slope and the error bound that each window of a sweep gives, for each output."""
 
     def __init__(self, sweep: Sweep, hidden_noise: Array | float = 0.0) -> None:
         self.sweep, dtype, first = sweep, sweep.up.dtype, sweep.step_sizes[0]
-        # Work in units of the first step, so that float32 neither overflows nor underflows.
+        # Work in units of the first step size, so that float32 neither overflows nor underflows.
         stencils = _stencils(tuple(step_size / first for step_size in sweep.step_sizes))
         slope_gain, truncation_gain, self.gap_gain = (
             2 * np.linalg.norm(stencils, axis=2, keepdims=True)
@@ -129,7 +136,7 @@ class Windows:
         self.floor = np.maximum(rounding, hidden_noise + np.finfo(dtype).tiny)
         self.odd_noise = truncated / truncation_gain
         noise = finer_noise(np.maximum(self.odd_noise, gapped / self.gap_gain))
-        # Rounding can drift steadily, by up to a last place of the input over the whole window.
+        # Rounding can drift steadily, by up to an ulp of the input over the whole window.
         drift = np.minimum(
             sweep.smallest_step_size / np.array(sweep.step_sizes[:-2]), limits.MOST_DRIFT
         )
@@ -137,7 +144,7 @@ class Windows:
         bound += limits.TRUNCATION_MARGIN * truncated + limits.GAP_MARGIN * gapped
         bound += np.abs(value) * (4 * sweep.eps + drift[:, None]).astype(dtype)
         if len(sweep.step_sizes) >= limits.SHORTEST_SWEEP_FOR_KINKS:
-            # Where the curvature jumps, the error only halves with the step, and looks small.
+            # Where the curvature jumps, the error only halves with the step size, and looks small.
             apart = np.abs(np.diff(value, axis=0))
             bound[1:-1] += np.minimum(apart[:-1], 2 * apart[1:]) / 2
         if outside is not None:
@@ -145,8 +152,11 @@ class Windows:
         self.value, self.bound = value / first, bound / first
 
     def best(self) -> tuple[Array, Array]:
-        """The tightest estimate that no finer window contradicts."""
-        # Within a few last places of the input, rounding can look like a steady, other slope.
+        """The tightest estimate that no finer window contradicts, with its bound.
+
+        A coarse window can be smooth and wrong, as when it spans whole periods of a sine.
+        """
+        # Within a few ulps of the input, rounding can look like a steady, other slope.
         coarseness = 4 * self.sweep.smallest_step_size / np.array(self.sweep.step_sizes[2:])
         reach = limits.VETO * self.bound
         reach += coarseness[:, None].astype(reach.dtype) * np.abs(self.value)

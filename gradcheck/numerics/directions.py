@@ -1,6 +1,8 @@
-"""Directions to move the input in, and the steps to take along them.
+"""Chooses the directions to move the input in, and the step sizes along them.
 
-Units are powers of two and steps have few mantissa bits, so `x + step_size * tangent` is exact.
+A move is measured against each entry's natural scale, so that tiny and huge inputs are treated
+alike. Scales are powers of two and step sizes have few mantissa bits, so `x + step_size * tangent`
+is exact, and the move itself adds no rounding.
 """
 
 from __future__ import annotations
@@ -21,10 +23,12 @@ Part = tuple[Block, Array, float]  # `signed_weights` times a tensor's units, an
 
 
 class Effort(IntEnum):
-    SINGLE = 0  # one step, which only float64 arithmetic can resolve
+    """How many step sizes a slope is measured with."""
+
+    SINGLE = 0  # one central difference, which resolves a slope only in float64
     QUICK = 1  # four
     SPARSE = 2  # a dozen, over the useful range
-    FULL = 3  # every scale, from well above the input's own down to its last place
+    FULL = 3  # every scale, from well above the input's own down to its ulp
 
 
 def power_of_two(value: float) -> float:
@@ -39,12 +43,12 @@ def powers_of_two(values: Array) -> Array:
 
 
 def equal_weights(slopes: Array, eps: float) -> Array:
-    """Upstream weights under which outputs with these slopes count alike.
+    """Magnitudes for a cotangent, under which outputs with these slopes count alike.
 
-    The slope nearest to 1 gets weight 1, so that the backward pass sees what is large as large.
+    The slope nearest to 1 gets the weight 1, so a large cotangent stays large in the backward pass.
     """
     weights = np.maximum(slopes.min() / slopes, eps**2)
-    if not limits.is_half(eps):  # which has no room above 1
+    if not limits.is_half(eps):  # 16 bits would overflow with weights above 1
         weights /= min(float(weights.min()) * max(peak(slopes), 1.0), 1.0)
     return powers_of_two(weights)
 
@@ -83,19 +87,20 @@ def huge_entries(values: Array) -> Array:
 
 @dataclass(frozen=True)
 class Direction:
-    """A vector, and the landmarks of the steps that make sense along it."""
+    """A tangent, with the range of step sizes that make sense along it."""
 
     tangent: Array
     unit: float  # moves the input by about its natural scale
     own: float  # moves the input by about its own magnitude
-    top: float  # the largest step that is worth taking
+    top: float  # the largest step size that is worth taking
     entry: int | None = None  # set if the vector is one-hot
 
     def smallest_step_size(self, eps: float) -> float:
-        """Moves the input by its last place. All other steps are multiples of it."""
+        """Moves the input by its ulp. All other step sizes are multiples of it."""
         return self.own * eps
 
     def step_sizes(self, effort: Effort, eps: float) -> StepSizes:
+        """From coarse to fine."""
         single = eps >= EPS32
         if effort == Effort.SINGLE:
             return self.at([limits.SINGLE_EXPONENT], eps)
@@ -116,12 +121,13 @@ class Direction:
         return self._snapped(step_sizes, eps)
 
     def at(self, exponents: Iterable[int], eps: float) -> tuple[float, ...]:
-        """These powers of two of the unit, raised if the input has no digits for the third."""
+        """The step sizes `unit * 2**exponent`, all raised if the third would be lost in an ulp."""
         powers = [2.0**exponent for exponent in exponents]
         unit = max(self.unit, 4 * self.smallest_step_size(eps) / powers[:3][-1])
         return self._snapped([unit * power for power in powers], eps)
 
     def _snapped(self, step_sizes: list[float], eps: float) -> tuple[float, ...]:
+        """Makes them uneven, and then multiples of the smallest step size."""
         smallest, mantissas = self.smallest_step_size(eps), limits.MANTISSAS
         uneven = (
             step_size * mantissas[k % len(mantissas)] for k, step_size in enumerate(step_sizes)
@@ -130,7 +136,10 @@ class Direction:
 
 
 class TensorScale:
-    """The natural scale of one tensor's entries."""
+    """The natural scale of one tensor's entries: how far each can sensibly move.
+
+    `typical` is that of a usual entry. `shrink` is below 1 if the entries share a large offset.
+    """
 
     def __init__(self, values: Array) -> None:
         finite = np.isfinite(values)
@@ -157,7 +166,7 @@ class TensorScale:
 
 
 class Scales:
-    """Directions that suit the scale of every input entry."""
+    """The natural scales of all inputs, from which directions are made."""
 
     def __init__(self, layout: Layout, x: Array) -> None:
         self.layout, self.x = layout, x
@@ -168,6 +177,7 @@ class Scales:
         return np.concatenate([self.x[:0], *(scale.units() for scale in self.of.values())])
 
     def along_entry(self, entry: int) -> Direction:
+        """The direction in which one entry moves alone."""
         scale, size = self.of[self.layout.find(entry)], abs(float(self.x[entry]))
         normal = size > float(np.finfo(self.x.dtype).tiny) / EPS32
         unit = max(power_of_two(size) * scale.shrink if normal else 0.0, scale.typical)
@@ -176,18 +186,18 @@ class Scales:
         return Direction(self.layout.one_hot(entry), unit, own, top, entry)
 
     def along(self, parts: Iterable[Part], out: Array | None = None) -> Direction:
-        """A dense direction. If `out` is given, it must be zero outside the parts."""
+        """A direction in which several tensors move. `out` must be zero outside the parts."""
         tangent = np.zeros(self.x.size, self.x.dtype) if out is None else out
         own, smallest = 1.0, 1.0
         for block, values, factor in parts:
             scale = self.of[block]
             np.multiply(values, factor, out=tangent[block.span], casting="same_kind")
-            # The weights have four bits, which the smallest step must leave room for.
+            # The weights have four bits, which the smallest step size must leave room for.
             own, smallest = max(own, 16 / scale.shrink / abs(factor)), min(smallest, scale.typical)
         return Direction(tangent, 1.0, own, 2.0**limits.TOP_EXPONENT / smallest)
 
     def random(self, rng: np.random.Generator, block: Block, among: Array | None = None) -> Array:
-        """Random steps of natural size for one tensor, or for the entries flagged in `among`."""
+        """A random move of natural size for one tensor, or for the entries flagged in `among`."""
         values = self.of[block].units()
         values *= signed_weights(rng, block.size)
         movable = np.isfinite(self.x[block.span])

@@ -1,4 +1,4 @@
-"""What finite differences are taken of."""
+"""The interface of anything that finite differences are taken of."""
 
 from __future__ import annotations
 
@@ -13,26 +13,28 @@ from gradcheck.numerics.thresholds import TINY_JUMP
 
 
 class Function(Protocol):
-    """What can be differenced: the real function, or its twin."""
+    """A function at one point, which tells how its outputs change when its inputs move."""
 
     magnitudes: Array  # the size at which each output is rounded
     eps: float  # of the arithmetic that `changes` is done in
     largest_rounding: float  # the share of an output's swing up to which a jump is rounding
-    costly: bool
+    costly: bool  # one run takes so long that no full sweep is made
 
     @property
     def has_inner_differences(self) -> bool:
-        """Whether a part of it is itself measured, and so hides its kinks and its noise."""
+        """Whether a part of it is itself a finite difference, which hides that part's kinks."""
 
     def changes(self, tangent: Array, step_sizes: Sequence[float]) -> Array:
-        """A row for each step: how far the outputs move. NaN outside the domain.
+        """A row for each step size: how far the outputs move. NaN outside the domain.
 
-        `tangent` may have a row for each step too.
+        `tangent` may have a row for each step size too.
         """
 
 
 @dataclass
 class RealFunction:
+    """A `Function` that simply evaluates a callable at each moved point."""
+
     evaluate: Callable[[Array], Array]
     x: Array
     y: Array

@@ -1,4 +1,8 @@
-"""Tensors as one flat real vector, and arithmetic on such vectors."""
+"""Packs several tensors into one flat real vector, and has the arithmetic for such vectors.
+
+The judge sees all inputs as one vector and all outputs as another. A position is an index into such
+a vector. An entry of a real tensor takes one position, and a complex one takes two.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ def underflow(dtype: Any) -> float:
 
 @dataclass(frozen=True)
 class Block:
-    """One tensor's place in a flat array. A complex entry takes two places."""
+    """The part of a flat vector that one tensor takes."""
 
     name: str
     shape: tuple[int, ...]
@@ -59,13 +63,14 @@ class Block:
         return float(ml_dtypes.finfo(self.dtype).max)
 
     def index(self, flat: int) -> tuple[int, ...]:
+        """The index within the tensor of a flat position."""
         return tuple(map(int, np.unravel_index((flat - self.start) // self.width, self.shape)))
 
     def part(self, flat: int) -> str:
         return ("real", "imag")[(flat - self.start) % 2] if self.width == 2 else ""
 
     def entries(self, flags: Array) -> Array:
-        """Turns a flag for each flat place into a flag for each entry of the tensor."""
+        """Turns a flag for each flat position into a flag for each entry of the tensor."""
         return np.asarray(flags.reshape(-1, self.width).any(axis=1).reshape(self.shape))
 
 
@@ -100,13 +105,14 @@ class Layout:
         return self.pack(self.unpack(flat))
 
     def magnitudes(self, flat: Array) -> Array:
-        """The size at which each place is rounded: both parts of a complex entry share one."""
+        """The size at which each position is rounded. Both parts of a complex entry share one."""
         sizes = np.abs(flat)
         for span in (block.span for block in self.blocks if block.width == 2):
             sizes[span] = np.hypot(sizes[span][::2], sizes[span][1::2]).repeat(2)
         return np.asarray(sizes)
 
     def find(self, flat: int) -> Block:
+        """The tensor that a flat position belongs to."""
         return next(block for block in self.blocks if flat < block.span.stop)
 
     def one_hot(self, flat: int, value: float = 1.0) -> Array:

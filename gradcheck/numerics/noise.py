@@ -1,4 +1,4 @@
-"""Measures rounding noise from runs that differ in their last places."""
+"""Measures rounding noise, from runs whose inputs differ by a few ulps."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ def jitter(values: Array, amount: float, rng: np.random.Generator) -> Array:
 
 
 def moves(base: Array, variants: Sequence[Array]) -> Array:
-    """How far each entry lies from `base`, along a first axis of at least one variant."""
+    """How far each entry of each variant lies from `base`, with a row for each variant."""
     with np.errstate(all="ignore"):
         return np.nan_to_num([np.abs(widen(v) - widen(base)) for v in variants or [base]], posinf=0)
 
 
 def typical(moved: Array, base: Array) -> float:
-    """One entry's own samples are few, and its neighbours went through the same arithmetic."""
+    """The usual noise of a tensor. One entry has few samples, but its neighbours round alike."""
     return float(np.quantile(moved[~huge_entries(widen(base))], 0.75)) if base.size else 0.0
 
 

@@ -1,4 +1,8 @@
-"""Measures slopes by finite differences, with as many steps as it is asked for."""
+"""Measures slopes by finite differences, with as much effort as the caller asks for.
+
+This is the numerical side of every check. It runs the function, and leaves the reading of the
+differences to `differences.py` and `smoothness.py`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,6 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
@@ -15,30 +18,23 @@ from gradcheck.numerics.differences import Slope, Sweep, Windows
 from gradcheck.numerics.directions import Direction, Effort, Scales, StepSizes
 from gradcheck.numerics.function import Function
 from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
-from gradcheck.numerics.smoothness import hidden_noise, is_smooth, is_too_rough, slopes_add
+from gradcheck.numerics.smoothness import is_smooth, is_too_rough, slopes_add
+from gradcheck.numerics.staircases import hidden_noise
 
 _CHUNK = 1 << 15  # outputs read at once: keeps temporaries in cache
 
 
-class SlopeSource(Protocol):
-    def slopes(self, direction: Direction, effort: Effort) -> Slope:
-        """The slope of every output along `direction`."""
-
-    def gradient(self, cotangent: Array, entries: Sequence[int]) -> Slope:
-        """The slope of the weighted sum of the outputs, in each of `entries`."""
-
-
 @dataclass
 class Reading:
-    """One weighted sum's slope, measured as well as a disagreement with a claim requires."""
+    """The slope of one weighted sum of the outputs, measured to settle a disagreement."""
 
     slope: Slope
-    step_size: float  # the finest that still tells the slope from the claim
-    curve: list[tuple[float, float]] = field(default_factory=list)  # (step, central difference)
+    step_size: float  # the finest that still tells the slope from autodiff's
+    curve: list[tuple[float, float]] = field(default_factory=list)  # the slope at each step size
 
 
 class Differences:
-    """Finite differences of a function, or of its twin."""
+    """Takes finite differences of one function at one point."""
 
     def __init__(self, function: Function, scales: Scales, rng: np.random.Generator) -> None:
         self.function, self.scales, self.rng = function, scales, rng
@@ -47,32 +43,32 @@ class Differences:
 
     @property
     def efforts(self) -> list[Effort]:
+        """The efforts that suit this function, from the least."""
         function = self.function
         first = Effort.QUICK if function.eps >= EPS32 else Effort.SINGLE
-        large = function.costly or self.magnitudes.size > limits.LARGEST_FULL_SWEEP
-        last = (
-            Effort.QUICK
-            if function.has_inner_differences
-            else Effort.SPARSE
-            if large
-            else Effort.FULL
-        )
-        if function.costly and first == Effort.SINGLE:  # any longer step would cross its kinks
-            last = first
+        if function.costly and first == Effort.SINGLE:
+            last: Effort = first  # it has so many kinks that longer step sizes cross some
+        elif function.has_inner_differences:
+            last = Effort.QUICK
+        elif function.costly or self.magnitudes.size > limits.LARGEST_FULL_SWEEP:
+            last = Effort.SPARSE
+        else:
+            last = Effort.FULL
         return [effort for effort in Effort if first <= effort <= last]
 
     @property
     def is_expensive(self) -> bool:
-        """Whether each entry takes a whole ladder, and there are many."""
+        """Whether moving each entry alone is slow: there are many, and each needs a sweep."""
         return self.function.eps >= EPS32 and self.scales.x.size > limits.EXPENSIVE_ENTRIES
 
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
+        """The slope of every output along a direction."""
         return self._read(self.function, direction, effort)
 
     def along_entries(self, entries: Array, effort: Effort) -> Iterator[Slope]:
-        """The slopes in each entry. As many as memory allows are moved in one run."""
+        """The same for each of some entries. As many as memory allows are moved in one batch."""
         function, directions = self.function, map(self.scales.along_entry, entries.tolist())
-        # Each effort takes about four times the steps of the one before.
+        # Each effort takes about four times the step sizes of the one before.
         each = max(self.scales.x.size, self.magnitudes.size) * 4**effort
         while batch := list(itertools.islice(directions, max(limits.LARGEST_KEPT // each, 1))):
             step_sizes = [direction.step_sizes(effort, function.eps) for direction in batch]
@@ -96,7 +92,7 @@ class Differences:
         step_sizes: StepSizes,
         cotangent: Array | None = None,
     ) -> Sweep:
-        """Of every output, or of their sum under `cotangent`."""
+        """The changes of every output, or of their sum under `cotangent`."""
         both = _both_ways(step_sizes)
         if cotangent is None:
             rows, magnitudes = function.changes(direction.tangent, both), self.magnitudes
@@ -117,6 +113,7 @@ class Differences:
     def _read(
         self, function: Function, direction: Direction, effort: Effort, sweep: Sweep | None = None
     ) -> Slope:
+        """The slopes, with their bounds and smoothness, from a sweep that may be given."""
         sweep = sweep or self._sweep(
             function, direction, direction.step_sizes(effort, function.eps)
         )
@@ -135,7 +132,7 @@ class Differences:
                 noise = hidden_noise(windows, change, function.largest_rounding)
                 windows = Windows(part, noise) if noise.any() else windows
             value, bound = windows.best()
-            if effort == Effort.QUICK:  # flat at the finest step alone: it may be a staircase
+            if effort == Effort.QUICK:  # if only the finest is flat, it may be a staircase
                 flat = (part.up[-1] == 0) & (part.down[-1] == 0)
                 bound = np.fmax(bound, flat * np.abs(windows.value[0]))
             smooth = is_smooth(windows, value, bound, function.largest_rounding)
@@ -158,15 +155,16 @@ class Differences:
         return self.columns[entry]
 
     def gradient(self, cotangent: Array, entries: Sequence[int]) -> Slope:
+        """The slope of the outputs' weighted sum, in each of `entries`."""
         columns, used = [self.column(entry) for entry in entries], cotangent != 0
         value = np.array([dot(cotangent[used], column.value[used]) for column in columns])
         bound = np.array([norm(cotangent[used] * column.tolerance()[used]) for column in columns])
         return Slope(value, bound, np.array([column.smooth[used].all() for column in columns]))
 
     def quick_reading(self, direction: Direction, cotangent: Array) -> Reading | None:
-        """Of a weighted sum, from two steps far apart.
+        """Tries two central differences at step sizes far apart, where a sweep would be slow.
 
-        None unless both are sharp and they agree, or if a ladder would cost little more.
+        None unless both are sharp and they agree.
         """
         function = self.function
         if function.eps >= EPS32 or not (function.has_inner_differences or function.costly):
@@ -178,16 +176,18 @@ class Differences:
             (coarse, coarse_bound), (fine, fine_bound) = sweep.central(0), sweep.central(-1)
             apart = np.abs(coarse - fine)
             if coarse_bound + fine_bound + apart < limits.SHARP * np.abs(fine):
-                # One even difference can miss the noise by luck, so the coarse step vouches for it.
+                # One central difference cannot estimate its own error, so the gap is added to it.
                 slope = Slope(fine, fine_bound + apart, np.ones(1, bool))
                 return Reading(slope, step_sizes[-1], _curve(sweep))
-            # One weight of a deep model may move an output by little more than its rounding.
+            # One weight of a deep model may move an output by little more than its rounding. Then a
+            # longer second step size is tried.
             drowned = coarse_bound < fine_bound and apart <= limits.DECISIVE * fine_bound
             if not (drowned and function.costly):
                 break
         return None
 
     def full_reading(self, direction: Direction, cotangent: Array, analytic: float) -> Reading:
+        """A whole sweep, which also looks for hidden rounding, kinks and roughness."""
         function = self.function
         effort = Effort.SPARSE if function.costly or function.has_inner_differences else Effort.FULL
         sweep = self._sweep(
@@ -198,10 +198,9 @@ class Differences:
             return self._weighted(function, cotangent, direction.tangent, [step_size])
 
         # An output that never moves may have saturated at the scale of its neighbours.
-        still = not (sweep.up.any() or sweep.down.any())
-        noise = np.array(
-            [still * function.eps / 4 * peak(cotangent) * (peak(self.magnitudes) or 1.0)]
-        )
+        noise = np.zeros(1)
+        if not (sweep.up.any() or sweep.down.any()):
+            noise += function.eps / 4 * peak(cotangent) * (peak(self.magnitudes) or 1.0)
         windows = Windows(sweep, noise)
         # The rounding of one type may hide the coarser staircase of another.
         while (more := hidden_noise(windows, change, function.largest_rounding)) > noise:
@@ -222,7 +221,10 @@ class Differences:
         analytic: float,
         gradient: Array,
     ) -> bool:
-        """Whether the slope along `direction` changes as soon as other entries move too."""
+        """Whether the point lies on a tie, so that a gap to `analytic` is no fault.
+
+        It does if the slope along `direction` changes as soon as other entries move too.
+        """
         gap = abs(analytic - float(reading.slope.value[0]))
         threshold = max(
             gap * limits.NEGLIGIBLE, limits.NOISE_MARGIN * float(reading.slope.bound[0])
@@ -233,12 +235,13 @@ class Differences:
         )
         step_sizes, tangent = {step_size}, direction.tangent
         if direction.entry is not None and self.scales.x[direction.entry] == 0:
-            # Steps from zero are so fine that an iterative kernel may take them for zero.
+            # A move away from zero can be so tiny that an iterative kernel ignores it.
             step_sizes.add(max(step_size, direction.unit * 2.0 ** limits.PAIR_EXPONENTS[0]))
         others = list(self._others(direction, gradient))
         return not all(slopes_add(change, tangent, others, t, threshold) for t in step_sizes)
 
     def _others(self, direction: Direction, gradient: Array) -> Iterator[Array]:
+        """The moves of the other entries that may reveal a tie."""
         scales, entry, reach = self.scales, direction.entry, peak(direction.tangent)
         for _ in range(1 if self.function.costly else limits.TIE_DIRECTIONS):
             other = np.concatenate([scales.random(self.rng, block) for block in scales.of])
@@ -247,7 +250,8 @@ class Differences:
                 other[entry] = 0
             yield other
         if entry is not None and (tied := np.isin(scales.x, [0, scales.x[entry]])).sum() > 1:
-            # All one way; apart by position, as sorting breaks ties; and only those that act.
+            # The equal entries all move up. Then they move apart in the order in which a stable
+            # sort would break their tie. Last, only the entries that have a gradient move.
             yield np.abs(other) * tied
             yield (2 * np.sign(np.arange(other.size) - entry) * tied).astype(other.dtype)
             yield other * (gradient != 0)

@@ -96,7 +96,7 @@ LOSS_SCALES_16 = (
     2.0**-4,
     2.0**-8,
     2.0**-12,
-)  # factors on a training step's own, tried in turn
+)  # factors on a training step size's own, tried in turn
 
 # Step sizes. An exponent is a power of two, of the input's natural scale.
 

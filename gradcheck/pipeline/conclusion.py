@@ -21,9 +21,9 @@ from gradcheck.pipeline.comparing import Compared, compare
 from gradcheck.pipeline.findings import findings_of
 from gradcheck.pipeline.options import Options
 from gradcheck.pipeline.routes import Route
-from gradcheck.result import Condition, Finding, Result, Verdict, amended
 from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.merging import severity
+from gradcheck.results.result import Condition, Finding, Result, Verdict, amended
 from gradcheck.text import listing, round_up, short
 from gradcheck.twin.real import RealProblem
 from gradcheck.twin.traced import TracedFunction

@@ -27,7 +27,7 @@ from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws, require_room
 from gradcheck.pipeline.single_ops import EVERYTHING, as_written, judge_alone, traced_with_sources
 from gradcheck.program.program import Kind, Op, Trait, flatten
-from gradcheck.result import Condition, Culprit, Result, amended, met
+from gradcheck.results.result import Condition, Culprit, Result, amended, met
 from gradcheck.twin.traced import TracedFunction
 from gradcheck.twin.twin import Twin
 

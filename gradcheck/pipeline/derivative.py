@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from gradcheck.calls.defects import UnsupportedError
 from gradcheck.calls.engine import Engine
 from gradcheck.clock import OutOfTime
 from gradcheck.explain.causes import diagnose
 from gradcheck.explain.evidence import gather_evidence
 from gradcheck.explain.extent import localise
-from gradcheck.frameworks.protocol import UnsupportedError
 from gradcheck.pipeline.comparing import compare
 from gradcheck.pipeline.conclusion import conclude, with_tested_rtol
 from gradcheck.pipeline.obstacles import unless_random, unsupported, why_not_comparable

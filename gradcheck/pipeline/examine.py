@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from gradcheck.calls.call import Call
-from gradcheck.calls.signatures import as_list
-from gradcheck.frameworks.protocol import Keep
+from gradcheck.frameworks.engine import Keep
+from gradcheck.frameworks.signatures import as_list
 from gradcheck.pipeline.culprits import with_culprits
 from gradcheck.pipeline.idle_rules import with_idle_rules_judged
 from gradcheck.pipeline.options import Options
 from gradcheck.pipeline.standards import against_reference, against_slope
 from gradcheck.pipeline.surrogates import samplers_behind, with_surrogates_named
-from gradcheck.result import Result
+from gradcheck.results.result import Result
 
 
 def examine(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from gradcheck.calls.defects import Defect
 from gradcheck.explain.patterns import thumbnail
-from gradcheck.frameworks.protocol import Defect
 from gradcheck.judge.fault import Diagnosis, Extent
 from gradcheck.judge.outcome import Outcome
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Block, Layout
-from gradcheck.result import Finding
 from gradcheck.results.merging import severity
+from gradcheck.results.result import Finding
 from gradcheck.twin.real import RealProblem
 
 _BESIDE = "these values are from a point just beside the given one, which lies on a kink"

@@ -13,9 +13,9 @@ from gradcheck.explain import naming
 from gradcheck.numerics import thresholds as limits
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.single_ops import as_written, judge_alone, traced_with_sources
-from gradcheck.result import Culprit, Result, amended, with_script
 from gradcheck.results.inconclusive import out_of_time
 from gradcheck.results.merging import merge
+from gradcheck.results.result import Culprit, Result, amended, with_script
 from gradcheck.twin.record import IdleRule
 
 _ALONE = "only zeros reach this rule here, so it was judged alone, on its own input"

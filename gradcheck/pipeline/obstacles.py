@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from gradcheck.calls.defects import UnsupportedError
 from gradcheck.calls.engine import Engine
 from gradcheck.clock import OutOfTime
-from gradcheck.frameworks.protocol import UnsupportedError
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
-from gradcheck.result import Condition, Result
 from gradcheck.results.inconclusive import RANDOM_REMEDY, inconclusive
+from gradcheck.results.result import Condition, Result
 from gradcheck.twin.real import RealProblem
 from gradcheck.twin.traced import TracedFunction
 

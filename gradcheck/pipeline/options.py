@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradcheck.calls.engine import Engine
-from gradcheck.frameworks.protocol import Keep
+from gradcheck.frameworks.engine import Keep
 from gradcheck.judge.outcome import Outcome
 from gradcheck.numerics.compare import Slack
-from gradcheck.result import Result
+from gradcheck.results.result import Result
 from gradcheck.twin.traced import TracedFunction
 
 

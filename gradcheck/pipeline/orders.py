@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradcheck import clock, memory
-from gradcheck.calls.call import Call, Function
+from gradcheck.calls.call import BoundFunction, Call
 from gradcheck.calls.engine import Derivative, Engine
 from gradcheck.errors import UsageError
 from gradcheck.judge.outcome import Obstacle
@@ -23,13 +23,13 @@ from gradcheck.numerics.layout import Array
 from gradcheck.pipeline.derivative import judge_derivative
 from gradcheck.pipeline.options import Judgement, Options, Reference
 from gradcheck.reproduce.script import reproduction
-from gradcheck.result import Condition, Result, Verdict, amended, met, with_script
 from gradcheck.results.inconclusive import out_of_time
 from gradcheck.results.merging import merge
+from gradcheck.results.result import Condition, Result, Verdict, amended, met, with_script
 
 
 def judge_orders(
-    function: Function, reference: Reference | None, options: Options
+    function: BoundFunction, reference: Reference | None, options: Options
 ) -> list[Judgement]:
     """A judgement for each derivative, from the first order up, until one rules out the next."""
     call, judgements = function.root, list[Judgement]()
@@ -63,7 +63,7 @@ def combined(judgements: Sequence[Judgement]) -> Judgement:
     return replace(deciding, result=merge([each.result for each in judgements]))
 
 
-def modes_over(function: Function, modes: tuple[str, ...]) -> tuple[str, ...]:
+def modes_over(function: BoundFunction, modes: tuple[str, ...]) -> tuple[str, ...]:
     """The modes in which a function can be differentiated, if it is itself a derivative."""
     call = function.root
     if (
@@ -100,7 +100,7 @@ def require_room(call: Call, passes: int = 1) -> None:
 
 
 def _judge(
-    function: Function, mode: str, reference: Reference | None, options: Options
+    function: BoundFunction, mode: str, reference: Reference | None, options: Options
 ) -> Judgement:
     """One derivative. A failure gets the script that reproduces it."""
     size = sum(leaf.value.size for leaf in function.leaves)
@@ -126,12 +126,12 @@ def _judge(
 
 
 def _next_order(
-    function: Function,
+    function: BoundFunction,
     mode: str,
     reference: Reference | None,
     judgements: list[Judgement],
     options: Options,
-) -> tuple[Function, Reference | None]:
+) -> tuple[BoundFunction, Reference | None]:
     """The derivative of a function, and that of its reference, as the next ones to judge."""
     how = mode, options.backend, options.seed, _kinks(function, judgements)
     if reference is None or reference.by_slope:  # such a reference has no derivative
@@ -141,7 +141,7 @@ def _next_order(
     )
 
 
-def _kinks(function: Function, judgements: list[Judgement]) -> list[Array]:
+def _kinks(function: BoundFunction, judgements: list[Judgement]) -> list[Array]:
     """For each input, flags on the entries that have no derivative."""
     flags = {leaf.name: np.zeros(leaf.value.shape, bool) for leaf in function.leaves}
     for outcome in (outcome for each in judgements for outcome in each.outcomes):

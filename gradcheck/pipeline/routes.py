@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gradcheck.calls.defects import UnsupportedError
 from gradcheck.errors import UsageError
-from gradcheck.frameworks.protocol import UnsupportedError
 from gradcheck.judge.judge import is_small
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits

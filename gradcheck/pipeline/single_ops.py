@@ -9,15 +9,16 @@ from typing import Any
 from gradcheck import counting
 from gradcheck.calls.alone import bound_alone
 from gradcheck.calls.call import Call
+from gradcheck.calls.defects import UnsupportedError
 from gradcheck.calls.engine import Engine
 from gradcheck.clock import OutOfTime
 from gradcheck.counting import Stage
-from gradcheck.frameworks.protocol import Keep, UnsupportedError
+from gradcheck.frameworks.engine import Keep
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws
 from gradcheck.pipeline.standards import against_slope
 from gradcheck.program.program import Op, Tensor
-from gradcheck.result import Result
+from gradcheck.results.result import Result
 from gradcheck.twin.traced import TracedFunction
 from gradcheck.twin.validate import trace
 

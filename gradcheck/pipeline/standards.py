@@ -21,7 +21,7 @@ from gradcheck.numerics.layout import epsilon, norm
 from gradcheck.pipeline.conclusion import SURROGATE_HINT
 from gradcheck.pipeline.options import Judgement, Options, Reference
 from gradcheck.pipeline.orders import combined, judge_orders, require_room
-from gradcheck.result import amended
+from gradcheck.results.result import amended
 from gradcheck.text import short
 
 _SHARED = "the reference has this fault too, so it was judged by its slope"

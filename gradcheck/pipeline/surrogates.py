@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from gradcheck.calls.signatures import as_list
 from gradcheck.clock import OutOfTime
 from gradcheck.errors import UsageError
 from gradcheck.explain import naming
-from gradcheck.frameworks.protocol import Keep
+from gradcheck.frameworks.engine import Keep
+from gradcheck.frameworks.signatures import as_list
 from gradcheck.pipeline.conclusion import SURROGATE_HINT
 from gradcheck.pipeline.culprits import find_culprits
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.standards import against_slope
 from gradcheck.program.program import walk
-from gradcheck.result import Culprit, Result, amended
+from gradcheck.results.result import Culprit, Result, amended
 
 
 def samplers_behind(judgement: Judgement, intended: Any) -> list[str]:

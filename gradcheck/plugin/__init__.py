@@ -70,7 +70,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def _keepers_of_workers(config: pytest.Config) -> list[object]:
     if (given := getattr(config, "workerinput", None)) is None:
         return [Rescheduling(config), Watching(config)]
-    return [Announcing(given["gradcheck_note"]), *[Retiring()] * given["gradcheck_may_retire"]]
+    announcing = Announcing(given["gradcheck_note"])
+    return [announcing, Retiring()] if given["gradcheck_may_retire"] else [announcing]
 
 
 def _settings(config: pytest.Config) -> Settings:

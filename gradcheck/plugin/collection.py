@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Collection:
+    """The hooks that decide which tests there are, and which of them this run takes."""
+
     def __init__(self, settings: Settings, shard: tuple[int, int] | None) -> None:
         self._settings, self._shard = settings, shard
         self._ops: dict[str, Op] = {}

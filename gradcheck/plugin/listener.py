@@ -1,4 +1,4 @@
-"""Hears the checks that each test makes, and puts them on the test's report.
+"""Collects the checks that each test makes, and puts them on the test's report.
 
 Reports are all that travels from a pytest-xdist worker, so everything rides on them as JSON.
 """
@@ -12,14 +12,16 @@ from typing import Any
 
 import pytest
 
-from gradcheck import announcing as recording
-from gradcheck.errors import GradientError
-from gradcheck.report.entries import Entry, entry_of, entry_of_skip
-from gradcheck.result import Result
+from gradcheck.checks import announcing
+from gradcheck.report.entries import Entry, entry_of_skip
+from gradcheck.results.entry import entry_of
+from gradcheck.results.result import GradientError, Result
 from gradcheck.settings import FAULT_CLASSES, Settings
 
 
 class Listener:
+    """The hooks that run around each test, in the process that runs it."""
+
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._time_limit = settings.time_limit
         self._measure_coverage = config.getoption("gradcheck_coverage")
@@ -30,7 +32,7 @@ class Listener:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        def hear(result: Result) -> None:
+        def note(result: Result) -> None:
             self._count += 1
             anonymous = result.name in ("<lambda>", "values")
             op = getattr(item, "originalname", item.name) if anonymous else result.name
@@ -39,12 +41,12 @@ class Listener:
 
         self._count = 0
         with contextlib.ExitStack() as stack:
-            recording.listeners.append(hear)
-            stack.callback(recording.listeners.remove, hear)
-            recording.default_time_limit.append(self._time_limit)
-            stack.callback(recording.default_time_limit.pop)
+            announcing.listeners.append(note)
+            stack.callback(announcing.listeners.remove, note)
+            announcing.default_time_limit.append(self._time_limit)
+            stack.callback(announcing.default_time_limit.pop)
             if self._measure_coverage:
-                from gradcheck.frameworks.tensorflow.coverage import listening_to_gradients
+                from gradcheck.adapters.tensorflow.coverage import listening_to_gradients
 
                 stack.enter_context(listening_to_gradients(self._ran.add))
             return (yield)
@@ -72,7 +74,7 @@ class Listener:
         if self._described != set(loading.loaded):
             extras["environment"], self._described = loading.environment(), set(loading.loaded)
             if self._measure_coverage:
-                from gradcheck.frameworks.tensorflow.coverage import authors_of_gradients
+                from gradcheck.adapters.tensorflow.coverage import authors_of_gradients
 
                 extras["registered"] = authors_of_gradients()
         if any(entry["verdict"] != "inconclusive" for entry in entries):

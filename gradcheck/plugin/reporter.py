@@ -30,7 +30,9 @@ def entries_of(report: Any) -> list[Entry]:
             else str(getattr(crash, "message", report.longrepr))
         )
         # A subtest has its parent's id, and a title of its own.
-        subtest = report.head_line.removeprefix(report.location[2]) * hasattr(report, "context")
+        subtest = ""
+        if hasattr(report, "context"):
+            subtest = report.head_line.removeprefix(report.location[2])
         entry = entry_of_error(report.nodeid, reason, report.longreprtext, bool(entries))
         entries.append(entry | {"id": entry["id"] + subtest})
     return entries
@@ -41,6 +43,8 @@ def _crashed(report: Any) -> bool:
 
 
 class Reporter:
+    """The hooks that gather the results of all tests, and write the report."""
+
     def __init__(
         self, config: pytest.Config, settings: Settings, shard: tuple[int, int] | None
     ) -> None:

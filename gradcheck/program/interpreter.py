@@ -1,4 +1,4 @@
-"""The one loop that runs a program. Each use brings its own meaning for a value and a step."""
+"""The one loop that runs a program. Each use brings its own meaning for a value and an op."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What it takes to run a program's steps. Each framework supplies it."""
+"""The interface through which a program's ops are run. Each adapter implements it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Run = Callable[..., list[Tensor]]
 
 
 class Width(Enum):
-    """The arithmetic that a step runs in. Narrower types are raised to it."""
+    """The precision that an op is run in. Narrower types are raised to it, and wider ones stay."""
 
     OWN = 0
     SINGLE = 4
@@ -57,29 +57,33 @@ class Stack(Sequence[Tensor]):
 
 
 class Kernels(Protocol):
+    """Runs single ops of one framework, and converts its tensors to and from NumPy."""
+
     outside_domain: tuple[type[Exception], ...]  # a guard or a kernel refuses a value
     cannot_run: tuple[type[Exception], ...]  # those, and a missing kernel or rule
 
-    def tensor(self, array: Array) -> Tensor: ...
+    def tensor(self, array: Array) -> Tensor:
+        """It may share the array's memory."""
 
     def numbers(self, tensor: Tensor) -> Array:
         """Perhaps without a copy: treat them as read-only."""
 
     def cast(self, tensor: Tensor, dtype: np.dtype[Any] | None) -> Tensor:
-        """With None, or its own type, the tensor itself."""
+        """With None, or with its own type, it returns the tensor itself."""
 
     def add(self, one: Tensor, other: Tensor) -> Tensor:
-        """Two gradients for one value."""
+        """The sum of two cotangents of one value."""
 
     def prepare(self, op: Op, width: Width) -> Run:
-        """The step as a function of inputs that have this width."""
+        """The op as a function of inputs that have this width."""
 
     def run_stacked(
         self, op: Op, run: Run, moved: Sequence[Sequence[Tensor] | None], still: list[Tensor]
     ) -> Stack | None:
-        """A small op at many points in one call, or None if it must run once for each.
+        """Runs a small op at many points in one call. None if it must run once for each.
 
-        `moved` has None for an input that stays. `still` has the inputs and then the output.
+        `moved` has the points of each input, or None for one that stays. `still` has the inputs and
+        then the output, at the user's point.
         """
 
     def vjp(

@@ -1,4 +1,4 @@
-"""What a recorder knows of a run's values, until they become a Program."""
+"""The table in which a recorder numbers the tensors of a run."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gradcheck.program.program import Op, Program, Tensor, Value
 
 
 class Numbering:
-    """A value's number is its place in `described`. Each framework tells its tensors apart."""
+    """A value's number is its index in `described`. Each adapter tells its own tensors apart."""
 
     def __init__(self) -> None:
         self.described: list[Value] = []

@@ -1,4 +1,8 @@
-"""A recorded forward and backward pass as data: numbered values, and the steps between them."""
+"""A recorded forward and backward pass as data: numbered values, and the ops between them.
+
+A program is straight-line code. Loops are unrolled, branches are taken, and random draws are
+constants. Each tensor of the run is a value, which goes by its number.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,11 @@ Tensor = Any  # a framework's own
 
 
 class Value(NamedTuple):
+    """The shape and type of one tensor of a program."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None  # None for what holds no numbers, such as a list or a string
-    eps: float  # its last place; 0 unless it is a float or complex number
+    eps: float  # the ulp of 1 in its type; 0 unless it is a float or complex number
 
     @property
     def size(self) -> int:
@@ -32,10 +38,12 @@ class Value(NamedTuple):
 
 
 class Kind(StrEnum):
+    """Whether an op is a single kernel, or which sort of group it is."""
+
     OP = "op"
     CUSTOM_GRADIENT = "custom_gradient"
     GRAPH = "function"  # a call of a compiled function, which brings its own backward graph
-    RULE = "rule"  # one run of a backward pass that belongs to another step
+    RULE = "rule"  # one run of a backward pass that belongs to another op
 
 
 class Trait(IntFlag):
@@ -44,12 +52,12 @@ class Trait(IntFlag):
     EXACT = auto()  # only moves or chooses values, and so rounds nothing
     SUMS = auto()  # may keep a running sum in its own type
     STOPS = auto()  # hands a value on, and no gradient back
-    ROUNDS = auto()  # makes a whole staircase on purpose
-    JUMPS = auto()  # may jump elsewhere
+    ROUNDS = auto()  # makes a staircase on purpose, as `floor` does
+    JUMPS = auto()  # may jump at some inputs, as a sampler does between cells
     CHOOSES = auto()  # compares, or takes a sign
     CASTS = auto()
     COPIES = auto()  # hands its one input on as it is
-    ADDS = auto()  # its two inputs
+    ADDS = auto()  # adds its two inputs
     CONTRACTS = auto()  # sums products, as a matmul or a convolution does
     FOREIGN = auto()  # its kernel is not the framework's
     OPAQUE = auto()  # runs Python or keeps state, so only a trial shows that it can be repeated
@@ -63,7 +71,10 @@ class Trait(IntFlag):
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An op, or a group of steps. A group that has lost its body is sealed, and runs as a whole."""
+    """One kernel, or a group with other ops as its body.
+
+    A group whose body was dropped is opaque, and runs as a whole through `rerun`.
+    """
 
     name: str
     inputs: tuple[int, ...]
@@ -74,9 +85,10 @@ class Op:
     body: tuple[Op, ...] = ()
     rerun: Callable[..., list[Tensor]] | None = None  # runs a group on other inputs
     source: str | None = None  # "file:line"
+    rule_source: str | None = None  # the same for a rule that the user registered for this op
     layers: tuple[Any, ...] = ()  # that were running, outermost first
-    # Of a rule: its step's first output, and for each of that step's outputs and inputs the
-    # gradient that came in and that went out. These are recorded for blame alone.
+    # These three are for a rule. They hold the first output of the op that it belongs to, and pair
+    # that op's outputs and inputs with the values that hold their cotangents.
     rule_of: int | None = None
     output_cotangents: tuple[tuple[int, int], ...] = ()
     input_cotangents: tuple[tuple[int, int], ...] = ()
@@ -86,16 +98,18 @@ class Op:
 
     @property
     def can_be_opaque(self) -> bool:
-        """A graph reads its weights through handles, which a twin cannot move."""
+        """A graph cannot: it reads its weights through handles, which a twin cannot move."""
         return self.rerun is not None and self.kind != Kind.GRAPH
 
 
 @dataclass(frozen=True)
 class Program:
+    """A tree of ops, with the values that go in and those that come out."""
+
     body: tuple[Op, ...]
     values: Sequence[Value]
     leaves: dict[int, int]  # the values that hold a leaf, with the leaf's position
-    vectors: tuple[int, ...]  # the upstream gradients, or in forward mode the tangents
+    vectors: tuple[int, ...]  # the cotangents, or in forward mode the tangents
     outputs: tuple[int, ...]
     derivatives: tuple[int | None, ...]
     written: dict[int, Array]  # constants as the code has them, before their type rounded them
@@ -103,6 +117,7 @@ class Program:
 
     @cached_property
     def ops(self) -> list[Op]:
+        """The ops to run, in order, with every group opened that has a body."""
         return list(flatten(self.body))
 
     @cached_property
@@ -111,7 +126,7 @@ class Program:
 
     @cached_property
     def varying(self) -> set[int]:
-        """The values that depend on a leaf or a seed."""
+        """The values that depend on a leaf or on one of the vectors."""
         return descendants(self.ops, [*self.leaves, *self.vectors])
 
     @cached_property
@@ -121,7 +136,7 @@ class Program:
 
     @cached_property
     def eps(self) -> float:
-        """The last place of the narrowest type that the leaves pass through."""
+        """That of the narrowest type that the leaves pass through."""
         used = [*self.leaves, *(k for op in self.ops for k in op.outputs if k in self.varying)]
         return max((self.values[k].eps for k in used), default=0.0)
 
@@ -130,7 +145,7 @@ class Program:
         return any(value.dtype == np.float16 for value in self.values)
 
     def floats(self, values: Iterable[int]) -> list[int]:
-        """Those that vary and can have a gradient, each once."""
+        """The floats among `values` that vary, each once."""
         return [k for k in dict.fromkeys(values) if self.values[k].eps and k in self.varying]
 
 
@@ -140,9 +155,11 @@ class Recording:
 
     program: Program
     tensors: dict[int, Tensor]
-    stands_in: bool = False  # for the real run, which may round otherwise or be compiled wrongly
-    saw_graphs: bool = False  # whose steps have no places
+    # The recorded run only stands in for the real one, which may round otherwise, or be compiled.
+    stands_in: bool = False
+    saw_graphs: bool = False  # compiled functions ran, whose ops have no source lines
     overwriter: Op | None = None  # a rule that wrote over the gradient that it was handed
+    # Hashes of the random numbers that the forward and the backward pass drew.
     drawn: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
 
     @property
@@ -152,7 +169,7 @@ class Recording:
 
 
 def flatten(ops: Iterable[Op]) -> Iterator[Op]:
-    """The ops and the sealed groups, in the order that they ran."""
+    """The kernels and the opaque groups, in the order that they ran."""
     for op in ops:
         if op.body:
             yield from flatten(op.body)
@@ -161,13 +178,14 @@ def flatten(ops: Iterable[Op]) -> Iterator[Op]:
 
 
 def walk(ops: Iterable[Op]) -> Iterator[Op]:
-    """Every step, a group before its body."""
+    """Every op, a group before its body."""
     for op in ops:
         yield op
         yield from walk(op.body)
 
 
 def descendants(ops: Iterable[Op], sources: Iterable[int]) -> set[int]:
+    """`sources`, and all the values that are computed from them."""
     reached = set(sources)
     for op in ops:
         if not reached.isdisjoint(op.inputs):
@@ -186,7 +204,7 @@ def ancestors(ops: Sequence[Op], targets: Iterable[int], known: Collection[int] 
 
 
 def with_opaque_groups(ops: Iterable[Op], chosen: Collection[Op]) -> tuple[Op, ...]:
-    """`ops`, in which the `chosen` groups run as a whole."""
+    """`ops`, in which the `chosen` groups have lost their bodies."""
 
     def one(op: Op) -> Op:
         if op in chosen:
@@ -197,14 +215,14 @@ def with_opaque_groups(ops: Iterable[Op], chosen: Collection[Op]) -> tuple[Op, .
 
 
 def without_choices(program: Program) -> Program:
-    """The program, in which each flag and index that follows from a float is a constant."""
+    """The program, with each flag and index that follows from a float turned into a constant."""
 
     def chooses(op: Op) -> bool:
         floats = [any(program.values[k].eps for k in side) for side in (op.inputs, op.outputs)]
         return floats == [True, False] and program.values[op.outputs[0]].dtype is not None
 
     choices = {op for op in program.forward if chooses(op)}
-    # An op that gives an index beside a value stays, and its index goes to no one.
+    # An op such as `max` gives an index beside a value. It stays, and its index goes unused.
     indices = {k for op in program.forward for k in op.outputs if program.values[k].is_choice}
     beside = {k for op in program.forward if program.floats(op.outputs) for k in op.outputs}
     spare = {k: len(program.values) + n for n, k in enumerate(sorted(indices & beside))}

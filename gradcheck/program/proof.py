@@ -1,10 +1,11 @@
 """Proves that a recording is all there is to a function and its backward pass.
 
 NumPy, Python control flow and variables that are written can all carry a value past the recorder.
-A recording that missed one would share the tape's blind spot. So the function is recorded again at
-another point and under another upstream gradient, and must run the same steps on the same
-constants. A custom gradient or a rule that does not is sealed, if its results follow from its
-arguments alone.
+That is a leak. A twin with a leak would share the tape's blind spot, and pass a wrong gradient.
+
+So the function is recorded again, at another point and under another cotangent. It must run the
+same ops on the same constants. A custom gradient or a rule that does not is made opaque, if its
+results follow from its arguments alone.
 """
 
 from __future__ import annotations
@@ -23,9 +24,11 @@ _LONGEST_AXIS = 1 << 23  # and the bits of a normal float32 are a larger number
 
 @dataclass(frozen=True)
 class Proof:
+    """What comparing two recordings has shown."""
+
     opaque: frozenset[Op] = frozenset()  # the groups that are to run as a whole
-    leak: Op | None = None  # the first step that takes in a value which went past the recorder
-    same_path: bool = True  # if not, a smaller move may keep to it
+    leak: Op | None = None  # the first op that takes in a value which went past the recorder
+    same_path: bool = True  # the same ops ran; if not, a smaller move may take the same branches
 
     @property
     def complete(self) -> bool:
@@ -40,6 +43,8 @@ OTHER_PATH = Proof(same_path=False)
 
 
 class _OtherPathError(Exception):
+    """The two recordings ran different ops."""
+
     pass
 
 
@@ -59,6 +64,8 @@ def compare_recordings(first: Recording, other: Recording, kernels: Kernels) -> 
 
 
 class _Matcher:
+    """Goes through two recordings side by side, and pairs the values of one with the other's."""
+
     def __init__(self, first: Recording, other: Recording, kernels: Kernels) -> None:
         self._first, self._other, self._kernels = first, other, kernels
         self._partners = dict(zip(first.program.vectors, other.program.vectors, strict=True))
@@ -76,7 +83,7 @@ class _Matcher:
                 self._match_whole(op, other)
 
     def _opens(self, op: Op, other: Op) -> bool:
-        """Whether the body of a group accounts for its results, or no seal could do better."""
+        """Whether a group is to keep its body: the body matches, or the group cannot be opaque."""
         try:
             self.match(op.body, other.body)
         except _OtherPathError:
@@ -84,7 +91,7 @@ class _Matcher:
                 raise
         else:
             inside, floats = set(walk(op.body)), self._first.program.floats
-            # NumPy's result may round to the same numbers at both points.
+            # A result that NumPy computed looks like a constant, if both points round it alike.
             constant = (
                 op.kind == Kind.CUSTOM_GRADIENT and floats(op.inputs) and not floats(op.outputs)
             )
@@ -97,13 +104,14 @@ class _Matcher:
         return False
 
     def _match_whole(self, op: Op, other: Op) -> None:
+        """Pairs the outputs of one kernel or opaque group, and hands on any leak behind it."""
         pairs = zip(op.inputs, other.inputs, strict=True)
         leak = next(filter(None, [self.leak_in(*pair, op) for pair in pairs]), None)
         if op.kind != Kind.OP:
             self.opaque.add(op)
         alike = repr(op.attrs) == repr(other.attrs)
         if not alike and repr(_without_sizes(op.attrs)) == repr(_without_sizes(other.attrs)):
-            raise _OtherPathError  # a size or an index is constant nearby
+            raise _OtherPathError  # a size or an index differs, which a smaller move may avoid
         opaque = op.kind != Kind.OP or op.has(Trait.OPAQUE)
         if leak is None and (
             op.has(Trait.ESCAPES) or not alike or (opaque and not self._is_pure(op, other))
@@ -132,12 +140,16 @@ class _Matcher:
                 return None
             one, two = first.values[value], other.values[partner]
             if not one.eps or one.shape != two.shape:
-                raise _OtherPathError  # an index or a mask is constant nearby
+                raise _OtherPathError  # the same for an index or a mask
             return user
         return None
 
     def _follows_a_shape(self, value: int, partner: int) -> bool:
-        """Routing gives an expert another number of rows at any move that 16 bits can make."""
+        """Whether a constant differs only because a shape does.
+
+        In a mixture of experts, any move that 16 bits can make gives an expert another number of
+        rows.
+        """
         if self._first.program.values[value].dtype is None:
             return False
         one, two = (
@@ -163,9 +175,9 @@ class _Matcher:
         return one.shape == two.shape and one.tobytes() == two.tobytes()
 
     def _is_pure(self, op: Op, other: Op) -> bool:
-        """Whether the step, run on either run's inputs, gives that run's outputs.
+        """Whether the op, run on either recording's inputs, gives that recording's outputs.
 
-        Then it reads nothing else that moved, and can be measured as a closed box.
+        Then it reads nothing else that moved, and can be differenced as an opaque op.
         """
         if not any(self._first.program.values[k].eps for k in op.outputs):
             return False
@@ -188,7 +200,7 @@ def _without_sizes(attr: object) -> object:
 
 
 def _live_ops(recording: Recording) -> set[Op]:
-    """The steps that lead to a result. A group does so through its arguments too."""
+    """The ops that lead to a result. A group does so through its arguments too."""
     program, live = recording.program, set[Op]()
     needed = set(program.results)
 

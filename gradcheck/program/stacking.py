@@ -1,4 +1,7 @@
-"""Lays the points at which a small op is to run along one more axis."""
+"""Runs a small op at many points in one call, by stacking the points along one more axis.
+
+A small op costs little but its launch, so this makes a whole sweep about as fast as one run.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +13,14 @@ from gradcheck.numerics.layout import Array, is_inexact
 from gradcheck.program.kernels import Stack
 from gradcheck.program.program import Tensor
 
-# A kernel takes another path, which rounds otherwise, for what is left after its last full vector.
+# A SIMD kernel rounds its last few entries another way, so the points are padded to whole vectors.
 _VECTOR = 16
 
 
 def stacked(
     moved: Sequence[Tensor], like: Array, numbers: Callable[[Tensor], Array]
 ) -> Array | None:
-    """None unless each point left numbers in the shape of `like`."""
+    """The points as one array. None unless each has the shape of `like`."""
     if isinstance(moved, Stack):
         return moved.array
     arrays = list(map(numbers, moved))
@@ -25,7 +28,7 @@ def stacked(
 
 
 def padded(here: Array, points: Array | None, count: int, shape: tuple[int, ...]) -> Array:
-    """The rows after the points hold the input where it stands."""
+    """The points, followed by some rows that hold the unmoved input `here`."""
     rows = np.empty((count + _VECTOR - count % _VECTOR, *shape), here.dtype)
     rows[...] = here
     if points is not None:
@@ -34,7 +37,10 @@ def padded(here: Array, points: Array | None, count: int, shape: tuple[int, ...]
 
 
 def rebased(found: Array, output: Array, count: int) -> Array | None:
-    """Taken from this very call, so that an entry which did not move stays exactly as it was."""
+    """Corrects the results by how far the unmoved rows of this call differ from `output`.
+
+    The stacked call may round otherwise, and an entry that did not move must show no change.
+    """
     if not is_inexact(output):
         return found[:count]
     offset = np.where(output == found[count], 0, output - found[count])
@@ -47,10 +53,7 @@ def entry_by_entry(
     still: Sequence[Array],
     numbers: Callable[[Tensor], Array],
 ) -> Array | None:
-    """For an op each of whose entries follows from the same entry of each input.
-
-    `still` has its inputs and then its output.
-    """
+    """Stacks an elementwise op. `still` has its unmoved inputs and then its output."""
     *inputs, output = still
     points = {k: stacked(each, inputs[k], numbers) for k, each in enumerate(moved) if each}
     if any(array is None for array in points.values()):

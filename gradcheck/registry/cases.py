@@ -11,16 +11,18 @@ import numpy as np
 from hypothesis import strategies as st
 
 from gradcheck import clock
-from gradcheck.announcing import announced, unannounced
 from gradcheck.calls.call import bind
+from gradcheck.checks.announcing import announced, unannounced
 from gradcheck.checks.backends import check_backends
 from gradcheck.checks.contexts import judge_contexts
 from gradcheck.checks.determinism import check_determinism
 from gradcheck.checks.gradients import check
 from gradcheck.checks.no_gradient import check_no_gradient
 from gradcheck.checks.precision import check_precision
-from gradcheck.errors import UsageError, require_slack
+from gradcheck.errors import UsageError
 from gradcheck.frameworks.loading import failures, load
+from gradcheck.frameworks.protocol import Failure
+from gradcheck.numerics.compare import require_slack
 from gradcheck.pipeline.options import Options
 from gradcheck.registry import drawing
 from gradcheck.registry.declaration import KnownFault, Op
@@ -34,15 +36,18 @@ from gradcheck.registry.search import (
     work_on_long_axes,
 )
 from gradcheck.registry.subject import subject
-from gradcheck.result import Condition, Result, Verdict, amended, met
 from gradcheck.results.inconclusive import cannot_run, out_of_time
+from gradcheck.results.result import Condition, Result, Verdict, amended, met
 from gradcheck.settings import BACKENDS_OF, NARROW, QUICK_CONTEXTS, Settings, order_name
 
-_ATTEMPTS = 3  # generic points tried, in case one lands on a kink or in noise
+_GENERIC_POINTS = 3  # that are tried, in case one lands on a kink or in noise
+_DRAWN_POINTS = 9  # the same for a Hypothesis strategy, whose points are more often special
 
 
 @dataclass(frozen=True)
 class Case:
+    """One test of a registered op: a check, in one type and on one backend."""
+
     op: Op = field(repr=False)
     check: str
     dtype: str
@@ -63,7 +68,8 @@ class Case:
         if self.order > 1:  # it stops at a wrong lower derivative
             lower = _first_orders(self.modes) + _higher_orders(self.order - 1)
             checks += map(_searching, lower) if search else lower
-        checks += ["gradient"] * (self.check == "contexts")
+        if self.check == "contexts":
+            checks.append("gradient")
         pairs = itertools.product(checks, self.op.known_faults)
         return next((f for name, f in pairs if f.covers(name, self.dtype, self.backend)), None)
 
@@ -104,11 +110,12 @@ def cases_of(op: Op, settings: Settings) -> list[Case]:
     matrix = [
         *itertools.product(derivatives, wide, backends),
         *itertools.product(["precision"], [d for d in dtypes if d in NARROW], backends),
-        *itertools.product(["no_gradient"] * bool(op.no_gradient), dtypes, backends),
-        ("determinism", (wide or dtypes)[0], backends[0]),
-        *[("contexts", (wide or dtypes)[-1], "eager")]
-        * (op.contexts != () and "eager" in backends and op.framework == "tensorflow"),
     ]
+    if op.no_gradient:
+        matrix += itertools.product(["no_gradient"], dtypes, backends)
+    matrix.append(("determinism", (wide or dtypes)[0], backends[0]))
+    if op.contexts != () and "eager" in backends and op.framework == "tensorflow":
+        matrix.append(("contexts", (wide or dtypes)[-1], "eager"))
     varies = isinstance(op.inputs, st.SearchStrategy) or any(drawing.specs_in(op.inputs))
     if varies and (settings.examples if op.examples is None else op.examples) != 0:
         searches = [_searching(name) for name in derivatives]
@@ -170,9 +177,8 @@ def _run(case: Case, overrides: dict[str, Any]) -> Result:
     except clock.OutOfTime:
         return out_of_time()
     except failures() as error:
-        if not load(op.framework).lacks_kernel(error) and not (
-            case.dtype in NARROW and _runs_in_float32(case)
-        ):
+        no_kernel = Failure.NO_KERNEL in load(op.framework).failure_of(error)
+        if not no_kernel and not (case.dtype in NARROW and _runs_in_float32(case)):
             raise
         return cannot_run(f"in {case.dtype}", error)
     if not results:
@@ -200,9 +206,9 @@ def _examples(case: Case) -> Iterator[Arguments]:
         drawn: list[Arguments] = []
         explore(from_strategy(op.inputs, case.dtype), lambda a: bool(drawn.append(a)), 30, seed)  # type: ignore[func-returns-value]
         drawn.sort(key=lambda args: (complexity(args)[2] > 1e3, -complexity(args)[1]))
-        yield from drawn[: 3 * _ATTEMPTS]
+        yield from drawn[:_DRAWN_POINTS]
     else:
-        for attempt in range(_ATTEMPTS if any(drawing.specs_in(op.inputs)) else 1):
+        for attempt in range(_GENERIC_POINTS if any(drawing.specs_in(op.inputs)) else 1):
             pick = drawing.seeded([seed, attempt])
             if (args := drawing.build(op.inputs, case.dtype, drawing.GENERIC, pick)) is not None:
                 yield args

@@ -10,8 +10,6 @@ from types import FrameType
 from typing import Any, TypeVar, overload
 
 from gradcheck.calls.choice import framework_of, require_backends
-from gradcheck.calls.discovery import packages_used
-from gradcheck.calls.signatures import argument_names, as_list, name_of
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -20,7 +18,9 @@ from gradcheck.errors import (
     require_count,
     require_tolerance,
 )
+from gradcheck.frameworks.discovery import packages_used
 from gradcheck.frameworks.loading import part_of_tensorflow, require_installed
+from gradcheck.frameworks.signatures import argument_names, as_list, name_of
 from gradcheck.registry.drawing import as_inputs, specs_in
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import is_factory
@@ -190,8 +190,9 @@ def register(  # type: ignore[misc]
             require_installed(op.framework)
             _require_meaning(op)
             _require_fit(op)
-            for reason in no_gradient.values() if isinstance(no_gradient, Mapping) else ():
-                _require_reason("no_gradient", reason)
+            if isinstance(no_gradient, Mapping):
+                for reason in no_gradient.values():
+                    _require_reason("no_gradient", reason)
             if op.name in declared:
                 raise UsageError(duplicate_message(op, declared[op.name]))
         except UsageError as error:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from gradcheck.calls import nests
 from gradcheck.errors import UsageError
+from gradcheck.frameworks import nests
 from gradcheck.numerics.layout import Array
 from gradcheck.registry.specs import OF_MATRICES, OF_VECTORS, ArraySpec, Axis, IndexSpec, Spec
 
@@ -101,7 +101,7 @@ def crossed_themes(inputs: Sequence[Any]) -> list[Theme]:
     special = [t for t in themes(inputs) if t != GENERIC and not t.sizes and t.only is None]
     count = sum(isinstance(spec, ArraySpec) for spec in specs_in(inputs))
     found = [replace(theme, long=long) for theme in special for long in longs]
-    alone = [replace(theme, only=k) for theme in special for k in range(count * (count > 1))]
+    alone = [replace(theme, only=k) for theme in special for k in range(count)] if count > 1 else []
     return [theme for pair in itertools.zip_longest(found, alone) for theme in pair if theme]
 
 
@@ -300,7 +300,7 @@ class _Drawer:
         elif theme.kind in _ON_AN_AXIS and spec.structure in ("unit", "simplex") and count:
             rows, place = np.zeros((count // shape[-1], shape[-1])), _ON_AN_AXIS[theme.kind]
             places = rng.integers(shape[-1], size=len(rows)) if place is None else place % shape[-1]
-            rows[np.arange(len(rows)), places] = theme.value * (not part)
+            rows[np.arange(len(rows)), places] = 0.0 if part else theme.value
             values = rows.ravel()
         elif theme.kind == "scaled":
             values *= theme.value

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
-from gradcheck.announcing import announced
-from gradcheck.calls import nests
 from gradcheck.calls.call import bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
-from gradcheck.calls.signatures import as_arguments
+from gradcheck.checks.announcing import announced
 from gradcheck.checks.gradients import check
 from gradcheck.clock import OutOfTime
 from gradcheck.errors import UsageError, require_callable, require_count
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.loading import refusals
-from gradcheck.frameworks.protocol import Keep
+from gradcheck.frameworks.signatures import as_arguments
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import widen
 from gradcheck.pipeline.reasons import NOT_FINITE_ON_KINK
@@ -31,9 +31,9 @@ from gradcheck.registry.drawing import Theme
 from gradcheck.registry.exploring import Arguments, explore
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import subject
-from gradcheck.result import Condition, Result, Verdict, amended, met
 from gradcheck.results.inconclusive import out_of_time
 from gradcheck.results.merging import severity
+from gradcheck.results.result import Condition, Result, Verdict, amended, met
 
 _USUAL_COUNT = 24
 _FEW_ENTRIES = {False: 32, True: 5}  # at first order in reverse mode, and otherwise
@@ -256,7 +256,8 @@ class _Log:
         notes = [
             f"{count} examples: " + ", ".join(f"{n} {what}" for what, n in tally.most_common())
         ]
-        notes += [f"not tried, as too costly: {self.too_costly} long axes"] * bool(self.too_costly)
+        if self.too_costly:
+            notes.append(f"not tried, as too costly: {self.too_costly} long axes")
         unguarded = [r for r in results if met(r, Condition.NOT_FINITE_ON_KINK)]
         if unguarded:
             where = _show(min((result.args for result in unguarded), key=complexity))
@@ -303,4 +304,5 @@ def _show(args: Arguments) -> str:
             return " ".join(repr(value).split())[:120]
         return str(value.tolist()) if 0 < value.size <= 16 else f"an array of shape {value.shape}"
 
-    return f"args=({', '.join(map(one, args))}{',' * (len(args) == 1)})"
+    listed = ", ".join(map(one, args))
+    return f"args=({listed},)" if len(args) == 1 else f"args=({listed})"

@@ -12,10 +12,10 @@ import numpy as np
 
 from gradcheck.calls.call import bind
 from gradcheck.calls.choice import framework_of
-from gradcheck.calls.modules import entry_of, is_module
-from gradcheck.calls.signatures import name_of
 from gradcheck.frameworks.keras.layers import is_layer, layer_classes
 from gradcheck.frameworks.loading import load
+from gradcheck.frameworks.modules import entry_of, is_module
+from gradcheck.frameworks.signatures import name_of
 from gradcheck.registry.specs import ArraySpec
 from gradcheck.registry.structures import confined
 
@@ -47,7 +47,7 @@ def subject(
     if is_factory(fn):
         fn = _made(fn, dtype, args, kwargs, seed, framework)
     elif not is_layer(fn):
-        fn = load(framework).in_type(fn, dtype)
+        fn = load(framework).modules.in_type(fn, dtype)
     if not (plan := _structures(inputs)):
         return fn
     wrapper: Any = confined(fn, plan, load(framework).project)

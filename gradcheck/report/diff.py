@@ -68,5 +68,7 @@ def compare_reports(old: Report, new: Report, keep_all: bool = False) -> tuple[l
             lines += [f"{kind} ({len(found)}):", *(f"  {line}" for line in found)]
     if not any(changes.values()):
         lines.append(f"no changes in {len(after)} results")
-    failing = [changes[kind] for kind in (*_REGRESSIONS, *["vanished cases"] * keep_all)]
+    failing = [changes[kind] for kind in _REGRESSIONS]
+    if keep_all:
+        failing.append(changes["vanished cases"])
     return [printable(line) for line in lines], any(failing) or bool(incompleteness(new))

@@ -1,4 +1,4 @@
-"""A result as an entry of report.json. docs/reports.md describes the format."""
+"""The entries of report.json, as plain data. docs/reports.md describes the format."""
 
 from __future__ import annotations
 
@@ -6,10 +6,7 @@ import dataclasses
 import math
 from collections import Counter
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from gradcheck.result import Result
+from typing import Any
 
 FORMAT = 1
 Entry = dict[str, Any]
@@ -36,17 +33,6 @@ def plain(value: Any) -> Any:
 
 def finite(value: Any) -> float | None:
     return float(value) if isinstance(value, Real) and math.isfinite(value) else None
-
-
-def entry_of(result: Result, id: str, op: str) -> Entry:
-    left_out = ("name", "args", "kwargs", "_conditions")
-    fields = {key: value for key, value in result.__getstate__().items() if key not in left_out}
-    fields |= {key: finite(fields[key]) for key in ("error", "tolerance", "resolution", "scale")}
-    fields["rounding"] = finite(result.rounding)
-    headroom = finite(result.tolerance / result.error) if result.error else None
-    message = "" if result else str(result)
-    entry: Entry = plain({"id": id, "op": op, **fields, "headroom": headroom, "message": message})
-    return entry
 
 
 def entry_of_error(id: str, reason: str, message: str, made_checks: bool) -> Entry:

@@ -6,26 +6,14 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
 from gradcheck.report import analysis
-from gradcheck.report.entries import (
-    STATUSES,
-    Entry,
-    Report,
-    entry_of,
-    finite,
-    headline,
-    headroom,
-    status,
-)
+from gradcheck.report.entries import STATUSES, Entry, Report, finite, headline, headroom, status
 from gradcheck.settings import FAULT_CLASSES
 from gradcheck.text import printable
-
-if TYPE_CHECKING:
-    from gradcheck.result import Result
 
 SYMBOLS = dict(zip(STATUSES, "✗△?◇–✓", strict=True))
 _MOST_CARDS, _MOST_POINTS = 100, 1500
@@ -92,9 +80,8 @@ def render_html(report: Report) -> str:
     )
 
 
-def render_result(result: Result) -> str:
+def render_result(entry: Entry) -> str:
     """One result, for a notebook."""
-    entry = entry_of(result, "", result.name) | {"message": str(result)}
     return _template("page.result.html").render(entry=entry)
 
 

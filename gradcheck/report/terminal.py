@@ -38,9 +38,11 @@ def closing_lines(report: Report) -> list[str]:
     lines = []
     for name, faults in known_by_class(report).items():
         meaning = FAULT_CLASSES.get(name, "a class that this version does not know")
-        lines += [f"{name} ({len(faults)}): {meaning}"] * bool(name)
+        indent = "  " if name else ""
+        if name:
+            lines.append(f"{name} ({len(faults)}): {meaning}")
         for reason, entries in faults.items():
             ops = listing(list(dict.fromkeys(entry["op"] for entry in entries)), 3)
-            lines.append(f"{'  ' * bool(name)}known fault in {ops}: {reason}")
+            lines.append(f"{indent}known fault in {ops}: {reason}")
     lines += [f"notice: {notice}" for notice in notices(report)]
     return [printable(line) for line in (*lines, coverage_line(report), totals(report)) if line]

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls import nests
-from gradcheck.calls.call import LOSS, Call, Function
+from gradcheck.calls.call import LOSS, BoundFunction, Call
 from gradcheck.calls.engine import Derivative, Engine
 from gradcheck.errors import UsageError
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.emitter import Emitter, UnwritableError, Verbatim
 from gradcheck.numerics.layout import Array, epsilon, widen
-from gradcheck.reproduce.emitter import Emitter, UnwritableError, Verbatim
-from gradcheck.result import Finding
-from gradcheck.text import format_entry, printable
+from gradcheck.results.message import format_entry
+from gradcheck.results.result import Finding
+from gradcheck.text import printable
 
 _RESERVED = (
     "inputs upstream call added_losses derivative_1 derivative_2 weighted autodiff moved step "
@@ -111,14 +112,14 @@ def reproduction(
     engine: Engine,
     finding: Finding,
     upstream: list[Array] | None,
-    reference: tuple[Function, bool] | None,
+    reference: tuple[BoundFunction, bool] | None,
 ) -> str:
     """`reference` comes with whether its values are differenced."""
     program, call, mode = engine.function, engine.function.root, engine.mode
     orders = _orders_of(program)
     if reference and reference[0].root.framework is not call.framework:
         reference = None  # the slope stands in for a port
-    emitter: Emitter = call.framework.emitter(call.state, reserved=_RESERVED)
+    emitter = call.framework.emitter_class(call.state, reserved=_RESERVED)
     fn, dialect = emitter.function(call.fn), emitter.dialect
     sources = [emitter.source_of_leaf(leaf) for leaf in program.leaves]
     bodies = {each: getattr(dialect, each) for each in (mode, *(order.mode for order in orders))}
@@ -162,13 +163,13 @@ def reproduction(
     )
 
 
-def _orders_of(program: Function) -> list[Derivative]:
+def _orders_of(program: BoundFunction) -> list[Derivative]:
     """The derivatives that a function is made of, from the first."""
     if isinstance(program, Derivative):
         return [*_orders_of(program.inner), program]
     if program is not program.root:
         raise UsageError(
-            "no script can be written with steps taken at their word: `blame` names the faulty "
+            "no script can be written with ops taken at their word: `blame` names the faulty "
             "one, so check that alone"
         )
     return []
@@ -176,9 +177,10 @@ def _orders_of(program: Function) -> list[Derivative]:
 
 def _call_functions(call: Call, orders: list[Derivative], emitter: Emitter, fn: str) -> list[str]:
     adds_losses = any(name.startswith(LOSS) for name in call.output_names)
+    clearing = "    added_losses.clear()\n" if adds_losses else ""
     own = _CALL.format(
         fn=fn,
-        start="    added_losses.clear()\n" * adds_losses + emitter.start_of_call(call.leaves),
+        start=clearing + emitter.start_of_call(call.leaves),
         arguments=_arguments(call, emitter, "sources"),
         outputs=", ".join(name + call.output_accessors.get(name, "") for name in call.output_names),
     )
@@ -187,7 +189,7 @@ def _call_functions(call: Call, orders: list[Derivative], emitter: Emitter, fn: 
         _DERIVATIVE.format(name=name, mode=order.mode, below=below, count=len(order.inner.leaves))
         for order, below, name in zip(orders, names, names[1:], strict=False)
     ]
-    return [*[_LOSSES] * adds_losses, own, *above]
+    return [_LOSSES, own, *above] if adds_losses else [own, *above]
 
 
 def _arguments(call: Call, emitter: Emitter, sources: str | None) -> str:
@@ -218,8 +220,8 @@ def _upstream(cotangent: list[Array], emitter: Emitter) -> list[str]:
 
 
 def _step_size(engine: Engine, finding: Finding, position: int, cotangent: list[Array]) -> float:
-    """The step at which a plain central difference, in the function's own type, is nearest to the
-    measured slope."""
+    """The step size at which a plain central difference, in the function's own type, is nearest to
+    the measured slope."""
     point, call = engine.point, engine.function.root
     value, eps = point[position], epsilon(point[position].dtype)
     size = float(abs(widen(value)[finding.input_index])) if value.size else 0.0

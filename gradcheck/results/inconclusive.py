@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from gradcheck.errors import first_line
-from gradcheck.result import Result, Verdict
+from gradcheck.results.result import Result, Verdict
 
 RANDOM_REMEDY = (
     "fn gives different values for the same arguments. Draw from a seed or a generator that fn "

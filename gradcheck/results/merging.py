@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from gradcheck.result import Condition, Result, Verdict, amended
+from gradcheck.results.result import Condition, Result, Verdict, amended
 
 _RANK = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.FAIL: 2}
 

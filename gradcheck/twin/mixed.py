@@ -1,4 +1,4 @@
-"""One problem's derivative, against the slope of another."""
+"""A `Problem` that takes its derivative from one problem, and its slope from another."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from gradcheck.numerics.layout import Array
 
 
 class MixedProblem:
+    """Serves a compiled gradient against the twin's slope, or any against a NumPy reference's."""
+
     has_custom_rules = True
 
     def __init__(self, derivative: Problem, slope: Problem) -> None:

@@ -1,4 +1,8 @@
-"""Replays a recorded 16-bit run in float32, putting back one kind of error at a time."""
+"""Replays a recorded 16-bit run in float32, for `check_precision`.
+
+A replay with each result rounded shows what rounding alone explains. A replay with just the
+overflows, the underflows or the stalled sums put back shows which of them causes a wrong value.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Kernels, Width
 from gradcheck.program.program import Op, Recording, Tensor, Trait
 
-# (step, one of its outputs, that output in float32) -> what later steps should see
+# Takes an op, one of its outputs and that output in float32, and gives what later ops are to see.
 Alteration = Callable[[Op, int, Array], Array]
 
 _SMALLEST_NORMAL = {"float16": 2.0**-14, "bfloat16": 2.0**-126}
@@ -26,14 +30,16 @@ def _round(values: Array, dtype: str, rng: np.random.Generator | None) -> Array:
     unit = round(epsilon(dtype) * 2**23)
     bits = np.array(values, np.float32).view(np.uint32)
     if rng is None:
-        push = unit // 2 - 1 + (bits // unit & 1)
+        offset = unit // 2 - 1 + (bits // unit & 1)
     else:
-        push = rng.integers(0, unit, bits.shape, np.uint32)
-    rounded = np.asarray((bits + push) // unit * unit, np.uint32).view(np.float32)
+        offset = rng.integers(0, unit, bits.shape, np.uint32)
+    rounded = np.asarray((bits + offset) // unit * unit, np.uint32).view(np.float32)
     return np.where(np.isfinite(values), rounded, values)
 
 
 class NarrowRun:
+    """One recorded run in 16 bits, which can be replayed with its results altered."""
+
     def __init__(self, recording: Recording, kernels: Kernels) -> None:
         self._recording, self._program, self._kernels = recording, recording.program, kernels
         self._interpreter = Interpreter(self._program.ops, self._program.results)
@@ -92,11 +98,13 @@ class NarrowRun:
                 )
             except self._kernels.outside_domain:
                 found = None
-            if found is None:  # no float32 form: later steps see what was recorded
+            if found is None:  # no float32 form: later ops see what was recorded
                 return list(map(self._wide, op.outputs))
-            for j, k in enumerate(op.outputs) if alter else ():
+            if alter is None:
+                return found
+            for j, k in enumerate(op.outputs):
                 if self._is_narrow(k) and (new := self._numbers(k, found[j])) is not None:
-                    found[j] = self._kernels.tensor(np.asarray(alter(op, k, new), np.float32))  # type: ignore[misc]
+                    found[j] = self._kernels.tensor(np.asarray(alter(op, k, new), np.float32))
             return found
 
         counting.count_runs()

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from gradcheck import clock, counting
 from gradcheck.counting import Stage
-from gradcheck.frameworks.protocol import Keep
+from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array
 from gradcheck.program.interpreter import Interpreter

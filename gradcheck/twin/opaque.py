@@ -1,4 +1,8 @@
-"""Differences a step that has no float64 arithmetic: a C++ op, or NumPy in a custom gradient."""
+"""Differences an opaque op: one with no float64 arithmetic, such as a C++ kernel or NumPy code.
+
+The twin moves its inputs by far too little for such an op to see. So the op's own slope along that
+move is measured, with step sizes that suit its type, and is then scaled down to the move.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,10 @@ from gradcheck.twin.wide_program import WideProgram
 def difference_opaque_op(
     wide: WideProgram, op: Op, primals: Sequence[Tensor], moved: Sequence[Sequence[Tensor] | None]
 ) -> list[list[Tensor]]:
-    """The outputs in float64 at a step and at its mirror image, both too small for it to see.
+    """The op's outputs in float64, at the twin's step sizes +h and -h.
 
-    `primals` has the inputs and then the outputs, and `moved` those two values of each input, or
-    None. The change is magnified until the step's own type resolves it, and the result is scaled
-    down. Its error bound is added to both sides alike, where differences read it as noise.
+    `primals` has its inputs and then its outputs. `moved` has each input at +h and -h, or None. The
+    error bound of the slope is added to both sides alike, where differences read it as noise.
     """
     kernels, values, width = wide.kernels, wide.program.values, wide.opaque[op]
     given, results = wide.narrowed(op, primals[: len(moved)], width), primals[len(moved) :]
@@ -54,7 +57,7 @@ def difference_opaque_op(
     odd, bound = _response(numeric, (up - down) / 2 if paired else up)
     even = bound * signed_weights(rng, y.size)
     if paired and not peak(up + down) <= limits.allowance(function.eps) * peak(up):
-        even = even + _response(numeric, (up + down) / 2)[0]  # a kink further up
+        even = even + _response(numeric, (up + down) / 2)[0]  # an earlier op lies on a kink
     found = [[tensor, tensor] for tensor in results]
     for j, block in zip(floats, outputs.blocks, strict=True):
         base = widen(kernels.numbers(results[j]))

@@ -1,4 +1,4 @@
-"""A twin's plan, which holds at every point, and its values at one of them."""
+"""The values of a twin's forward pass at one point, and the plan for computing them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ def work_of(program: Program) -> int:
 def largest_rounding(program: Program, eps: float, complete: bool) -> float:
     """The share of an output's swing up to which a jump is taken for rounding.
 
-    `eps` is the last place of the arithmetic that the program is run in.
+    The fewer ops there are that can really jump, the larger it is. `eps` is that of the type that
+    the program runs in, and `complete` says that it has all of the function's ops.
     """
     ops = program.forward
     discrete = [op for op in ops if any(not program.values[k].eps for k in op.outputs)]
@@ -38,6 +39,11 @@ def largest_rounding(program: Program, eps: float, complete: bool) -> float:
 
 
 class Plan:
+    """What a twin needs at every point: its folded constants, and an interpreter for each pass.
+
+    A small twin keeps all its values. A large one keeps only those that its derivative reads.
+    """
+
     def __init__(
         self, wide: WideProgram, inputs: Layout, outputs: Layout, masked: Array, x: Array
     ) -> None:
@@ -49,25 +55,25 @@ class Plan:
         self.keeps_all = sum(sizes) + inputs.size <= limits.LARGEST_KEPT
         self.costly = work_of(program) + inputs.size > limits.COSTLY_WORK
         opaque = [wide.eps_of(op) for op in program.forward if op in wide.opaque]
-        # A staircase finer than float32 emulates rounding. One that 16 bits hide is still real.
+        # A staircase with stairs finer than float32 emulates rounding. A coarser one is real, even
+        # if 16 bits would hide it.
         eps = min(program.eps, EPS32) if wide.width == Width.DOUBLE else program.eps
         self.largest_rounding = largest_rounding(program, max([eps, *opaque]), complete=True)
         self.has_opaque_ops = bool(opaque)
         self.forward = Interpreter(program.forward, program.outputs)
-        derivative_values = [op for op in wide.live if op.outputs[0] in wide.derivative_values]
-        self.derivative = Interpreter(
-            derivative_values, (k for k in program.derivatives if k is not None)
-        )
+        backward = [op for op in wide.live if op.outputs[0] in wide.derivative_values]
+        self.derivative = Interpreter(backward, (k for k in program.derivatives if k is not None))
         constants = {k for op in wide.live for k in op.inputs}.union(program.results)
         folding = Interpreter(program.ops, constants - program.varying)
         self.constants = folding.run(wide.constant, wide.run)
-        closed = (op for op in program.forward if self.keeps_all or op in wide.opaque)
-        kept = self.derivative.needs.union(*(op.inputs + op.outputs for op in closed))
+        needed = (op for op in program.forward if self.keeps_all or op in wide.opaque)
+        kept = self.derivative.needs.union(*(op.inputs + op.outputs for op in needed))
         kept = kept.union(program.outputs) & program.varying - wide.derivative_values
         self.primals = Interpreter(wide.live, kept)
 
     def part_for(self, value: int, tangent: Array) -> Array | None:
-        """What a direction, or each row of several, has for a leaf. None if that is nothing."""
+        """A leaf's part of a tangent, or of each of several. None if that is zero, or it is no
+        leaf."""
         if (position := self.wide.program.leaves.get(value)) is None:
             return None
         block = self.inputs.blocks[position]
@@ -78,7 +84,7 @@ class Plan:
 
 
 class Primals:
-    """Of a large twin, only the values that its derivative needs stay in memory."""
+    """The primal values of a twin at one point: what its forward pass gives, with nothing moved."""
 
     def __init__(self, plan: Plan, x: Array) -> None:
         self.plan, self._shift = plan, None if x is plan.x else x - plan.x.astype(np.float64)
@@ -101,10 +107,11 @@ class Primals:
         return wide.cast(wide.kernels.tensor(moved), value, wide.width)
 
     def value(self, value: int) -> Tensor:
+        """A value that was kept, a leaf or a constant."""
         return self._known[value] if value in self._known else self.source(value)
 
     def any_value(self, value: int) -> Tensor:
-        """Any value that needs no seed, also one that the derivative has no use for."""
+        """Any value that does not depend on the vectors, computed again if it was not kept."""
         wide = self.plan.wide
         known = self._known.keys() | self.plan.constants.keys()
         if value in known:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradcheck import counting
 from gradcheck.counting import Stage
-from gradcheck.frameworks.protocol import Keep
+from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.program.program import Kind, Program, Recording, walk, with_opaque_groups

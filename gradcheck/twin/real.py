@@ -1,4 +1,7 @@
-"""The real function and its derivative as a Problem, in the types that they run in."""
+"""The real function and its derivative as a `Problem`, in the types that they really run in.
+
+It is judged where there is no twin, and it is what a twin is validated against.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ from functools import cached_property
 
 import numpy as np
 
-from gradcheck.frameworks.protocol import Defect, Engine
+from gradcheck.calls.defects import Defect
+from gradcheck.calls.engine import Engine
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Scales, signed_weights
@@ -17,7 +21,9 @@ from gradcheck.numerics.layout import Array, Block, Layout, sparse_dot, widen
 
 
 class RealProblem:
-    has_custom_rules = True  # for all that is known
+    """Runs the user's function through an engine, each time that the judge asks for anything."""
+
+    has_custom_rules = True  # that cannot be ruled out without a recording
     safe_move = limits.NEARBY_MOVE
 
     def __init__(self, engine: Engine) -> None:
@@ -77,7 +83,7 @@ class RealProblem:
         return self.outputs.unpack(without(vector, self.masked))
 
     def derivative(self, vector: Array) -> Array:
-        """The pull or the push that is under test."""
+        """The VJP or the JVP that is under test."""
         try:
             return self.laid_out(self.engine.derivatives(self.point, self.vectors(vector))[1])
         except self.engine.kernels.cannot_run:
@@ -85,6 +91,7 @@ class RealProblem:
             return np.full(layout.size, 0.0 if self.engine.wanted == [] else np.nan, layout.dtype)
 
     def laid_out(self, found: Sequence[Array | None], note_defects: bool = False) -> Array:
+        """The tensors of a derivative as one flat vector."""
         if self.forward_mode:
             return without(conformed(found, self.outputs), self.masked)
         return conformed(found, self.inputs, self.defects if note_defects else None)
@@ -102,15 +109,15 @@ class RealProblem:
         return None
 
     def rounding_estimate(self, cotangent: Array, vector: Array, step_size: float) -> float:
-        """How the derivative varies among points a few last places away.
+        """How much the analytic slope scatters among points a few ulps away.
 
-        The user's own point is not among them, so a fault at that very point is no doubt.
+        The user's own point is not among them, so a fault at exactly that point is not excused.
         """
         signs = np.sign(signed_weights(np.random.default_rng(0), self.x.size)).astype(self.x.dtype)
         found = []
-        for places in limits.NUDGES:
-            factor = 1 + (limits.OTHER_ROUNDING - 1) * places
-            there = self.at(self.x * (1 + signs * (places * self.precision.eps)))
+        for ulps in limits.NUDGES:
+            factor = 1 + (limits.OTHER_ROUNDING - 1) * ulps
+            there = self.at(self.x * (1 + signs * (ulps * self.precision.eps)))
             if self.forward_mode:
                 found.append(sparse_dot(cotangent, there.jvp(vector * factor)) / factor)
             else:
@@ -122,7 +129,7 @@ class RealProblem:
         return limits.NOISE_MARGIN * float(np.ptp(found - trend))
 
     def first_run(self, vector: Array) -> Array:
-        """One pull or push at the user's point, which also sorts out what cannot run."""
+        """The derivative at the user's point. If it raises, the inputs at fault become defects."""
         vectors = self.vectors(vector)
         try:
             outputs, found = self.engine.derivatives(self.point, vectors)
@@ -134,19 +141,21 @@ class RealProblem:
         return self.take(outputs, found)
 
     def take(self, outputs: Sequence[Array], found: Sequence[Array | None]) -> Array:
-        """Takes a run at the user's point for its own, and returns that run's derivative."""
+        """Takes a run at the user's point as its first one, and returns that run's derivative."""
         self.y = self.packed(outputs)
         return self.laid_out(found, note_defects=True)
 
 
-def without(flat: Array, places: Array) -> Array:
-    if places.size:
+def without(flat: Array, positions: Array) -> Array:
+    """`flat`, with zeros at some positions."""
+    if positions.size:
         flat = flat.copy()
-        flat[places] = 0
+        flat[positions] = 0
     return flat
 
 
 def packed_outputs(outputs: Sequence[Array], layout: Layout, masked: Array) -> Array:
+    """All NaN if a shape has changed, as it may at a moved point."""
     if [y.shape for y in outputs] != [block.shape for block in layout.blocks]:
         return np.full(layout.size, np.nan, layout.dtype)
     return without(layout.pack(outputs), masked)
@@ -155,6 +164,7 @@ def packed_outputs(outputs: Sequence[Array], layout: Layout, masked: Array) -> A
 def conformed(
     found: Sequence[Array | None], layout: Layout, defects: dict[int, Defect] | None = None
 ) -> Array:
+    """Packs gradients, each mended to its shape and type. What was mended goes into `defects`."""
     mended = [_conform(array, block) for array, block in zip(found, layout.blocks, strict=True)]
     if defects is not None:
         defects |= {k: defect for k, (_, defect) in enumerate(mended) if defect}

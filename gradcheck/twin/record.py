@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gradcheck import clock, counting
+from gradcheck.calls.defects import Defect
+from gradcheck.calls.engine import Engine
 from gradcheck.counting import Stage
+from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.moved import MovedError
-from gradcheck.frameworks.protocol import Defect, Engine, Keep
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import power_of_two, signed_weights

@@ -13,8 +13,9 @@ from dataclasses import replace
 import numpy as np
 
 from gradcheck import counting
+from gradcheck.calls.engine import Engine
 from gradcheck.counting import Stage
-from gradcheck.frameworks.protocol import Engine, Keep
+from gradcheck.frameworks.engine import Keep
 from gradcheck.judge.recurrence import gaps_beyond_rounding, recurs
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale

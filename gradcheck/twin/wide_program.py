@@ -1,4 +1,4 @@
-"""A program with the width of each step, so that all its values can be held in float64."""
+"""A program together with the type that each of its ops is run in."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from gradcheck.program.program import Op, Program, Tensor, ancestors, descendant
 
 
 class WideProgram:
+    """Runs ops in one width, usually float64, and casts around those that are opaque."""
+
     def __init__(
         self,
         program: Program,
@@ -22,7 +24,7 @@ class WideProgram:
         width: Width,
         opaque: Mapping[Op, Width] | None = None,
     ) -> None:
-        """`given` holds the leaves and the constants. `width` is that of a step with no other."""
+        """`given` holds the leaves and the constants, as the real run had them."""
         self.program, self.kernels, self.given, self.width = program, kernels, given, width
         self.opaque = dict(opaque or {})  # the ops that cannot run in `width`, each with its own
         self._runs: dict[tuple[Op, Width], Run] = {}
@@ -32,7 +34,7 @@ class WideProgram:
         return self.kernels.cast(tensor, width.dtype(described)) if described.eps else tensor
 
     def constant(self, value: int) -> Tensor:
-        """As it was written, where that is known."""
+        """With the digits that the code wrote it with, where those are known."""
         if self.width == Width.DOUBLE and value in self.program.written:
             return self.kernels.tensor(self.program.written[value])
         return self.cast(self.given[value], value, self.width)
@@ -52,14 +54,14 @@ class WideProgram:
         return [self.cast(t, k, self.width) for t, k in zip(outputs, op.outputs, strict=True)]
 
     def eps_of(self, op: Op) -> float:
-        """The last place of the arithmetic that a step runs in."""
+        """That of the type that an op runs in."""
         own = max(self.program.values[k].eps for k in (*op.inputs, *op.outputs))
         width = self.opaque.get(op, self.width)
         return min(own, {Width.OWN: own, Width.SINGLE: EPS32, Width.DOUBLE: EPS64}[width])
 
     @cached_property
     def live(self) -> list[Op]:
-        """The ops between the leaves or seeds and the results."""
+        """The ops between the leaves or the vectors and the results."""
         varying = self.program.varying
         return [
             op
@@ -69,11 +71,12 @@ class WideProgram:
 
     @cached_property
     def derivative_values(self) -> set[int]:
+        """The values that depend on the cotangents, or in forward mode on the tangents."""
         return descendants(self.program.ops, self.program.vectors)
 
     @cached_property
     def rounded_constants(self) -> set[int]:
-        """Those that arrived in 16 bits, and may stand for a number with more digits."""
+        """The constants that arrived in 16 bits, and may stand for a number with more digits."""
         program = self.program
         used = {k for op in ancestors(program.ops, program.results) for k in op.inputs}
         unknown = used.intersection(self.given) - program.varying - program.data
@@ -87,7 +90,10 @@ class WideProgram:
 
     @cached_property
     def constants_of_rules(self) -> set[int]:
-        """Of those, the ones that the forward pass lacks. What both passes round alike is exact."""
+        """Those among them that only the backward pass has.
+
+        A constant that both passes use is rounded alike in both, and so causes no gap.
+        """
         program = self.program
         used = {k for op in ancestors(program.ops, program.outputs) for k in op.inputs}
         bits = {k: self.kernels.numbers(self.given[k]).tobytes() for k in self.rounded_constants}
@@ -101,6 +107,6 @@ def wide_layout(layout: Layout) -> Layout:
 
 
 def _are_round(values: Array) -> bool:
-    """Numbers such as 0, 1, 0.5 and 6. In bfloat16, even 1.125 may stand for 2/√π."""
+    """Whether they are numbers such as 0, 0.5 or 6. In bfloat16, even 1.125 may stand for 2/√π."""
     digits = 4 * np.frexp(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0))[0]
     return bool((digits == np.round(digits)).all())

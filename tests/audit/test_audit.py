@@ -9,11 +9,11 @@ import pytest
 import tensorflow as tf
 
 from commands import ROOT, gradcheck_command
+from gradcheck.adapters.tensorflow.private import registered_gradients
 from gradcheck.audit import keras_layers
 from gradcheck.audit.catalogue import audited_ops, fault_cases
 from gradcheck.audit.excluded import EXCLUDED
 from gradcheck.audit.faults import FAULTS
-from gradcheck.frameworks.tensorflow.private import registered_gradients
 from gradcheck.registry.cases import run_case
 from second_method import causes, worst_entry
 

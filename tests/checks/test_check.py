@@ -153,7 +153,7 @@ def test_entries_on_a_kink_are_left_out_and_the_rest_is_judged():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("size", [2, 5, 9])
+@pytest.mark.parametrize("size", [3, 5, 9])
 @pytest.mark.parametrize(
     "fn",
     [
@@ -164,8 +164,14 @@ def test_entries_on_a_kink_are_left_out_and_the_rest_is_judged():
     ],
     ids=["max", "sort", "second", "top_two"],
 )
-def test_ties_never_fail(fn, size, dtype):
-    assert check(fn, np.ones(size, dtype)).verdict != "fail"
+def test_a_tie_between_all_entries_is_a_kink(fn, size, dtype):
+    result = check(fn, np.ones(size, dtype))
+    assert (result.verdict, result.reason_code) == ("inconclusive", "kink")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_tie_that_the_output_does_not_show_is_no_kink(dtype):
+    assert check(lambda x: tf.reduce_sum(tf.math.top_k(x, 2)[0]), np.ones(2, dtype))
 
 
 def test_many_kinks_in_a_large_input():

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import gradcheck
 from gradcheck import check_determinism
-from gradcheck.frameworks.tensorflow.private import op_determinism_is_on
+from gradcheck.adapters.tensorflow.private import op_determinism_is_on
 from inputs import normal
 from pairs import GAPS, STRUCTURES
 from planted import with_backward

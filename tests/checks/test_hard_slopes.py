@@ -30,8 +30,8 @@ def triangle(a):
 HARD = {
     "a_real_staircase": (tf.floor, [[-280.25]]),
     "a_sawtooth": (lambda y: tf.math.floormod(np.float64(7.7e-4), y), [[2.17e-5, 1e-3, 1e-3]]),
-    "poles_between_steps": (tf.math.digamma, [[-347131.49]]),
-    "chaos_at_the_last_place": (lambda x: tf.sin(tf.sin(tf.sin(x) * x) * x) * x, [[640422.65]]),
+    "poles_between_step_sizes": (tf.math.digamma, [[-347131.49]]),
+    "chaos_within_an_ulp": (lambda x: tf.sin(tf.sin(tf.sin(x) * x) * x) * x, [[640422.65]]),
     "float32_inside_a_kernel": (ctc_loss, [normal(3, 1, 3)]),
     "a_staircase_on_a_curve": (tf.math.log1p, [[2.63e-7 - 4.42e-7j]]),
     "negligible_beside_its_column": (tf.nn.log_softmax, [[15.87, -29.94]]),
@@ -39,9 +39,9 @@ HARD = {
     "a_saturated_complex_tail": (tf.tanh, [[61.2 - 76.7j]]),
     "cancellation_in_autodiff": (tf.math.special.dawsn, [[125730.22]]),
     "rounded_at_another_outputs_scale": (squared_by_eig, [[[0, 0], [-0.15, -0.13]]]),
-    "a_period_of_a_few_last_places": (tf.sin, [normal(10, dtype="float32") * 1e6]),
+    "a_period_of_a_few_ulps": (tf.sin, [normal(10, dtype="float32") * 1e6]),
     "rounding_that_drifts": (lambda x: tf.sqrt(1 - x * x), [np.float32([1 - 1.93e-4])]),
-    "kinks_at_every_step": (tf.sort, [normal(5000, dtype="float32")]),
+    "kinks_at_every_step_size": (tf.sort, [normal(5000, dtype="float32")]),
     "a_singular_matrix": (tf.linalg.det, [np.full((3, 3), 2.0)]),
     "a_sign_that_flips_with_any_move": (
         lambda a: tf.linalg.qr(a + 5 * np.eye(3, 2)).r,
@@ -54,16 +54,30 @@ HARD = {
     "a_complex_part_rounded_at_the_others_scale": (tf.math.expm1, [[-280.25 + 0j]]),
     "a_jump_in_another_output": (triangle, [np.zeros((2, 2))]),
 }
+# No step size sees a slope at these points, so they cannot pass. All the others must.
+UNDECIDED = {
+    "poles_between_step_sizes": "kink",
+    "chaos_within_an_ulp": "kink",
+    "chaos_that_grows_far_out": "kink",
+    "outside_the_domain": "non_finite",
+    "a_jump_that_needs_two_entries": "kink",
+    "an_iterative_kernel_at_zero": "kink",
+}
+
+
+def assert_verdict(name, result):
+    meant = ("inconclusive", UNDECIDED[name]) if name in UNDECIDED else ("pass", None)
+    assert (result.verdict, result.reason_code) == meant
 
 
 @pytest.mark.parametrize("name", HARD)
 def test_no_false_alarm(name):
     fn, args = HARD[name]
-    assert check(fn, [np.asarray(arg) for arg in args]).verdict != "fail"
+    assert_verdict(name, check(fn, [np.asarray(arg) for arg in args]))
 
 
 SECOND_ORDER = {
-    "chaos_that_grows_far_out": (HARD["chaos_at_the_last_place"][0], [125730.2210933933]),
+    "chaos_that_grows_far_out": (HARD["chaos_within_an_ulp"][0], [125730.2210933933]),
     "rounding_set_by_the_upstream": (tf.math.cumulative_logsumexp, [102.96768001436126]),
     "outside_the_domain": (tf.reduce_logsumexp, np.zeros((0, 2))),
     "a_first_derivative_on_a_kink": (
@@ -78,7 +92,7 @@ SECOND_ORDER = {
 @pytest.mark.parametrize("name", SECOND_ORDER)
 def test_no_false_alarm_at_second_order(name):
     fn, arg = SECOND_ORDER[name]
-    assert check(fn, np.array(arg), order=2).verdict != "fail"
+    assert_verdict(name, check(fn, np.array(arg), order=2))
 
 
 def test_the_steps_in_the_gradient_of_sorting_are_not_taken_for_noise():
@@ -93,12 +107,12 @@ COMPILED = {
 
 @pytest.mark.parametrize("name", COMPILED)
 def test_no_false_alarm_under_xla(name):
-    assert check(*COMPILED[name], backend="xla").verdict != "fail"
+    assert_verdict(name, check(*COMPILED[name], backend="xla"))
 
 
 def test_a_staircase_that_starts_far_out_on_a_faint_slope():
     x = np.float32([1.3e-6])
-    assert check(lambda x: tf.cos(3 * x) - 1 + 1e-13 * x, x).verdict != "fail"
+    assert check(lambda x: tf.cos(3 * x) - 1 + 1e-13 * x, x).verdict == "pass"
 
 
 def test_a_staircase_beside_a_far_kink():
@@ -131,7 +145,7 @@ def test_the_entropy_of_a_saturated_softmax():
     def entropy(z):
         return -tf.reduce_sum(tf.nn.softmax(z) * tf.nn.log_softmax(z))
 
-    assert check(entropy, np.array([60.3, 0.7])).verdict != "fail"
+    assert check(entropy, np.array([60.3, 0.7])).verdict == "pass"
 
 
 def test_two_staircases_on_a_faint_slope():
@@ -156,13 +170,13 @@ def test_float32_rounding_inside_a_float64_kernel():
     ]
     labels = {"labels_indices": [[0, 0]], "labels_values": [1], "sequence_length": [3]}
     loss = lambda z: tf.raw_ops.CTCLoss(inputs=z[:, None], **labels).loss  # noqa: E731
-    assert check(loss, np.array(logits)).verdict != "fail"
+    assert check(loss, np.array(logits)).verdict == "pass"
     assert check(scaled(loss, 1.01), np.array(logits)).verdict == "fail"
 
 
 def test_slopes_near_underflow_are_no_false_alarm():
     x = normal(4, dtype="float32")
-    assert check(lambda x: tf.sin(x * 1e10) * 1e-20 * 1e-20 * 1e4, x / 1e10).verdict != "fail"
+    assert check(lambda x: tf.sin(x * 1e10) * 1e-20 * 1e-20 * 1e4, x / 1e10).verdict == "pass"
 
 
 @pytest.mark.parametrize(
@@ -223,6 +237,6 @@ def test_one_tooth_of_an_inner_rounding_is_not_the_slope():
 
 def test_a_stationary_point_between_equal_inputs():
     assert (
-        check(keras.losses.mean_squared_logarithmic_error, [np.array([4.0])] * 2).verdict != "fail"
+        check(keras.losses.mean_squared_logarithmic_error, [np.array([4.0])] * 2).verdict == "pass"
     )
-    assert check(tf.linalg.det, np.full((3, 3), 2.0)).verdict != "fail"
+    assert check(tf.linalg.det, np.full((3, 3), 2.0)).verdict == "pass"

@@ -77,11 +77,11 @@ def test_the_entries_beside_masked_ones_are_judged(name):
 
 @pytest.mark.parametrize("name", ["first_maximum", "sharing_pool"])
 def test_ties_everywhere_are_no_false_alarm(name):
-    assert check(RULES[name], POINTS["rounded"]).verdict != "fail"
+    assert check(RULES[name], POINTS["rounded"]).verdict == "pass"
 
 
 def test_xla_may_rank_zeros_by_their_signs():
-    assert check(tf.sort, POINTS["masked"].ravel(), backend="xla").verdict != "fail"
+    assert check(tf.sort, POINTS["masked"].ravel(), backend="xla").verdict == "pass"
 
 
 def test_a_fault_behind_sorted_ties_is_not_excused_by_a_graph_elsewhere():
@@ -96,7 +96,7 @@ def test_a_gradient_that_no_side_of_a_kink_gives_is_a_fault():
     def loss(bias):
         return tf.reduce_sum(halfway_rectifier(x + bias))
 
-    assert check(loss, np.zeros(600)).verdict != "fail"
+    assert check(loss, np.zeros(600)).reason_code == "kink"
     assert check(masked(loss, np.zeros(600)), np.zeros(600)).verdict == "fail"
 
 
@@ -245,4 +245,4 @@ def test_many_ties_under_a_sum_with_no_recording_are_not_taken_for_such_a_fault(
     def loss(x):
         return tf.reduce_sum(tf.sin(tf.reshape(tf.sort(x), [-1, 12]) @ mixing))
 
-    assert check(unrecorded(loss), x.ravel()).verdict != "fail"
+    assert check(unrecorded(loss), x.ravel()).verdict == "pass"

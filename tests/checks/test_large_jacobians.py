@@ -117,7 +117,7 @@ def test_a_fault_that_no_entry_shows_alone_shows_in_all_together():
         return tf.reduce_sum(tf.sin(x)) + 1e4
 
     x = normal(5000, dtype="float32")
-    assert check(unrecorded(total), x).verdict != "fail"
+    assert check(unrecorded(total), x).verdict == "pass"
     assert "together" in check(unrecorded(scaled(total, 1.01)), x).findings[0].remark
 
 

@@ -5,8 +5,8 @@ import pytest
 
 import gradcheck
 from dialects import NAMES, dialect
-from gradcheck.report.entries import entry_of
 from gradcheck.report.html import render_html
+from gradcheck.results.entry import entry_of
 from inputs import normal
 
 X = normal(4096, dtype="float32")

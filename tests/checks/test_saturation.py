@@ -82,5 +82,5 @@ def test_rounding_is_what_float32_loses_of_a_sum_over_saturated_outputs():
     def outputs(logits):
         return lambda x: tf.sigmoid(x @ mixing.astype(np.float32) + logits.astype(np.float32))
 
-    assert check(outputs(rng.uniform(17.4, 19, 64)), x).verdict != "fail"
+    assert check(outputs(rng.uniform(17.4, 19, 64)), x).verdict == "pass"
     assert 1e-8 < check(outputs(rng.uniform(1, 2, 64)), x).rounding < 1e-6

@@ -39,7 +39,8 @@ def test_what_the_constants_of_a_rule_lost_to_bfloat16_is_no_fault(xp):
         return gradcheck.check(sine, xp.array(normal(6), "bfloat16")).verdict
 
     assert verdict(lambda: third * 3) == "pass"
-    assert verdict(lambda: third * 9 - seventh * 7 - eleventh * 11) != "fail"  # they cancel
+    # These terms cancel, so what their rounding lost is too large a part of the slope to pass it.
+    assert verdict(lambda: third * 9 - seventh * 7 - eleventh * 11) == "inconclusive"
     assert verdict(lambda: third * 3.06) == "fail"
 
 
@@ -96,7 +97,7 @@ def test_an_intended_rule_and_an_item_that_matches_nothing(xp):
     (model, rounded), x = quantiser(xp, by_rule=True), xp.tensor(single(4, 5))
     assert gradcheck.check(model, x, intended=[rounded]).intended == ["planted"]
     assert gradcheck.check(model, x, intended=["planted"])
-    with pytest.raises(gradcheck.UsageError, match="matches no step"):
+    with pytest.raises(gradcheck.UsageError, match="matches no op"):
         gradcheck.check(model, x, intended=["nothing_of_the_kind"])
 
 

@@ -35,9 +35,9 @@ def test_other_checkers_false_alarms_pass(name):
 
 
 @pytest.mark.parametrize("name", KINKS)
-def test_kinks_do_not_fail(name):
+def test_a_point_on_a_kink_is_inconclusive(name):
     result = check(*KINKS[name])
-    assert result.verdict != "fail" and (result.left_out or result.zero)
+    assert (result.verdict, result.reason_code, result.left_out) == ("inconclusive", "kink", 1)
 
 
 def test_cholesky_fails_along_unsymmetric_directions():

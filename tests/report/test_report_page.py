@@ -13,9 +13,9 @@ import pytest
 from test_report import FORMAT_1, NASTY, entry, report
 
 import gradcheck
-from gradcheck.report.entries import entry_of
 from gradcheck.report.files import read_report, write_report
 from gradcheck.report.html import render_html
+from gradcheck.results.entry import entry_of
 from planted import spoiled_layer
 
 CHROMIUM = next(

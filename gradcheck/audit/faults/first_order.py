@@ -84,7 +84,7 @@ fault(
     [0.0, 1.0, -1.0, 0.0],
 )
 
-# Smooth functions that are built from steps which are not
+# Smooth functions that are built from ops which are not
 TIE = "wrong", "at a tie, maximum and minimum send the whole gradient to one argument"
 special("tnp_logaddexp tnp_logaddexp2 tnp_hypot", TIE, [1.0], [1.0])
 special("keras_celu", ("wrong", "at zero, both branches pass their gradient"), [0.0])

@@ -12,7 +12,7 @@ from unittest import mock
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.keras.layers import is_layer
 from gradcheck.frameworks.patching import all_of
-from gradcheck.frameworks.protocol import Framework
+from gradcheck.frameworks.tensors import Tensors
 
 Batch = tuple[Any, Any, Any]  # x, y and the sample weights
 _PASS_A_LOSS = (
@@ -81,7 +81,7 @@ def compiled_loss(model: Any, x: Any, y: Any, weights: Any, training: bool = Tru
 
 
 def other_losses(
-    model: Any, framework: Framework, replicas: int
+    model: Any, framework: Tensors, replicas: int
 ) -> Iterator[tuple[str, str, Callable[..., Any]]]:
     """Mistakes that a step may make, each with the loss of a batch that it then descends."""
 

@@ -13,7 +13,7 @@ import numpy as np
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.keras import private
 from gradcheck.frameworks.patching import all_of, patched
-from gradcheck.frameworks.protocol import Framework
+from gradcheck.frameworks.tensors import Tensors
 
 
 def _keras_optimizers() -> list[type[Any]]:
@@ -56,7 +56,7 @@ class Updates:
 
     clearing_advice = ""
 
-    def __init__(self, framework: Framework, shrink: float) -> None:
+    def __init__(self, framework: Tensors, shrink: float) -> None:
         """A dynamic loss scale is multiplied by `shrink`, as the optimizer would lower it."""
         self.variables: dict[int, Any] = {}  # by the id of the framework's own
         self.loss_scale, self.is_dynamic = 1.0, False

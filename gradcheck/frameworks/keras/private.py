@@ -104,7 +104,9 @@ def copy_layer(layer: Any, widen: bool = False) -> Any:
         for name, value in vars(part).items():
             for_training = name in ("optimizer", "history") or name.endswith("_function")
             vars(memo[id(part)])[name] = value if for_training else _copied(value, memo)
-    for item in list(memo.values()) if widen else ():
+    if not widen:
+        return memo[id(layer)]
+    for item in list(memo.values()):
         if isinstance(item, keras.Layer) and item.compute_dtype in NARROW:
             vars(item)["_dtype_policy"] = keras.DTypePolicy("float32")
         elif isinstance(item, keras.KerasTensor) and item.dtype in NARROW:

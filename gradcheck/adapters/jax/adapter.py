@@ -1,0 +1,85 @@
+"""JAX behind the protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.extend
+
+from gradcheck.adapters.jax import failures, private
+from gradcheck.adapters.jax.binding.state import JaxState
+from gradcheck.adapters.jax.binding.tensors import JaxTensors, in_64_bits, is_wide
+from gradcheck.adapters.jax.recording import runs
+from gradcheck.adapters.jax.recording.intercepting import JaxInterceptor
+from gradcheck.adapters.jax.recording.kernels import KERNELS
+from gradcheck.adapters.jax.running import autodiff
+from gradcheck.adapters.jax.running.training import JaxTraining
+from gradcheck.adapters.jax.scripts import structures
+from gradcheck.adapters.jax.scripts.emitter import JaxEmitter
+from gradcheck.errors import UsageError
+from gradcheck.frameworks.engine import BoundCall
+from gradcheck.frameworks.patching import all_of
+from gradcheck.frameworks.protocol import STOP, Framework
+
+
+class Jax(JaxTensors, Framework):
+    """JAX's facts and parts."""
+
+    name, title = "jax", "JAX"
+    samplers = ("random_gamma",)
+    atoms, passes_weights = (jax.Array, jax.extend.core.Primitive, jax.extend.core.Jaxpr), True
+
+    kernels = KERNELS
+    state_class, training_class = JaxState, JaxTraining
+    emitter_class, interceptor_class = JaxEmitter, JaxInterceptor
+    vjp = staticmethod(autodiff.vjp)
+    jvp = staticmethod(autodiff.jvp)
+    compiled = staticmethod(autodiff.compiled)
+    record = staticmethod(runs.record)
+    failure_of = staticmethod(failures.failure_of)
+    project = staticmethod(structures.project)
+
+    def made(self, factory: Any, dtype: str, seed: int) -> Any:
+        with in_64_bits(is_wide(dtype)):
+            return factory(dtype=dtype)
+
+    def require_eager(self) -> None:
+        here = jax.extend.core.get_opaque_trace_state()
+        with jax.core.eval_context():
+            if here != jax.extend.core.get_opaque_trace_state():
+                raise UsageError(
+                    "gradcheck must be called outside jit, grad and vmap: choose a compiled "
+                    "gradient with backend='jit'"
+                )
+
+    def session(self, call: BoundCall) -> AbstractContextManager[Any]:
+        state = call.state
+        assert isinstance(state, JaxState)
+        wide = any(is_wide(leaf.value.dtype) for leaf in call.candidates)
+        state.in_64_bits |= wide or jax.enable_x64.value
+        # A GPU's matmul would keep ten bits of each factor.
+        exact = [] if jax.default_backend() == "cpu" else [jax.default_matmul_precision("highest")]
+        return all_of([in_64_bits(state.in_64_bits), failures.NAMING_MEMORY, *exact])
+
+    def of_this_run(self) -> Callable[[Any], bool]:
+        level = jax.extend.core.get_opaque_trace_state()
+        return lambda t: self.is_tensor(t) and jax.extend.core.get_opaque_trace_state() == level
+
+    def running(self) -> AbstractContextManager[Any]:
+        return failures.NAMING_MEMORY
+
+    def identity_of(self, item: Any) -> Any:
+        library = str(getattr(item, "__module__", "")).startswith(("jax", "keras"))
+        if library and getattr(item, "__name__", "") == STOP:
+            return STOP
+        signature = private.signature_of_custom(item)
+        return item if signature is None else " at ".join(signature)
+
+    def environment(self) -> dict[str, Any]:
+        return {"jax": jax.__version__, "device": jax.default_backend().upper()}
+
+
+FRAMEWORK = Jax()

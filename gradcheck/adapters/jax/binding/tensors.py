@@ -1,0 +1,82 @@
+"""JAX's arrays and pytrees, and Keras's variables on it."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradcheck.frameworks.keras.layers import is_keras_variable
+from gradcheck.frameworks.keras.private import carry_mask
+from gradcheck.frameworks.tensors import Parts, Tensors
+from gradcheck.numerics.layout import Array
+
+_WIDE = ("float64", "complex128")
+
+
+def is_wide(dtype: Any) -> bool:
+    return str(dtype) in _WIDE
+
+
+def in_64_bits(wanted: bool) -> AbstractContextManager[Any]:
+    """For this thread alone."""
+    return jax.enable_x64(True) if wanted else nullcontext()
+
+
+def is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def is_inexact(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, np.inexact))
+
+
+def numbers_of(value: Any) -> Array:
+    if type(value) is np.ndarray:
+        return value
+    return np.asarray(jax.random.key_data(value) if is_key(value) else value)
+
+
+class JaxTensors(Tensors):
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    def is_variable(self, value: Any) -> bool:
+        return is_keras_variable(value)
+
+    def dtype_of(self, value: Any) -> np.dtype[Any] | None:
+        return None if is_key(value) or value.dtype == jax.dtypes.float0 else np.dtype(value.dtype)
+
+    def numbers(self, value: Any) -> Array:
+        return numbers_of(self.values_of(value))
+
+    def tensor(self, array: Array, like: Any = None) -> Any:
+        with in_64_bits(is_wide(array.dtype)):
+            return jax.device_put(np.array(array))
+
+    def variable(self, array: Array, like: Any) -> Any:
+        return type(like)(array, dtype=array.dtype.name)
+
+    def values_of(self, value: Any) -> Any:
+        return value.value if is_keras_variable(value) else value
+
+    def with_values(self, like: Any, values: Any) -> Any:
+        return carry_mask(like, values) if self.is_tensor(values) else values
+
+    def parts(self, nest: Any) -> Parts | None:
+        if jax.tree_util.all_leaves([nest]) or nest is None:
+            return None
+        items, structure = jax.tree_util.tree_flatten_with_path(nest, lambda part: part is not nest)
+        return [(jax.tree_util.keystr(path), part) for path, part in items], structure.unflatten
+
+    def total(self, tensor: Any) -> Any:
+        return jnp.sum(tensor)
+
+    def cast(self, tensor: Any, like: Any) -> Any:
+        return tensor.astype(like.dtype)
+
+    def where(self, flags: Any, number: float, tensor: Any) -> Any:
+        return jnp.where(flags, number, tensor)

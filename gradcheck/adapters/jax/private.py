@@ -1,0 +1,137 @@
+"""The only uses of what JAX does not promise: the parameters of equations, and a few closures.
+
+A test guards each one.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+CUSTOM = ("custom_vjp_call", "custom_jvp_call", "custom_linear_solve")
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+_CUSTOM_GRADIENT = "custom_gradient.<locals>."
+_REACH = 12  # how many references lie between an equation and the user's function
+
+
+def closed(jaxpr: Any) -> Any:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, [])
+
+
+def called_by(eqn: Any) -> Any:
+    """The jaxpr that an equation merely calls, if it does."""
+    key = _CALLS.get(eqn.primitive.name)
+    return key and closed(eqn.params[key])
+
+
+def body_of(eqn: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
+    """The jaxpr that gives the values of an equation in CUSTOM, and its inputs."""
+    if "call_jaxpr" in eqn.params:
+        return eqn.params["call_jaxpr"], inputs
+    lengths = eqn.params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    return eqn.params["jaxprs"].solve, inputs[start : start + lengths.solve] + inputs[
+        sum(lengths) :
+    ]
+
+
+def bind(primitive: Any, params: dict[str, Any], *inputs: Any) -> list[Any]:
+    found = primitive.bind(*inputs, **primitive.get_bind_params(params))
+    return list(found) if primitive.multiple_results else [found]
+
+
+def frames_of(eqn: Any) -> Iterator[tuple[str, int, str]]:
+    """The file, line and function of each, from the innermost."""
+    if traceback := eqn.source_info.traceback:
+        for frame in traceback.frames:
+            yield frame.file_name, frame.line_num, frame.function_name
+
+
+def scopes_of(eqn: Any) -> str:
+    return str(eqn.source_info.name_stack)
+
+
+def defined_at(jaxpr: Any) -> tuple[str, str]:
+    """The name of the function that was traced, and its "file:line"."""
+    name, _, source = jaxpr.jaxpr.debug_info.func_src_info.partition(" at ")
+    return name, source
+
+
+def _signed(function: Any) -> tuple[str, str]:
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    code = getattr(function, "__code__", None)
+    name = getattr(function, "__name__", type(function).__name__)
+    return name, f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+def _behind_custom_gradient(item: Any) -> Any:
+    """`jax.custom_gradient` keeps the user's function in a closure alone."""
+    level = [item]
+    for _ in range(_REACH):
+        for each in level:
+            if _CUSTOM_GRADIENT in str(getattr(each, "__qualname__", "")) and (
+                isinstance(each, types.FunctionType) and "fun" in each.__code__.co_freevars
+            ):
+                return inspect.getclosurevars(each).nonlocals["fun"]
+        level = [
+            part
+            for each in level
+            for part in (
+                (each.__closure__ or ())
+                if isinstance(each, types.FunctionType)
+                else gc.get_referents(each)
+            )
+            if not isinstance(part, type | types.ModuleType | jax.Array)
+        ][:1000]
+    return None
+
+
+def custom_rule_of(eqn: Any) -> tuple[str, str, str]:
+    """Of an equation in CUSTOM: its function's name and place, and the place of its rule."""
+    if "call_jaxpr" not in eqn.params:
+        return eqn.primitive.name, "", ""
+    name, source = defined_at(eqn.params["call_jaxpr"])
+    if name == "wrapped_fun" and (own := _behind_custom_gradient(eqn.params["fwd_jaxpr_thunk"])):
+        name, source = _signed(own)
+        return name, source, source
+    rule = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
+    return name, source, rule.debug_info.func_src_info.partition(" at ")[2]
+
+
+def custom_gradient_body(item: Any) -> Any:
+    """The function that `jax.custom_gradient`, or Keras's, was applied to; else None."""
+    made = _CUSTOM_GRADIENT in str(getattr(item, "__qualname__", ""))
+    return _behind_custom_gradient(item) if made else None
+
+
+def signature_of_custom(item: Any) -> tuple[str, str] | None:
+    """The name and the "file:line" under which `custom_rule_of` knows a function."""
+    if (own := custom_gradient_body(item)) is not None:
+        return _signed(own)
+    return _signed(item.fun) if isinstance(item, jax.custom_vjp | jax.custom_jvp) else None
+
+
+def transformation_of(item: Any) -> tuple[str, Callable[..., Any], dict[str, Any]] | None:
+    """For what `jit`, `vmap` or `checkpoint` gave: that name, the function, and the options."""
+    if type(item).__name__ == "PjitFunction":
+        info = item._jit_info
+        options = {"static_argnums": info.static_argnums, "static_argnames": info.static_argnames}
+        return "jit", item._fun, options
+    while isinstance(item, types.FunctionType) and item.__code__.co_filename.startswith(
+        jax.__path__[0]
+    ):
+        known = inspect.getclosurevars(item).nonlocals
+        if "in_axes" in known:
+            return "vmap", known["fun"], {k: known[k] for k in ("in_axes", "out_axes")}
+        if "prevent_cse" in known:
+            return "checkpoint", known["fun"], {"static_argnums": known["static_argnums"]}
+        item = known.get("fun")
+    return None

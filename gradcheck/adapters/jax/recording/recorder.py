@@ -1,0 +1,284 @@
+"""Turns a jaxpr into a Program, and adds its backward pass an equation at a time.
+
+A jaxpr of the whole gradient would not show where a custom rule begins and ends.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from gradcheck.adapters.jax import failures, private
+from gradcheck.adapters.jax.binding import op_kinds
+from gradcheck.adapters.jax.binding.tensors import is_inexact, is_key, numbers_of
+from gradcheck.adapters.jax.recording import rules
+from gradcheck.adapters.jax.recording.evaluating import (
+    as_tensor,
+    constant_of,
+    is_a_copy,
+    runner,
+    widened,
+)
+from gradcheck.adapters.jax.recording.tracing import Layers, traced
+from gradcheck.adapters.jax.recording.walking import (
+    Walker,
+    is_an_explicit_stop,
+    is_the_users,
+    live_equations,
+)
+from gradcheck.adapters.recording import GroupRecorder, Owner, Pairs
+from gradcheck.numerics.layout import widen
+from gradcheck.program.kernels import Width
+from gradcheck.program.numbering import Numbering
+from gradcheck.program.program import Kind, Op, Trait, Value
+
+_STOP = (Trait.STOPS | Trait.CUSTOM_RULE).value
+
+
+@dataclass(frozen=True, repr=False)
+class Equation:
+    """Holds an equation among the attributes of its op."""
+
+    eqn: Any
+
+    def __repr__(self) -> str:
+        return "Equation"  # its parameters cannot follow from values, so a proof need not see them
+
+
+class _Taped(NamedTuple):
+    """An op that the backward pass must go through, and which inputs need a cotangent."""
+
+    path: tuple[tuple[Any, bool], ...]
+    op: Op
+    moving: tuple[bool, ...]
+
+
+def _copy(tensor: Any) -> list[Any]:
+    return [jnp.copy(tensor)]
+
+
+def _sum(one: Any, other: Any) -> list[Any]:
+    return [jax.lax.add(one, other)]
+
+
+class Recorder(GroupRecorder, Walker[int], Numbering):
+    """Walks a jaxpr with the numbers of values in the place of tensors, and runs each equation."""
+
+    def __init__(self, layers: Layers | None, exact_literals: bool) -> None:
+        """With `layers`, ops get their source lines and layers.
+
+        Without `exact_literals`, a 16-bit literal may stand for a number with more digits, as in a
+        rule.
+        """
+        Walker.__init__(self)
+        Numbering.__init__(self)
+        GroupRecorder.__init__(self, self, with_sources=layers is not None)
+        self.active: set[int] = set()  # the values that a gradient can flow back from
+        self._derivative_values: set[int] = set()
+        self._tape: list[_Taped] = []
+        self._layers, self._exact_literals, self._x64 = layers, exact_literals, jax.enable_x64.value
+        self._in_backward, self._wide_literals = False, iter(list[Any]())
+
+    def value(self, tensor: Any, varies: bool = False) -> int:
+        number, tensor = len(self.described), as_tensor(tensor)
+        dtype = None if is_key(tensor) else tensor.dtype
+        eps = float(jax.dtypes.finfo(dtype).eps) if is_inexact(tensor) else 0.0
+        self.described.append(Value(tensor.shape, dtype, eps))
+        self.tensors[number] = tensor
+        if varies:
+            self.varying.add(number)
+        return number
+
+    def vector(self, tensor: Any) -> int:
+        self._derivative_values.add(number := self.value(tensor, varies=True))
+        return number
+
+    def constant(self, value: Any, aval: Any, is_literal: bool) -> int:
+        number = self.value(constant_of(value, aval))
+        exact = next(self._wide_literals, value) if is_literal else None
+        if self.described[number].eps and exact is not None and exact is not value:
+            self.written[number] = widen(np.asarray(exact, widened(aval.dtype, Width.DOUBLE)))
+        elif not is_literal and aval.shape or self._exact_literals and len(self.open) == 1:
+            self.data.add(number)
+        return number
+
+    def decide(self, value: int) -> int:
+        return int(self.tensors[value])
+
+    def type_of(self, value: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.tensors[value].shape, self.tensors[value].dtype)
+
+    def copied(self, values: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.inline(_copy, k)[0] if self.described[k].eps else k for k in values)
+
+    def _placed(self, op: Op) -> Op:
+        if self._layers is None:
+            return op
+        return replace(op, source=op.source or self.line, layers=self._layers.within(self.scopes))
+
+    def _phase_of(self, inputs: Sequence[int]) -> int:
+        if not self._in_backward:
+            traced_backward = not self.active and "transpose(" in self.scopes
+            return Trait.BACKWARD.value if traced_backward else 0
+        return (
+            Trait.REPLAYS if self._derivative_values.isdisjoint(inputs) else Trait.BACKWARD
+        ).value
+
+    def apply(self, eqn: Any, inputs: list[int]) -> list[int]:
+        name, varies = eqn.primitive.name, not self.varying.isdisjoint(inputs)
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in (*eqn.invars, *eqn.outvars)):
+            raise NotImplementedError("a mutable array cannot be recorded")
+        found = runner(eqn, Width.OWN, self._x64)(*(self.tensors[k] for k in inputs))
+        outputs, traits = [self.value(y, varies) for y in found], op_kinds.traits(name)
+        closed = traits & (Trait.ESCAPES | Trait.OPAQUE).value or name.startswith("random_")
+        if not varies and (closed or not any(self.described[k].eps for k in outputs)):
+            self.data.update(outputs)
+            if name == "random_bits":
+                self.drawn[self._in_backward].add(hash(numbers_of(found[0]).tobytes()))
+            return outputs
+        if name == "reduce_precision" and is_a_copy(eqn):
+            traits = op_kinds.traits("copy")
+        traits |= self._phase_of(inputs)
+        if is_an_explicit_stop(eqn):
+            traits |= _STOP
+        attrs = {"equation": Equation(eqn), "x64": self._x64}
+        op = self._placed(Op(name, tuple(inputs), tuple(outputs), Kind.OP, attrs, traits))
+        self.open[-1].append(op)
+        if not self._derivative_values.isdisjoint(inputs):
+            self._derivative_values.update(outputs)
+        if name != "stop_gradient":
+            self._put_on_tape(op)
+        return outputs
+
+    def _put_on_tape(self, op: Op) -> None:
+        moving = tuple(k in self.active for k in op.inputs)
+        if any(moving) and len(self.open) == 1 and not self._in_backward:
+            self.active.update(k for k in op.outputs if self.described[k].eps)
+            self._tape.append(_Taped(self.path, op, moving))
+
+    def phase(self) -> int:
+        return Trait.BACKWARD.value if self._in_backward else 0
+
+    def kept(self, nest: Any) -> tuple[int, ...]:
+        return tuple(nest)  # they are numbers already, and every value is kept
+
+    def paired(self, values: Sequence[int | None], cotangents: Any) -> Pairs:
+        return tuple((k, c) for k, c in zip(values, cotangents, strict=True) if k is not None)
+
+    def fingerprint(self, nest: Any) -> object:
+        return None  # an array cannot be written over
+
+    def run_group(
+        self, op: Op, given: Any, proceed: Callable[[], Any]
+    ) -> tuple[Any, Iterable[int]]:
+        outputs = self.copied(proceed())
+        self.varying.update(outputs)
+        return outputs, outputs
+
+    def custom(self, eqn: Any, inputs: list[int]) -> list[int]:
+        proceed = functools.partial(super().custom, eqn, inputs)
+        if self._in_backward or len(self.open) > 1 or self.active.isdisjoint(inputs):
+            return proceed()
+        name, _, defined_at = private.custom_rule_of(eqn)
+        source = defined_at if is_the_users(defined_at) else None
+        rerun = self._alone(functools.partial(private.bind, eqn.primitive, eqn.params))
+        op = Op(name, tuple(inputs), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
+        op = self.record_group(self._placed(op), inputs, proceed)[1]
+        self._put_on_tape(op)
+        return list(op.outputs)
+
+    def _alone(self, function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        x64 = self._x64
+
+        def rerun(*tensors: Any) -> list[Any]:
+            with jax.enable_x64(x64), failures.NAMING_MEMORY:
+                given = (jnp.asarray(t) if type(t) is np.ndarray else t for t in tensors)
+                return list(map(as_tensor, function(*given)))
+
+        return rerun
+
+    def backward(self, outputs: Sequence[int], vectors: Sequence[int]) -> dict[int, int]:
+        """The gradient of each value that gets one."""
+        self._in_backward, gradients = True, dict[int, int]()
+
+        def hand_on(pairs: Any) -> None:
+            for value, gradient in pairs:
+                known = gradients.get(value)
+                gradients[value] = (
+                    gradient if known is None else self.inline(_sum, known, gradient)[0]
+                )
+
+        hand_on(zip(outputs, vectors, strict=False))
+        for path, op, moving in reversed(self._tape):
+            self.path = path
+            output_cotangents = [(k, gradients.pop(k)) for k in op.outputs if k in gradients]
+            if output_cotangents:
+                pullback = self._primitive_rule if op.kind == Kind.OP else self._custom_rule
+                hand_on(pullback(op, moving, output_cotangents))
+        self.path = ()
+        return gradients
+
+    def _primitive_rule(self, op: Op, moving: tuple[bool, ...], output_cotangents: Any) -> Any:
+        eqn, given = op.attrs["equation"].eqn, [*op.inputs, *(g for _, g in output_cotangents)]
+        used = tuple(k in dict(output_cotangents) for k in op.outputs)
+        rule = functools.partial(
+            rules.jaxpr_of_rule, eqn.primitive, tuple(eqn.params.items()), moving, used
+        )
+        types = tuple(map(self.type_of, given))
+        jaxpr = rule(types, self._x64)
+        self._wide_literals = iter(_as_written(jaxpr, rule, types))
+        found = self.walk(jaxpr, given, False)
+        self._wide_literals = iter(())
+        return zip(
+            (k for k, moves in zip(op.inputs, moving, strict=True) if moves), found, strict=True
+        )
+
+    def _custom_rule(self, op: Op, moving: tuple[bool, ...], output_cotangents: Any) -> Any:
+        used = tuple(k in dict(output_cotangents) for k in op.outputs)
+        rule = rules.backward_of(self.path[-1][0], moving, used)
+        outputs, cotangents = zip(*output_cotangents, strict=True)
+        given, rerun = [*op.inputs, *cotangents], self._alone(rule)
+        tensors = [self.tensors[k] for k in given]
+
+        def backward() -> list[int]:
+            try:
+                return self.walk(traced(rule, tensors)[0], given, False)
+            except failures.NEEDS_VALUES:  # it is written in NumPy, which the proof will notice
+                return [self.value(tensor) for tensor in rerun(*tensors)]
+
+        owner = Owner(op, outputs, list(itertools.compress(op.inputs, moving)))
+        found, recorded = self.record_rule(owner, cotangents, backward, rerun)
+        self._derivative_values.update(found)
+        return recorded.input_cotangents
+
+
+def _literals(closed: Any) -> list[Any] | None:
+    """In the order of their use. None if it calls other jaxprs."""
+    eqns = live_equations(closed.jaxpr)
+    if any(any(True for _ in jaxprs_in_params(eqn.params)) for eqn in eqns):
+        return None
+    used = (var for each in (*(eqn.invars for eqn in eqns), closed.jaxpr.outvars) for var in each)
+    return [var for var in used if isinstance(var, Literal)]
+
+
+def _as_written(jaxpr: Any, rule: Callable[..., Any], types: tuple[Any, ...]) -> list[Any]:
+    """A rule's constants, such as 2/√π, are rounded as it is traced. So it is traced in float64."""
+    own = _literals(jaxpr) or []
+    if not any(
+        is_inexact(v.aval) and v.aval.dtype.itemsize < 4 and float(v.val) % 0.5 for v in own
+    ):
+        return []
+    wide = tuple(jax.ShapeDtypeStruct(t.shape, widened(t.dtype, Width.DOUBLE)) for t in types)
+    try:
+        exact = _literals(rule(wide, True)) or []
+    except failures.CANNOT_RUN:
+        return []
+    return [var.val for var in exact] if len(exact) == len(own) else []

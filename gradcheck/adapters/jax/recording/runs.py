@@ -1,0 +1,58 @@
+"""Records an engine's run."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradcheck.adapters.jax.recording.recorder import Recorder
+from gradcheck.adapters.jax.recording.tracing import Layers, traced
+from gradcheck.frameworks.engine import Engine, Keep
+from gradcheck.program.program import Recording
+
+# A proof records a function again at other points, where the trace is the same.
+_traces: weakref.WeakKeyDictionary[Engine, tuple[Any, Layers]] = weakref.WeakKeyDictionary()
+
+
+def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -> Recording:
+    # These derivatives are traced together with the function, so their custom rules do not show.
+    whole = engine.mode == "forward" or not engine.takes_cotangents
+    present: list[bool] = []
+
+    def with_derivative(*given: Any) -> list[Any]:
+        outputs, found = engine.differentiate(
+            list(given[: len(tensors)]), list(given[len(tensors) :])
+        )
+        present[:] = [tensor is not None for tensor in found]
+        return [*outputs, *(tensor for tensor in found if tensor is not None)]
+
+    if whole:
+        jaxpr, layers, _ = _traced(with_derivative, [*tensors, *vectors])
+    elif (known := _traces.get(engine)) is None:
+        jaxpr, layers, everywhere = _traced(lambda *sources: engine.function(sources), tensors)
+        _traces.update({engine: (jaxpr, layers)} if everywhere else {})
+    else:
+        jaxpr, layers = known
+    engine.function.root.state.restore()  # variables may hold tracers
+    recorder = Recorder(layers if Keep.SOURCES in keep else None, exact_literals=not whole)
+    sources = [recorder.value(t, varies=True) for t in tensors]
+    numbered = [*map(recorder.vector, vectors)]
+    recorder.leaves.update({k: position for position, k in enumerate(sources)})
+    if whole:
+        results = recorder.copied(recorder.walk(jaxpr, [*sources, *numbered], True))
+        count, rest = len(results) - sum(present), iter(results[len(results) - sum(present) :])
+        found = [next(rest) if is_there else None for is_there in present]
+        return recorder.recording(numbered, results[:count], found, stands_in=True, saw_graphs=True)
+    wanted = range(len(sources)) if engine.wanted is None else engine.wanted
+    recorder.active.update(sources[position] for position in wanted)
+    outputs = recorder.copied(recorder.walk(jaxpr, sources, True))
+    gradients = recorder.backward(outputs, numbered)
+    found = [gradients.get(k) for k in sources]
+    return recorder.recording(numbered, outputs, found, stands_in=True, saw_graphs=False)
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Layers, bool]:
+    with (layers := Layers()).marked():
+        jaxpr, everywhere = traced(function, inputs)
+    return jaxpr, layers, everywhere

@@ -1,0 +1,1 @@
+"""From a run to a Program, and from a Program's ops to kernels."""

@@ -1,0 +1,76 @@
+"""PyTorch's random streams."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from gradcheck.adapters.torch import private
+from gradcheck.adapters.torch.binding.tensors import tensors_in
+from gradcheck.frameworks.draws import Draw, Draws
+
+
+def default_generators() -> list[torch.Generator]:
+    """The CPU's, and those of an accelerator that is in use."""
+    device = torch.accelerator.current_accelerator()
+    module = device and torch.get_device_module(device)
+    return [torch.default_generator, *getattr(module, "default_generators", ())]
+
+
+def draws(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+class Streams:
+    """Where some generators stand."""
+
+    def __init__(self, given: Any = ()) -> None:
+        """An op that is `given` a generator uses no other."""
+        named = [each for each in given if isinstance(each, torch.Generator)]
+        self.generators = named or default_generators()
+        with private.tracing_paused():
+            self.states = [generator.get_state() for generator in self.generators]
+
+    @property
+    def key(self) -> bytes:
+        with private.tracing_paused():
+            return b"".join(state.numpy(force=True).tobytes() for state in self.states)
+
+    def restore(self, generators: list[torch.Generator] | None = None) -> None:
+        for generator, state in zip(generators or self.generators, self.states, strict=False):
+            generator.set_state(state)
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        now = Streams(self.generators)
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
+
+    def __repr__(self) -> str:
+        return "Streams"
+
+
+class HeldDraws(Draws):
+    """Each draw starts where it did in the first run."""
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        taken: dict[bytes, Streams] = {}  # a checkpoint goes back to a place, and draws again
+
+        def around(op: Any, args: Any, kwargs: Any) -> Any:
+            if draws(op):
+                now = Streams((*args, *kwargs.values()))
+                if now.key not in taken:
+                    what = op, *(tuple(tensor.shape) for tensor in tensors_in(args))
+                    taken[now.key] = self.first.setdefault(Draw((), len(taken), what), now)
+                taken[now.key].restore(now.generators)
+            return op(*args, **kwargs)
+
+        with private.around_ops(around):
+            yield

@@ -1,0 +1,71 @@
+"""Stand-ins for the ops that work on one layout alone, or have no float64 kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradcheck.adapters.torch import private
+from gradcheck.adapters.torch.binding import op_kinds
+
+aten = torch.ops.aten
+
+
+def _lstm(
+    x: Any, w_x: Any, w_h: Any, b_x: Any, b_h: Any, h: Any, c: Any, reverse: bool, biased: bool
+) -> tuple[Any, Any, Any]:
+    """One layer, in one direction, with time on the first axis."""
+    gates, states = x @ w_x.T + (b_x + b_h if biased else 0), []
+    for row in gates.unbind()[:: -1 if reverse else 1]:
+        admit, keep, new, show = (row + h @ w_h.T).chunk(4, -1)
+        c = keep.sigmoid() * c + admit.sigmoid() * new.tanh()
+        states.append(h := show.sigmoid() * c.tanh())
+    return torch.stack(states[:: -1 if reverse else 1]), h, c
+
+
+_lstm.outputs = 3  # type: ignore[attr-defined]  # the op's fourth is its scratch space
+
+
+def _lstm_backward(given: list[Any], cotangents: list[Any], reverse: bool, biased: bool) -> Any:
+    outputs, pullback = torch.func.vjp(
+        functools.partial(_lstm, reverse=reverse, biased=biased), *given
+    )[:2]
+    pairs = zip(cotangents, outputs, strict=True)
+    found = pullback(
+        tuple(torch.zeros_like(y) if u is None else u.reshape(y.shape) for u, y in pairs)
+    )
+    if biased:
+        return found
+    return *found[:3], *[found[1].new_zeros(len(found[1]))] * 2, *found[5:]
+
+
+def _unscale(gradients: list[Any], found_infinite: Any, factor: Any) -> list[Any]:
+    broken = any(not gradient.isfinite().all() for gradient in gradients)
+    return [*(g * factor.reshape(()) for g in gradients), found_infinite.clamp(min=broken)]
+
+
+def _softmax(op: Any, x: Any, axis: int) -> Any:
+    return op(x.to(torch.promote_types(x.dtype, torch.float32)), axis, False)
+
+
+def _reshape(x: Any, shape: list[int]) -> Any:
+    return x.reshape(shape)
+
+
+def rewritten(op: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
+    """The kernel that gives an op's results, and its arguments."""
+    name = private.signature_of(op).name
+    if name in op_kinds.RESHAPES and op is not aten.view.dtype:
+        return _reshape, args[:2], {}
+    if name == "mkldnn_rnn_layer":
+        return _lstm, (*args[:8], args[12]), {}
+    if name == "mkldnn_rnn_layer_backward":
+        return _lstm_backward, (list(args[:7]), list(args[10:13]), args[13], args[17]), {}
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return _unscale, args, {}
+    if name in ("_softmax", "_log_softmax") and args[2]:  # from 16 bits to 32, on a GPU
+        return _softmax, (op, *args[:2]), {}
+    return op, args, kwargs

@@ -1,0 +1,101 @@
+"""PyTorch's reverse and forward modes, and its compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from gradcheck.adapters.torch import private
+from gradcheck.adapters.torch.binding.state import state_of
+from gradcheck.adapters.torch.binding.tensors import dense, is_inexact
+from gradcheck.frameworks.engine import Differentiate, Engine, Function, Pass
+
+
+@contextmanager
+def _tracking(sources: Sequence[Any], wanted: Sequence[int]) -> Iterator[None]:
+    """An argument that is not wanted may still be differentiated by inside the function."""
+    before = [(t, t.requires_grad, t.grad) for t in sources if t.is_leaf]
+    try:
+        for position, tensor in enumerate(sources):
+            if tensor.is_leaf:
+                tensor.requires_grad_(tensor.requires_grad or position in wanted).grad = None
+        yield
+    finally:
+        for tensor, flag, gradient in before:
+            tensor.requires_grad_(flag).grad = gradient
+
+
+def vjp(
+    function: Function,
+    sources: Sequence[Any],
+    cotangents: Sequence[Any],
+    backend: str = "eager",
+    wanted: Sequence[int] | None = None,
+    inner: bool = False,
+) -> Pass:
+    positions = range(len(sources)) if wanted is None else wanted
+    own, found = [sources[k] for k in positions], list[Any]()
+    with _tracking(() if inner else sources, positions), torch.enable_grad():
+        if inner:
+            for source in own:
+                source.requires_grad_()
+        outputs = [y.clone() for y in function(sources)]  # a backward pass may write to them
+        pairs = zip((y for y in outputs if is_inexact(y.dtype)), cotangents, strict=False)
+        live = [(y, u.to(y.device)) for y, u in pairs if y.requires_grad and own]
+        ends: Any = list(zip(*live, strict=True))
+        if live and inner:
+            found += torch.autograd.grad(
+                ends[0], own, ends[1], create_graph=True, allow_unused=True
+            )
+        elif live:
+            for source in own:
+                source.grad = None  # the function may be a training step
+            # As a training step does it. A reentrant checkpoint allows nothing else.
+            outside = state_of(function).reaches_outside
+            inputs = own if outside or wanted is not None else None
+            torch.autograd.backward(*ends, retain_graph=outside, inputs=inputs)
+            found += [source.grad for source in own]
+    gradients = dict(zip(positions, map(dense, found), strict=False))
+    return outputs, [gradients.get(k) for k in range(len(sources))]
+
+
+def jvp(function: Function, sources: Sequence[Any], tangents: Sequence[Any]) -> Pass:
+    duals, weights = [], [leaf.variable for leaf in function.leaves if leaf.variable is not None]
+    with forward_ad.dual_level():
+        for leaf, source, tangent in zip(function.leaves, sources, tangents, strict=True):
+            tangent = tangent.to(source.device).clone()
+            if leaf.variable is None:
+                duals.append(forward_ad.make_dual(source, tangent))
+                continue
+            # The function reads the weight itself, so that is given the tangent.
+            with torch.no_grad(), private.keeping_versions(weights):
+                source.copy_(forward_ad.make_dual(source.clone(), torch.zeros_like(tangent)))
+            forward_ad.unpack_dual(source).tangent.copy_(tangent)
+            duals.append(source)
+        pairs = [forward_ad.unpack_dual(y.clone()) for y in function(duals)]
+    return [pair.primal for pair in pairs], [pair.tangent for pair in pairs]
+
+
+def compiled(engine: Engine, tensors: list[Any], vectors: list[Any]) -> Differentiate:
+    """The user's function is compiled, and autograd runs what that gives, as in training."""
+    call = engine.function.root
+    own, options = call.fn, {"fallback_random": True}  # so that it draws what an eager run does
+    fast = torch.compile(
+        lambda *args, **kwargs: own(*args, **kwargs),
+        dynamic=False,
+        options=options,
+        isolate_recompiles=True,  # or else the ninth function would run eagerly, without a word
+    )
+
+    def run(tensors: list[Any], vectors: list[Any]) -> Pass:
+        call.fn = fast
+        try:
+            return engine.differentiate(tensors, vectors)
+        finally:
+            call.fn = own
+
+    return run

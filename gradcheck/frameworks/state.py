@@ -1,0 +1,148 @@
+"""Saves a function's variables and the global random streams, and puts them back.
+
+A check runs a function many times. Each run must start from the same state, and the user must get
+that state back at the end.
+"""
+
+from __future__ import annotations
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gradcheck.frameworks import nests
+from gradcheck.frameworks.keras.private import keras_global_seed
+from gradcheck.numerics.layout import Array
+
+
+@dataclass
+class Watch:
+    """What a first run of a function touched, and how much it computed."""
+
+    read: list[Any] = field(default_factory=list)  # variables
+    created: list[Any] = field(default_factory=list)
+    entries: int = 0  # in the results of all its ops
+    largest: int = 0  # in the largest of those
+
+    def count(self, size: int) -> None:
+        self.entries, self.largest = self.entries + size, max(self.largest, size)
+
+
+class Streams:
+    """The global streams of NumPy and of Python."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state(legacy=False)
+        self._drawn_from = True, True
+
+    def note_which_are_used(self) -> None:
+        """The others are left alone from now on, as another thread may draw from them."""
+        now: Any = np.random.get_state(legacy=False)
+        same = all(np.array_equal(v, self._numpy["state"][k]) for k, v in now["state"].items())
+        same &= now["has_gauss"] == self._numpy["has_gauss"]
+        self._drawn_from = random.getstate() != self._python, not same
+
+    def restore(self) -> None:
+        if self._drawn_from[0]:
+            random.setstate(self._python)
+        if self._drawn_from[1]:
+            np.random.set_state(self._numpy)
+
+
+class State(ABC):
+    """Variables, with the values that they had when they were added. Each adapter extends it."""
+
+    def __init__(self) -> None:
+        self.variables: dict[int, Any] = {}
+        self.streams: Streams | None = None
+        self.only_variables = False  # what else runs leave behind stays, so that they may differ
+        self._saved: dict[int, Any] = {}
+        self._wrappers: dict[int, Any] = {}  # Keras's variables, by the framework's own
+
+    @abstractmethod
+    def add(self, holders: Iterable[Any]) -> None: ...
+
+    @abstractmethod
+    def _read(self, variable: Any) -> Any:
+        """All that it takes to put a variable back."""
+
+    @abstractmethod
+    def _write(self, variable: Any, saved: Any) -> None: ...
+
+    @abstractmethod
+    def saved_tensor(self, variable: Any) -> Any: ...
+
+    @abstractmethod
+    def held(self, variable: Any) -> Any:
+        """A tensor that keeps the variable's present value."""
+
+    @abstractmethod
+    def assign(self, variable: Any, tensor: Any) -> None: ...
+
+    def _keep(self, variable: Any) -> None:
+        self.variables[id(variable)], self._saved[id(variable)] = variable, self._read(variable)
+
+    def hold_streams(self) -> None:
+        """Each run is to start from the same place in the global random streams."""
+        self.add(keras_global_seed())
+        self.streams = Streams()
+
+    @abstractmethod
+    def watching(self) -> AbstractContextManager[Watch]:
+        """Notes what a run touches, and saves each variable before it is first changed."""
+
+    def watched(self, run: Callable[[], Any]) -> tuple[Any, Watch]:
+        """What `run` returns, and what it touched."""
+        __tracebackhide__ = True
+        with self.watching() as watch:
+            return run(), watch
+
+    def calling(self, weights: Sequence[tuple[Any, Any]] | None) -> AbstractContextManager[Any]:
+        """Around the user's code. `weights` pairs variables with the tensors to read them as."""
+        return nullcontext()
+
+    def watching_creation(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    @contextmanager
+    def as_it_is_now(self, but: Iterable[Any]) -> Iterator[None]:
+        """Restores to the present values for a while, `but` for some variables."""
+        first, kept = self._saved, set(map(id, but))
+        self._saved = {
+            k: first[k] if k in kept else self._read(v) for k, v in self.variables.items()
+        }
+        try:
+            yield
+        finally:
+            self._saved |= first
+
+    def restore(self, but: Iterable[Any] = ()) -> None:
+        if self.streams:
+            self.streams.restore()
+        spared = set(map(id, but))
+        for key, variable in self.variables.items():
+            if key not in spared:
+                self._write(variable, self._saved[key])
+
+    def has_changed(self, variable: Any) -> bool:
+        return not np.array_equal(nests.to_numpy(self.held(variable)), self.saved_value(variable))
+
+    def saved_value(self, variable: Any) -> Array:
+        return nests.to_numpy(self.saved_tensor(variable))
+
+    def name(self, variable: Any) -> str:
+        return str(self._wrappers[id(variable)].path)
+
+    def trainable(self, variable: Any) -> bool:
+        """Freezing a Keras layer may leave the variables behind it marked trainable."""
+        return bool(self._wrappers.get(id(variable), variable).trainable)
+
+    def takes_a_slope(self, variable: Any) -> bool:
+        """A weight with `overwrite_with_gradient` is handed its new value in place of one."""
+        return not getattr(self._wrappers.get(id(variable)), "overwrite_with_gradient", False)

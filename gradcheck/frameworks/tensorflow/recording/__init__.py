@@ -1,1 +1,0 @@
-"""From a run to a Program, and from a Program's steps to kernels."""

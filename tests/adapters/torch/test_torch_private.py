@@ -1,0 +1,94 @@
+"""What gradcheck takes from PyTorch's private API still does what it did."""
+
+import torch
+from torch import nn
+
+from gradcheck.adapters.torch import private
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(context, dy):
+        return 2 * dy
+
+
+@torch.library.custom_op("gradcheck_private::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return 3 * x
+
+
+def triple_backward(context, dy):
+    return 3 * dy
+
+
+triple.register_autograd(triple_backward)
+
+
+def test_ops_are_heard_in_both_passes_unless_they_are_hidden():
+    x, heard = torch.ones(2, requires_grad=True), []
+
+    def around(op, args, kwargs):
+        heard.append((private.signature_of(op).name, private.in_backward()))
+        return op(*args, **kwargs)
+
+    with private.around_ops(around):
+        x.sin().sum().backward()
+        with private.tracing_paused():
+            x.detach().exp()
+    assert {("sin", False), ("cos", True)} <= set(heard) and "exp" not in dict(heard)
+
+
+def test_a_signature_tells_writes_and_views():
+    aten = torch.ops.aten
+    assert private.signature_of(aten.add_.Tensor).written == {"self"}
+    assert private.signature_of(aten.add.out).outs == {"out"}
+    assert private.signature_of(aten.view.default).is_view
+    assert private.name_of_op(aten.sin) == "sin"
+
+
+def test_functions_and_their_backward_passes_are_routed():
+    seen = []
+
+    def noting(run, subject, *given):
+        seen.append(subject)
+        return run(subject, *given)
+
+    with private.around_backwards(noting):
+        Double.apply(torch.ones(1, requires_grad=True)).backward()
+    assert private.run_backward(seen[0], [torch.ones(1)]) == 2
+
+
+def test_a_custom_op_shows_its_parts():
+    function = type(triple(torch.ones(1, requires_grad=True)).grad_fn)._forward_cls
+    assert private.custom_op_behind(function) == (private.name_of_op(triple), triple_backward)
+    assert private.custom_op_behind(Double) is None
+    assert private.parts_of_custom_op(triple)[2] is triple_backward
+
+
+def test_a_write_can_leave_a_pending_graph_usable():
+    x = torch.zeros(1, requires_grad=True)
+    y = x.sin()
+    private.untracked(x).add_(0)
+    with private.keeping_versions([x]):
+        private.alias(x).add_(0)
+    assert torch.autograd.grad(y, x)[0] == 1
+
+
+def test_tensors_without_memory_and_transforms_are_told():
+    assert private.has_memory(torch.ones(1)) and not private.has_memory(torch.ones(1).to_sparse())
+    assert not private.is_symbolic_zero(torch.zeros(1)) and not private.in_func_transform()
+    assert torch.vmap(lambda x: x * private.in_func_transform())(torch.ones(1)) == 1
+
+
+def test_a_module_shows_its_parts():
+    module = nn.BatchNorm1d(2)
+    parameters, buffers, _ = private.registries_of(module)
+    assert "weight" in parameters and "running_mean" in buffers
+    assert private.fields_of(module)[0]["num_features"] == 2
+    lstm = nn.LSTM(1, 1)
+    assert hasattr(lstm, private.fields_of(lstm)[1])
+    assert private.before_compiling(torch.compile(module, backend="eager")) is module
