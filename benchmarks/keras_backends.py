@@ -32,8 +32,8 @@ def unnumbered(name):
 
 
 def is_confirmed(case, result):
-    """By a plain central difference in the entry that was found, at three steps."""
-    from gradcheck.calls.call import bind
+    """By a plain central difference in the entry that was found, at three step sizes."""
+    from gradcheck.calls.bind import bind
     from gradcheck.calls.engine import Engine
     from gradcheck.registry.subject import subject
 

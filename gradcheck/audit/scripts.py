@@ -13,7 +13,7 @@ from gradcheck.adapters.tensorflow.scripts.emitter import TensorFlowEmitter
 from gradcheck.audit.catalogue import fault_cases
 from gradcheck.audit.faults.shown import SCRIPTS
 from gradcheck.audit.segments import UNINITIALISED
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.errors import UsageError
 from gradcheck.registry.cases import Case, run_case
 from gradcheck.registry.declaration import KnownFault

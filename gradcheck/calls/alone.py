@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from gradcheck.calls.call import Call, bind
+from gradcheck.calls.bind import bind
+from gradcheck.calls.call import Call
 from gradcheck.program.kernels import Width
 from gradcheck.program.program import Kind, Op
 

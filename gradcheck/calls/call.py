@@ -1,8 +1,7 @@
-"""The first stage of a check: binds a function and its arguments into a function of flat tensors.
+"""A user's function and its arguments, as a function of a flat list of tensors.
 
-Binding runs the function once. That builds its layers, and shows which variables it reads and
-writes. The float arrays among the arguments and the trainable variables that it reads become the
-leaves: the tensors to differentiate by.
+Those tensors are the leaves, which a check differentiates by: the float arrays among the arguments,
+and the trainable variables that the function reads.
 """
 
 from __future__ import annotations
@@ -16,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from gradcheck import counting
-from gradcheck.calls.choice import choose, require_backends
+from gradcheck.calls.choice import choose
 from gradcheck.counting import Stage
-from gradcheck.errors import UsageError, first_line, require_callable
+from gradcheck.errors import UsageError, require_callable
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.discovery import reachable_state
 from gradcheck.frameworks.draws import Draws
@@ -384,41 +383,3 @@ class Call(BoundFunction):
 
 def _bits(dtype: np.dtype[Any]) -> int:
     return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
-
-
-@contextmanager
-def bind(
-    fn: Any,
-    args: Any,
-    kwargs: Mapping[str, Any] | None = None,
-    wrt: Any = None,
-    variables: Any = None,
-    own_stream: bool = False,
-    state: Sequence[Any] = (),
-    runs_optimizers: bool = False,
-    framework: str | None = None,
-    backends: Sequence[str] = (),
-) -> Iterator[Call]:
-    """A call whose variables are put back on leaving, also after an exception.
-
-    With `own_stream`, so are the global random streams, and each run starts from the same place.
-    """
-    __tracebackhide__ = True
-    call = Call(fn, args, kwargs, framework)
-    call.runs_optimizers = runs_optimizers
-    require_backends(call.framework.name, backends)
-    with ONE_AT_A_TIME:
-        try:
-            call.state.add(state)
-            if own_stream:
-                call.state.hold_streams()
-            with call.framework.session(call):
-                call.discover(wrt, variables)
-                yield call
-        except MemoryError:
-            raise
-        except call.framework.out_of_memory as error:
-            raise MemoryError(first_line(error, 160)) from error
-        finally:
-            call.state.only_variables = False
-            call.state.restore()

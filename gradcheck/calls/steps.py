@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from gradcheck.calls.call import Call, bind
+from gradcheck.calls.bind import bind
+from gradcheck.calls.call import Call
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.step_engine import StepEngine
 from gradcheck.errors import UsageError

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls.call import Call, bind
+from gradcheck.calls.bind import bind
+from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Runner
 from gradcheck.checks.announcing import announced

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from gradcheck import clock
-from gradcheck.calls.call import Call, bind
+from gradcheck.calls.bind import bind
+from gradcheck.calls.call import Call
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.situations import NotApplicableError, Situation

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gradcheck import counting
-from gradcheck.calls.call import Call, bind
+from gradcheck.calls.bind import bind
+from gradcheck.calls.call import Call
 from gradcheck.calls.choice import choose
 from gradcheck.calls.runs import Runner, Slot
 from gradcheck.checks.announcing import announced

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
 from gradcheck.errors import UsageError, require_callable, require_choices, require_count

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.calls.choice import choose
 from gradcheck.calls.engine import Engine
 from gradcheck.errors import UsageError, require_callable

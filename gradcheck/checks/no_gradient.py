@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import gradient_slots, or_zeros
 from gradcheck.checks.comparison import Pair, tally

@@ -11,7 +11,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gradcheck.calls.call import BoundFunction, Call, bind
+from gradcheck.calls.bind import bind
+from gradcheck.calls.call import BoundFunction, Call
 from gradcheck.calls.counterparts import (
     NoCopyError,
     computes_in,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Slot, gradient_slots

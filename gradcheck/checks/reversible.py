@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls.call import Call, bind
+from gradcheck.calls.bind import bind
+from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
 from gradcheck.checks.announcing import announced

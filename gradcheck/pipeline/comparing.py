@@ -1,4 +1,4 @@
-"""The comparing stage: has the judge take each route in turn, and keeps the best outcomes."""
+"""The `compare` stage: has the judge take each route in turn, and keeps the best outcomes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The last stage: turns the outcomes of all tensors into one result, by the rules of the verdict.
+"""The `conclude` stage: turns the outcomes of all tensors into one result with a verdict.
 
 One wrong tensor fails the check. Otherwise one unresolved tensor makes it inconclusive, and so does
 a model whose every gradient is zero, or a gradient that is mostly rounding. Anything else passes.

@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from gradcheck import clock
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.checks.announcing import announced, unannounced
 from gradcheck.checks.backends import check_backends
 from gradcheck.checks.contexts import judge_contexts

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.checks.announcing import announced

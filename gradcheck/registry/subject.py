@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.calls.choice import framework_of
 from gradcheck.frameworks.keras.layers import is_layer, layer_classes
 from gradcheck.frameworks.loading import load

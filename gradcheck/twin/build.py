@@ -1,4 +1,4 @@
-"""The fourth stage: runs the validated program in float64, which makes it the twin."""
+"""The `build_twin` stage: runs the validated program in float64, which makes it the twin."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The third stage: checks that each op gives in float64 what it really gave.
+"""The `validate_ops` stage: checks that each op gives in float64 what it really gave.
 
 The twin may speak for the real run only if it computes the same thing. So each op is run in float64
 on its real inputs. One that gives another result there, or has no float64 kernel, becomes opaque:

@@ -1,4 +1,4 @@
-"""The second stage: records the run again at a moved point, to prove that nothing was missed.
+"""The `prove` stage: records the run again at a moved point, to prove that nothing was missed.
 
 program/proof.py says why, and compares the two recordings. This module chooses the moved point and
 the other cotangents.

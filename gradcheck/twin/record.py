@@ -1,4 +1,4 @@
-"""The first stage: runs the derivative once at the user's point, and records every op."""
+"""The `record` stage: runs the derivative once at the user's point, and records every op."""
 
 from __future__ import annotations
 

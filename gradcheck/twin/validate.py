@@ -1,8 +1,9 @@
-"""The fifth stage: holds the twin as a whole to the real run, and measures the real run's rounding.
+"""The `validate_twin` stage: compares the twin as a whole with the real run.
 
-Op validation has tied the twin to the recorded run. But that may itself only stand in for the real
-one: a compiled function is opened to be recorded, and a compiler can be wrong. So here the real
-run's values and derivative are compared with the recorded ones.
+`validate_ops` has shown that the twin computes what the recorded run did. But that run may only
+stand in for the real one: a compiled function is opened to be recorded, and a compiler can be
+wrong. So here the real run's values and derivative are compared with the recorded ones. This stage
+also works out `Result.rounding`.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from gradcheck.twin.twin import Twin
 
 
 def trace(engine: Engine, seed: int, keep: Keep = Keep.VALUES) -> TracedFunction:
-    """The five stages alone, for a function that is needed but is not to be judged."""
+    """The stages up to this one, for a function that is needed but is not to be judged."""
     run = record(engine, seed, keep)
     proved = prove(run)
     ops = validate_ops(run, proved)

@@ -8,7 +8,7 @@ from gradcheck.suites.models import seeded
 
 from costs import cost, guards, within
 from gradcheck import blame, check
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.frameworks.engine import Keep
 from inputs import normal

@@ -108,7 +108,7 @@ def unrecordable_stack(seed, width=8):
 
 @pytest.mark.long
 def test_differences_in_bfloat16_take_no_steep_slope_for_zero():
-    assert check(*unrecordable_stack(seed=1)).verdict != "fail"
+    assert check(*unrecordable_stack(seed=1)).verdict == "inconclusive"
     stack, x = unrecordable_stack(seed=10)
     assert not check(lambda x: stack(tf.stop_gradient(x)), x)
 

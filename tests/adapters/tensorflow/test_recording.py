@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from gradcheck import check, compute_gradient
 from gradcheck.adapters.tensorflow import private
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.twin.validate import trace
 from inputs import normal

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from gradcheck.adapters.tensorflow.binding import op_kinds
 from gradcheck.adapters.tensorflow.recording.kernels import KERNELS
-from gradcheck.calls.call import bind
+from gradcheck.calls.bind import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.numerics.directions import Effort
 from gradcheck.numerics.slopes import Differences
