@@ -117,9 +117,9 @@ class Subject:
 
 
 def worst_entry(case):
-    """(argument, its flat entry, flat output, right value, autodiff's value or exception, doubt).
+    """(argument, its flat entry, flat output, right value, autodiff's value or exception, spread).
 
-    The doubt is how far the differences vary between the two sides and two step sizes.
+    The spread is how far the differences vary between the two sides and two step sizes.
     """
     tested = Subject(case, case.dtype)
     widest = "float64" if "float64" in case.op.dtypes else "float32"
@@ -136,7 +136,7 @@ def worst_entry(case):
         up, down, far_up, far_down = (wide.differences(k, h * step) for h in (1, -1, 2, -2))
         right = (up + down) / 2
         # Curvature doubles with the step, and drops out; a kink stays.
-        doubt = np.abs(2 * (up - down) - (far_up - far_down)) + np.abs(
+        spread = np.abs(2 * (up - down) - (far_up - far_down)) + np.abs(
             (far_up + far_down) / 2 - right
         )
         try:
@@ -144,10 +144,10 @@ def worst_entry(case):
             gap = np.nan_to_num(np.abs(claimed - right), nan=1e9, posinf=1e9)
         except (LookupError, TypeError, ValueError, tf.errors.OpError) as error:
             claimed, gap = np.full(right.shape, error), 1e9
-        weight = 1 + 1e-3 * np.minimum(np.abs(right), 1e3)  # capped, or garbage would outrun doubt
-        score = np.nan_to_num(gap * weight - 10 * doubt, nan=-np.inf)
+        weight = 1 + 1e-3 * np.minimum(np.abs(right), 1e3)  # capped, or garbage would outrun spread
+        score = np.nan_to_num(gap * weight - 10 * spread, nan=-np.inf)
         at = np.unravel_index(score.argmax(), score.shape)
-        candidates.append((score[at], k, at[1], at[0], right[at], claimed[at], doubt[at]))
+        candidates.append((score[at], k, at[1], at[0], right[at], claimed[at], spread[at]))
     return max(candidates)[1:]
 
 
@@ -162,10 +162,10 @@ def show(arg):
 
 
 def table_row(heading, case):
-    k, entry, output, right, wrong, doubt = worst_entry(case)
+    k, entry, output, right, wrong, spread = worst_entry(case)
     raised = isinstance(wrong, Exception)
     digits = 8 if not raised and abs(wrong - right) < 1e-3 else 3
-    if not raised and wrong == 0 and abs(right) > 10 * doubt:  # it counts, however small
+    if not raised and wrong == 0 and abs(right) > 10 * spread:  # it counts, however small
         digits = 3
     else:
         right = round(right, digits + 2)

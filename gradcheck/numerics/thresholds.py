@@ -91,12 +91,8 @@ FLOAT16_PEAK = 2.0**12  # the cotangent is scaled until the backward pass peaks 
 FLOAT16_LEAST_PEAK = 2.0**8  # a backward pass that peaks above this is left as it is
 OVERFLOW_BACKOFF = 2.0**-4  # the factor on the cotangent after a backward pass has overflowed
 RESCALINGS = 4  # how often the cotangent is scaled in these ways
-LOSS_SCALES_16 = (
-    1.0,
-    2.0**-4,
-    2.0**-8,
-    2.0**-12,
-)  # factors on a training step size's own, tried in turn
+# Factors on the loss scale of a training step, tried in turn until nothing overflows.
+LOSS_SCALES_16 = (1.0, 2.0**-4, 2.0**-8, 2.0**-12)
 
 # Step sizes. An exponent is a power of two, of the input's natural scale.
 

@@ -35,11 +35,11 @@ def by_length(case):
 @pytest.mark.one_in(4)
 def test_each_known_fault_shows_by_two_methods(case):
     assert run_case(case).verdict == "fail"
-    *_, right, wrong, doubt = worst_entry(case)
-    assert doubt < 0.01 * max(abs(right), 1)  # so the slope exists
+    *_, right, wrong, spread = worst_entry(case)
+    assert spread < 0.01 * max(abs(right), 1)  # so the slope exists
     least = 3e-8 if case.dtype in ("float64", "complex128") else 0.01
     least = min(least, abs(right) / 2) or least
-    assert isinstance(wrong, Exception) or not abs(wrong - right) < least + 10 * doubt
+    assert isinstance(wrong, Exception) or not abs(wrong - right) < least + 10 * spread
 
 
 def test_each_known_fault_has_an_op_and_is_in_the_docs():

@@ -179,10 +179,10 @@ def test_blame_spares_right_ops_with_default_attributes(op, shapes):
 def test_blame_does_not_vouch_for_parts_that_it_could_not_see():
     """A fault inside a concrete function is not reported as one that no part has alone."""
     spec = tf.TensorSpec([3], tf.float64)
-    sealed = tf.function(lambda x: tf.sin(bad_square(x)), autograph=False).get_concrete_function(
+    concrete = tf.function(lambda x: tf.sin(bad_square(x)), autograph=False).get_concrete_function(
         spec
     )
-    result = gradcheck.blame(lambda x: sealed(x) + 1, normal(3))
+    result = gradcheck.blame(lambda x: concrete(x) + 1, normal(3))
     assert result.verdict == "fail" and result.culprits
     assert "no part" not in str(result)
 

@@ -154,7 +154,7 @@ def test_it_drops_in(f, x):
         np.testing.assert_allclose(numeric, expected, atol=1e-4 if expected.dtype == "f" else 1e-9)
 
 
-def test_better_numerics_and_a_given_step():
+def test_better_numerics_and_a_given_step_size():
     assert gradcheck.compute_gradient(lambda x: 3 * x, [np.float32([1e5])])[1][0] == pytest.approx(
         3
     )

@@ -95,7 +95,7 @@ def test_no_false_alarm_at_second_order(name):
     assert_verdict(name, check(fn, np.array(arg), order=2))
 
 
-def test_the_steps_in_the_gradient_of_sorting_are_not_taken_for_noise():
+def test_the_jumps_in_the_gradient_of_sorting_are_not_taken_for_noise():
     assert check(tf.sort, normal(4), order=2)
 
 

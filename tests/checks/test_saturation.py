@@ -24,7 +24,7 @@ def classifier(head, gain, seed):
 @pytest.mark.parametrize("gain", [8, 40])
 @pytest.mark.parametrize("head", ["softmax", "sigmoid", "tanh"])
 @guards("one difference")
-def test_a_confident_classifier_is_judged_at_a_glance(head, gain):
+def test_a_confident_classifier_is_judged_by_one_central_difference(head, gain):
     model, x = classifier(head, gain, seed=0)
     result = check(model, x)
     assert result and result.resolution <= 1e-3 and within(cost(result), 13) and not result.left_out

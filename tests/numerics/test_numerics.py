@@ -27,7 +27,7 @@ def test_the_true_error_is_within_the_bound(name, dtype, seed, exponent, effort)
 
 @seeded
 @given(seeds, st.floats(1e-9, 1e-1), st.floats(1.5, 100))
-def test_doubt_costs_resolution(seed, bound, widening):
+def test_a_wider_bound_costs_resolution(seed, bound, widening):
     values = point(seed, 5, "float64")
     narrow, wide = (compare(values, values, b) for b in (bound, bound * widening))
     assert wide.resolution == pytest.approx(narrow.resolution * widening)

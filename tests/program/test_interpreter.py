@@ -33,7 +33,7 @@ def test_a_value_is_dropped_after_its_last_use():
     assert alive == [0, 1, 1]
 
 
-def test_a_sealed_group_runs_as_one_step():
+def test_an_opaque_group_runs_as_one_op():
     group = Op("both", (0,), (2,), Kind.CUSTOM_GRADIENT, body=(SINE, COSINE))
     assert [op.name for op in flatten([group])] == ["sin", "cos"]
     assert [op.name for op in flatten(with_opaque_groups([group], [group]))] == ["both"]

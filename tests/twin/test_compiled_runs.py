@@ -69,7 +69,7 @@ def test_elsewhere_it_costs_resolution_and_is_no_fault(options):
 
 
 @pytest.mark.parametrize("options", [{"backend": "xla"}, {"reference": reference}])
-def test_that_doubt_hides_no_fault(options):
+def test_that_rounding_estimate_hides_no_fault(options):
     assert check(behind(scaled(tf.identity, 1.1)), X[:16], wrt=[0], **options).verdict == "fail"
     faint = check(behind(scaled(tf.identity, 1.002)), X[:128], wrt=[0], **options)
     assert faint.verdict == "fail" or faint.resolution >= 2e-3

@@ -117,7 +117,7 @@ def test_a_while_loop_has_forward_mode_alone():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_callbacks_are_sealed_steps(dtype):
+def test_callbacks_are_opaque_ops(dtype):
     def outside(function, x):
         return jax.pure_callback(function, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 

@@ -10,11 +10,11 @@ from gradcheck.adapters.tensorflow import coverage, private
 from gradcheck.frameworks.keras import private as keras_private
 
 
-def test_ops_are_heard_and_can_run_again_in_float32():
-    heard, x = [], tf.constant([[1.0, 2.0]], tf.float16)
-    with private.listening_to_ops(lambda *op: heard.append(op)):
+def test_ops_are_reported_and_can_run_again_in_float32():
+    seen, x = [], tf.constant([[1.0, 2.0]], tf.float16)
+    with private.listening_to_ops(lambda *op: seen.append(op)):
         y = tf.matmul(x, x, transpose_b=True)
-    ((name, inputs, attrs, outputs),) = heard
+    ((name, inputs, attrs, outputs),) = seen
     assert name == "MatMul" and inputs[0] is x and outputs[0] is y and not private.is_stateful(name)
     wide = [tf.cast(x, tf.float32)] * 2
     assert (
@@ -23,12 +23,12 @@ def test_ops_are_heard_and_can_run_again_in_float32():
     )
 
 
-def test_an_op_that_first_ran_unheard_is_heard_later():
-    heard, sine = [], private.op_runner("Sin", {"T": tf.float32.as_datatype_enum}, 1)
+def test_an_op_that_first_ran_with_no_listener_is_reported_later():
+    seen, sine = [], private.op_runner("Sin", {"T": tf.float32.as_datatype_enum}, 1)
     sine(x := tf.ones(1))
-    with private.listening_to_ops(lambda name, *_: heard.append(name)):
+    with private.listening_to_ops(lambda name, *_: seen.append(name)):
         sine(x)
-    assert heard == ["Sin"]
+    assert seen == ["Sin"]
 
 
 def test_custom_gradients_are_seen():
@@ -42,7 +42,7 @@ def test_custom_gradients_are_seen():
     assert seen == [body] and private.custom_gradient_body(decorated) is body
 
 
-def test_gradient_functions_are_listed_and_heard():
+def test_gradient_functions_are_listed_and_reported():
     ran = []
     with coverage.listening_to_gradients(ran.append):
         gradcheck.check(tf.sin, np.ones(1))

@@ -69,7 +69,7 @@ def test_every_stackable_op_is_tried():
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_steps_side_by_side_equal_steps_taken_alone(name, monkeypatch):
+def test_stacked_points_equal_points_run_alone(name, monkeypatch):
     stacked, original = set(), KERNELS.run_stacked
 
     def run_stacked(step, *rest):
@@ -90,7 +90,7 @@ def test_steps_side_by_side_equal_steps_taken_alone(name, monkeypatch):
     assert name in stacked
 
 
-def test_a_step_outside_the_domain_spoils_no_other():
+def test_a_point_outside_the_domain_spoils_no_other():
     with bind(lambda x: tf.sqrt(x) * 2, np.array([1.0, 4.0])) as call, np.errstate(all="ignore"):
         function = twin_of(call).function
         changes = function.changes(np.array([1.0, 0.0]), [3, -3, 0.44, -0.36])

@@ -167,7 +167,7 @@ def filled_by_a_kernel(factor):
     return lambda x: Kernel.apply(x * 2).tanh()
 
 
-def test_a_kernel_that_writes_to_memory_is_a_sealed_step():
+def test_a_kernel_that_writes_to_memory_is_an_opaque_op():
     result = gradcheck.check(filled_by_a_kernel(1.0), tensor(20, 30))
     assert result and result.rounding is not None
     (culprit,) = gradcheck.blame(filled_by_a_kernel(1.02), tensor(20, 30)).culprits

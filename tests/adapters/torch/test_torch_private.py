@@ -28,18 +28,18 @@ def triple_backward(context, dy):
 triple.register_autograd(triple_backward)
 
 
-def test_ops_are_heard_in_both_passes_unless_they_are_hidden():
-    x, heard = torch.ones(2, requires_grad=True), []
+def test_ops_are_reported_in_both_passes_unless_they_are_hidden():
+    x, seen = torch.ones(2, requires_grad=True), []
 
     def around(op, args, kwargs):
-        heard.append((private.signature_of(op).name, private.in_backward()))
+        seen.append((private.signature_of(op).name, private.in_backward()))
         return op(*args, **kwargs)
 
     with private.around_ops(around):
         x.sin().sum().backward()
         with private.tracing_paused():
             x.detach().exp()
-    assert {("sin", False), ("cos", True)} <= set(heard) and "exp" not in dict(heard)
+    assert {("sin", False), ("cos", True)} <= set(seen) and "exp" not in dict(seen)
 
 
 def test_a_signature_tells_writes_and_views():
