@@ -109,9 +109,9 @@ def judge(task):
             continue
         verdict = theirs(fn, tensors)
         counts.update([("gradcheck", "right", result.verdict), (PEER, "right", verdict)])
-        ratios += [
-            ours / timed(functools.partial(theirs, fn, [t.double() for t in tensors]))[1]
-        ] * (name == "float32")
+        if name == "float32":
+            _, seconds = timed(functools.partial(theirs, fn, [t.double() for t in tensors]))
+            ratios.append(ours / seconds)
         wrong = check(spoiled(fn)) if result.right else None  # a factor cannot spoil a zero
         if wrong is not None:
             counts.update(

@@ -132,8 +132,9 @@ def test_private_names_are_kept_in_one_module_of_each_framework():
     ],
 )
 def test_a_check_imports_its_own_framework_alone(tmp_path, with_extras, own, check):
-    # TensorFlow and Keras themselves import JAX if it is there.
-    others = {"tensorflow", "torch", *["jax"] * (own == "torch")} - {own}
+    others = {"tensorflow", "torch"} - {own}
+    if own == "torch":  # TensorFlow and Keras themselves import JAX if it is there
+        others.add("jax")
     program = f"import sys, numpy, gradcheck, {own}; assert gradcheck.blame({check})"
     ran = python("-c", f"{program}; assert not {others} & sys.modules.keys()", cwd=tmp_path)
     assert ran.returncode == 0, ran.stderr

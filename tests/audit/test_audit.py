@@ -28,7 +28,7 @@ pytestmark = pytest.mark.skipif(
 
 def by_length(case):
     is_long = case.op.name.startswith("max_pool3d_grad")
-    return pytest.param(case, id=case.id, marks=[pytest.mark.long] * is_long)
+    return pytest.param(case, id=case.id, marks=[pytest.mark.long] if is_long else [])
 
 
 @pytest.mark.parametrize("case", list(map(by_length, CASES)))

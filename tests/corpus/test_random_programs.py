@@ -36,4 +36,4 @@ def test_variants(variant, number):
     program = random_program(1, number, variant)
     result = blame(lambda x: program(x), program.x, seed=number)
     assert result.verdict == ("fail" if program.fault else "pass")
-    assert [culprit.name for culprit in result.culprits] == ["planted"] * bool(program.fault)
+    assert [culprit.name for culprit in result.culprits] == (["planted"] if program.fault else [])

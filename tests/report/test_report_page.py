@@ -45,7 +45,9 @@ def evaluate(tmp_path, content, script, *flags):
     )
     quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
     command = [CHROMIUM, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
-    command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path / 'profile'}"]
+    command.append(f"--user-data-dir={tmp_path / 'profile'}")
+    if os.geteuid() == 0:  # Chromium does not start as root with its sandbox
+        command.append("--no-sandbox")
     ran = subprocess.run(
         [*command, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
     )

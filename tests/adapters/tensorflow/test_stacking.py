@@ -72,9 +72,10 @@ def test_every_stackable_op_is_tried():
 def test_stacked_points_equal_points_run_alone(name, monkeypatch):
     stacked, original = set(), KERNELS.run_stacked
 
-    def run_stacked(step, *rest):
-        found = original(step, *rest)
-        stacked.update([step.name] * (found is not None))
+    def run_stacked(op, *rest):
+        found = original(op, *rest)
+        if found is not None:
+            stacked.add(op.name)
         return found
 
     monkeypatch.setattr(KERNELS, "run_stacked", run_stacked)

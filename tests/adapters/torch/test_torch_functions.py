@@ -340,8 +340,8 @@ def test_complex_numbers_of_32_bits():
     assert gradcheck.check(lambda x: xp.steeper(x, 1.02).chalf(), tensor(3)).verdict == "fail"
 
 
-@pytest.mark.parametrize(("least", "cuts"), [(-100.0, 0), (0.0, 1)])
-def test_a_clamp_behind_autograd_is_blamed_only_where_it_changes_something(least, cuts):
+@pytest.mark.parametrize(("least", "stops"), [(-100.0, []), (0.0, ["detach"])])
+def test_a_clamp_behind_autograd_is_blamed_only_where_it_changes_something(least, stops):
     def guarded(x):
         y = x.sin()
         y.data.clamp_(min=least)
@@ -349,7 +349,7 @@ def test_a_clamp_behind_autograd_is_blamed_only_where_it_changes_something(least
         return y.exp()
 
     names = [culprit.name for culprit in gradcheck.blame(guarded, tensor(3, 4)).culprits]
-    assert names == ["detach"] * cuts + ["<lambda>"]
+    assert names == [*stops, "<lambda>"]
 
 
 def test_a_detached_tensor_stays_cut_after_a_write_that_changes_nothing():
