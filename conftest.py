@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import zlib
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def seed_weights():
     # programs: with it set, ops that have no seed of their own behave differently.
     random.seed(0)
     np.random.seed(0)
+    if torch := sys.modules.get("torch"):  # only the tests that need it import it
+        torch.manual_seed(0)
 
 
 def pytest_collectstart():

@@ -53,6 +53,7 @@ def test_a_mutable_hash_table_is_restored():
 
 def test_global_streams_repeat_and_are_left_as_they_were():
     generator = tf.random.get_global_generator()
+    generator.reset_from_seed(0)
 
     def noisy(x):
         return tf.sin(
