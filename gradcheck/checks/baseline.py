@@ -48,12 +48,12 @@ class Baseline:
     @cached_property
     def _scaled(self) -> list[list[Array]]:
         """A common factor keeps ties and zeros, where a jump would pass for noise."""
-        places = limits.INPUT_NUDGES_16 if limits.is_half(self.eps) else limits.INPUT_NUDGES
+        nudges = limits.INPUT_NUDGES_16 if limits.is_half(self.eps) else limits.INPUT_NUDGES
 
         def scaled(k: int, array: Array) -> Array:
             return np.asarray(widen(array) * (1 + k * self.eps)).astype(array.dtype)
 
-        return [self._vary(partial(scaled, k)) for k in places]
+        return [self._vary(partial(scaled, k)) for k in nudges]
 
     @cached_property
     def _jittered(self) -> list[list[Array]]:

@@ -120,7 +120,7 @@ class _Contexts:
     ) -> None:
         self.call, self.options, self.standard = call, options, standard
         self.contexts = part_of_tensorflow("check_contexts", call.framework.name, "contexts")
-        self.stage = self.contexts.Stage(call, np.random.default_rng(options.seed))
+        self.setup = self.contexts.Setup(call, np.random.default_rng(options.seed))
         self.plain_is_right, self.may_raise = plain_is_right, may_raise
         self.results: dict[str, Result] = {}
         self.not_run: dict[str, str] = {}
@@ -144,7 +144,7 @@ class _Contexts:
     def _compare_in_one(self, context: str, found: list[Result]) -> None:
         for way in self.contexts.WAYS[context]:
             try:
-                found.extend(self._compare(situation, context) for situation in way(self.stage))
+                found.extend(self._compare(situation, context) for situation in way(self.setup))
             except NotApplicableError as why:
                 self.not_run[context] = str(why)
         if context == "reuse" and found and all(found) and self.plain_is_right:
@@ -158,7 +158,7 @@ class _Contexts:
                 raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
             return self._raised(error)
         baseline = Baseline(
-            situation.expected, situation.point, situation.cotangents, self.stage.rng
+            situation.expected, situation.point, situation.cotangents, self.setup.rng
         )
         pairs = baseline.pairs(situation.slots, actual, lambda: inner_eps(Engine(self.call)), False)
         return tally(pairs, (context, "a plain call"), eps=baseline.eps)
@@ -179,7 +179,7 @@ class _Contexts:
 
     def _slope_elsewhere(self) -> list[Result]:
         """A stale cache spoils a plain call too, once the inputs and the variables have moved."""
-        call, (args, kwargs) = self.call, self.contexts.moved_arguments(self.stage)
+        call, (args, kwargs) = self.call, self.contexts.moved_arguments(self.setup)
         wrt = [leaf.name if leaf.variable is None else leaf.variable for leaf in call.leaves]
         with bind(
             call.fn, args, kwargs, wrt, list(call.state.variables.values()), framework="tensorflow"

@@ -140,6 +140,6 @@ def _difference(slot: Slot, again: Array, first: Array, number: int) -> Finding:
             explanation="the bits differ, though not the values",
         )
     gap = abs(found[0].analytic - found[0].numeric)
-    places = f", {short(found[0].error / epsilon(first.dtype))} ulps" if is_inexact(first) else ""
-    explanation = f"runs differ by up to {short(gap)}{places}"
+    in_ulps = f", {short(found[0].error / epsilon(first.dtype))} ulps" if is_inexact(first) else ""
+    explanation = f"runs differ by up to {short(gap)}{in_ulps}"
     return replace(found[0], cause="nondeterministic", explanation=explanation)

@@ -190,9 +190,7 @@ class _NarrowCheck:
     ) -> list[Array]:
         given, wanted = engine.function.outputs, engine.point
         given, wanted = (given, wanted) if self.reverse else (wanted, given)
-        cast = [
-            np.asarray(seed).astype(like.dtype) for seed, like in zip(vectors, given, strict=True)
-        ]
+        cast = [np.asarray(v).astype(like.dtype) for v, like in zip(vectors, given, strict=True)]
         at = zip(point or engine.point, engine.point, strict=True)
         outputs, found = engine.derivatives([a.astype(own.dtype) for a, own in at], cast)
         return [*outputs, *or_zeros(found, wanted)]
@@ -213,7 +211,7 @@ class _NarrowCheck:
         self.dtype = dtype
         signed = random_like(self.program.outputs if self.reverse else self.engine.point, self.rng)
         # Signs expose mistakes that cancel; a sum stalls only on terms of one sign.
-        positive = [np.abs(widen(seed)).astype(seed.dtype) for seed in signed]
+        positive = [np.abs(widen(vector)).astype(vector.dtype) for vector in signed]
         pairs: list[list[Pair]] = []
         for vectors in (signed, positive):
             try:

@@ -79,13 +79,13 @@ def extrapolation_weights(step_sizes: Array) -> Array:
 
 
 @lru_cache(maxsize=512)
-def _stencils(relative_steps: tuple[float, ...]) -> Array:
+def _stencils(relative_step_sizes: tuple[float, ...]) -> Array:
     """Three matrices, each of which turns differences into one number for each window.
 
     They give the slope, its distance from a lower-order estimate, and the gap between the one-sided
     slopes.
     """
-    step_sizes = np.array(relative_steps)
+    step_sizes = np.array(relative_step_sizes)
     slope, truncation, gap = stencils = np.zeros((3, len(step_sizes) - 2, len(step_sizes)))
     for w in range(len(step_sizes) - 2):
         h = step_sizes[w : w + 3]

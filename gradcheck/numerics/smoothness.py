@@ -40,9 +40,9 @@ def _is_singular(windows: Windows, value: Array, bound: Array, least_jump: float
     """Flags a jump, cusp or pole: at the finest step sizes h, the change follows hᵖ with p < 1."""
     sweep, found = windows.sweep, np.zeros(len(value), bool)
     unresolved = bound > np.abs(value) / limits.SLOW_CONVERGENCE
-    log_steps = np.diff(np.log(sweep.step_sizes[-5:]))[:, None]
+    log_ratios = np.diff(np.log(sweep.step_sizes[-5:]))[:, None]
     for side in (sweep.up, sweep.down):
-        power = np.log(side[-4:] / side[-5:-1]) / log_steps
+        power = np.log(side[-4:] / side[-5:-1]) / log_ratios
         regular = power.max(axis=0) < limits.SINGULAR_POWER
         regular &= np.ptp(power, axis=0) < limits.STEADY
         last = np.abs(side[-1])

@@ -1,7 +1,8 @@
 """The stages of a check, in order, for one derivative of one function.
 
 Every verdict on a gradient and its slope comes from `judge_derivative`. Each stage returns a frozen
-value, and none calls another stage or the check itself. docs/architecture.md lists their runs.
+value, and none calls the check itself. Two things repeat a stage: `choose_routes` traces a
+reference, and `with_tested_rtol` compares again. docs/architecture.md lists the runs of each stage.
 """
 
 from __future__ import annotations

@@ -25,7 +25,9 @@ def examine(
         options = replace(options, keep=Keep.VALUES | Keep.SOURCES)
     if reference is not None:
         judgement = against_reference(call, reference, intended, options)
-        return with_culprits(judgement, options, True) if blaming else judgement.result
+        if blaming:
+            return with_culprits(judgement, options, has_reference=True)
+        return judgement.result
     judgement = against_slope(call, intended, options)
     while samplers := samplers_behind(judgement, intended):
         intended = [*as_list(intended), *samplers]

@@ -45,8 +45,6 @@ OTHER_PATH = Proof(same_path=False)
 class _OtherPathError(Exception):
     """The two recordings ran different ops."""
 
-    pass
-
 
 def compare_recordings(first: Recording, other: Recording, kernels: Kernels) -> Proof:
     """`other` need only hold its constants, and what goes in and out of groups and opaque ops."""

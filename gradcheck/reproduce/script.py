@@ -22,7 +22,7 @@ from gradcheck.text import printable
 
 _RESERVED = (
     "inputs upstream call added_losses derivative_1 derivative_2 weighted autodiff moved step "
-    "sources output k change gradient own seeds found target slope tensor numbers shift reverse "
+    "sources output k change gradient own vectors found target slope tensor numbers shift reverse "
     "forward outer weights function"
 )
 _CALL = """\
@@ -65,11 +65,11 @@ def weighted(tensors):
     return sum(np.vdot(u.astype(complex), numbers(t).astype(complex)).real for t, u in pairs)
 
 
-{decorator}def autodiff(inputs, seeds, *target):
+{decorator}def autodiff(inputs, vectors, *target):
     def function(own):
         return {program}([*inputs[:k], *own, *inputs[k + 1 :]], *target)
 
-    return {outer}(function, [inputs[k]], seeds)
+    return {outer}(function, [inputs[k]], vectors)
 
 
 def slope(*target):
@@ -125,7 +125,7 @@ def reproduction(
     bodies = {each: getattr(dialect, each) for each in (mode, *(order.mode for order in orders))}
     if special := dialect.special.get((engine.backend, mode)):
         bodies["outer"] = special
-    functions = [f"def {name}(function, own, seeds):\n{body}" for name, body in bodies.items()]
+    functions = [f"def {name}(function, own, vectors):\n{body}" for name, body in bodies.items()]
     functions += [dialect.helpers, *_call_functions(call, orders, emitter, fn)]
     position = [leaf.name for leaf in program.leaves].index(finding.input)
     cotangent = upstream or [np.ones_like(y) for y in program.outputs]

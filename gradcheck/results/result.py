@@ -62,9 +62,8 @@ class Finding:
     labels: tuple[str, str] = ("autodiff", "numerical")
     remark: str = ""
     picture: tuple[str, ...] = field(default=(), repr=False)  # rows of "#" (wrong) and "."
-    steps: tuple[tuple[float, float], ...] = field(
-        default=(), repr=False
-    )  # (step size, discrepancy)
+    # Each step size of a sweep, with the discrepancy at it.
+    steps: tuple[tuple[float, float], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -164,11 +164,9 @@ class NarrowRun:
         terms = _terms(op, sorted(described[k].size for k in op.inputs if described[k].eps), exact)
         error = np.nan_to_num(self._recorded(value) - exact, nan=np.inf)
         scale = max(peak(exact), peak(total) / math.sqrt(max(terms, 1)))
-        places = min(2 + math.sqrt(terms) / 2, limits.SUM_ULPS)
+        ulps = min(2 + math.sqrt(terms) / 2, limits.SUM_ULPS)
         return (
-            error
-            if np.abs(error).max(initial=0.0) <= places * described[value].eps * scale
-            else 0.0
+            error if np.abs(error).max(initial=0.0) <= ulps * described[value].eps * scale else 0.0
         )
 
 

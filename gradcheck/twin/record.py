@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ class RealRun:
     idle_rules: tuple[IdleRule, ...] = ()
     notes: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def derivative_is_finite(self) -> bool:
         return bool(np.isfinite(self.derivative).all())
 

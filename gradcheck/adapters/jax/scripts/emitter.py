@@ -26,10 +26,10 @@ def shift(sources, k, change):
 """
 _REVERSE = """\
     pull = jax.vjp(function, own)[1]  # its complex gradients are conjugated
-    return [g.conj() for g in pull([seed.conj() for seed in seeds])[0]]
+    return [g.conj() for g in pull([u.conj() for u in vectors])[0]]
 """
 _FORWARD = """\
-    return jax.jvp(function, [own], [seeds])[1]
+    return jax.jvp(function, [own], [vectors])[1]
 """
 
 

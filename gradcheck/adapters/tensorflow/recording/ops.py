@@ -47,9 +47,8 @@ class OpRecorder(GroupRecorder, TensorFlowListener):
         self.has_gradients = False  # a backward pass has ended
         # By a variable's handle: its leaf's position, and the value that it holds, if known.
         self._handles: dict[int, tuple[int, int | None]] = {}
-        self._sums: dict[
-            int, int
-        ] = {}  # by its handle, the value of a variable that sums gradients
+        # By its handle, the value of each variable that sums gradients.
+        self._sums: dict[int, int] = {}
         self._numbers: list[float] = []  # the Python floats that the running op was handed
 
     def phase(self) -> int:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 
 from gradcheck.adapters.tensorflow.private import unoptimised
 from gradcheck.adapters.tensorflow.running import graph_situations, situations
-from gradcheck.adapters.tensorflow.running.situations import Stage, moved_arguments
+from gradcheck.adapters.tensorflow.running.situations import Setup, moved_arguments
 from gradcheck.calls.situations import Situation
 
-__all__ = ["WAYS", "Stage", "moved_arguments", "unoptimised"]
+__all__ = ["WAYS", "Setup", "moved_arguments", "unoptimised"]
 
-WAYS: dict[str, list[Callable[[Stage], Iterator[Situation]]]] = {
+WAYS: dict[str, list[Callable[[Setup], Iterator[Situation]]]] = {
     "dynamic_shapes": [graph_situations.dynamic_shapes],
     "reuse": [situations.called_twice, situations.after_an_update],
     "second_backward": [situations.second_backward],

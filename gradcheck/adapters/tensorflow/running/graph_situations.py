@@ -14,7 +14,7 @@ from gradcheck.adapters.tensorflow.binding.tape import dense
 from gradcheck.adapters.tensorflow.binding.tensors import is_differentiable
 from gradcheck.adapters.tensorflow.failures import CANNOT_RUN
 from gradcheck.adapters.tensorflow.running.autodiff import dense_vjp, trace
-from gradcheck.adapters.tensorflow.running.situations import Stage
+from gradcheck.adapters.tensorflow.running.situations import Setup
 from gradcheck.calls.engine import passed_user_code, sources_of
 from gradcheck.calls.runs import or_zeros, state_variables
 from gradcheck.calls.situations import Arrays, NotApplicableError, Situation
@@ -25,15 +25,15 @@ from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array
 
 
-def _require_repeatable(stage: Stage) -> None:
-    if stage.call.draws and stage.call.draws.first:
+def _require_repeatable(setup: Setup) -> None:
+    if setup.call.draws and setup.call.draws.first:
         raise NotApplicableError("a graph would draw other numbers from the global random stream")
 
 
-def dynamic_shapes(stage: Stage) -> Iterator[Situation]:
+def dynamic_shapes(setup: Setup) -> Iterator[Situation]:
     """With as many unknown axes as the forward pass can take."""
-    _require_repeatable(stage)
-    call, fixed = stage.call, stage.call.fixed_arrays
+    _require_repeatable(setup)
+    call, fixed = setup.call, setup.call.fixed_arrays
     # The axes that are unknown, and whether those of integer arrays are too.
     levels = [(slice(None), True), (slice(-1), True), (slice(1), True), (slice(1), False)]
 
@@ -46,24 +46,24 @@ def dynamic_shapes(stage: Stage) -> Iterator[Situation]:
             return tf.TensorSpec(shape, tensor.dtype)
 
         def body(tensors: list[Any], others: dict[str, Any]) -> Any:
-            sources, vectors = sources_of(call.leaves, tensors), map(tf.constant, stage.cotangents)
+            sources, vectors = sources_of(call.leaves, tensors), map(tf.constant, setup.cotangents)
             with call.with_arrays(others):
                 return dense_vjp(call, sources, list(vectors)) if backward else (call(sources), [])
 
-        inputs = [stage.engine.load(stage.point), fixed if integers else {}]
+        inputs = [setup.engine.load(setup.point), fixed if integers else {}]
         outputs, found = trace(call, body, tf.nest.map_structure(spec, inputs))(*inputs)
-        return stage.gathered(outputs, found) if backward else []
+        return setup.gathered(outputs, found) if backward else []
 
     for level in levels[is_layer(call.fn) :]:  # a layer is built for its last axis
         try:
             found = run(*level, backward=True)
         except CANNOT_RUN as error:
             why = first_line(error, 160)
-            if passed_user_code(error) and _runs(run, *level, False) and _has_a_graph(stage):
-                yield stage.like_plain(_raising(error))
+            if passed_user_code(error) and _runs(run, *level, False) and _has_a_graph(setup):
+                yield setup.like_plain(_raising(error))
                 return
         else:
-            yield stage.like_plain(found.copy)
+            yield setup.like_plain(found.copy)
             return
     raise NotApplicableError(f"it cannot be traced with unknown shapes ({why})")
 
@@ -76,10 +76,10 @@ def _runs(action: Callable[..., Any], *args: Any) -> bool:
     return True
 
 
-def _has_a_graph(stage: Stage) -> bool:
+def _has_a_graph(setup: Setup) -> bool:
     """Whether the backward pass can be traced when every shape is known."""
-    inputs = [stage.engine.load(stage.point), list(map(tf.constant, stage.cotangents))]
-    return _runs(trace, stage.call, stage.engine.differentiate, inputs)
+    inputs = [setup.engine.load(setup.point), list(map(tf.constant, setup.cotangents))]
+    return _runs(trace, setup.call, setup.engine.differentiate, inputs)
 
 
 def _raising(error: BaseException) -> Callable[[], list[Array]]:
@@ -89,10 +89,10 @@ def _raising(error: BaseException) -> Callable[[], list[Array]]:
     return again
 
 
-def jacobian_rows(stage: Stage) -> Iterator[Situation]:
+def jacobian_rows(setup: Setup) -> Iterator[Situation]:
     """`tape.jacobian` of two weighted sums of the outputs, so that its size is no obstacle."""
-    call, count = stage.call, len(stage.cotangents)
-    cotangents = [*stage.cotangents, *random_like(call.outputs, stage.rng)]
+    call, count = setup.call, len(setup.cotangents)
+    cotangents = [*setup.cotangents, *random_like(call.outputs, setup.rng)]
 
     def weighted(outputs: Sequence[Any], vectors: Arrays) -> Any:
         terms = (tf.math.real(y * np.conj(u)) for y, u in zip(outputs, vectors, strict=True))
@@ -100,12 +100,12 @@ def jacobian_rows(stage: Stage) -> Iterator[Situation]:
 
     def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
         rows = (
-            stage.plain(point, vectors)[count:]
+            setup.plain(point, vectors)[count:]
             for vectors in (cotangents[:count], cotangents[count:])
         )
         return [gradient for row in rows for gradient in row]
 
-    sources = stage.sources(stage.point)
+    sources = setup.sources(setup.point)
     with _within_tensorflows_limits("tape.jacobian"):
         with tf.GradientTape() as tape:
             tape.watch(sources)
@@ -115,29 +115,29 @@ def jacobian_rows(stage: Stage) -> Iterator[Situation]:
             )
         found = tape.jacobian(sums, sources)
     rows = or_zeros(
-        [g if g is None else dense(g)[k] for k in (0, 1) for g in found], stage.point * 2
+        [g if g is None else dense(g)[k] for k in (0, 1) for g in found], setup.point * 2
     )
-    yield Situation(stage.slots[count:] * 2, rows.copy, expected, stage.point, cotangents)
+    yield Situation(setup.slots[count:] * 2, rows.copy, expected, setup.point, cotangents)
 
 
-def vectorized_map(stage: Stage) -> Iterator[Situation]:
+def vectorized_map(setup: Setup) -> Iterator[Situation]:
     """Over two examples, each of which is a whole set of arguments."""
-    _require_repeatable(stage)
-    call, count = stage.call, len(stage.cotangents)
+    _require_repeatable(setup)
+    call, count = setup.call, len(setup.cotangents)
     is_input = [leaf.variable is None for leaf in call.leaves]
-    cotangents = [*stage.cotangents, *random_like(call.outputs, stage.rng)]
-    stage.engine.values(stage.point)
+    cotangents = [*setup.cotangents, *random_like(call.outputs, setup.rng)]
+    setup.engine.values(setup.point)
     for variable in state_variables(call).values():
         if not np.array_equal(to_numpy(variable), call.state.saved_value(variable)):
             raise NotApplicableError("tf.vectorized_map has no order for its updates of state")
 
     def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
-        one = stage.plain(point, cotangents[:count])
-        other = stage.plain(stage.other_inputs(point), cotangents[count:])
+        one = setup.plain(point, cotangents[:count])
+        other = setup.plain(setup.other_inputs(point), cotangents[count:])
         parts = zip(one, other, [True] * count + is_input, strict=True)
         return [np.stack([a, b]) if apart else np.asarray(a + b) for a, b, apart in parts]
 
-    pairs = zip(stage.point, stage.other_inputs(stage.point), is_input, strict=True)
+    pairs = zip(setup.point, setup.other_inputs(setup.point), is_input, strict=True)
     stacked = [tf.stack([a, b]) for a, b, apart in pairs if apart]
     vectors = [tf.stack(pair) for pair in zip(cotangents[:count], cotangents[count:], strict=True)]
 
@@ -145,11 +145,11 @@ def vectorized_map(stage: Stage) -> Iterator[Situation]:
         one = lambda e: call(sources_of(call.leaves, e[1:]))  # noqa: E731
         return list(tf.vectorized_map(one, [tf.range(2), *stacked], warn=False))
 
-    stage.engine.load(stage.point)
+    setup.engine.load(setup.point)
     with _within_tensorflows_limits("tf.vectorized_map"):
         outputs, found = dense_vjp(mapped, sources := sources_of(call.leaves, stacked), vectors)
     actual = or_zeros([*outputs, *found], [to_numpy(t) for t in (*outputs, *sources)])
-    yield Situation(stage.slots, actual.copy, expected, stage.point, cotangents)
+    yield Situation(setup.slots, actual.copy, expected, setup.point, cotangents)
 
 
 @contextmanager
@@ -160,10 +160,10 @@ def _within_tensorflows_limits(what: str) -> Iterator[None]:
         raise NotApplicableError(f"{what} cannot run it ({first_line(error, 160)})") from error
 
 
-def saved_model(stage: Stage) -> Iterator[Situation]:
-    _require_repeatable(stage)
-    call, module = stage.call, tf.Module()
-    tensors, variables = stage.engine.load(stage.point), list(call.state.variables.values())
+def saved_model(setup: Setup) -> Iterator[Situation]:
+    _require_repeatable(setup)
+    call, module = setup.call, tf.Module()
+    tensors, variables = setup.engine.load(setup.point), list(call.state.variables.values())
     with _within_tensorflows_limits("tf.function"):
         module.run = trace(call, lambda *given: call(sources_of(call.leaves, given)), tensors)
     module.state, handles = variables, {id(variable.handle) for variable in variables}
@@ -179,7 +179,7 @@ def saved_model(stage: Stage) -> Iterator[Situation]:
             next(rest) if leaf.variable is None else loaded.state[position[id(leaf.variable)]]
             for leaf in call.leaves
         ]
-        vectors = list(map(tf.constant, stage.cotangents))
-        return stage.gathered(*dense_vjp(lambda _: loaded.run(*tensors), sources, vectors))
+        vectors = list(map(tf.constant, setup.cotangents))
+        return setup.gathered(*dense_vjp(lambda _: loaded.run(*tensors), sources, vectors))
 
-    yield stage.like_plain(actual)
+    yield setup.like_plain(actual)

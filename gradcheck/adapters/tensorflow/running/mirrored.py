@@ -108,7 +108,9 @@ class Batch:
         with tf.GradientTape() as tape, added_losses(self.call.framework.of_this_run()) as losses:
             tape.watch(sources)
             outputs = [y for _, y in nests.output_tensors(fn(*args, **kwargs), self.call.framework)]
-            outputs = [tf.identity(y) for y in outputs + losses * call.with_losses]
+            if call.with_losses:
+                outputs += losses
+            outputs = [tf.identity(y) for y in outputs]
         # A strategy takes one tensor object on all replicas for a value that needs no reducing.
         vectors = [
             tf.identity(u) if u.shape == y.shape or not u.shape.rank else u[span]

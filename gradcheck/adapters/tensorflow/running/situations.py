@@ -21,7 +21,7 @@ from gradcheck.numerics.directions import Scales, random_like
 from gradcheck.numerics.layout import Array, Layout, widen
 
 
-class Stage:
+class Setup:
     """One call, with what all its contexts share."""
 
     def __init__(self, call: Call, rng: np.random.Generator) -> None:
@@ -63,9 +63,9 @@ class Stage:
         return [moved if leaf.variable is None else own for leaf, own, moved in parts]
 
 
-def called_twice(stage: Stage) -> Iterator[Situation]:
-    call, count = stage.call, len(stage.cotangents)
-    pairs = zip(call.leaves, stage.elsewhere, strict=True)
+def called_twice(setup: Setup) -> Iterator[Situation]:
+    call, count = setup.call, len(setup.cotangents)
+    pairs = zip(call.leaves, setup.elsewhere, strict=True)
     moved = [value for leaf, value in pairs if leaf.variable is None]
     # A model of tokens has no float input to move, so its examples change places.
     fixed = {} if moved else call.fixed_arrays
@@ -81,7 +81,7 @@ def called_twice(stage: Stage) -> Iterator[Situation]:
         rolled.clear()
 
     def run(together: bool, point: Arrays, cotangents: Arrays) -> list[Array]:
-        sources, vectors = stage.sources(point), list(map(tf.constant, cotangents))
+        sources, vectors = setup.sources(point), list(map(tf.constant, cotangents))
         both, like = [*sources, *(others := list(map(tf.constant, moved)))], [*point, *moved]
         if together:
             outputs, found = dense_vjp(lambda _: [*call(sources), *second(others)], both, vectors)
@@ -91,60 +91,60 @@ def called_twice(stage: Stage) -> Iterator[Situation]:
         sums = map(np.add, or_zeros(one, like), or_zeros(other, like))
         return [*or_zeros([*first, *last], call.outputs * 2), *map(np.asarray, sums)]
 
-    slots = stage.slots[:count] + stage.slots
+    slots = setup.slots[:count] + setup.slots
     slots += gradient_slots([leaf for leaf in call.leaves if leaf.variable is None])
-    cotangents = [*stage.cotangents, *random_like(call.outputs, stage.rng)]
-    actual = partial(run, True, stage.point, cotangents)
-    yield Situation(slots, actual, partial(run, False), stage.point, cotangents)
+    cotangents = [*setup.cotangents, *random_like(call.outputs, setup.rng)]
+    actual = partial(run, True, setup.point, cotangents)
+    yield Situation(slots, actual, partial(run, False), setup.point, cotangents)
 
 
-def after_an_update(stage: Stage) -> Iterator[Situation]:
+def after_an_update(setup: Setup) -> Iterator[Situation]:
     """The very same tensors go in again, once the variables have changed."""
-    call = stage.call
+    call = setup.call
     if all(leaf.variable is None for leaf in call.leaves):
         return
-    parts = zip(call.leaves, stage.point, stage.elsewhere, strict=True)
+    parts = zip(call.leaves, setup.point, setup.elsewhere, strict=True)
     point = [own if leaf.variable is None else moved for leaf, own, moved in parts]
 
     def actual() -> list[Array]:
-        sources, vectors = stage.sources(stage.point), list(map(tf.constant, stage.cotangents))
+        sources, vectors = setup.sources(setup.point), list(map(tf.constant, setup.cotangents))
         dense_vjp(call, sources, vectors)
-        stage.engine.load(point)
-        return stage.gathered(*dense_vjp(call, sources, vectors))
+        setup.engine.load(point)
+        return setup.gathered(*dense_vjp(call, sources, vectors))
 
     def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
         with call.with_arrays({path: tf.identity(t) for path, t in call.fixed_arrays.items()}):
-            return stage.plain(point, cotangents)
+            return setup.plain(point, cotangents)
 
-    yield Situation(stage.slots, actual, expected, point, stage.cotangents)
+    yield Situation(setup.slots, actual, expected, point, setup.cotangents)
 
 
-def moved_arguments(stage: Stage) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of `stage.elsewhere`. Its variables are assigned, until the next run."""
-    call = stage.call
+def moved_arguments(setup: Setup) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of `setup.elsewhere`. Its variables are assigned, until the next run."""
+    call = setup.call
     call.state.restore()
-    pairs = list(zip(call.leaves, stage.elsewhere, strict=True))
+    pairs = list(zip(call.leaves, setup.elsewhere, strict=True))
     for leaf, value in pairs:
         if leaf.variable is not None:
             call.state.assign(leaf.variable, tf.constant(value))
     return call.arguments({leaf: tf.constant(value) for leaf, value in pairs})
 
 
-def second_backward(stage: Stage) -> Iterator[Situation]:
+def second_backward(setup: Setup) -> Iterator[Situation]:
     def actual() -> list[Array]:
-        sources = stage.sources(stage.point)
+        sources = setup.sources(setup.point)
         with tf.GradientTape(persistent=True) as tape:
             tape.watch(sources)
-            outputs = list(map(tf.identity, stage.call(sources)))
-        for cotangents in (random_like(stage.cotangents, stage.rng), stage.cotangents):
+            outputs = list(map(tf.identity, setup.call(sources)))
+        for cotangents in (random_like(setup.cotangents, setup.rng), setup.cotangents):
             found = tape.gradient(outputs, sources, list(map(tf.constant, cotangents)))
-        return stage.gathered(outputs, found)
+        return setup.gathered(outputs, found)
 
-    yield stage.like_plain(actual)
+    yield setup.like_plain(actual)
 
 
-def sparse_upstream(stage: Stage) -> Iterator[Situation]:
-    outputs = stage.call.outputs
+def sparse_upstream(setup: Setup) -> Iterator[Situation]:
+    outputs = setup.call.outputs
     if not any(y.ndim and y.size for y in outputs):
         raise NotApplicableError("no output has rows to gather")
     # Every row, backwards, and the last one twice.
@@ -153,7 +153,7 @@ def sparse_upstream(stage: Stage) -> Iterator[Situation]:
         for y in outputs
     ]
     vectors = random_like(
-        [y if r is None else y[r] for y, r in zip(outputs, rows, strict=True)], stage.rng
+        [y if r is None else y[r] for y, r in zip(outputs, rows, strict=True)], setup.rng
     )
     cotangents = [u if r is None else u[:0:-1].copy() for u, r in zip(vectors, rows, strict=True)]
     for total, cotangent, taken in zip(cotangents, vectors, rows, strict=True):
@@ -161,27 +161,27 @@ def sparse_upstream(stage: Stage) -> Iterator[Situation]:
             total[-1] += cotangent[0]
 
     def gathering(sources: Sequence[Any]) -> list[Any]:
-        pairs = zip(stage.call(sources), rows, strict=True)
+        pairs = zip(setup.call(sources), rows, strict=True)
         return [y if taken is None else tf.gather(y, taken) for y, taken in pairs]
 
     def actual() -> list[Array]:
-        found = dense_vjp(gathering, stage.sources(stage.point), list(map(tf.constant, vectors)))[1]
-        return or_zeros(found, stage.point)
+        found = dense_vjp(gathering, setup.sources(setup.point), list(map(tf.constant, vectors)))[1]
+        return or_zeros(found, setup.point)
 
     def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
-        return stage.plain(point, cotangents)[len(outputs) :]
+        return setup.plain(point, cotangents)[len(outputs) :]
 
-    yield Situation(stage.slots[len(outputs) :], actual, expected, stage.point, cotangents)
+    yield Situation(setup.slots[len(outputs) :], actual, expected, setup.point, cotangents)
 
 
-def unused_output(stage: Stage) -> Iterator[Situation]:
-    call, count = stage.call, len(stage.cotangents)
+def unused_output(setup: Setup) -> Iterator[Situation]:
+    call, count = setup.call, len(setup.cotangents)
     if count < 2:
         raise NotApplicableError("there is only one float output")
 
     def actual(used: int) -> list[Array]:
-        sources, cotangent = stage.sources(stage.point), tf.constant(stage.cotangents[used])
-        return or_zeros(dense_vjp(lambda s: [call(s)[used]], sources, [cotangent])[1], stage.point)
+        sources, cotangent = setup.sources(setup.point), tf.constant(setup.cotangents[used])
+        return or_zeros(dense_vjp(lambda s: [call(s)[used]], sources, [cotangent])[1], setup.point)
 
     def expected(used: int, point: Arrays, cotangents: Arrays) -> list[Array]:
         """Zeros might be mishandled too, so the others get faint upstreams of either sign."""
@@ -191,19 +191,19 @@ def unused_output(stage: Stage) -> Iterator[Situation]:
                 np.asarray(u * (1 if k == used else faint), u.dtype)
                 for k, u in enumerate(cotangents)
             ]
-            sides.append(stage.plain(point, vectors)[count:])
+            sides.append(setup.plain(point, vectors)[count:])
         return [np.asarray(a / 2 + b / 2, a.dtype) for a, b in zip(*sides, strict=True)]
 
     for used in range(count):
         runs = partial(actual, used), partial(expected, used)
-        yield Situation(stage.slots[count:], *runs, stage.point, stage.cotangents)
+        yield Situation(setup.slots[count:], *runs, setup.point, setup.cotangents)
 
 
-def no_tape(stage: Stage) -> Iterator[Situation]:
-    count = len(stage.cotangents)
+def no_tape(setup: Setup) -> Iterator[Situation]:
+    count = len(setup.cotangents)
 
     def taped(point: Arrays, cotangents: Arrays) -> list[Array]:
-        return stage.plain(point, cotangents)[:count]
+        return setup.plain(point, cotangents)[:count]
 
-    actual = partial(stage.engine.values, stage.point)
-    yield Situation(stage.slots[:count], actual, taped, stage.point, stage.cotangents)
+    actual = partial(setup.engine.values, setup.point)
+    yield Situation(setup.slots[:count], actual, taped, setup.point, setup.cotangents)

@@ -29,14 +29,14 @@ _REVERSE = """\
     with tf.GradientTape() as tape:
         tape.watch(own)
         outputs = [tf.identity(y) for y in function(own)]
-    found = tape.gradient(outputs, own, seeds, unconnected_gradients="zero")
+    found = tape.gradient(outputs, own, vectors, unconnected_gradients="zero")
     return [tf.convert_to_tensor(g) for g in found]
 """
 _IN_A_GRAPH = """\
-    return tf.gradients(function(own), own, seeds, unconnected_gradients="zero")
+    return tf.gradients(function(own), own, vectors, unconnected_gradients="zero")
 """
 _FORWARD = """\
-    with tf.autodiff.ForwardAccumulator(own, seeds) as accumulator:
+    with tf.autodiff.ForwardAccumulator(own, vectors) as accumulator:
         outputs = function(own)
     return [tf.convert_to_tensor(t) for t in accumulator.jvp(outputs, unconnected_gradients="zero")]
 """

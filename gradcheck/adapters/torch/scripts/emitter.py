@@ -29,17 +29,17 @@ def shift(sources, k, change):
     sources[k].data += tensor(np.asarray(change)).data
 """
 _REVERSE = """\
-    pairs = [(y, seed) for y, seed in zip({function}(own), seeds) if y.requires_grad]
+    pairs = [(y, u) for y, u in zip({function}(own), vectors) if y.requires_grad]
     if not pairs:
         return [torch.zeros_like(x) for x in own]
-    outputs, seeds = zip(*pairs)
-    found = torch.autograd.grad(outputs, own, seeds, create_graph={again}, materialize_grads=True)
+    outputs, vectors = zip(*pairs)
+    found = torch.autograd.grad(outputs, own, vectors, create_graph={again}, materialize_grads=True)
     return list(found)
 """
 _FORWARD = """\
     dual = torch.autograd.forward_ad
     with dual.dual_level():
-        own = [dual.make_dual(x, seed) for x, seed in zip(own, seeds)]
+        own = [dual.make_dual(x, v) for x, v in zip(own, vectors)]
         pairs = [dual.unpack_dual(y) for y in function(own)]
     return [torch.zeros_like(y) if tangent is None else tangent for y, tangent in pairs]
 """
