@@ -22,6 +22,7 @@ class Stage(StrEnum):
     VALIDATE = "validate"
     TWIN = "twin"
     COMPARE = "compare"
+    AS_GIVEN = "as_given"
     LOCALISE = "localise"
     DIAGNOSE = "diagnose"
     BLAME = "blame"

@@ -16,25 +16,27 @@ __tracebackhide__ = True
 class TestCase(parameterized.TestCase):
     """Each method takes the arguments of its check, and raises unless the verdict is "pass"."""
 
-    def assertGradients(self, fn: Any, args: Any, **options: Any) -> Result:
+    def assertGradients(self, fn: Any, args: Any = (), **options: Any) -> Result:
         return gradcheck.check(fn, args, **options).raise_for_verdict()
 
-    def assertPrecision(self, fn: Any, args: Any, **options: Any) -> Result:
+    def assertPrecision(self, fn: Any, args: Any = (), **options: Any) -> Result:
         return gradcheck.check_precision(fn, args, **options).raise_for_verdict()
 
-    def assertDeterministic(self, fn: Any, args: Any, **options: Any) -> Result:
+    def assertDeterministic(self, fn: Any, args: Any = (), **options: Any) -> Result:
         return gradcheck.check_determinism(fn, args, **options).raise_for_verdict()
 
-    def assertBackendsAgree(self, fn: Any, args: Any, **options: Any) -> Result:
+    def assertBackendsAgree(self, fn: Any, args: Any = (), **options: Any) -> Result:
         return gradcheck.check_backends(fn, args, **options).raise_for_verdict()
 
-    def assertReversible(self, forward: Any, inverse: Any, args: Any, **options: Any) -> Result:
+    def assertReversible(
+        self, forward: Any, inverse: Any, args: Any = (), **options: Any
+    ) -> Result:
         return gradcheck.check_reversible(forward, inverse, args, **options).raise_for_verdict()
 
-    def assertReplicasAgree(self, fn: Any, args: Any, **options: Any) -> Result:
+    def assertReplicasAgree(self, fn: Any, args: Any = (), **options: Any) -> Result:
         return gradcheck.check_replicas(fn, args, **options).raise_for_verdict()
 
-    def assertContexts(self, fn: Any, args: Any, **options: Any) -> Result:
+    def assertContexts(self, fn: Any, args: Any = (), **options: Any) -> Result:
         return gradcheck.check_contexts(fn, args, **options).raise_for_verdict()
 
     def assertTrainStep(self, model: Any, x: Any, y: Any = None, **options: Any) -> Result:

@@ -1,7 +1,7 @@
 """The `bind` stage: every check starts by binding the user's function, and runs inside that.
 
 Binding runs the function once. That builds its layers, and shows which variables it reads and
-writes. However the check ends, those variables get their values back.
+writes. However the check ends, all its state is put back.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 
 from gradcheck.calls.call import Call
 from gradcheck.calls.choice import require_backends
+from gradcheck.calls.first_run import discover
 from gradcheck.errors import first_line
 from gradcheck.frameworks.patching import ONE_AT_A_TIME
 
@@ -43,7 +44,7 @@ def bind(
             if own_stream:
                 call.state.hold_streams()
             with call.framework.session(call):
-                call.discover(wrt, variables)
+                discover(call, wrt, variables)
                 yield call
         except MemoryError:
             raise

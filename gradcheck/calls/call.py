@@ -6,35 +6,29 @@ and the trainable variables that the function reads.
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from numbers import Integral
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gradcheck import counting
+from gradcheck.calls.arguments import Arguments, Filled
 from gradcheck.calls.choice import choose
-from gradcheck.counting import Stage
+from gradcheck.calls.selection import Selector
 from gradcheck.errors import UsageError, require_callable
 from gradcheck.frameworks import nests
-from gradcheck.frameworks.discovery import reachable_state
+from gradcheck.frameworks.discovery import reach_of, reachable_state
 from gradcheck.frameworks.draws import Draws
 from gradcheck.frameworks.engine import Leaf
-from gradcheck.frameworks.keras import optimizers
 from gradcheck.frameworks.keras.layers import added_losses, is_layer
-from gradcheck.frameworks.modules import is_module, weights_of
 from gradcheck.frameworks.nests import to_numpy, unwrap
-from gradcheck.frameworks.patching import ONE_AT_A_TIME, all_of
-from gradcheck.frameworks.signatures import (
-    LIST_HINT,
-    argument_names,
-    as_arguments,
-    as_list,
-    name_of,
-)
-from gradcheck.frameworks.state import Watch
+from gradcheck.frameworks.patching import ONE_AT_A_TIME
+from gradcheck.frameworks.signatures import LIST_HINT, argument_names, as_call, name_of
+from gradcheck.frameworks.state import Watch, Weights
 from gradcheck.frameworks.tensors import Named
 from gradcheck.numerics.layout import Array
 
@@ -71,51 +65,29 @@ class Call(BoundFunction):
     ) -> None:
         __tracebackhide__ = True
         require_callable("fn", fn)
-        if kwargs is not None and not isinstance(kwargs, Mapping):
-            raise UsageError(f"kwargs is a {type(kwargs).__name__}: pass a dict of arguments")
         self.root = self
-        self.fn, self.name, self.args = fn, name_of(fn), as_arguments(args)
-        self.kwargs, self.model = dict(kwargs or {}), fn  # `model` is what a culprit lies within
+        self.fn, self.name, self.model = fn, name_of(fn), fn  # a culprit lies within `model`
+        self.args, self.kwargs = as_call(args, kwargs)
         self.framework = choose(framework, fn, (self.args, self.kwargs))
         self.framework.require_eager()
         self.names = argument_names(fn, len(self.args), list(self.kwargs))
-        flag = dict(zip(self.names, self.args, strict=True)).get("training")
-        if is_layer(fn) and nests.is_array(flag):
+        positional = dict(zip(self.names, self.args, strict=True))
+        if is_layer(fn) and nests.is_array(positional.get("training")):
             raise UsageError(f"args puts an array in the place of `training`. {LIST_HINT}")
+        self.given = Arguments(positional, self.kwargs, self.framework)
+        self.candidates = self.given.candidates  # the float arguments, of which some are leaves
         self.state = self.framework.state_class()
         self.evaluations, self.narrowed, self.watch = 0, False, Watch()
-        self.skipped: list[str] = []
+        self.skipped = list(self.given.python_floats)
         self.leaves: list[Leaf] = []
         self.weights: list[Leaf] = []
         self.output_names: list[str] = []
         self.output_accessors: dict[str, str] = {}
         self.outputs: list[Array] = []
-        self._integers: set[str] = set()
-        self.candidates: list[Leaf] = []  # the float arguments, of which `wrt` may choose some
         self.draws: Draws | None = None  # if set, global random numbers repeat in every run
         self.with_losses, self.notes = True, list[str]()
-        self._tensors: dict[str, tuple[Leaf | None, Any]] = {}  # of each array, by its path
-        self._given = {**dict(zip(self.names, self.args, strict=True)), **self.kwargs}
-        for name, value in self._given.items():
-            for path, leaf in nests.leaves(value, name):
-                self._adopt(name, path, leaf)
-
-    def _adopt(self, argument: str, path: str, value: Any) -> None:
-        """Notes one leaf of an argument. A float array or variable becomes a candidate."""
-        if isinstance(value, float | complex) and not nests.is_array(value):
-            self.skipped.append(path)
-        if not nests.is_array(value) and not nests.is_variable(value):
-            return
-        variable = unwrap(value) if nests.is_variable(value) else None
-        tensor = nests.values_of(value, self.framework) if variable is None else variable
-        leaf = None
-        if not nests.is_float(tensor):
-            self._integers |= {argument, path}
-        elif variable is None or all(c.variable is not variable for c in self.candidates):
-            numbers = to_numpy(tensor) if variable is None else np.array(to_numpy(tensor))
-            self.candidates.append(leaf := Leaf(path, numbers, variable, argument, tensor))
-        if variable is None:
-            self._tensors[path] = leaf, tensor
+        self._written: set[Leaf] = set()  # the arguments that `fn` writes to
+        self._untouched: dict[Leaf, Any] = {}  # those that `fn` is handed with no copy made
 
     def count_evaluation(self) -> None:
         """Call it before each run of `fn`."""
@@ -125,110 +97,46 @@ class Call(BoundFunction):
     def reachable(self, *roots: Any) -> list[Any]:
         return reachable_state(self.framework, *roots)
 
-    def _watched_run(self) -> tuple[Named, Any]:
-        """Named outputs, and what `fn` returned."""
-        __tracebackhide__ = True
-        with counting.stage(Stage.BIND):
-            self.count_evaluation()
-        state, refuse = self.state, optimizers.refuse_a_step
-        guards = [optimizers.refusing_optimizers(), self.framework.refusing_optimizers(refuse)]
-        with all_of([] if self.runs_optimizers else guards), self.framework.running():
-            (outputs, returned), self.watch = state.watched(lambda: self.run(()))
-        self.outputs = [np.array(to_numpy(tensor)) for _, tensor in outputs]
-        # A training step that was traced earlier runs no Python, so only its counter gives it away.
-        counters = (v for v in state.variables.values() if not nests.is_float(v))
-        counters = (v for v in counters if optimizers.is_a_step_counter(state.name(v)))
-        if not self.runs_optimizers and any(map(state.has_changed, counters)):
-            refuse()
-        if state.streams:
-            state.streams.note_which_are_used()
-        state.restore()
-        return outputs, returned
+    def holding_draws(self) -> AbstractContextManager[Any]:
+        """Around one run, its backward pass included."""
+        return self.draws.held() if self.draws else nullcontext()
 
-    def discover(self, wrt: Any, variables: Any) -> None:
-        """Runs `fn` once, to build it and to see which variables it reads."""
-        __tracebackhide__ = True
-        named = as_list(variables)
-        if not all(map(self.reachable, named)):
-            raise UsageError("variables holds something that is no variable: list variables")
-        declared = [unwrap(v) for v in self.reachable(named)]
-        roots = (self.fn, self.args, self.kwargs, declared, as_list(wrt))
-        self.state.add([*self.reachable(*roots), *(leaf.variable for leaf in self.candidates)])
-        self.leaves = self.candidates if wrt is None else self._arguments_among(wrt)
-        for _ in range(2):
-            outputs, returned = self._watched_run()
-            if not self.watch.created:
-                break
-            self.state.add(self.reachable(*roots))  # for the names of the new ones
-        self.output_names = [name for name, _ in outputs]
-        for name, output in nests.leaves(returned, "output"):
-            self.output_accessors[name] = self.framework.accessor(output)
-        read = {id(v) for v in (*self.watch.read, *declared)}
-        read -= {id(v) for v in (*self.watch.created, *(c.variable for c in self.candidates))}
-        own = map(unwrap, weights_of(self.fn))
-        for key, variable in {id(v): v for v in (*own, *self.watch.read, *declared)}.items():
-            usable = key in read and key in self.state.variables and nests.is_float(variable)
-            if usable and self.state.trainable(variable) and self.state.takes_a_slope(variable):
-                self.weights.append(self._weight(variable))
-        self.narrowed = wrt is not None
-        self.leaves = self.candidates + self.weights if wrt is None else self.select("wrt", wrt)
-
-    def _arguments_among(self, wanted: Any) -> list[Leaf]:
-        names = [self._name_for(item) for item in as_list(wanted)]
-        return [leaf for leaf in self.candidates if leaf.name in names or leaf.argument in names]
-
-    def _name_for(self, item: Any) -> str | None:
-        """Of an argument, from its position or from the very tensor."""
-        if isinstance(item, Integral) and -len(self.names) <= int(item) < len(self.names):
-            return self.names[int(item)]
-        given = (leaf.name for leaf in self.candidates if leaf.like is item)
-        return item if isinstance(item, str) else next(given, None)
-
-    def _weight(self, variable: Any) -> Leaf:
+    def new_weight(self, variable: Any) -> Leaf:
         name = base = self.state.name(variable)
         taken = {leaf.name for leaf in self.candidates + self.weights}
         for number in range(2, len(taken) + 3):
             name = f"{base}#{number}" if name in taken else name
-        return Leaf(name, self.state.saved_value(variable), variable, like=variable)
+        value, trainable = self.state.saved_value(variable), self.state.trainable(variable)
+        return Leaf(name, value, variable, like=variable, needs_gradient=trainable)
+
+    @property
+    def selector(self) -> Selector:
+        return Selector(self.given, self.names, self.weights, self.state, self.new_weight)
 
     def select(self, option: str, wanted: Any, integers: bool = False) -> list[Leaf]:
         """The leaves that `wanted` names. With `integers`, naming an integer input is allowed."""
-        chosen: list[Leaf] = []
-        for item in (v for each in as_list(wanted) for v in self._variables_of(each)):
-            known = self.candidates + self.weights
-            captured = id(item) in self.state.variables and self._name_for(item) is None
-            if nests.is_variable(item) or captured:
-                if not nests.is_float(variable := unwrap(item)):
-                    raise UsageError(f"{option} holds an integer variable: list float ones only")
-                matches = [leaf for leaf in known + chosen if leaf.variable is variable]
-                chosen += matches or [self._weight(variable)]
-                continue
-            item = self._name_for(item) or item
-            if not isinstance(item, str):
-                item = repr(item) if isinstance(item, Integral) else type(item).__name__
-            matches = [leaf for leaf in known if item in (leaf.name, leaf.argument)]
-            if not matches and item in self._integers:
-                if integers:
-                    continue
-                raise UsageError(
-                    f"{option} names '{item}', an integer or boolean input, which has no "
-                    "gradient: list float inputs only"
-                )
-            if not matches:
-                raise UsageError(
-                    f"{option} names {item}, which is no float array or variable of this call: "
-                    f"use a position below {len(self.names)}, a variable, or one of "
-                    f"{[leaf.name for leaf in known]}"
-                )
-            chosen += matches
-        return list(dict.fromkeys(chosen))
+        return self.selector.select(option, wanted, integers)
 
-    def _variables_of(self, item: Any) -> list[Any]:
-        """A layer or a module stands for its trainable variables."""
-        if not is_module(item):
-            return [item]
-        self.state.add(variables := weights_of(item))
-        return list(filter(nests.is_float, variables))
+    def with_leaves(self, leaves: list[Leaf]) -> Call:
+        """The same call, as a function of other leaves. It shares the state."""
+        other = copy.copy(self)
+        other.leaves = leaves
+        return other
+
+    def as_given(self, leaves: list[Leaf]) -> Call:
+        """The same, with the user's very tensors wherever `fn` does not write to them."""
+        other = self.with_leaves(leaves)
+        if not self.framework.marks_inputs:  # a tensor cannot change, so a copy is as good
+            return other
+        other._untouched = {
+            leaf: self.framework.as_given(tensor, leaf in leaves or leaf.needs_gradient)
+            for leaf, tensor in self.given.tensors.values()
+            if leaf is not None and leaf not in self._written
+        }
+        # Like a variable, such a tensor is read where it is, and receives its gradient there.
+        held = other._untouched
+        other.leaves = [replace(v, variable=held[v]) if v in held else v for v in leaves]
+        return other
 
     def others(self) -> Iterator[tuple[str, str, Array]]:
         """The name, kind and value of each array and variable that is not differentiated by."""
@@ -244,7 +152,8 @@ class Call(BoundFunction):
 
     def require_leaves(self) -> None:
         if not self.leaves:
-            floats = f" ({', '.join(self.skipped)}: Python floats)" if self.skipped else ""
+            skipped = self.given.python_floats
+            floats = f" ({', '.join(skipped)}: Python floats)" if skipped else ""
             raise UsageError(
                 f"nothing to differentiate{floats}: args or wrt must hold a float or complex "
                 "NumPy array, tensor or variable, or fn must read a trainable variable"
@@ -252,70 +161,68 @@ class Call(BoundFunction):
         if not self.outputs:
             raise UsageError("nothing to differentiate: fn must return a float or complex tensor")
 
-    def arguments(self, given: Mapping[Leaf, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _handed(self, sources: Mapping[Leaf, Any]) -> dict[Leaf, Any]:
+        """For each float array among the arguments, the tensor that `fn` gets."""
+        handed, as_argument = dict(self._untouched), self.framework.as_argument
+        for leaf, own in self.given.tensors.values():
+            if leaf is None or leaf in handed:
+                continue
+            if leaf in sources:
+                handed[leaf] = as_argument(sources[leaf], like=own)
+            else:
+                handed[leaf] = as_argument(own, leaf in self.leaves or leaf.needs_gradient)
+        return handed
+
+    def arguments(self, given: Mapping[Leaf, Any]) -> Filled:
         """Positional and keyword arguments, with other tensors for the leaves in `given`."""
-
-        def value(leaf: Leaf, like: Any, own: Any) -> Any:
-            if leaf in given:
-                return nests.with_values(like, self.framework.as_argument(given[leaf]))
-            return nests.with_values(like, self.framework.as_argument(own, leaf in self.leaves))
-
-        return self.filled(value)
-
-    def filled(self, value: Callable[[Leaf, Any, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments, with `value(leaf, as given, its tensor)` for each float array."""
-
-        def fill(path: str, like: Any) -> Any:
-            if path not in self._tensors:
-                return like
-            leaf, tensor = self._tensors[path]
-            return nests.with_values(like, tensor) if leaf is None else value(leaf, like, tensor)
-
-        filled = {name: nests.map_leaves(fill, given, name) for name, given in self._given.items()}
-        return [filled[name] for name in self.names], {name: filled[name] for name in self.kwargs}
+        return self.given.holding(self._handed(given))
 
     @property
     def fixed_arrays(self) -> dict[str, Any]:
         """The tensors among the arguments that are not differentiated by, by their paths."""
-        return {path: t for path, (leaf, t) in self._tensors.items() if leaf not in self.leaves}
-
-    @contextmanager
-    def with_arrays(self, tensors: Mapping[str, Any]) -> Iterator[None]:
-        """Puts other tensors in the places of some `fixed_arrays`, for a while."""
-        before = self._tensors
-        self._tensors = before | {path: (before[path][0], t) for path, t in tensors.items()}
-        try:
-            yield
-        finally:
-            self._tensors = before
+        tensors = self.given.tensors.items()
+        return {path: t for path, (leaf, t) in tensors if leaf not in self.leaves}
 
     def cast_arguments(
         self, cast: Callable[[Array], Array], among: Sequence[Leaf] | None = None
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> Filled:
         """The arguments with their float arrays cast. A variable is replaced, not changed."""
-        leaves = self.candidates if among is None else among
+        leaves, framework = self.candidates if among is None else among, self.framework
         values = {leaf: cast(leaf.value) for leaf in leaves}
         variables = {
-            id(leaf.variable): self.framework.variable(value, leaf.variable)
+            id(leaf.variable): framework.variable(value, leaf.variable)
             for leaf, value in values.items()
             if leaf.variable is not None and value.dtype != leaf.value.dtype
         }
-        tensors = {leaf: self.framework.tensor(value, leaf.like) for leaf, value in values.items()}
+        tensors = {
+            leaf: (framework.source if leaf.needs_gradient else framework.tensor)(value, leaf.like)
+            for leaf, value in values.items()
+        }
         arguments = self.arguments(tensors)
         args, kwargs = nests.map_leaves(lambda _, a: variables.get(id(unwrap(a)), a), arguments, "")
         return args, kwargs
 
+    def _weights(self, sources: Sequence[Any]) -> Weights | None:
+        pairs = zip(self.leaves, sources, strict=False)
+        return (
+            [(v.variable, source) for v, source in pairs if v.variable is not None]
+            if sources
+            else None
+        )
+
     def calling(self, sources: Sequence[Any] = ()) -> AbstractContextManager[Any]:
         """Around the user's code. Each variable among the leaves is then read as its source."""
-        pairs = zip(self.leaves, sources, strict=False)
-        weights = [(leaf.variable, source) for leaf, source in pairs if leaf.variable is not None]
-        return self.state.calling(weights if sources else None)
+        return self.state.calling(self._weights(sources))
 
     def _apply(self, sources: Sequence[Any]) -> Any:
         """`sources` has an item for each leaf, or none for the user's point."""
         __tracebackhide__ = True
-        args, kwargs = self.arguments(dict(zip(self.leaves, sources, strict=False)))
-        return self.fn(*args, **kwargs)
+        handed = self._handed(dict(zip(self.leaves, sources, strict=False)))
+        versions = {leaf: self.state.version(tensor) for leaf, tensor in handed.items()}
+        args, kwargs = self.given.holding(handed)
+        returned = self.fn(*args, **kwargs)
+        self._written.update(v for v in handed if self.state.version(handed[v]) != versions[v])
+        return returned
 
     def raw(self) -> Any:
         """What `fn` returns at the user's point."""
@@ -323,10 +230,13 @@ class Call(BoundFunction):
         with self.calling():
             return self._apply(())
 
-    def run(self, sources: Sequence[Any], differentiable: bool = True) -> tuple[Named, Any]:
+    def run(
+        self, sources: Sequence[Any], differentiable: bool = True, weights: Weights | None = None
+    ) -> tuple[Named, Any]:
         """The named outputs, followed by the losses that layers add; and what `fn` returned."""
         __tracebackhide__ = True
-        with self.calling(sources), added_losses(self.framework.of_this_run()) as losses:
+        calling = self.state.calling(weights or self._weights(sources))
+        with calling, added_losses(self.framework.of_this_run()) as losses:
             returned = self._apply(sources)
             losses = list(filter(nests.is_float, losses))
             outputs = nests.output_tensors(returned, self.framework, differentiable)
@@ -348,7 +258,8 @@ class Call(BoundFunction):
     def resumed(self) -> Iterator[None]:
         """Binds the call again after its check, and leaves its state as it is now."""
         now = self.framework.state_class()
-        now.add([*self.state.variables.values(), *self.reachable(self.fn)])
+        now.add(self.state.variables.values())
+        now.add_reach(reach_of(self.framework, self.fn))
         now.hold_streams()
         with ONE_AT_A_TIME, self.framework.session(self):
             try:
@@ -359,7 +270,7 @@ class Call(BoundFunction):
     @property
     def batch_size(self) -> int | None:
         """The length of the first array among the arguments."""
-        arrays = (tensor for _, tensor in self._tensors.values() if len(tensor.shape))
+        arrays = (tensor for _, tensor in self.given.tensors.values() if len(tensor.shape))
         return self.examples or next((int(tensor.shape[0]) for tensor in arrays), None)
 
     @property
@@ -370,10 +281,11 @@ class Call(BoundFunction):
 
     def facts(self) -> dict[str, Any]:
         """The fields of a result that describe the call."""
+        args, kwargs = self.given.for_a_result()
         return {
             "name": self.name,
-            "args": nests.detached(self.args),
-            "kwargs": nests.detached(self.kwargs),
+            "args": args,
+            "kwargs": kwargs,
             "dtype": self.dtype,
             "framework": self.framework.name,
             "skipped": self.skipped,

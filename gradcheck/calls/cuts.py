@@ -112,14 +112,33 @@ class Cut(BoundFunction):
         return [tensor for _, tensor in named]
 
 
+class Uncut(BoundFunction):
+    """The whole call, run in the way that a cut runs it."""
+
+    def __init__(self, cut: Cut) -> None:
+        self.root, self._interceptor = cut.root, cut.interceptor
+        self.leaves = cut.leaves[: len(cut.leaves) - len(cut.added)]
+        self.output_names, self.outputs = cut.root.output_names, cut.root.outputs
+
+    def __call__(self, sources: Sequence[Any]) -> list[Any]:
+        return [
+            tensor for _, tensor in self._interceptor(sources, lambda _, __, proceed: proceed())
+        ]
+
+
+def to_cut(call: Call, intended: Any) -> list[Any]:
+    """What is listed, and what the framework defines to differ from its slope."""
+    return [*as_list(intended), *call.watch.on_purpose]
+
+
 def without_intended(call: Call, intended: Any) -> Cut:
     __tracebackhide__ = True
-    items, matched = as_list(intended), set[int]()
+    items, every, matched = as_list(intended), to_cut(call, intended), set[int]()
 
     def chosen(site: Site) -> bool:
-        return any(_names(call, item, site) for item in items)
+        return any(_names(call, item, site) for item in every)
 
-    cut = Cut(call, chosen, items)
+    cut = Cut(call, chosen, every)
     if not all(any(_names(call, item, site) for site in cut.sites) for item in items):
         for site in sites_of(call, cut):  # an item may lie inside another
             matched.update(k for k, item in enumerate(items) if _names(call, item, site))
@@ -148,7 +167,7 @@ def sites_of(call: Call, like: Cut | None = None) -> list[Site]:
 
 def without_own_surrogates(reference: Call, call: Call, intended: Any) -> Cut:
     """A reference without the intended ops, and the stops and rules that it alone has."""
-    shared, items = {site.code for site in sites_of(call)}, as_list(intended)
+    shared, items = {site.code for site in sites_of(call)}, to_cut(reference, intended)
 
     def chosen(site: Site) -> bool:
         alone = site.code is not None and site.code not in shared

@@ -6,7 +6,7 @@ import itertools
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -114,8 +114,7 @@ class Engine:
         return list(map(self.framework.tensor, vectors))
 
     def _holding_draws(self) -> AbstractContextManager[None]:
-        draws = self.function.root.draws
-        return draws.held() if draws else nullcontext()
+        return self.function.root.holding_draws()
 
     def values(self, point: Sequence[Array]) -> list[Array]:
         """The outputs at a point. A compiled backend has them only together with the derivative."""

@@ -12,12 +12,12 @@ from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Runner
 from gradcheck.checks.announcing import announced
-from gradcheck.checks.baseline import Baseline, draws_random, inner_eps
-from gradcheck.checks.comparison import tally
 from gradcheck.checks.facts import described
 from gradcheck.errors import UsageError, require_choices, require_count
 from gradcheck.numerics.compare import Slack, require_slack
 from gradcheck.numerics.directions import random_like
+from gradcheck.pipeline.baseline import Baseline, draws_random, inner_eps
+from gradcheck.pipeline.two_runs import tally
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.results.merging import merge
 from gradcheck.results.result import Result
@@ -27,7 +27,7 @@ from gradcheck.settings import BACKENDS, BACKENDS_OF
 @announced
 def check_backends(
     fn: Any,
-    args: Any,
+    args: Any = (),
     *,
     backends: Sequence[str] | None = None,
     kwargs: Mapping[str, Any] | None = None,

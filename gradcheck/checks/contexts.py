@@ -16,13 +16,13 @@ from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.situations import NotApplicableError, Situation
 from gradcheck.checks.announcing import announced
-from gradcheck.checks.baseline import Baseline, inner_eps
-from gradcheck.checks.comparison import tally
 from gradcheck.checks.facts import described
 from gradcheck.errors import first_line, require_choices, require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
+from gradcheck.pipeline.baseline import Baseline, inner_eps
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
+from gradcheck.pipeline.two_runs import tally
 from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.merging import merge
 from gradcheck.results.result import Finding, Result, Verdict, amended, with_script
@@ -46,7 +46,7 @@ _MEANINGS = {
 @announced
 def check_contexts(
     fn: Any,
-    args: Any,
+    args: Any = (),
     *,
     contexts: Sequence[str] | None = None,
     kwargs: Mapping[str, Any] | None = None,
@@ -88,7 +88,6 @@ def judge_contexts(
     bound = bind(fn, args, kwargs, wrt, variables, own_stream=True, framework="tensorflow")
     with bound as call, np.errstate(all="ignore"):
         call.require_leaves()
-        call.draws = call.framework.new_draws()
         result = plain = examine(call, reference, intended, options)
         if plain.reason_code not in ("random", "non_finite", "time", "unsupported"):
             runner = _Contexts(call, options, (reference, intended), bool(plain), may_raise)

@@ -14,7 +14,6 @@ from gradcheck.calls.call import Call
 from gradcheck.calls.choice import choose
 from gradcheck.calls.runs import Runner, Slot
 from gradcheck.checks.announcing import announced
-from gradcheck.checks.comparison import Pair, tally
 from gradcheck.checks.facts import described
 from gradcheck.checks.fresh_process import run_with_op_determinism
 from gradcheck.errors import require_count
@@ -22,6 +21,7 @@ from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.frameworks.modules import is_module
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
+from gradcheck.pipeline.two_runs import Pair, tally
 from gradcheck.results.inconclusive import cannot_run, inconclusive
 from gradcheck.results.result import Finding, Result, Verdict
 from gradcheck.text import short
@@ -35,7 +35,7 @@ _WHOLE_CARD = (
 @announced
 def check_determinism(
     fn: Any,
-    args: Any,
+    args: Any = (),
     *,
     runs: int = 5,
     kwargs: Mapping[str, Any] | None = None,

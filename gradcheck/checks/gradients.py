@@ -21,7 +21,7 @@ from gradcheck.settings import MODES, order_name
 @announced
 def check(
     fn: Any,
-    args: Any,
+    args: Any = (),
     *,
     kwargs: Mapping[str, Any] | None = None,
     wrt: Any = None,
@@ -49,14 +49,14 @@ def check(
     return _checked(False, fn, args, kwargs, wrt, variables, *options)
 
 
-def assert_gradients(fn: Any, args: Any, **options: Any) -> Result:
+def assert_gradients(fn: Any, args: Any = (), **options: Any) -> Result:
     """`check`, raising `GradientError` on "fail" and `InconclusiveError` on "inconclusive"."""
     __tracebackhide__ = True
     return check(fn, args, **options).raise_for_verdict()
 
 
 @announced
-def blame(fn: Any, args: Any, *, time_limit: float | None = None, **options: Any) -> Result:
+def blame(fn: Any, args: Any = (), *, time_limit: float | None = None, **options: Any) -> Result:
     """`check`, with `culprits`: the innermost layers, custom gradients or ops at fault.
 
     It takes the options of `check`. A part is named only if the disagreement arises in it, and it

@@ -42,7 +42,8 @@ def compute_gradient(
     if delta is not None and not 0 < delta < math.inf:
         raise UsageError(f"delta={delta!r} will not do: pass a positive step size, or None")
     framework = choose(None, f, x)
-    args = [_as_tensor(item, framework) for item in x]
+    # Each argument gets a Jacobian of its own, even if one tensor is passed twice.
+    args = [framework.renewed(_as_tensor(item, framework)) for item in x]
     with (
         bind(f, args, wrt=list(range(len(args))), framework=framework.name) as call,
         np.errstate(all="ignore"),

@@ -23,7 +23,6 @@ from gradcheck.calls.defects import UnsupportedError
 from gradcheck.calls.engine import Derivative, Engine
 from gradcheck.calls.runs import Slot, gradient_slots, or_zeros
 from gradcheck.checks.announcing import announced
-from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
 from gradcheck.checks.facts import described
 from gradcheck.errors import (
     UsageError,
@@ -42,6 +41,7 @@ from gradcheck.numerics.noise import jitter, spread
 from gradcheck.pipeline.conclusion import of_defects
 from gradcheck.pipeline.options import Options
 from gradcheck.pipeline.orders import modes_over
+from gradcheck.pipeline.two_runs import Pair, differ, tally, usual_rounding
 from gradcheck.program.program import Program, Recording
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.results.merging import merge
@@ -62,7 +62,7 @@ _EXPLANATIONS = {
 @announced
 def check_precision(
     fn: Any,
-    args: Any,
+    args: Any = (),
     *,
     dtype: Any = "float16",
     narrow: Any = None,

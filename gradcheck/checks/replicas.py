@@ -12,14 +12,14 @@ from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Slot, gradient_slots
 from gradcheck.checks.announcing import announced
-from gradcheck.checks.baseline import Baseline, draws_random, inner_eps
-from gradcheck.checks.comparison import tally
 from gradcheck.checks.facts import described
 from gradcheck.errors import require_choice, require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.numerics.compare import Slack, require_slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, widen
+from gradcheck.pipeline.baseline import Baseline, draws_random, inner_eps
+from gradcheck.pipeline.two_runs import tally
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.results.result import Result, Verdict, amended
 from gradcheck.text import listing
@@ -38,7 +38,7 @@ _TOO_FEW_DEVICES = (
 @announced
 def check_replicas(
     fn: Any,
-    args: Any,
+    args: Any = (),
     *,
     replicas: int = 2,
     expect: str = "per_shard",

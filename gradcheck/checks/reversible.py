@@ -14,8 +14,6 @@ from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Runner, Slot, gradient_slots, or_zeros, state_variables
 from gradcheck.checks.announcing import announced
-from gradcheck.checks.baseline import Baseline, inner_eps
-from gradcheck.checks.comparison import Pair, differ, tally, usual_rounding
 from gradcheck.checks.facts import described
 from gradcheck.errors import UsageError, require_callable, require_count
 from gradcheck.frameworks import nests
@@ -25,6 +23,8 @@ from gradcheck.frameworks.nests import to_numpy, unwrap
 from gradcheck.numerics.compare import Slack, compare, require_slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
+from gradcheck.pipeline.baseline import Baseline, inner_eps
+from gradcheck.pipeline.two_runs import Pair, differ, tally, usual_rounding
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive
 from gradcheck.results.result import Result, amended
 from gradcheck.text import listing
@@ -36,7 +36,7 @@ _TWICE = "the backward pass updates it again; save and restore it around the rec
 def check_reversible(
     forward: Any,
     inverse: Any,
-    args: Any,
+    args: Any = (),
     *,
     backward: Any = None,
     kwargs: Mapping[str, Any] | None = None,

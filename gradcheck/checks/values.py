@@ -8,12 +8,12 @@ import numpy as np
 
 from gradcheck.calls.runs import Slot
 from gradcheck.checks.announcing import announced
-from gradcheck.checks.comparison import Pair, tally, usual_rounding
 from gradcheck.errors import UsageError, require_choice
 from gradcheck.frameworks import loading, nests
 from gradcheck.frameworks.nests import to_numpy
 from gradcheck.numerics.compare import require_slack
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
+from gradcheck.pipeline.two_runs import Pair, tally, usual_rounding
 from gradcheck.results.result import Result, amended
 from gradcheck.settings import FRAMEWORKS
 

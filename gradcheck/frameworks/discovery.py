@@ -11,7 +11,7 @@ import gc
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -42,8 +42,18 @@ def is_library(module: str | None) -> bool:
     return parts[0] in _LIBRARIES and not shipped
 
 
+class Reach(NamedTuple):
+    """What some objects lead to, in a repeatable order."""
+
+    holders: list[Any]  # variables, and what else the framework keeps state in
+    objects: list[Any]  # all that lay on the way
+
+
 def reachable_state(framework: Framework, *roots: Any) -> list[Any]:
-    """Variables, and what else the framework keeps state in, in a repeatable order."""
+    return reach_of(framework, *roots).holders
+
+
+def reach_of(framework: Framework, *roots: Any) -> Reach:
     holders, found, seen = (*framework.holders, *variable_classes()), [], {}
     sorts, pending = _sorter(holders, framework.atoms), list(reversed(roots))
     while pending:
@@ -55,10 +65,11 @@ def reachable_state(framework: Framework, *roots: Any) -> list[Any]:
         if is_holder:
             found.append(item)
         if len(seen) > _MOST_OBJECTS:
-            return [o for o in gc.get_objects() if issubclass(type(o), holders)]
+            found = [o for o in gc.get_objects() if issubclass(type(o), holders)]
+            break
         if may_lead_to_more:
             pending += [n for n in _neighbours(item) if any(sorts(type(n)))]
-    return found
+    return Reach(found, list(seen.values()))
 
 
 @functools.cache
@@ -110,7 +121,7 @@ def _neighbours(item: Any) -> Iterable[Any]:
 
 
 def _named_globals(function: types.FunctionType) -> Iterator[Any]:
-    names = _names(function.__code__)
+    names = names_in(function.__code__)
     cells = [value for cell in function.__closure__ or () for value in gc.get_referents(cell)]
     pending = [function.__globals__[n] for n in names if n in function.__globals__] + cells
     pending += [sys.modules[name] for name in names if name in sys.modules]  # a local import
@@ -127,11 +138,12 @@ def _named_globals(function: types.FunctionType) -> Iterator[Any]:
 
 
 @functools.lru_cache(_REMEMBERED)
-def _names(code: types.CodeType) -> tuple[str, ...]:
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    """Those by which it may refer to a global."""
     names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            names += _names(constant)
+            names += names_in(constant)
         elif isinstance(constant, str):
             names.append(constant)  # for getattr(module, "name") and globals()["name"]
     return tuple(dict.fromkeys(names))

@@ -28,6 +28,7 @@ class Leaf:
     variable: Any = None
     argument: str | None = None  # the name of the argument that holds it
     like: Tensor = None  # the user's own tensor, for its device and its memory layout
+    needs_gradient: bool = True  # in the call as the user gave it
 
     @property
     def kind(self) -> str:

@@ -14,7 +14,8 @@ from gradcheck.settings import FRAMEWORKS
 if TYPE_CHECKING:
     from gradcheck.frameworks.protocol import Framework
 
-_PACKAGES = {"tf_keras": "tensorflow", "jaxlib": "jax", **{name: name for name in FRAMEWORKS}}
+_PACKAGES = {name: name for name in FRAMEWORKS} | {"tf_keras": "tensorflow"}
+_PACKAGES |= dict.fromkeys(("jaxlib", "flax", "equinox"), "jax")
 _REMEMBERED = 1 << 12
 loaded: dict[str, Framework] = {}
 

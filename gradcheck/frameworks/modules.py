@@ -20,7 +20,15 @@ class Modules:
     """One kind of module. As it stands, it suits a framework that has none."""
 
     def __init__(self, *classes: type) -> None:
-        self.classes = classes
+        self._classes = classes
+
+    @property
+    def classes(self) -> tuple[type, ...]:
+        return self._classes
+
+    def is_data(self, module: Any) -> bool:
+        """Whether the framework differentiates by it as by any other nest of tensors."""
+        return False
 
     def weights_of(self, module: Any) -> list[Any]:
         """The trainable ones, in the module's order."""
@@ -73,6 +81,12 @@ def kind_of(value: Any) -> Modules | None:
 
 def is_module(value: Any) -> bool:
     return kind_of(value) is not None
+
+
+def owns_weights(value: Any) -> bool:
+    """Whether it is a module that is passed on as it is, and never taken apart."""
+    kind = kind_of(value)
+    return kind is not None and not kind.is_data(value)
 
 
 def module_of(fn: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from gradcheck.errors import UsageError
 from gradcheck.frameworks.discovery import is_library
 from gradcheck.frameworks.keras.private import keras_mask
 from gradcheck.frameworks.loading import loaded, owner
+from gradcheck.frameworks.modules import owns_weights
 from gradcheck.frameworks.tensors import Named, Parts
 from gradcheck.numerics.layout import Array
 
@@ -25,22 +27,31 @@ DEEPEST = 100
 _PLAIN = (np.ndarray, np.generic, str, int, float, complex, type(None))
 
 
-def map_leaves(
-    change: Callable[[str, Any], Any], nest: Any, path: str, _above: tuple[int, ...] = ()
-) -> Any:
+def map_leaves(change: Callable[[str, Any], Any], nest: Any, path: str) -> Any:
     """A copy of `nest` with `change(path, leaf)` in place of each leaf."""
+    return _walk(change, True, nest, path, ())
+
+
+def leaves(nest: Any, path: str) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    _walk(lambda *named: found.append(named), False, nest, path, ())
+    return found
+
+
+def _walk(
+    change: Callable[[str, Any], Any], copies: bool, nest: Any, path: str, above: tuple[int, ...]
+) -> Any:
     parts = None if isinstance(nest, _PLAIN) else _parts(nest)
     if parts is None or (not _is_container(nest) and not _holds_floats(nest)):
         return change(path, nest)
-    if id(nest) in _above and not _is_container(nest):  # an object's way back to its owner
+    if id(nest) in above and not _is_container(nest):  # an object's way back to its owner
         return nest
-    if id(nest) in _above or len(_above) >= DEEPEST:
-        why = "holds itself" if id(nest) in _above else f"is nested more than {DEEPEST} deep"
+    if id(nest) in above or len(above) >= DEEPEST:
+        why = "holds itself" if id(nest) in above else f"is nested more than {DEEPEST} deep"
         raise UsageError(f"{path[:60]} {why}: pass the tensors in a plainer structure")
-    items, rebuild = parts
-    return rebuild(
-        [map_leaves(change, v, path + suffix, (*_above, id(nest))) for suffix, v in items]
-    )
+    (items, rebuild), above = parts, (*above, id(nest))
+    values = [_walk(change, copies, item, path + suffix, above) for suffix, item in items]
+    return rebuild(values) if copies else None
 
 
 def _is_container(nest: Any) -> bool:
@@ -51,21 +62,15 @@ def _parts(nest: Any) -> Parts | None:
     """The items of `nest`, each with its part of a path, and how to build one like it."""
     if isinstance(nest, Mapping):
         keys = sorted(nest, key=str)  # a traced function and an eager one may order them apart
-
-        def mapping(values: list[Any]) -> Any:
-            built = copy.copy(nest) if isinstance(nest, dict) else dict.fromkeys(nest)
-            built.update(zip(keys, values, strict=True))
-            return built
-
-        return [(f"[{key!r}]", nest[key]) for key in keys], mapping
+        return [(f"[{k!r}]", nest[k]) for k in keys], functools.partial(_mapping_like, nest, keys)
     if isinstance(nest, tuple) and hasattr(nest, "_fields"):
         return [(f".{k}", v) for k, v in zip(nest._fields, nest, strict=True)], type(nest)._make  # type: ignore[attr-defined]
     if isinstance(nest, tuple) and hasattr(nest, "n_fields"):  # as `torch.sort` returns
         return [(f"[{k}]", item) for k, item in enumerate(nest)], type(nest)
-    for kind in (list, tuple, collections.deque):
-        if isinstance(nest, kind):
-            return [(f"[{k}]", item) for k, item in enumerate(nest)], kind
-    if is_array(nest) or is_variable(nest) or isinstance(nest, type):
+    if isinstance(nest, list | tuple | collections.deque):
+        items = [(f"[{k}]", item) for k, item in enumerate(nest)]
+        return items, functools.partial(_sequence_like, nest)
+    if is_array(nest) or is_variable(nest) or isinstance(nest, type) or owns_weights(nest):
         return None
     if parts := next(filter(None, (each.parts(nest) for each in list(loaded.values()))), None):
         return parts
@@ -75,13 +80,56 @@ def _parts(nest: Any) -> Parts | None:
     return attributes(nest, copy.copy)
 
 
+def _mapping_like(nest: Any, keys: list[Any], values: list[Any]) -> Any:
+    """A subclass may refuse to be written to, so its base class fills it."""
+    items, kind = dict.fromkeys(nest) | dict(zip(keys, values, strict=True)), type(nest)
+    if isinstance(nest, collections.UserDict | collections.defaultdict) or (
+        isinstance(nest, dict) and is_library(kind.__module__)
+    ):
+        built = copy.copy(nest)
+        built.update(items)
+        return built
+    if not isinstance(nest, dict):
+        try:
+            return kind(items)
+        except TypeError:  # its constructor takes something else
+            return items
+    base: Any = collections.OrderedDict if isinstance(nest, collections.OrderedDict) else dict
+    built = base.__new__(kind)
+    for key, value in items.items():
+        base.__setitem__(built, key, value)
+    if getattr(nest, "__dict__", None) is nest:  # its items are its attributes
+        built.__dict__ = built
+        return built
+    for name, value in getattr(nest, "__dict__", {}).items():
+        vars(built)[name] = items[name] if name in items and value is nest[name] else value
+    return built
+
+
+def _sequence_like(nest: Any, values: list[Any]) -> Any:
+    if isinstance(nest, collections.deque):
+        return collections.deque(values, nest.maxlen)
+    base: Any = list if isinstance(nest, list) else tuple
+    if is_library(type(nest).__module__):
+        return base(values)
+    built = base.__new__(type(nest), values)
+    if base is list:
+        list.extend(built, values)
+    getattr(built, "__dict__", {}).update(getattr(nest, "__dict__", {}))
+    return built
+
+
+def slots_of(kind: type) -> list[str]:
+    declared = [vars(base).get("__slots__", ()) for base in kind.__mro__]
+    slots = (name for each in declared for name in ([each] if isinstance(each, str) else each))
+    return [name for name in slots if not name.startswith("__")]
+
+
 def attributes(record: Any, blank: Callable[[Any], Any]) -> Parts:
     """`blank` gives an object like `record`, whose attributes can be set."""
-    declared = [vars(kind).get("__slots__", ()) for kind in type(record).__mro__]
-    slots = [name for each in declared for name in ([each] if isinstance(each, str) else each)]
     names = [
         name
-        for name in (*getattr(record, "__dict__", ()), *slots)
+        for name in (*getattr(record, "__dict__", ()), *slots_of(type(record)))
         if not name.startswith(("__", "_tf_")) and hasattr(record, name)
     ]
 
@@ -105,17 +153,6 @@ def _holds_floats(record: Any) -> bool:
             seen[id(item)] = item
             pending += [value for _, value in parts[0]]
     return False
-
-
-def leaves(nest: Any, path: str) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
-
-    def note(name: str, leaf: Any) -> Any:
-        found.append((name, leaf))
-        return leaf
-
-    map_leaves(note, nest, path)
-    return found
 
 
 def is_variable(value: Any) -> bool:
@@ -166,6 +203,20 @@ def values_of(value: Any, framework: Framework) -> Any:
     return framework.tensor(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
+def unusable_kind(value: Any) -> str:
+    """In words, for a float tensor whose numbers gradcheck cannot get at. Otherwise empty."""
+    framework = owner(value)
+    return framework.unusable_kind(value) if framework and is_float(value) else ""
+
+
+def require_usable(name: str, value: Any) -> None:
+    if kind := unusable_kind(value):
+        raise UsageError(
+            f"'{name}' is {kind}, which gradcheck cannot read or move: check a function that "
+            "takes and returns plain tensors, and converts them inside"
+        )
+
+
 def with_values(like: Any, values: Any) -> Any:
     framework = owner(like)
     return values if framework is None else framework.with_values(like, values)
@@ -188,6 +239,7 @@ def output_tensors(outputs: Any, framework: Framework, differentiable: bool = Tr
                     f"{name} is a tensor of {other and other.title}, in a check of "
                     f"{framework.title}: keep one call to one framework, or name it in `framework`"
                 )
+            require_usable(name, leaf)
             tensors.append((name, values_of(leaf, framework)))
     if differentiable:
         return [(name, tensor) for name, tensor in tensors if is_float(tensor)]
@@ -195,13 +247,19 @@ def output_tensors(outputs: Any, framework: Framework, differentiable: bool = Tr
     return [(name, tensor) for name, tensor in tensors if dtype_of(tensor) is not None]
 
 
-def detached(nest: Any) -> Any:
-    """A copy whose dense arrays, tensors and variables are NumPy arrays of their own."""
+def detached(nest: Any, copies: Mapping[int, Any] | None = None) -> Any:
+    """A copy whose dense arrays, tensors and variables are NumPy arrays of their own.
+
+    `copies` has other stand-ins for some of them, by their ids.
+    """
 
     def detach(_: str, leaf: Any) -> Any:
+        if copies and id(leaf) in copies:
+            return copies[id(leaf)]
         if (framework := owner(leaf)) is None:
             return np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
         plain = dtype_of(leaf) is not None and keras_mask(leaf) is None
-        return np.array(to_numpy(leaf)) if plain and framework.fits_an_array(leaf) else leaf
+        plain = plain and framework.fits_an_array(leaf) and not unusable_kind(leaf)
+        return np.array(to_numpy(leaf)) if plain else leaf
 
     return map_leaves(detach, nest, "")

@@ -25,6 +25,7 @@ from gradcheck.program.kernels import Kernels
 from gradcheck.program.program import Recording, Tensor
 
 STOP = "stop_gradient"  # the item of `intended` that stands for every stop
+PADDING = "padding_idx"  # and that for the row of an embedding which is defined to get no gradient
 
 
 class Failure(Flag):
@@ -55,11 +56,12 @@ class Framework(Tensors):
     name: str  # as `framework=` takes it
     title: str  # as messages print it
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
-    holders: tuple[type, ...] = ()  # the types that hold state, which discovery looks for
     atoms: tuple[type, ...] = ()  # the types that discovery need not look inside
     samplers: tuple[str, ...] = ()  # ops whose gradient holds a quantile fixed, and not a seed
     passes_weights = False  # a run is handed its weights' values, and does not read variables
     nests_forward_mode = True
+    marks_inputs = False  # each tensor says itself whether it needs a gradient
+    has_identity = True  # a tensor that is passed twice gets one gradient, the sum of both uses
 
     kernels: Kernels
     modules: Modules = Modules()
@@ -70,6 +72,11 @@ class Framework(Tensors):
     interceptor_class: Callable[[BoundCall, Sequence[Any]], Interceptor]
 
     # Binding a call
+
+    @property
+    @abstractmethod
+    def holders(self) -> tuple[type, ...]:
+        """The types that hold state, which discovery looks for."""
 
     def require_eager(self) -> None:
         """Raises `UsageError` inside a trace or a graph, where a check cannot run."""

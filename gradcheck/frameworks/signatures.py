@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradcheck.errors import UsageError
@@ -13,6 +13,7 @@ from gradcheck.frameworks.keras.layers import is_layer
 from gradcheck.frameworks.modules import entry_of
 
 LIST_HINT = "A model that takes a list is called as check(model, ([a, b],))"
+_MAPPING_HINT = "A mapping is passed as keywords; to pass it as one argument, write (batch,)"
 
 
 def name_of(fn: Any) -> str:
@@ -32,24 +33,39 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
         return (args,)
     raise UsageError(
         f"args is a {type(args).__name__}: pass one array, or a tuple of positional arguments "
-        "such as (x,). Keyword arguments go in kwargs"
+        "such as (x,), or a mapping of keyword arguments"
     )
+
+
+def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and the keyword arguments. A mapping in the place of `args` holds keywords."""
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise UsageError(f"kwargs is a {type(kwargs).__name__}: pass a dict of arguments")
+    keywords = dict(kwargs or {})
+    if not isinstance(args, Mapping):
+        return as_arguments(args), keywords
+    if not all(isinstance(key, str) for key in args):
+        raise UsageError(f"args has a key that is no string. {_MAPPING_HINT}")
+    if twice := sorted(keywords.keys() & set(args)):
+        raise UsageError(f"args and kwargs both hold {', '.join(twice)}: give each argument once")
+    return (), {**args, **keywords}
 
 
 def argument_names(fn: Any, count: int, keywords: Sequence[str] = ()) -> list[str]:
     """Names for `count` positional arguments. Raises if they cannot fit the signature."""
-    layer = is_layer(fn)
     try:
         signature = inspect.signature(entry_of(fn))
     except (TypeError, ValueError):
         return [f"args[{k}]" for k in range(count)]
+    if is_layer(fn):  # its `__call__` takes some keywords, such as `training`, for itself
+        keywords = [name for name in keywords if name in signature.parameters]
     try:
-        signature.bind(*range(count), **({} if layer else dict.fromkeys(keywords)))
+        signature.bind(*range(count), **dict.fromkeys(keywords))
     except TypeError as error:
         # A decorator may take other arguments than the function it wraps.
-        wrapper = inspect.isfunction(fn) and hasattr(fn, "__wrapped__")
-        if not wrapper and not (layer and keywords and "missing" in str(error)):
+        if not (inspect.isfunction(fn) and hasattr(fn, "__wrapped__")):
             hint = f". {LIST_HINT}" if count > 1 and "too many" in str(error) else ""
+            hint = hint if count else f". {_MAPPING_HINT}"
             raise UsageError(
                 f"args do not fit {name_of(fn)}({', '.join(signature.parameters)}): {error}{hint}"
             ) from None

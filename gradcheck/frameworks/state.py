@@ -16,8 +16,13 @@ from typing import Any
 import numpy as np
 
 from gradcheck.frameworks import nests
+from gradcheck.frameworks.discovery import Reach
 from gradcheck.frameworks.keras.private import keras_global_seed
+from gradcheck.frameworks.modules import is_module
+from gradcheck.frameworks.objects import Objects
 from gradcheck.numerics.layout import Array
+
+Weights = Sequence[tuple[Any, Any]]  # variables, each with the tensor to read it as
 
 
 @dataclass
@@ -26,6 +31,8 @@ class Watch:
 
     read: list[Any] = field(default_factory=list)  # variables
     created: list[Any] = field(default_factory=list)
+    unusable: list[Any] = field(default_factory=list)  # weights of a kind that cannot be moved
+    on_purpose: list[str] = field(default_factory=list)  # items of `intended` that need no listing
     entries: int = 0  # in the results of all its ops
     largest: int = 0  # in the largest of those
 
@@ -62,11 +69,32 @@ class State(ABC):
         self.variables: dict[int, Any] = {}
         self.streams: Streams | None = None
         self.only_variables = False  # what else runs leave behind stays, so that they may differ
+        self.objects = Objects(self._is_built, self._is_stray)
         self._saved: dict[int, Any] = {}
         self._wrappers: dict[int, Any] = {}  # Keras's variables, by the framework's own
 
     @abstractmethod
     def add(self, holders: Iterable[Any]) -> None: ...
+
+    def add_reach(self, reach: Reach) -> None:
+        self.add(reach.holders)
+        self.objects.add(reach.objects)
+
+    def _is_built(self, item: Any) -> bool:
+        """Whether an object that gains this item in a run was being built by that run."""
+        return nests.is_variable(item) or is_module(item)
+
+    def _is_stray(self, item: Any) -> bool:
+        """Whether an item is of no use once the run that made it has ended."""
+        return False
+
+    def loses_in_copying(self, tensors: list[Any]) -> bool:
+        """Whether entries of these share memory, which those of their copies do not."""
+        return False
+
+    def version(self, tensor: Any) -> int:
+        """It grows with each write to the tensor."""
+        return 0
 
     @abstractmethod
     def _read(self, variable: Any) -> Any:
@@ -103,8 +131,12 @@ class State(ABC):
         with self.watching() as watch:
             return run(), watch
 
-    def calling(self, weights: Sequence[tuple[Any, Any]] | None) -> AbstractContextManager[Any]:
-        """Around the user's code. `weights` pairs variables with the tensors to read them as."""
+    def weights_read(self, watch: Watch, run: Callable[[Weights], list[Any]]) -> list[Any]:
+        """The variables that a function reads. `run` gives its outputs with others in their place."""
+        return watch.read
+
+    def calling(self, weights: Weights | None) -> AbstractContextManager[Any]:
+        """Around the user's code."""
         return nullcontext()
 
     def watching_creation(self) -> AbstractContextManager[Any]:
@@ -118,13 +150,16 @@ class State(ABC):
             k: first[k] if k in kept else self._read(v) for k, v in self.variables.items()
         }
         try:
-            yield
+            with self.objects.as_they_are_now():
+                yield
         finally:
             self._saved |= first
 
     def restore(self, but: Iterable[Any] = ()) -> None:
         if self.streams:
             self.streams.restore()
+        if not self.only_variables:
+            self.objects.restore()
         spared = set(map(id, but))
         for key, variable in self.variables.items():
             if key not in spared:

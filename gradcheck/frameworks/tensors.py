@@ -65,6 +65,18 @@ class Tensors(ABC):
         """Whether a NumPy array can stand for all of it."""
         return True
 
+    def unusable_kind(self, value: Any) -> str:
+        """In words, if gradcheck cannot get at its numbers."""
+        return ""
+
+    def needs_gradient(self, value: Any) -> bool:
+        """Whether the user's own training would differentiate by this argument."""
+        return self.is_variable(value) and bool(getattr(value, "trainable", True))
+
+    def as_given(self, tensor: Tensor, needs_gradient: bool = False) -> Tensor:
+        """One of the user's tensors, changed as little as it takes to keep it safe in a run."""
+        return tensor
+
     def parts(self, nest: Any) -> Parts | None:
         """Opens a container that only this framework knows. It is handed any object."""
         return None
@@ -73,11 +85,14 @@ class Tensors(ABC):
         """A new tensor with these values, through which gradients flow."""
         return tensor
 
-    def as_argument(self, tensor: Tensor, watched: bool | None = None) -> Tensor:
+    def as_argument(
+        self, tensor: Tensor, watched: bool | None = None, like: Tensor = None
+    ) -> Tensor:
         """A tensor with these values, for the user's code to do with as it likes.
 
         By default gradients flow back to `tensor`. For one of the user's own tensors, whose past is
-        to play no part, `watched` says whether the new one needs a gradient.
+        to play no part, `watched` says whether the new one needs a gradient. `like` is the user's
+        tensor that it stands for, if that is another.
         """
         return tensor
 

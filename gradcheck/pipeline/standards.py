@@ -14,7 +14,7 @@ import numpy as np
 
 from gradcheck.calls.call import Call
 from gradcheck.calls.counterparts import as_reference
-from gradcheck.calls.cuts import without_intended, without_own_surrogates
+from gradcheck.calls.cuts import to_cut, without_intended, without_own_surrogates
 from gradcheck.calls.engine import Engine
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import epsilon, norm
@@ -31,7 +31,7 @@ def against_slope(call: Call, intended: Any, options: Options) -> Judgement:
     """Judges every order and mode of a call, with the `intended` ops taken at their word."""
     __tracebackhide__ = True
     require_room(call, options.order)
-    if not intended:
+    if not to_cut(call, intended):
         return combined(judge_orders(call, None, options))
     # Ops can be cut only out of an eager run. A compiled run must then give the eager gradient.
     cut = without_intended(call, intended)
@@ -51,7 +51,7 @@ def against_reference(call: Call, reference: Any, intended: Any, options: Option
     require_room(call, options.order)
     with as_reference(call, reference) as (other, in_numpy):
         judgement = combined(_judge_parts(call, other, in_numpy, intended, options))
-        names = without_intended(call, intended).names if intended else []
+        names = without_intended(call, intended).names if to_cut(call, intended) else []
         notes = [note for note in judgement.result.notes if note != SURROGATE_HINT]
         notes += _gap_in_values(call, other)
     call.evaluations += other.evaluations

@@ -203,7 +203,7 @@ def _arguments(call: Call, emitter: Emitter, sources: str | None) -> str:
             return Verbatim(emitter.source_for(like, f"{sources}[{places[id(leaf)]}]"))
         return nests.with_values(like, tensor)
 
-    args, kwargs = call.filled(fill)
+    args, kwargs = call.given.filled(fill)
     named = [f"**{emitter.expression(kwargs)}"] if kwargs else []
     return ", ".join([*map(emitter.expression, args), *named])
 

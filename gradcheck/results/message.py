@@ -36,7 +36,7 @@ def format_result(result: Result) -> str:
     if result.zero:
         lines.append(f"  zero within noise: {listing(result.zero)}")
     if result.skipped:
-        lines.append(f"  skipped, as Python floats: {listing(result.skipped)}")
+        lines.append(f"  skipped, as constants: {listing(result.skipped)}")
     if result.intended:
         lines.append(f"  taken at their word: {listing(result.intended)}")
     if result.rounding:

@@ -37,6 +37,7 @@ class TracedFunction:
 
     real: RealProblem
     vector: Array  # the cotangent of the first run, or in forward mode its tangent
+    derivative: Array  # what the real function gave for it
     program: Program | None  # None if the run could not be recorded
     proof: Proof
     derivative_is_finite: bool

@@ -48,6 +48,7 @@ def validate_twin(
     traced = TracedFunction(
         real,
         run.vector,
+        run.derivative,
         program=proved.program or (recording.program if recording else None),
         proof=proved.proof,
         derivative_is_finite=run.derivative_is_finite,

@@ -10,7 +10,8 @@ import jax
 import jax.extend
 
 from gradcheck.adapters.jax import failures, private
-from gradcheck.adapters.jax.binding.state import JaxState
+from gradcheck.adapters.jax.binding.modules import nnx_variable_classes
+from gradcheck.adapters.jax.binding.state import MODULES, JaxState
 from gradcheck.adapters.jax.binding.tensors import JaxTensors, in_64_bits, is_wide
 from gradcheck.adapters.jax.recording import runs
 from gradcheck.adapters.jax.recording.intercepting import JaxInterceptor
@@ -30,9 +31,14 @@ class Jax(JaxTensors, Framework):
 
     name, title = "jax", "JAX"
     samplers = ("random_gamma",)
-    atoms, passes_weights = (jax.Array, jax.extend.core.Primitive, jax.extend.core.Jaxpr), True
+    atoms, passes_weights = (
+        (jax.Array, jax.Ref, jax.extend.core.Primitive, jax.extend.core.Jaxpr),
+        True,
+    )
 
-    kernels = KERNELS
+    has_identity = False
+
+    kernels, modules = KERNELS, MODULES
     state_class, training_class = JaxState, JaxTraining
     emitter_class, interceptor_class = JaxEmitter, JaxInterceptor
     vjp = staticmethod(autodiff.vjp)
@@ -41,6 +47,10 @@ class Jax(JaxTensors, Framework):
     record = staticmethod(runs.record)
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)
+
+    @property
+    def holders(self) -> tuple[type, ...]:
+        return jax.Array, jax.Ref, *MODULES.classes, *nnx_variable_classes()
 
     def made(self, factory: Any, dtype: str, seed: int) -> Any:
         with in_64_bits(is_wide(dtype)):
@@ -58,11 +68,12 @@ class Jax(JaxTensors, Framework):
     def session(self, call: BoundCall) -> AbstractContextManager[Any]:
         state = call.state
         assert isinstance(state, JaxState)
+        state.arguments = {id(leaf.like) for leaf in call.candidates}
         wide = any(is_wide(leaf.value.dtype) for leaf in call.candidates)
         state.in_64_bits |= wide or jax.enable_x64.value
         # A GPU's matmul would keep ten bits of each factor.
         exact = [] if jax.default_backend() == "cpu" else [jax.default_matmul_precision("highest")]
-        return all_of([in_64_bits(state.in_64_bits), failures.NAMING_MEMORY, *exact])
+        return all_of([in_64_bits(state.in_64_bits), state.bound(), failures.NAMING_MEMORY, *exact])
 
     def of_this_run(self) -> Callable[[Any], bool]:
         level = jax.extend.core.get_opaque_trace_state()

@@ -1,4 +1,4 @@
-"""The only uses of what JAX does not promise: the parameters of equations, and a few closures.
+"""The only uses of what JAX and flax do not promise, such as the parameters of equations.
 
 A test guards each one.
 """
@@ -8,12 +8,16 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
+
+from gradcheck.frameworks.patching import patched
 
 CUSTOM = ("custom_vjp_call", "custom_jvp_call", "custom_linear_solve")
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
@@ -117,6 +121,23 @@ def signature_of_custom(item: Any) -> tuple[str, str] | None:
     if (own := custom_gradient_body(item)) is not None:
         return _signed(own)
     return _signed(item.fun) if isinstance(item, jax.custom_vjp | jax.custom_jvp) else None
+
+
+def inputs_read(closed: Any) -> list[bool]:
+    """For each input of a jaxpr, whether an equation or an output takes it."""
+    jaxpr = closed.jaxpr
+    used = {id(var) for each in (*(e.invars for e in jaxpr.eqns), jaxpr.outvars) for var in each}
+    return [id(var) in used for var in jaxpr.invars]
+
+
+def nnx_at_any_trace_level() -> AbstractContextManager[None]:
+    """nnx refuses to change a module inside a transformation that was not handed that module."""
+    return patched(sys.modules["flax.nnx.tracers"].TraceState, "is_valid", lambda *_: True)
+
+
+def set_nnx_value(variable: Any, value: Any) -> None:
+    """At whichever trace level."""
+    object.__setattr__(variable, "_raw_value", value)
 
 
 def transformation_of(item: Any) -> tuple[str, Callable[..., Any], dict[str, Any]] | None:

@@ -37,8 +37,7 @@ class TensorFlow(TensorFlowTensors, Framework):
     name, title = "tensorflow", "TensorFlow"
     out_of_memory = failures.OUT_OF_MEMORY
     samplers = ("StatelessRandomGammaV2", "StatelessRandomGammaV3")
-    holders = (tf.Variable, *TABLES)
-    atoms = (*holders, tf.Tensor, tf.Operation, tf.TensorShape, tf.DType)
+    atoms = (tf.Variable, *TABLES, tf.Tensor, tf.Operation, tf.TensorShape, tf.DType)
 
     kernels, modules = KERNELS, Modules(tf.Module)
     state_class, training_class = TensorFlowState, TensorFlowTraining
@@ -49,6 +48,10 @@ class TensorFlow(TensorFlowTensors, Framework):
     record = staticmethod(recorder.record)
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)
+
+    @property
+    def holders(self) -> tuple[type, ...]:
+        return tf.Variable, *TABLES
 
     def require_eager(self) -> None:
         if not tf.executing_eagerly():

@@ -11,6 +11,7 @@ import torch
 from gradcheck import clock
 from gradcheck.adapters.torch import failures, private
 from gradcheck.adapters.torch.binding import settings
+from gradcheck.adapters.torch.binding.copies import with_hooks
 from gradcheck.adapters.torch.binding.draws import HeldDraws, Streams
 from gradcheck.adapters.torch.binding.modules import TorchModules
 from gradcheck.adapters.torch.binding.state import HOLDERS, TorchState
@@ -44,8 +45,8 @@ class Torch(TorchTensors, Framework):
     name, title = "torch", "PyTorch"
     out_of_memory = (MemoryError, torch.OutOfMemoryError)
     samplers = private.SAMPLERS
-    holders, atoms = HOLDERS, (torch.Tensor, torch.Generator, torch.dtype)
-    nests_forward_mode = False
+    atoms = (torch.Generator, torch.dtype)
+    nests_forward_mode, marks_inputs = False, True
 
     kernels, modules = KERNELS, TorchModules(torch.nn.Module)
     state_class, training_class = TorchState, TorchTraining
@@ -56,6 +57,10 @@ class Torch(TorchTensors, Framework):
     record = staticmethod(recorder.record)
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)
+
+    @property
+    def holders(self) -> tuple[type, ...]:
+        return HOLDERS
 
     def made(self, factory: Any, dtype: str, seed: int) -> Any:
         with Streams().resumed():
@@ -76,7 +81,7 @@ class Torch(TorchTensors, Framework):
         return all_of([failures.NAMING_MEMORY, *ticks])
 
     def source(self, array: Array, like: Any) -> Any:
-        return self.tensor(array, like).requires_grad_()
+        return with_hooks(self.tensor(array, like).requires_grad_(), like)
 
     def identity_of(self, item: Any) -> Any:
         from_keras = str(getattr(item, "__module__", "")).startswith("keras")

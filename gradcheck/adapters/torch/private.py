@@ -32,6 +32,8 @@ SURROGATE_OPS = {
 
 
 class _BetweenOps(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, around: Around) -> None:
         super().__init__()
         self._around = around
@@ -53,8 +55,20 @@ class _BesideTheCompiler(_BetweenOps):
 @contextmanager
 def around_ops(around: Around) -> Iterator[None]:
     """Routes this thread's ops, below autograd, through `around(op, args, kwargs)`."""
-    with uncompiled(), _BetweenOps(around):
+    opened = patched(torch._ops.HigherOrderOperator, "__call__", _op_by_op)
+    with uncompiled(), opened, _BetweenOps(around):
         yield
+
+
+def _op_by_op(_: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs `torch.cond` or one of its kind by its plain Python, whose ops autograd then follows."""
+    kernel = operator.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
+    if kernel is None:
+        raise NotImplementedError(f"the ops inside {operator.name()} cannot be followed")
+    module, name = sys.modules[kernel.__module__], "_get_current_dispatch_mode"
+    # That code asserts that nothing listens, though it does not depend on it.
+    with patched(module, name, lambda _: None) if hasattr(module, name) else nullcontext():
+        return kernel(*args, **kwargs)
 
 
 def around_uncompiled_ops(around: Around) -> AbstractContextManager[Any]:
@@ -97,6 +111,52 @@ def untracked(tensor: Any) -> Any:
 def keeping_versions(tensors: Iterable[Any]) -> AbstractContextManager[Any]:
     """Autograd is not to take what happens in here for a write to these."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
+def version_of(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def hooks_on(tensor: Any) -> tuple[Any, Any]:
+    """Those on its gradient, and those that run once it is accumulated. Each is a dict or None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes of a thread's graphs in the order that it makes them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def leaves_behind(outputs: Iterable[Any], first_node: int) -> Iterator[Any]:
+    """The tensors that a backward pass would reach through the nodes from that number on."""
+    pending = list(dict.fromkeys(y.grad_fn for y in outputs if y.grad_fn is not None))
+    seen = set(pending)
+    for node in pending:
+        if isinstance(node, torch._C._functions.AccumulateGrad):
+            yield node.variable
+        elif node._sequence_nr() >= first_node:
+            new = [n for n, _ in node.next_functions if n is not None and n not in seen]
+            seen.update(new)
+            pending += dict.fromkeys(new)
+
+
+@contextmanager
+def detached_in_place(tensor: Any) -> Iterator[bool]:
+    """Gives this very object a new, empty history for a while. Yields whether it could.
+
+    It cannot for a tensor that retains its gradient.
+    """
+    with tracing_paused(), torch.enable_grad():
+        other = torch.ops.aten._unsafe_view(untracked(tensor).requires_grad_(), tensor.shape)
+    try:
+        torch._C._swap_tensor_impl(tensor, other)
+    except RuntimeError:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        torch._C._swap_tensor_impl(tensor, other)
 
 
 def has_memory(tensor: Any) -> bool:
@@ -177,14 +237,15 @@ def parts_of_custom_op(op: Any) -> tuple[str, Any, Any, Any]:
 
 
 def registries_of(module: Any) -> list[dict[str, Any]]:
-    """Where a module keeps its parameters, buffers and parts."""
-    return [module._parameters, module._buffers, module._modules]
+    """Where a module keeps its parameters, buffers and parts. TorchScript keeps them in C++."""
+    registries = module._parameters, module._buffers, module._modules
+    return [registry for registry in registries if isinstance(registry, dict)]
 
 
 def before_compiling(value: Any) -> Any:
     """The module or function that `torch.compile` was given, or else None."""
     if isinstance(value, torch.nn.Module):
-        return value._modules.get("_orig_mod")
+        return dict(value.named_children()).get("_orig_mod")
     return getattr(value, "__dict__", {}).get("_torchdynamo_orig_callable")
 
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradcheck.adapters.jax.binding.modules import is_nnx_parameter, is_nnx_variable
 from gradcheck.frameworks.keras.layers import is_keras_variable
-from gradcheck.frameworks.keras.private import carry_mask
+from gradcheck.frameworks.keras.private import carry_mask, held_value
 from gradcheck.frameworks.tensors import Parts, Tensors
 from gradcheck.numerics.layout import Array
 
@@ -40,28 +41,66 @@ def numbers_of(value: Any) -> Array:
     return np.asarray(jax.random.key_data(value) if is_key(value) else value)
 
 
+def is_concrete(value: Any) -> bool:
+    """Whether it is an array that still holds its numbers."""
+    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_array and not value.is_deleted()
+
+
+def spare_copy(value: Any) -> Any:
+    """One that a function may donate, and that stays concrete inside a trace."""
+    if not is_concrete(value):
+        return value
+    with jax.core.eval_context():
+        return jax.device_put(value, may_alias=False)
+
+
 class JaxTensors(Tensors):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
 
     def is_variable(self, value: Any) -> bool:
-        return is_keras_variable(value)
+        return is_keras_variable(value) or is_nnx_variable(value)
 
     def dtype_of(self, value: Any) -> np.dtype[Any] | None:
+        if is_nnx_variable(value) and not isinstance(value := self.values_of(value), jax.Array):
+            return None
         return None if is_key(value) or value.dtype == jax.dtypes.float0 else np.dtype(value.dtype)
 
     def numbers(self, value: Any) -> Array:
         return numbers_of(self.values_of(value))
 
     def tensor(self, array: Array, like: Any = None) -> Any:
+        like = None if like is None else self._held(like)
         with in_64_bits(is_wide(array.dtype)):
-            return jax.device_put(np.array(array))
+            if not is_concrete(like) or like.shape != array.shape:
+                return jax.device_put(np.array(array))
+            placed = jax.device_put(np.array(array), like.sharding if like.committed else None)
+            # A weak type gives way in a promotion. Only an update of `like` itself keeps that.
+            is_weak = like.weak_type and like.dtype == array.dtype
+            return like.at[...].set(placed) if is_weak else placed
 
     def variable(self, array: Array, like: Any) -> Any:
+        if is_nnx_variable(like):
+            return like.replace(self.tensor(array, like))
         return type(like)(array, dtype=array.dtype.name)
 
+    def _held(self, value: Any) -> Any:
+        return held_value(value) if is_keras_variable(value) else self.values_of(value)
+
     def values_of(self, value: Any) -> Any:
+        if is_nnx_variable(value):
+            return value.get_raw_value()
         return value.value if is_keras_variable(value) else value
+
+    def needs_gradient(self, value: Any) -> bool:
+        return is_nnx_parameter(value) if is_nnx_variable(value) else super().needs_gradient(value)
+
+    def as_given(self, tensor: Any, needs_gradient: bool = False) -> Any:
+        return spare_copy(tensor)
+
+    def as_argument(self, tensor: Any, watched: bool | None = None, like: Any = None) -> Any:
+        return spare_copy(tensor)
 
     def with_values(self, like: Any, values: Any) -> Any:
         return carry_mask(like, values) if self.is_tensor(values) else values

@@ -13,6 +13,12 @@ from gradcheck.adapters.jax.recording.rules import conjugated
 from gradcheck.frameworks.engine import Differentiate, Engine, Function, Pass
 
 
+def _sharded_like(cotangent: Any, output: Any) -> Any:
+    """On a mesh with explicit axes the sharding is a part of the type, which the two must share."""
+    sharding = jax.typeof(output).sharding
+    return jax.reshard(cotangent, sharding) if sharding.mesh.explicit_axes else cotangent
+
+
 def vjp(
     function: Function,
     sources: Sequence[Any],
@@ -34,9 +40,8 @@ def vjp(
         forward, *(sources[k] for k in positions), has_aux=True
     )
     state.take(updates)
-    found = dict(
-        zip(positions, map(conjugated, pullback(list(map(conjugated, cotangents)))), strict=True)
-    )
+    placed = map(_sharded_like, map(conjugated, cotangents), filter(is_inexact, outputs))
+    found = dict(zip(positions, map(conjugated, pullback(list(placed))), strict=True))
     return outputs, [found.get(k) for k in range(len(sources))]
 
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from gradcheck.adapters.jax import private
 from gradcheck.adapters.jax.binding.tensors import is_key, numbers_of
+from gradcheck.errors import UsageError
 from gradcheck.frameworks.emitter import Dialect, Emitter
 from gradcheck.frameworks.engine import Leaf
+from gradcheck.frameworks.keras.layers import is_keras_variable
 
 _HELPERS = """\
 def tensor(array):
@@ -47,7 +49,12 @@ class JaxEmitter(Emitter):
         return f"tensor({self.expression(leaf.value)})"
 
     def start_of_call(self, leaves: list[Leaf]) -> str:
-        weights = ((k, leaf.variable) for k, leaf in enumerate(leaves) if leaf.variable is not None)
+        weights = [(k, leaf.variable) for k, leaf in enumerate(leaves) if leaf.variable is not None]
+        if not all(is_keras_variable(variable) for _, variable in weights):
+            raise UsageError(
+                "no script can be written for the weights of a flax or equinox module: `blame` "
+                "names the faulty rule, so check that alone"
+            )
         return "".join(f"    {self.expression(v)}.assign(sources[{k}])\n" for k, v in weights)
 
     def _own_plain(self, value: Any) -> str | None:

@@ -112,7 +112,7 @@ class TensorFlowTensors(Tensors):
         """A cache, such as a bijector's, goes by the object."""
         return private.identity(tensor) if tf.executing_eagerly() else tensor
 
-    def as_argument(self, tensor: Any, watched: bool | None = None) -> Any:
+    def as_argument(self, tensor: Any, watched: bool | None = None, like: Any = None) -> Any:
         return tensor if watched is None else self.renewed(tensor)
 
     def dense(self, gradient: Any) -> Any:

@@ -47,7 +47,7 @@ def dynamic_shapes(setup: Setup) -> Iterator[Situation]:
 
         def body(tensors: list[Any], others: dict[str, Any]) -> Any:
             sources, vectors = sources_of(call.leaves, tensors), map(tf.constant, setup.cotangents)
-            with call.with_arrays(others):
+            with call.given.replaced(others):
                 return dense_vjp(call, sources, list(vectors)) if backward else (call(sources), [])
 
         inputs = [setup.engine.load(setup.point), fixed if integers else {}]

@@ -72,7 +72,7 @@ def called_twice(setup: Setup) -> Iterator[Situation]:
     rolled = {path: tf.roll(t, 1, 0) for path, t in fixed.items() if t.shape.rank}
 
     def second(tensors: Sequence[Any]) -> list[Any]:
-        with call.with_arrays(rolled):
+        with call.given.replaced(rolled):
             return call(sources_of(call.leaves, tensors))
 
     try:
@@ -113,7 +113,7 @@ def after_an_update(setup: Setup) -> Iterator[Situation]:
         return setup.gathered(*dense_vjp(call, sources, vectors))
 
     def expected(point: Arrays, cotangents: Arrays) -> list[Array]:
-        with call.with_arrays({path: tf.identity(t) for path, t in call.fixed_arrays.items()}):
+        with call.given.replaced({path: tf.identity(t) for path, t in call.fixed_arrays.items()}):
             return setup.plain(point, cotangents)
 
     yield Situation(setup.slots, actual, expected, point, setup.cotangents)

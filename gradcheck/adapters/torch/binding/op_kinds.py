@@ -65,6 +65,14 @@ def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
     return tensors_in([value for name, value in given.items() if name in signature.written])
 
 
+def reads_padding_row(op: Any, args: Any) -> bool:
+    """Whether an embedding looks up the row that is defined to get no gradient."""
+    if op is not torch.ops.aten.embedding.default or len(args) < 3:
+        return False
+    table, indices, padding = args[:3]
+    return table.requires_grad and bool((indices == padding).any())
+
+
 @functools.cache
 def traits(op: Any) -> int:
     name = private.signature_of(op).name.removesuffix("_")

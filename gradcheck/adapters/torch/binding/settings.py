@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradcheck.frameworks.patching import all_of
+from gradcheck.frameworks.patching import all_of, patched
 
 
 class Autocast:
@@ -36,6 +36,19 @@ def _full_float32() -> Iterator[None]:
     finally:
         for part, precision in before:
             part.fp32_precision = precision
+
+
+def guarding_group_norm() -> Any:
+    """In channels-last memory, the backward pass of `group_norm` on a CPU ends the process unless
+    its input needs a gradient. So the input is given one, which nothing reads."""
+
+    def around(group_norm: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        trains = any(getattr(weight, "requires_grad", False) for weight in args)
+        if trains and torch.is_grad_enabled() and not x.requires_grad:
+            x = x.detach().requires_grad_()
+        return group_norm(x, *args, **kwargs)
+
+    return patched(torch, "group_norm", around)
 
 
 def for_a_check() -> Any:

@@ -2,106 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
 from gradcheck.adapters.torch import private
-from gradcheck.adapters.torch.binding.draws import Streams, draws
-from gradcheck.adapters.torch.binding.memory import whole
-from gradcheck.adapters.torch.binding.op_kinds import written_by
-from gradcheck.adapters.torch.binding.settings import Autocast
-from gradcheck.adapters.torch.binding.tensors import numbers_of, tensors_in, unwrap
+from gradcheck.adapters.torch.binding.copies import overlaps
+from gradcheck.adapters.torch.binding.memory import region_of, whole
+from gradcheck.adapters.torch.binding.settings import Autocast, guarding_group_norm
+from gradcheck.adapters.torch.binding.surroundings import TRAINERS, Surroundings
+from gradcheck.adapters.torch.binding.tensors import numbers_of, unwrap
+from gradcheck.adapters.torch.binding.watching import Watcher
 from gradcheck.frameworks.engine import Function
 from gradcheck.frameworks.keras.layers import is_keras_variable, is_layer, watching_variables
 from gradcheck.frameworks.loading import keras_backend
-from gradcheck.frameworks.state import State, Watch
+from gradcheck.frameworks.patching import all_of
+from gradcheck.frameworks.state import State, Watch, Weights
 from gradcheck.numerics.layout import Array
 
-TRAINERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 HOLDERS = (torch.Tensor, torch.nn.Module, torch.Generator, *TRAINERS)
-
-
-def _put_back(container: Any, items: Any) -> None:
-    if isinstance(container, list):
-        container[:] = items
-        return
-    for key in container.keys() - items.keys():
-        del container[key]
-    container.update(items)
-
-
-def _nested(container: Any) -> Iterator[Any]:
-    if isinstance(container, list | dict):
-        yield container
-        for item in container.values() if isinstance(container, dict) else container:
-            yield from _nested(item)
+# A plain tensor with more entries than this, and than all the variables together, is a data set.
+# It is saved only once an op is about to write to it.
+_LARGEST_SAVED = 1 << 24
 
 
 def _outline(module: Any) -> list[Any]:
     """It changes as a lazy module is built."""
-    return [type(module), *(id(p) for p in module.parameters(False)), *map(id, module.children())]
-
-
-class _Surroundings:
-    """All but the values of tensors."""
-
-    def __init__(self) -> None:
-        self.streams = Streams()
-        self.generators: list[Streams] = []
-        self.attributes: dict[int, tuple[Any, Any]] = {}  # of modules, each with a copy
-        self.registries: dict[int, tuple[Any, Any]] = {}  # their tensors, and trainers' contents
-        self.gradients: list[tuple[Any, Any, Any]] = []  # a tensor, its `.grad`, and a copy
-
-    def add(self, holder: Any) -> None:
-        if isinstance(holder, torch.Generator):
-            self.generators.append(Streams([holder]))
-        elif isinstance(holder, torch.Tensor):
-            gradient = holder.grad if holder.is_leaf else None
-            self.gradients.append((holder, gradient, gradient is None or gradient.clone()))
-        elif isinstance(holder, TRAINERS):
-            self.registries |= {id(c): (c, c.copy()) for c in _nested(vars(holder))}
-        else:
-            self.attributes[id(holder)] = vars(holder), vars(holder).copy()
-            self.registries |= {id(c): (c, c.copy()) for c in private.registries_of(holder)}
-
-    def restore(self, everything: bool) -> None:
-        for container, items in self.registries.values():
-            _put_back(container, items)
-        for streams in self.generators:
-            streams.restore()
-        if everything:
-            for container, items in self.attributes.values():
-                _put_back(container, items)
-            self.streams.restore()
-        for tensor, gradient, values in self.gradients:
-            if gradient is not None:
-                private.untracked(gradient).copy_(values)
-            if tensor.is_leaf and tensor.grad is not gradient:
-                tensor.grad = gradient
+    weights = ((id(weight), type(weight)) for weight in module.parameters(False))
+    return [type(module), *weights, *map(id, module.children())]
 
 
 class TorchState(State):
-    """A plain tensor belongs to it only if it needs a gradient, or a run writes to it."""
+    """A plain tensor is a variable only if it needs a gradient, or an op of a run writes to it.
+
+    The bytes of the others are saved too, since a kernel or a backward pass may write to them.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.autocast = Autocast()  # that the user called the check under
-        self.reaches_outside = False  # the function reads a tensor from a graph of the user's
-        self.has_drawn = False
+        self.has_drawn = self._normalises_channels_last = False
+        self._activations: dict[int, Any] = {}  # read from a graph that the user built earlier
         self._holders: dict[int, Any] = {}
         self._outlines: dict[int, list[Any]] = {}
-        self._memory: dict[int, Any] = {}  # of each variable, as `tensor.data = ...` may swap it
+        self._plain: dict[int, Any] = {}  # the tensors whose bytes are saved
+        self._unfrozen: set[int] = set()  # the variables that needed a gradient as they were read
+        self._saved_whole = WeakSet[Any]()  # the storages of which all bytes are saved
         self._names: dict[int, str] = {}
-        self.around = _Surroundings()
+        self.around = Surroundings()
 
     def add(self, holders: Iterable[Any]) -> None:
+        holders = list(holders)
         with private.tracing_paused(), torch.no_grad():
             for given in holders:
                 self._add(given)
+            tensors = [t for t in holders if isinstance(t, torch.Tensor) and _has_bytes(t)]
+            largest = max(_LARGEST_SAVED, sum(v.numel() for v in self.variables.values()))
+            for tensor in tensors:
+                self._hold(tensor)
+                if region_of(tensor).end - tensor.storage_offset() <= largest:
+                    self._add_bytes(tensor)
 
     def _add(self, given: Any) -> None:
         if is_keras_variable(given) and keras_backend() == "torch":
@@ -122,14 +85,25 @@ class TorchState(State):
             self.around.add(holder)
             if isinstance(holder, torch.nn.Module):
                 self._outlines[id(holder)] = _outline(holder)
+                self.objects.add_owned([holder])
 
     def _add_tensor(self, tensor: Any) -> None:
-        if tensor is None or id(tensor) in self.variables or torch.nn.parameter.is_lazy(tensor):
+        if tensor is None or id(tensor) in self.variables or not _has_bytes(tensor):
             return
-        if private.has_memory(tensor) and not tensor.is_inference():
-            self._keep(tensor)
-            self._memory[id(tensor)] = private.untracked(tensor)
-            self._hold(tensor)
+        self._keep(tensor)
+        self._hold(tensor)
+
+    def _add_bytes(self, tensor: Any) -> None:
+        if id(tensor) not in self.variables and id(tensor) not in self._plain:
+            self._plain[id(tensor)] = tensor
+            self.around.add_memory(tensor)
+
+    def save_before_write(self, tensor: Any) -> None:
+        """For a tensor that outlives the run, and that an op is about to write to."""
+        storage = tensor.untyped_storage()
+        if storage not in self._saved_whole:
+            self._saved_whole.add(storage)
+            self._add_bytes(whole(tensor))
 
     def storages(self) -> WeakSet[Any]:
         return WeakSet(tensor.untyped_storage() for tensor in self.variables.values())
@@ -141,83 +115,99 @@ class TorchState(State):
         created = [p for m in grown for p in m.parameters() if id(p) not in self.variables]
         for module in grown:
             del self._holders[id(module)]
+            self.around.forget(module)
+            self.objects.keep(module)
             self.add([*module.modules(), *module.parameters()])
         return created
 
+    def watched(self, run: Callable[[], Any]) -> tuple[Any, Watch]:
+        __tracebackhide__ = True
+        with self._watcher() as watcher:
+            result = run()
+            watcher.follow_graph(tensor for _, tensor in result[0])
+        return result, watcher.watch
+
     @contextmanager
     def watching(self) -> Iterator[Watch]:
+        with self._watcher() as watcher:
+            yield watcher.watch
+
+    @contextmanager
+    def _watcher(self) -> Iterator[Watcher]:
         """Saves each tensor from outside before it is first written to."""
-        watch, read, kept = Watch(), dict[int, Any](), self.storages()
-        made = WeakSet[Any]()  # not ids: that of a freed storage may pass to one of the user's
-        views: dict[int, Any] = {}  # that the run has taken of tensors from outside
+        kept = self.storages()
 
-        def outside(tensor: Any) -> bool:
-            return private.has_memory(tensor) and tensor.untyped_storage() not in made
+        def on_read(tensor: Any) -> None:
+            self._unfrozen.add(id(tensor))
+            self.add([tensor])
 
-        def around(op: Any, args: Any, kwargs: Any) -> Any:
-            inputs = tensors_in((args, kwargs))
-            for tensor in (t for t in inputs if t.requires_grad and id(t) not in views):
-                if id(tensor) in self.variables or tensor.is_leaf and outside(tensor):
-                    self._add_tensor(read.setdefault(id(tensor), tensor))
-                elif outside(tensor):
-                    self.reaches_outside = True
-            for tensor in filter(outside, written_by(op, args, kwargs)):
-                if tensor.untyped_storage() not in kept:
-                    self._add_written(tensor)
-                    kept.add(tensor.untyped_storage())
-            self.has_drawn |= draws(op)
-            result = op(*args, **kwargs)
-            signature = private.signature_of(op)
-            if signature.name == "lift_fresh" or not (signature.is_view or signature.written):
-                for tensor in filter(private.has_memory, tensors_in(result)):
-                    made.add(tensor.untyped_storage())
-                    watch.count(tensor.numel())
-            elif signature.is_view:
-                views.update((id(t), t) for t in tensors_in(result) if outside(t))
-            return result
+        def on_write(tensor: Any) -> None:
+            if tensor.untyped_storage() not in kept:
+                self._add_written(tensor)
+                kept.add(tensor.untyped_storage())
 
         def touched(variable: Any) -> None:
             if keras_backend() == "torch" and id(unwrap(variable)) not in self.variables:
                 self.add([variable])
-                watch.created.append(unwrap(variable))
+                watcher.watch.created.append(unwrap(variable))
 
-        with watching_variables(touched, []), private.around_ops(around):
-            yield watch
-        watch.created += self.keep_what_was_built()
-        watch.read = list(read.values())
+        watcher = Watcher(self.variables, on_read, on_write)
+        with watching_variables(touched, []), watcher.hooks():
+            yield watcher
+        watcher.watch.created += self.keep_what_was_built()
+        self.has_drawn |= watcher.has_drawn
+        self._normalises_channels_last |= watcher.normalises_channels_last
+        self._activations |= watcher.activations
 
     def _add_written(self, tensor: Any) -> None:
         """All of its memory, as later writes may go to other parts of that."""
         is_all = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
         self._add_tensor(tensor if is_all else whole(tensor))
 
-    def calling(self, weights: Sequence[tuple[Any, Any]] | None) -> Any:
-        return self.autocast.resumed()
+    def calling(self, weights: Weights | None) -> Any:
+        guards = [guarding_group_norm()] if self._normalises_channels_last else []
+        return all_of([self.autocast.resumed(), *guards])
+
+    @contextmanager
+    def without_history(self) -> Iterator[bool]:
+        """Keeps a backward pass out of the user's earlier graphs. Yields whether it could."""
+        with ExitStack() as stack:
+            activations = self._activations.values()
+            yield all([stack.enter_context(private.detached_in_place(t)) for t in activations])
+
+    def loses_in_copying(self, tensors: list[Any]) -> bool:
+        held = [tensor for tensor in tensors if private.has_memory(tensor)]
+        storages = {tensor.untyped_storage() for tensor in held}
+        return len(storages) < len(held) or any(map(overlaps, held))
+
+    def version(self, tensor: Any) -> int:
+        return private.version_of(tensor)
 
     def watching_creation(self) -> Any:
         return self.watching()
 
     @contextmanager
     def as_it_is_now(self, but: Iterable[Any]) -> Iterator[None]:
-        first, self.around = self.around, _Surroundings()
-        known = set(self._holders)
-        for holder in self._holders.values():
-            self.around.add(holder)
+        first, self.around = self.around, Surroundings()
+        known = {*self._holders}, {*self._plain}
+        self._fill(self.around, set(), set())
         try:
             with super().as_it_is_now(but):
                 yield
         finally:
             self.around = first
-            for key in self._holders.keys() - known:
-                first.add(self._holders[key])
+            self._fill(first, *known)
+
+    def _fill(self, around: Surroundings, but_holders: set[int], but_plain: set[int]) -> None:
+        for key in self._holders.keys() - but_holders:
+            around.add(self._holders[key])
+        for key in self._plain.keys() - but_plain:
+            around.add_memory(self._plain[key])
 
     def _read(self, variable: Any) -> Any:
         return private.untracked(variable).clone()
 
     def _write(self, variable: Any, saved: Any) -> None:
-        memory = self._memory[id(variable)]
-        if variable.data_ptr() != memory.data_ptr() or variable.shape != memory.shape:
-            variable.data = memory
         self.assign(variable, saved)
 
     def saved_tensor(self, variable: Any) -> Any:
@@ -238,8 +228,9 @@ class TorchState(State):
         target.copy_(tensor)
 
     def restore(self, but: Iterable[Any] = ()) -> None:
+        with private.tracing_paused():
+            self.around.restore(with_streams=not self.only_variables)
         super().restore(but)
-        self.around.restore(everything=not self.only_variables)
         torch.clear_autocast_cache()  # it holds narrow copies of the weights
 
     def name(self, variable: Any) -> str:
@@ -262,7 +253,14 @@ class TorchState(State):
 
     def trainable(self, variable: Any) -> bool:
         wrapped = id(variable) in self._wrappers
-        return super().trainable(variable) if wrapped else bool(variable.requires_grad)
+        if wrapped:
+            return super().trainable(variable)
+        return bool(variable.requires_grad) or id(variable) in self._unfrozen
+
+
+def _has_bytes(tensor: Any) -> bool:
+    usable = not torch.nn.parameter.is_lazy(tensor) and private.has_memory(tensor)
+    return usable and not tensor.is_inference() and not tensor.is_quantized
 
 
 def state_of(function: Function) -> TorchState:

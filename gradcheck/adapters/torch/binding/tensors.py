@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable
@@ -12,9 +13,17 @@ import numpy as np
 import torch
 
 from gradcheck.adapters.torch import private
+from gradcheck.adapters.torch.binding.copies import (
+    in_place_of,
+    laid_out,
+    of_class,
+    plain,
+    with_hooks,
+)
 from gradcheck.frameworks.keras.layers import is_keras_variable
 from gradcheck.frameworks.keras.private import carry_mask, held_value
-from gradcheck.frameworks.tensors import Named, Tensors
+from gradcheck.frameworks.nests import attributes
+from gradcheck.frameworks.tensors import Named, Parts, Tensors
 from gradcheck.numerics.layout import Array
 from gradcheck.settings import name_of_dtype
 
@@ -59,24 +68,6 @@ def sharing(array: Array) -> Any:
     if array.dtype.isbuiltin != 2:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(_BITS[array.itemsize])).view(torch_dtype(array.dtype))
-
-
-def _overlaps(tensor: Any) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += stride * max(size - 1, 0)
-    return False
-
-
-def laid_out(tensor: Any, like: Any, device: torch.device | None = None) -> Any:
-    """A copy with the strides of `like`: a kernel may be wrong for those alone."""
-    device = device or like.device
-    if like.is_contiguous() or like.shape != tensor.shape or _overlaps(like):
-        return tensor.to(device, copy=True)
-    options = {"dtype": tensor.dtype, "device": device}
-    return torch.empty_strided(like.shape, like.stride(), **options).copy_(tensor)
 
 
 def tensors_in(nest: Any) -> list[Any]:
@@ -130,13 +121,13 @@ class TorchTensors(Tensors):
     def numbers(self, value: Any) -> Array:
         """A copy, as any tensor may be written over."""
         with private.tracing_paused():
-            return np.array(numbers_of(self._dense(unwrap(value))))
+            return np.array(numbers_of(self._dense(plain(unwrap(value)))))
 
     def tensor(self, array: Array, like: Any = None) -> Any:
         with private.tracing_paused():
             tensor = sharing(np.array(array))
-            plain = like is None or like.is_cpu and like.is_contiguous()
-            return tensor if plain else laid_out(tensor, like)
+            fits = like is None or like.is_cpu and like.is_contiguous()
+            return tensor if fits else laid_out(tensor, like)
 
     def variable(self, array: Array, like: Any) -> Any:
         return torch.nn.Parameter(self.tensor(array, like))
@@ -171,15 +162,46 @@ class TorchTensors(Tensors):
     def fits_an_array(self, value: Any) -> bool:
         return getattr(value, "layout", torch.strided) == torch.strided
 
+    def unusable_kind(self, value: Any) -> str:
+        tensor = unwrap(value)
+        if torch.nn.parameter.is_lazy(tensor) or private.is_symbolic_zero(tensor):
+            return ""
+        if tensor.is_nested:
+            return f"a nested tensor with the layout {tensor.layout}"
+        if private.is_wrapper(tensor):
+            return f"a {type(tensor).__name__}, a subclass that wraps other tensors"
+        if tensor.is_meta or tensor.is_mkldnn:
+            return "a tensor on the meta device" if tensor.is_meta else "an MKL-DNN tensor"
+        if self.is_variable(value) and tensor.layout != torch.strided:
+            return f"a sparse parameter with the layout {tensor.layout}"
+        return ""
+
+    def needs_gradient(self, value: Any) -> bool:
+        return bool(getattr(unwrap(value), "requires_grad", False))
+
+    def parts(self, nest: Any) -> Parts | None:
+        is_distribution = isinstance(nest, torch.distributions.Distribution)
+        return attributes(nest, copy.copy) if is_distribution else None
+
     def renewed(self, tensor: Any) -> Any:
         return tensor.clone()
 
-    def as_argument(self, tensor: Any, watched: bool | None = None) -> Any:
+    def as_argument(self, tensor: Any, watched: bool | None = None, like: Any = None) -> Any:
         """Always a copy, as autograd refuses an in-place op on a leaf."""
+        like = tensor if like is None else like
         if watched is not None:
-            tensor = private.alias(tensor)
-            tensor = (tensor.clone() if tensor.is_inference() else tensor).requires_grad_(watched)
-        return laid_out(tensor, tensor)
+            with private.tracing_paused():  # the user's tensor is not to count as read
+                tensor = plain(private.alias(tensor))
+            tensor = tensor.clone() if tensor.is_inference() else private.alias(tensor)
+            tensor.requires_grad_(watched)
+        return in_place_of(plain(tensor), like)
+
+    def as_given(self, tensor: Any, needs_gradient: bool = False) -> Any:
+        """The tensor itself, unless its history or its flag is in the way. Then its memory."""
+        if tensor.is_leaf and tensor.requires_grad == needs_gradient:
+            return tensor
+        shared = plain(private.untracked(tensor)).detach().requires_grad_(needs_gradient)
+        return of_class(with_hooks(shared, tensor) if needs_gradient else shared, tensor)
 
     def dense(self, gradient: Any) -> Any:
         return dense(gradient)

@@ -10,9 +10,10 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradcheck.adapters.torch import private
+from gradcheck.adapters.torch.binding.copies import laid_out
 from gradcheck.adapters.torch.binding.memory import Region, region_of
 from gradcheck.adapters.torch.binding.settings import Autocast
-from gradcheck.adapters.torch.binding.tensors import is_inexact, laid_out, refilled, tensors_in
+from gradcheck.adapters.torch.binding.tensors import is_inexact, refilled, tensors_in
 from gradcheck.calls.source_lines import source_of
 from gradcheck.frameworks.signatures import name_of
 from gradcheck.program.kernels import Run

@@ -15,7 +15,7 @@ from gradcheck.adapters.torch.binding.tensors import refilled
 from gradcheck.adapters.torch.recording.groups import Described
 from gradcheck.adapters.torch.recording.hooks import TorchListener
 from gradcheck.frameworks.patching import all_of, patched
-from gradcheck.frameworks.protocol import Site
+from gradcheck.frameworks.protocol import PADDING, STOP, Site
 from gradcheck.frameworks.signatures import name_of
 from gradcheck.frameworks.tensors import Named
 
@@ -34,6 +34,8 @@ class TorchInterceptor(Interceptor, TorchListener):
             patched(torch.Tensor, "data", self._data),
             *(patched(torch, f, functools.partial(self._op, names)) for f, names in listed.items()),
         ]
+        if any(isinstance(item, str) and item == PADDING for item in self.items):
+            hooks.append(patched(torch, "embedding", self._embedding))
         with all_of(hooks), self.hooks(with_modules=True):
             return self.call.run(sources)[0]
 
@@ -73,6 +75,14 @@ class TorchInterceptor(Interceptor, TorchListener):
 
     def _op(self, names: tuple[str, ...], run: Any, *args: Any, **kwargs: Any) -> Any:
         return self.offer(Site(names), (args, kwargs), lambda: run(*args, **kwargs))
+
+    def _embedding(self, run: Any, table: Any, indices: Any, padding: int = -1, *rest: Any) -> Any:
+        """The padding row gets no gradient, so it is looked up as if behind a stop."""
+        rows = run(table, indices, padding, *rest)
+        if padding < 0:
+            return rows
+        held = self.offer(Site((PADDING, STOP)), (), lambda: private.alias(rows))
+        return torch.where((indices == padding)[..., None], held, rows)
 
     def _detach(self, detach: Any, tensor: Any) -> Any:
         if not tensor.requires_grad or not private.has_memory(tensor):

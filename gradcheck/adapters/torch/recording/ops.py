@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding import op_kinds
 from gradcheck.adapters.torch.binding.draws import Streams, draws
 from gradcheck.adapters.torch.binding.memory import Gathering, Region, own_view, whole
+from gradcheck.adapters.torch.binding.state import TorchState
 from gradcheck.adapters.torch.binding.tensors import numbers_of, refilled, tensors_in
 from gradcheck.adapters.torch.recording.hooks import TorchListener
 from gradcheck.adapters.torch.recording.kernels import INPUT, Out
@@ -36,12 +37,13 @@ class _Origin(NamedTuple):
 class OpRecorder(GroupRecorder, TorchListener):
     """The half of the recorder that deals with single ops, stops and random draws."""
 
-    def __init__(self, keep: Keep, state: Container[Any]) -> None:
-        self.values = Values(Keep.VALUES in keep, state, self._gather)
+    def __init__(self, keep: Keep, state: TorchState) -> None:
+        self.values = Values(Keep.VALUES in keep, state.storages(), self._gather)
         super().__init__(self.values, Keep.SOURCES in keep)
         self.exposed: list[list[Buffer]] = [[]]  # by each open group
         self.attached: set[int] = set()  # the values that a gradient could flow back from
         self._cuts = WeakIdKeyDictionary()  # where a tensor may have been cut
+        self._state, self.has_hooked_leaves = state, False
 
     def phase(self) -> int:
         if not private.in_backward():
@@ -139,6 +141,8 @@ class OpRecorder(GroupRecorder, TorchListener):
         if not self.attached.isdisjoint(inputs) and not traits & Trait.STOPS.value:
             self.attached.update(k for k in outputs if not self.values.described[k].is_choice)
         ends, traits = (tuple(inputs), tuple(outputs)), traits | self.phase()
+        if traits & Trait.BACKWARD.value and (self.has_hooked_leaves or calling_line()):
+            traits |= Trait.CUSTOM_RULE.value  # a hook from before the check may have run it
         self.open[-1].append(
             Op(
                 origin.name,
@@ -183,6 +187,8 @@ class OpRecorder(GroupRecorder, TorchListener):
         streams = Streams((*args, *kwargs.values())) if draws(op) else None
         cut = self._cut_and_written(read, inputs, written) if self.with_sources else []
         for tensor in written:
+            if private.in_backward() and values.is_unsaved(tensor):
+                self._state.save_before_write(tensor)
             values.before_write(tensor)
         result = op(*args, **kwargs)
         for position, uncut, before in cut:  # a guard that changes nothing cuts nothing

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from gradcheck.adapters.recording import Owner, Pairs
 from gradcheck.adapters.torch import private
-from gradcheck.adapters.torch.binding.state import state_of
+from gradcheck.adapters.torch.binding.state import TorchState, state_of
 from gradcheck.adapters.torch.binding.tensors import refilled, tensors_in
 from gradcheck.adapters.torch.recording import groups
 from gradcheck.adapters.torch.recording.ops import OpRecorder
@@ -25,12 +25,13 @@ from gradcheck.program.program import Kind, Op, Recording, flatten
 
 
 def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -> Recording:
-    recorder = _Recorder(keep, state_of(engine.function).storages())
+    recorder = _Recorder(keep, state_of(engine.function))
     values, leaves = recorder.values, engine.function.leaves
     for position, (leaf, source) in enumerate(zip(leaves, engine.sources(tensors), strict=True)):
         values.leaf(source, position, is_weight=leaf.variable is not None)
     numbered = tuple(values.new(vector, keep=True, made=True) for vector in vectors)
     values.varying.update(numbered)
+    recorder.has_hooked_leaves = any(private.hooks_on(t)[0] for t in engine.sources(tensors))
     with recorder.listening():
         outputs, derivatives = engine.differentiate(tensors, vectors)
     # While its ops are listened to, PyTorch compiles nothing and takes other formulas for some.
@@ -42,7 +43,7 @@ def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -
 class _Recorder(OpRecorder):
     """The half of the recorder that deals with groups, and with values that bypass the ops."""
 
-    def __init__(self, keep: Keep, state: Container[Any]) -> None:
+    def __init__(self, keep: Keep, state: TorchState) -> None:
         super().__init__(keep, state)
         # By the id of a custom function's context, which is held so that the id stays its own.
         self._owners: dict[int, tuple[Any, Owner]] = {}

@@ -55,11 +55,17 @@ def _reshape(x: Any, shape: list[int]) -> Any:
     return x.reshape(shape)
 
 
+def _contiguous(op: Any, *args: Any) -> Any:
+    return op(*(a.contiguous() if isinstance(a, torch.Tensor) else a for a in args))
+
+
 def rewritten(op: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
     """The kernel that gives an op's results, and its arguments."""
     name = private.signature_of(op).name
     if name in op_kinds.RESHAPES and op is not aten.view.dtype:
         return _reshape, args[:2], {}
+    if name.startswith("native_group_norm"):  # it takes all its tensors to have one layout
+        return _contiguous, (op, *args), {}
     if name == "mkldnn_rnn_layer":
         return _lstm, (*args[:8], args[12]), {}
     if name == "mkldnn_rnn_layer_backward":

@@ -95,6 +95,11 @@ class Values(Numbering):
             return named[2]
         return buffer.current.get(region) if buffer and region else None
 
+    def is_unsaved(self, tensor: Any) -> bool:
+        """Whether it outlives the run, and is no variable."""
+        buffer = self.buffer(tensor)
+        return bool(buffer and buffer.is_outside) and tensor.untyped_storage() not in self._state
+
     def is_overwritten(self, tensor: Any) -> bool:
         """Whether it would have to be gathered from pieces."""
         buffer = self.buffer(tensor)

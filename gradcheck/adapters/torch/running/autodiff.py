@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from gradcheck.adapters.torch import private
+from gradcheck.adapters.torch.binding.copies import plain
 from gradcheck.adapters.torch.binding.state import state_of
 from gradcheck.adapters.torch.binding.tensors import dense, is_inexact
 from gradcheck.frameworks.engine import Differentiate, Engine, Function, Pass
@@ -29,6 +31,27 @@ def _tracking(sources: Sequence[Any], wanted: Sequence[int]) -> Iterator[None]:
             tensor.requires_grad_(flag).grad = gradient
 
 
+@contextmanager
+def _taken_gradients(sources: Sequence[Any]) -> Iterator[dict[int, Any]]:
+    """What reaches each source whose hook may use up its `.grad`, as an optimizer there does."""
+    taken: dict[int, Any] = {}
+
+    def take(key: int, gradient: Any) -> None:
+        if gradient is not None:
+            taken[key] = taken[key] + gradient if key in taken else gradient.clone()
+
+    with ExitStack() as stack:
+        for source in sources:
+            if source.requires_grad and private.hooks_on(source)[1]:
+                stack.enter_context(source.register_hook(functools.partial(take, id(source))))
+        yield taken
+
+
+def _left_or_taken(left: Any, taken: Any) -> Any:
+    is_cleared = taken is not None and (left is None or not left.any())
+    return taken if is_cleared else left
+
+
 def vjp(
     function: Function,
     sources: Sequence[Any],
@@ -39,11 +62,15 @@ def vjp(
 ) -> Pass:
     positions = range(len(sources)) if wanted is None else wanted
     own, found = [sources[k] for k in positions], list[Any]()
-    with _tracking(() if inner else sources, positions), torch.enable_grad():
+    with (
+        _tracking(() if inner else sources, positions),
+        torch.enable_grad(),
+        state_of(function).without_history() as is_alone,
+    ):
         if inner:
             for source in own:
                 source.requires_grad_()
-        outputs = [y.clone() for y in function(sources)]  # a backward pass may write to them
+        outputs = [plain(y).clone() for y in function(sources)]  # a backward pass may write to them
         pairs = zip((y for y in outputs if is_inexact(y.dtype)), cotangents, strict=False)
         live = [(y, u.to(y.device)) for y, u in pairs if y.requires_grad and own]
         ends: Any = list(zip(*live, strict=True))
@@ -55,10 +82,10 @@ def vjp(
             for source in own:
                 source.grad = None  # the function may be a training step
             # As a training step does it. A reentrant checkpoint allows nothing else.
-            outside = state_of(function).reaches_outside
-            inputs = own if outside or wanted is not None else None
-            torch.autograd.backward(*ends, retain_graph=outside, inputs=inputs)
-            found += [source.grad for source in own]
+            inputs = None if is_alone and wanted is None else own
+            with _taken_gradients(own) as taken:
+                torch.autograd.backward(*ends, retain_graph=not is_alone, inputs=inputs)
+            found += [_left_or_taken(source.grad, taken.get(id(source))) for source in own]
     gradients = dict(zip(positions, map(dense, found), strict=False))
     return outputs, [gradients.get(k) for k in range(len(sources))]
 
@@ -76,7 +103,7 @@ def jvp(function: Function, sources: Sequence[Any], tangents: Sequence[Any]) -> 
                 source.copy_(forward_ad.make_dual(source.clone(), torch.zeros_like(tangent)))
             forward_ad.unpack_dual(source).tangent.copy_(tangent)
             duals.append(source)
-        pairs = [forward_ad.unpack_dual(y.clone()) for y in function(duals)]
+        pairs = [forward_ad.unpack_dual(plain(y).clone()) for y in function(duals)]
     return [pair.primal for pair in pairs], [pair.tangent for pair in pairs]
 
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import Slot
-from gradcheck.checks.comparison import Pair, differ, usual_rounding
 from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.loading import refusals
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
 from gradcheck.numerics.noise import jitter, moves, typical
+from gradcheck.pipeline.two_runs import Pair, differ, usual_rounding
 from gradcheck.program.program import Recording
 
 Run = Callable[[Sequence[Array], Sequence[Array]], list[Array]]  # (point, upstream) -> tensors

@@ -1,0 +1,287 @@
+"""Compares the run that was judged with the call as the user gave it.
+
+To be judged, a call is changed: its arguments are copied, all of them are made to need a gradient,
+and under `intended` nothing is compiled. Any of that can hide a fault. So the call runs once more
+with nothing changed, and must give the values and the gradients of the judged run, entry by entry.
+Its values must also be those that it gives when nothing is differentiated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradcheck import clock, counting
+from gradcheck.calls.call import BoundFunction, Call
+from gradcheck.calls.cuts import Cut, Uncut
+from gradcheck.calls.defects import UnsupportedError
+from gradcheck.calls.engine import Engine
+from gradcheck.calls.runs import Slot, gradient_slots, or_zeros
+from gradcheck.counting import Stage
+from gradcheck.errors import first_line
+from gradcheck.frameworks.engine import Leaf
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import Slack
+from gradcheck.numerics.directions import random_like
+from gradcheck.numerics.layout import EPS32, Array, epsilon
+from gradcheck.pipeline.baseline import Baseline, Run, inner_eps
+from gradcheck.pipeline.options import Judgement, Options
+from gradcheck.pipeline.two_runs import tally
+from gradcheck.results.inconclusive import RANDOM_REMEDY, inconclusive
+from gradcheck.results.result import Finding, Result, Verdict
+from gradcheck.text import listing
+from gradcheck.twin.real import RealProblem, conformed
+
+Values = Callable[[Sequence[Array]], list[Array]]  # the outputs at a point
+
+_VALUE = "it is another value when the function is differentiated"
+_FIRST_RUN = (
+    "the first run of fn gave other values than later ones, so it uses something up or keeps state "
+    "that cannot be put back. Pass an iterator as an argument, or name the state in `variables`"
+)
+_CHANGED = (
+    "'{}' is {:.4g} in the call as it was given, and {:.4g} in the one that can be judged, {}. "
+    "Check a function whose values do not depend on that"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    """The values of one run, and its gradients under some cotangents."""
+
+    engine: Engine
+    cotangents: list[Array]
+    outputs: list[Array]
+    gradients: list[Array] | None  # None in forward mode
+
+
+@counting.stage(Stage.AS_GIVEN)
+def compare_with_given(call: Call, judgement: Judgement, options: Options) -> Result | None:
+    """A result if the two runs differ. The gradients of a failed check are not compared again."""
+    if judgement.result.reason_code in ("time", "random", "non_finite"):
+        return None
+    clock.doing("running the call as it was given")
+    if (judged := _judged_pass(call, judgement, options)) is None:
+        return None
+    return _Comparison(call, judged, options).run(with_gradients=not judgement.result.findings)
+
+
+def _judged_pass(call: Call, judgement: Judgement, options: Options) -> _Pass | None:
+    """The judgement's first run, if that was an eager one of the whole call. Else such a run."""
+    mode = "reverse" if "reverse" in options.modes else "forward"
+    function: BoundFunction = call
+    if isinstance(cut := judgement.engine.function, Cut) and cut.root is call:
+        function = Uncut(cut)
+    traced, engine = judgement.traced, Engine(function, mode=mode)
+    if traced is not None and _is_the_same_run(traced.real, engine):
+        real, vector, derivative = traced.real, traced.vector, traced.derivative
+    else:
+        real, rng = RealProblem(engine), np.random.default_rng(options.seed)
+        like = real.inputs if real.forward_mode else real.outputs
+        vector = like.pack(random_like(like.unpack(np.zeros(like.size, like.dtype)), rng))
+        try:
+            derivative = real.first_run(vector)
+        except (UnsupportedError, *engine.kernels.cannot_run):
+            return None
+    has_gradients = not real.forward_mode and not real.defects
+    gradients = real.inputs.unpack(derivative) if has_gradients else None
+    return _Pass(engine, real.vectors(vector), _outputs_of(real), gradients)
+
+
+def _outputs_of(real: RealProblem) -> list[Array]:
+    """With the infinite ones, which the problem reads as zero."""
+    y = real.y.copy()
+    y[real.masked] = real.outputs.pack([each for _, each in real.engine.outputs])[real.masked]
+    return real.outputs.unpack(y)
+
+
+def _is_the_same_run(real: RealProblem, engine: Engine) -> bool:
+    own, names = real.engine, [block.name for block in real.inputs.blocks]
+    alike = own.function is engine.function and (own.mode, own.backend) == (engine.mode, "eager")
+    return alike and names == [leaf.name for leaf in engine.leaves]
+
+
+class _Comparison:
+    """Runs the call as it was given, and says how it differs from the judged run."""
+
+    def __init__(self, call: Call, judged: _Pass, options: Options) -> None:
+        self._call, self._judged, self._options = call, judged, options
+        self._needing = [leaf for leaf in call.leaves if leaf.needs_gradient]
+        self._is_cut = judged.engine.function is not call
+
+    def run(self, with_gradients: bool) -> Result | None:
+        call = self._call
+        if self._against_judged(call.outputs):
+            if self._against(call.outputs, self._watched_values):
+                return inconclusive("random", _FIRST_RUN)
+            if (result := self._if_values_differ(self._given_values())) is not None:
+                return result
+        for leaves in self._ways_to_run() if with_gradients else ():
+            if (result := self._compare_run(leaves)) is not None:
+                return result
+        return None
+
+    def _ways_to_run(self) -> Iterator[list[Leaf]]:
+        """Which leaves need a gradient, in each run that can show more than the judged one did."""
+        call, needing = self._call, self._needing
+        if self._judged.gradients is None:
+            needing = []
+        # Where tensors cannot change, the first run and the judged one were as given already.
+        if call.framework.marks_inputs or 0 < len(needing) < len(call.leaves):
+            yield needing
+            if len(needing) == len(call.leaves):
+                return
+        # The inputs that need no gradient got theirs from a run that may differ in more than that.
+        inputs = [leaf.like for leaf in call.leaves if leaf.variable is None]
+        if self._judged.gradients is not None and (
+            self._is_cut or call.state.loses_in_copying(inputs)
+        ):
+            yield call.leaves
+
+    def _compare_run(self, leaves: list[Leaf]) -> Result | None:
+        call, judged = self._call, self._judged
+        try:
+            if not leaves:
+                return self._if_values_differ(self._given_values())
+            engine = Engine(call.as_given(leaves))
+            outputs, found = engine.derivatives(engine.point, judged.cotangents)
+        except call.framework.kernels.cannot_run as error:
+            return self._if_backward_raises(leaves, error)
+        if (result := self._if_values_differ(outputs)) is not None:
+            return result
+        assert judged.gradients is not None
+        layout, places = RealProblem(engine).inputs, list(map(call.leaves.index, leaves))
+
+        def gradients(point: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+            again = or_zeros(judged.engine.derivatives(point, cotangents)[1], point)
+            return [again[k] for k in places]
+
+        actual, expected = (
+            layout.unpack(conformed(found, layout)),
+            [judged.gradients[k] for k in places],
+        )
+        findings = self._findings(gradient_slots(leaves), actual, expected, gradients)
+        remark = f"the gradient is right only {self._difference(leaves)}"
+        return _failure([replace(finding, remark=remark) for finding in findings])
+
+    def _if_backward_raises(self, leaves: list[Leaf], error: Exception) -> Result | None:
+        call = self._call
+        try:
+            self._given_values()
+        except call.framework.kernels.cannot_run:  # as when it differentiates by its own input
+            call.notes.append(f"as it was given, the call raises {first_line(error, 120)}")
+            return None
+        finding = Finding(
+            input=leaves[0].name,
+            analytic=np.nan,
+            numeric=np.nan,
+            cause="error",
+            explanation=f"the backward pass raises {first_line(error)}",
+            kind=leaves[0].kind,
+            shape=leaves[0].value.shape,
+            error=np.inf,
+            remark=f"it runs only {self._difference(leaves)}",
+        )
+        return _failure([finding])
+
+    def _difference(self, leaves: list[Leaf]) -> str:
+        """How the judged run was changed, in words."""
+        changes = ["on copies of the arguments"] if self._call.framework.marks_inputs else []
+        if others := [f"'{leaf.name}'" for leaf in self._call.leaves if leaf not in leaves]:
+            changes = [f"with a gradient for {listing(others)} too"]
+        if self._is_cut:
+            changes.append("with nothing compiled, as `intended` needs it")
+        return " and ".join(changes)
+
+    def _given_values(self) -> list[Array]:
+        engine = Engine(self._call.as_given(self._needing))
+        return engine.values(engine.point)
+
+    def _watched_values(self, point: Sequence[Array]) -> list[Array]:
+        """As the first run computed them."""
+        self._call.state.restore()
+        with self._call.state.watching():
+            return Engine(self._call).values(point)
+
+    def _plain_values(self, point: Sequence[Array]) -> list[Array]:
+        """On copies, of which only those need a gradient that were given so."""
+        engine = Engine(self._call.with_leaves(self._needing))
+        moved = dict(zip(self._call.leaves, point, strict=True))
+        return engine.values([moved[leaf] for leaf in self._needing])
+
+    def _if_values_differ(self, given: list[Array]) -> Result | None:
+        """Finds out which change to the call is the reason."""
+        call, judged = self._call, self._judged
+        if not (findings := self._against_judged(given)):
+            return None
+        differentiated = judged.outputs
+        if self._is_cut:
+            engine = Engine(call, mode=judged.engine.mode)
+            differentiated = engine.derivatives(engine.point, judged.cotangents)[0]
+        if changed := self._against(differentiated, self._plain_values):
+            labels = "differentiated", "plain"
+            return _failure(
+                [replace(f, cause="value", explanation=_VALUE, labels=labels) for f in changed]
+            )
+        worst = findings[0]
+        how = self._difference(call.leaves)
+        return inconclusive(
+            "unsupported", _CHANGED.format(worst.output, worst.analytic, worst.numeric, how)
+        )
+
+    def _against_judged(self, outputs: list[Array]) -> list[Finding]:
+        engine = self._judged.engine
+        return self._value_findings(
+            outputs, self._judged.outputs, lambda *there: engine.derivatives(*there)[0]
+        )
+
+    def _against(self, outputs: list[Array], values: Values) -> list[Finding]:
+        expected = values(self._judged.engine.point)
+        return self._value_findings(outputs, expected, lambda point, _: values(point))
+
+    def _value_findings(
+        self, actual: list[Array], expected: list[Array], run: Run
+    ) -> list[Finding]:
+        slots = [Slot(name, "output") for name in self._call.output_names]
+        if len(actual) != len(expected):
+            actual = [np.zeros(0, y.dtype) for y in expected]
+        return self._findings(slots, actual, expected, run)
+
+    def _findings(
+        self, slots: list[Slot], actual: list[Array], expected: list[Array], run: Run
+    ) -> list[Finding]:
+        """`run` repeats the expected side at other points, to measure its rounding."""
+        pairs = enumerate(zip(actual, expected, strict=True))
+        if not (places := [k for k, pair in pairs if not np.array_equal(*pair)]):
+            return []
+
+        def chosen(items: list[Any]) -> list[Any]:
+            return [items[k] for k in places]
+
+        judged, rng = self._judged, np.random.default_rng(self._options.seed)
+        baseline = Baseline(
+            lambda *there: chosen(run(*there)),
+            judged.engine.point,
+            judged.cotangents,
+            rng,
+            chosen(expected),
+        )
+        baseline.eps = max(baseline.eps, *(epsilon(y.dtype) for y in self._call.outputs))
+        found = baseline.pairs(
+            chosen(slots), chosen(actual), lambda: inner_eps(judged.engine), find_zeros=False
+        )
+        own = self._options.slack
+        slack = Slack(own.rtol + limits.allowance(min(baseline.eps, EPS32)), own.atol)
+        return tally(found, ("as given", "as judged"), slack, baseline.eps).findings
+
+
+def _failure(findings: list[Finding]) -> Result | None:
+    if not findings:
+        return None
+    worst = findings[0]
+    return Result(
+        verdict=Verdict.FAIL, findings=findings, error=worst.error, tolerance=worst.tolerance
+    )
