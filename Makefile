@@ -5,16 +5,19 @@ QUICK := tests/numerics/test_numerics.py tests/program tests/explain tests/check
 LOWEST := absl-py==2.1.0 hypothesis==6.132.0 jinja2==3.1.0 keras==3.10.0 ml-dtypes==0.4.0 \
 	numpy==1.26.0 psutil==5.9.4 pytest==8.1.1 pytest-xdist==3.6.1 tensorflow==2.18.0
 
-.PHONY: run test long quick lint audit bench lowest
+.PHONY: run test field long quick lint audit bench lowest
 
 run: .venv/installed
 	$(BIN)/gradcheck run --report gradcheck-report
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long and not gradcheck_slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long and not gradcheck_slow" --ignore tests/field
+
+field: .venv/field
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/field
 
 long: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "long or gradcheck_slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "long or gradcheck_slow" --ignore tests/field
 
 quick: .venv/dev
 	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
@@ -45,4 +48,8 @@ lowest:
 # The tests run on the lowest PyTorch that is declared.
 .venv/dev: .venv/installed
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev,torch,jax]"
+	touch $@
+
+.venv/field: .venv/dev
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[field]"
 	touch $@

@@ -22,9 +22,9 @@ class Stage(StrEnum):
     VALIDATE = "validate"
     TWIN = "twin"
     COMPARE = "compare"
-    AS_GIVEN = "as_given"
     LOCALISE = "localise"
     DIAGNOSE = "diagnose"
+    AS_GIVEN = "as_given"
     BLAME = "blame"
     OP_ALONE = "op_alone"  # all the runs of single ops, which cost far less than the function's
 

@@ -78,7 +78,7 @@ class Arguments:
             self.tensors[path] = leaf, tensor
 
     def usual_leaves(self) -> list[Leaf]:
-        """Where tensors say whether they need a gradient, and one does, the others are constants."""
+        """If tensors say whether they need a gradient, and one does, the others are constants."""
         needing = [leaf for leaf in self.candidates if leaf.needs_gradient]
         return needing if needing and self._framework.marks_inputs else list(self.candidates)
 

@@ -33,6 +33,7 @@ def discover(call: Call, wrt: Any, variables: Any) -> None:
     state.objects.add_owned(call.given.objects)
     state.add_reach(reach_of(call.framework, *roots))
     state.add(leaf.variable for leaf in call.candidates)
+    state.add(tensor for _, tensor in call.given.tensors.values())  # some were made from NumPy
     call.narrowed = wrt is not None
     call.leaves = call.selector.arguments_among(wrt) if call.narrowed else _usual_inputs(call)
     for _ in range(2):
@@ -89,9 +90,9 @@ def _run_or_explain(call: Call) -> tuple[Named, Any]:
     __tracebackhide__ = True
     try:
         return _watched_run(call)
-    except (UsageError, *call.framework.out_of_memory):
-        raise
     except Exception as error:
+        if isinstance(error, (UsageError, *call.framework.out_of_memory)):
+            raise
         needing = [leaf for leaf in call.leaves if leaf.needs_gradient]
         if not _runs(call, needing):
             raise

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradcheck.frameworks.keras.layers import is_layer, layer_classes
@@ -26,8 +26,8 @@ class Modules:
     def classes(self) -> tuple[type, ...]:
         return self._classes
 
-    def is_data(self, module: Any) -> bool:
-        """Whether the framework differentiates by it as by any other nest of tensors."""
+    def stays_whole(self, module: Any) -> bool:
+        """Whether it is passed on as it is, though the framework could take it apart as a nest."""
         return False
 
     def weights_of(self, module: Any) -> list[Any]:
@@ -83,10 +83,9 @@ def is_module(value: Any) -> bool:
     return kind_of(value) is not None
 
 
-def owns_weights(value: Any) -> bool:
-    """Whether it is a module that is passed on as it is, and never taken apart."""
+def stays_whole(value: Any) -> bool:
     kind = kind_of(value)
-    return kind is not None and not kind.is_data(value)
+    return kind is not None and kind.stays_whole(value)
 
 
 def module_of(fn: Any) -> Any:
@@ -120,6 +119,22 @@ def weights_of(value: Any) -> list[Any]:
     """The trainable weights of a module. Anything else has none."""
     kind = kind_of(value)
     return kind.weights_of(value) if kind else []
+
+
+def names_of_variables(named: Iterable[tuple[Any, Sequence[tuple[str, Any]]]]) -> dict[int, str]:
+    """By their ids, from modules with the paths of their variables. A variable goes by its path in
+    the outermost module. Of several models, each one's class goes first."""
+    roots, seen = [], set[int]()
+    for module, variables in sorted(named, key=lambda pair: -len(pair[1])):
+        if not seen.issuperset(ids := [id(variable) for _, variable in variables]):
+            roots.append((module, variables))
+            seen.update(ids)
+    names: dict[int, str] = {}
+    for module, variables in roots:
+        prefix = f"{type(module).__name__}." if len(roots) > 1 else ""
+        for path, variable in variables:
+            names.setdefault(id(variable), prefix + path)
+    return names
 
 
 def title_of(module: Any) -> str:

@@ -16,7 +16,7 @@ from gradcheck.errors import UsageError
 from gradcheck.frameworks.discovery import is_library
 from gradcheck.frameworks.keras.private import keras_mask
 from gradcheck.frameworks.loading import loaded, owner
-from gradcheck.frameworks.modules import owns_weights
+from gradcheck.frameworks.modules import stays_whole
 from gradcheck.frameworks.tensors import Named, Parts
 from gradcheck.numerics.layout import Array
 
@@ -70,7 +70,7 @@ def _parts(nest: Any) -> Parts | None:
     if isinstance(nest, list | tuple | collections.deque):
         items = [(f"[{k}]", item) for k, item in enumerate(nest)]
         return items, functools.partial(_sequence_like, nest)
-    if is_array(nest) or is_variable(nest) or isinstance(nest, type) or owns_weights(nest):
+    if is_array(nest) or is_variable(nest) or isinstance(nest, type) or stays_whole(nest):
         return None
     if parts := next(filter(None, (each.parts(nest) for each in list(loaded.values()))), None):
         return parts

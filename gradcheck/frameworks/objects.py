@@ -5,8 +5,8 @@ attribute. An object is put back as a whole or not at all, since a flag that say
 outlive what was done.
 
 A module, an argument, and whatever these own are always put back. Any other object is put back only
-if a run has changed the tensors in it. So a counter or a log that the user keeps beside the function
-goes on counting.
+if a run has changed the tensors in it. So a counter or a log that the user keeps beside the
+function goes on counting.
 """
 
 from __future__ import annotations

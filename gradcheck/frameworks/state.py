@@ -132,7 +132,7 @@ class State(ABC):
             return run(), watch
 
     def weights_read(self, watch: Watch, run: Callable[[Weights], list[Any]]) -> list[Any]:
-        """The variables that a function reads. `run` gives its outputs with others in their place."""
+        """The variables that a function reads. `run` calls it with others in their place."""
         return watch.read
 
     def calling(self, weights: Weights | None) -> AbstractContextManager[Any]:
@@ -154,6 +154,15 @@ class State(ABC):
                 yield
         finally:
             self._saved |= first
+
+    @contextmanager
+    def leaving_objects(self) -> Iterator[None]:
+        """Restores only the variables, for a while."""
+        before, self.only_variables = self.only_variables, True
+        try:
+            yield
+        finally:
+            self.only_variables = before
 
     def restore(self, but: Iterable[Any] = ()) -> None:
         if self.streams:

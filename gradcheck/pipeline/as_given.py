@@ -25,15 +25,15 @@ from gradcheck.errors import first_line
 from gradcheck.frameworks.engine import Leaf
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Slack
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import EPS32, Array, epsilon
 from gradcheck.pipeline.baseline import Baseline, Run, inner_eps
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.two_runs import tally
-from gradcheck.results.inconclusive import RANDOM_REMEDY, inconclusive
+from gradcheck.results.inconclusive import inconclusive
 from gradcheck.results.result import Finding, Result, Verdict
 from gradcheck.text import listing
 from gradcheck.twin.real import RealProblem, conformed
+from gradcheck.twin.record import random_vector
 
 Values = Callable[[Sequence[Array]], list[Array]]  # the outputs at a point
 
@@ -79,12 +79,13 @@ def _judged_pass(call: Call, judgement: Judgement, options: Options) -> _Pass | 
     if traced is not None and _is_the_same_run(traced.real, engine):
         real, vector, derivative = traced.real, traced.vector, traced.derivative
     else:
-        real, rng = RealProblem(engine), np.random.default_rng(options.seed)
-        like = real.inputs if real.forward_mode else real.outputs
-        vector = like.pack(random_like(like.unpack(np.zeros(like.size, like.dtype)), rng))
+        real = RealProblem(engine)
+        vector = random_vector(real, options.seed)
         try:
             derivative = real.first_run(vector)
-        except (UnsupportedError, *engine.kernels.cannot_run):
+        except UnsupportedError:
+            return None
+        except engine.kernels.cannot_run:
             return None
     has_gradients = not real.forward_mode and not real.defects
     gradients = real.inputs.unpack(derivative) if has_gradients else None
@@ -143,14 +144,15 @@ class _Comparison:
 
     def _compare_run(self, leaves: list[Leaf]) -> Result | None:
         call, judged = self._call, self._judged
+        engine = Engine(call.as_given(leaves))
         try:
-            if not leaves:
-                return self._if_values_differ(self._given_values())
-            engine = Engine(call.as_given(leaves))
-            outputs, found = engine.derivatives(engine.point, judged.cotangents)
+            if leaves:
+                outputs, found = engine.derivatives(engine.point, judged.cotangents)
+            else:
+                outputs, found = engine.values(engine.point), []
         except call.framework.kernels.cannot_run as error:
-            return self._if_backward_raises(leaves, error)
-        if (result := self._if_values_differ(outputs)) is not None:
+            return self._if_it_raises(leaves, error)
+        if (result := self._if_values_differ(outputs)) is not None or not leaves:
             return result
         assert judged.gradients is not None
         layout, places = RealProblem(engine).inputs, list(map(call.leaves.index, leaves))
@@ -159,20 +161,16 @@ class _Comparison:
             again = or_zeros(judged.engine.derivatives(point, cotangents)[1], point)
             return [again[k] for k in places]
 
-        actual, expected = (
-            layout.unpack(conformed(found, layout)),
-            [judged.gradients[k] for k in places],
-        )
+        actual = layout.unpack(conformed(found, layout))
+        expected = [judged.gradients[k] for k in places]
         findings = self._findings(gradient_slots(leaves), actual, expected, gradients)
-        remark = f"the gradient is right only {self._difference(leaves)}"
+        remark = f"the gradient is another one {self._difference(leaves)}"
         return _failure([replace(finding, remark=remark) for finding in findings])
 
-    def _if_backward_raises(self, leaves: list[Leaf], error: Exception) -> Result | None:
-        call = self._call
-        try:
-            self._given_values()
-        except call.framework.kernels.cannot_run:  # as when it differentiates by its own input
-            call.notes.append(f"as it was given, the call raises {first_line(error, 120)}")
+    def _if_it_raises(self, leaves: list[Leaf], error: Exception) -> Result | None:
+        """A forward pass may need what the check adds, as when it differentiates by its input."""
+        if not leaves or self._given_values() is None:
+            self._call.notes.append(f"as it was given, the call raises {first_line(error, 120)}")
             return None
         finding = Finding(
             input=leaves[0].name,
@@ -196,9 +194,13 @@ class _Comparison:
             changes.append("with nothing compiled, as `intended` needs it")
         return " and ".join(changes)
 
-    def _given_values(self) -> list[Array]:
+    def _given_values(self) -> list[Array] | None:
+        """None if the forward pass raises."""
         engine = Engine(self._call.as_given(self._needing))
-        return engine.values(engine.point)
+        try:
+            return engine.values(engine.point)
+        except engine.kernels.cannot_run:
+            return None
 
     def _watched_values(self, point: Sequence[Array]) -> list[Array]:
         """As the first run computed them."""
@@ -212,10 +214,10 @@ class _Comparison:
         moved = dict(zip(self._call.leaves, point, strict=True))
         return engine.values([moved[leaf] for leaf in self._needing])
 
-    def _if_values_differ(self, given: list[Array]) -> Result | None:
+    def _if_values_differ(self, given: list[Array] | None) -> Result | None:
         """Finds out which change to the call is the reason."""
         call, judged = self._call, self._judged
-        if not (findings := self._against_judged(given)):
+        if given is None or not (findings := self._against_judged(given)):
             return None
         differentiated = judged.outputs
         if self._is_cut:

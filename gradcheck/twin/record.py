@@ -58,8 +58,7 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
     """Raises `UnsupportedError` if the framework cannot run this derivative at all."""
     clock.doing("recording the function")
     real, notes = RealProblem(engine), list[str]()
-    layout = real.inputs if real.forward_mode else real.outputs
-    vector = signed_weights(np.random.default_rng(seed), layout.size, 7).astype(layout.dtype)
+    vector = random_vector(real, seed)
 
     def attempt() -> Recording | None:
         try:
@@ -91,6 +90,12 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
     _learn_from(recording, real)
     idle = _idle_rules(recording, engine.kernels) if np.isfinite(real.y).all() else ()
     return RealRun(real, vector, derivative, recording, keep, idle, tuple(notes))
+
+
+def random_vector(real: RealProblem, seed: int) -> Array:
+    """A cotangent with no zeros, or in forward mode such a tangent."""
+    layout = real.inputs if real.forward_mode else real.outputs
+    return signed_weights(np.random.default_rng(seed), layout.size, 7).astype(layout.dtype)
 
 
 def results_of(recording: Recording, kernels: Kernels) -> tuple[list[Array], list[Array | None]]:

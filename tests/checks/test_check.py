@@ -300,7 +300,7 @@ def test_many_weights_are_probed_together_and_one_bad_bias_is_caught():
         (X, {"wrt": ["y"]}, "wrt names y"),
         (np.arange(3), {"wrt": [0]}, "integer"),
         (X, {"reference": 3}, "reference"),
-        ({"x": X}, {}, "args is a dict"),
+        ({X.item(0)}, {}, "args is a set"),
     ],
 )
 def test_usage_errors_name_the_argument(args, options, message):

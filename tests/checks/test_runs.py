@@ -21,8 +21,10 @@ def test_a_right_check_makes_the_runs_that_the_architecture_page_lists(xp):
     result = gradcheck.check(lambda x: xp.tanh(x * x), xp.tensor(X))
     real_runs = 1 if xp.name == "tensorflow" else 2  # elsewhere the recorded run is a stand-in
     stages = {"bind": 1, "record": real_runs, "prove": 1, "validate": 1, "twin": 2, "compare": 3}
+    if xp.name == "torch":  # elsewhere a copy of a tensor is as good as the tensor
+        stages["as_given"] = 1
     assert result and list(result.runs.items()) == list(stages.items())
-    assert result.evaluations == 2 + real_runs
+    assert result.evaluations == 2 + real_runs + stages.get("as_given", 0)
 
 
 def test_blame_adds_its_own_stages_to_those_of_the_check(xp):

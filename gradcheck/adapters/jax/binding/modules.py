@@ -99,8 +99,9 @@ class JaxModules(Modules):
     def classes(self) -> tuple[type, ...]:
         return classes_named("Module", _NNX, _LINEN, _EQUINOX)
 
-    def is_data(self, module: Any) -> bool:
-        return is_module_of(_EQUINOX, module)
+    def stays_whole(self, module: Any) -> bool:
+        """An equinox module among the arguments is a pytree like any other."""
+        return not is_module_of(_EQUINOX, module)
 
     def weights_of(self, module: Any) -> list[Any]:
         variables = (variable for _, variable in named_variables(module))

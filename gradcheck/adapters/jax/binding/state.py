@@ -19,11 +19,16 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding import modules
 from gradcheck.adapters.jax.binding.modules import is_nnx_parameter, is_nnx_variable
-from gradcheck.adapters.jax.binding.tensors import is_concrete, numbers_of, spare_copy
+from gradcheck.adapters.jax.binding.tensors import (
+    is_concrete,
+    safe_to_donate,
+    view_against_donation,
+)
 from gradcheck.frameworks.engine import Function
 from gradcheck.frameworks.keras import private as keras_private
 from gradcheck.frameworks.keras.layers import is_keras_variable, watching_variables
 from gradcheck.frameworks.loading import keras_backend
+from gradcheck.frameworks.modules import names_of_variables
 from gradcheck.frameworks.state import State, Watch, Weights
 
 MODULES = modules.JaxModules()
@@ -32,7 +37,8 @@ _numbers = itertools.count()
 
 def _unseen_by_caches() -> AbstractContextManager[Any]:
     """JAX keys its caches of traces by this metadata, so in here it traces everything anew."""
-    return set_xla_metadata(gradcheck=next(_numbers))
+    context: AbstractContextManager[Any] = set_xla_metadata(gradcheck=next(_numbers))
+    return context
 
 
 class JaxState(State):
@@ -46,7 +52,7 @@ class JaxState(State):
         self._traces_keep_weights = False
         self._modules: dict[int, Any] = {}
         self._references: dict[int, tuple[Any, Any]] = {}
-        self._views: dict[int, np.ndarray[Any, Any]] = {}
+        self._views: dict[int, Any] = {}
         self._names: dict[int, str] = {}
 
     def add(self, holders: Iterable[Any]) -> None:
@@ -64,8 +70,8 @@ class JaxState(State):
                 self._add_module(holder)
             elif isinstance(holder, jax.Ref):
                 self._references.setdefault(id(holder), (holder, holder[...]))
-            elif is_concrete(holder):
-                self._keep_from_donation(holder)
+            else:
+                self._views[id(holder)] = view_against_donation(holder)
 
     def _add_module(self, module: Any) -> None:
         self._modules[id(module)], self._names = module, {}
@@ -75,11 +81,6 @@ class JaxState(State):
         for array in MODULES.weights_of(module):
             if id(array) not in self.arguments and is_concrete(array):
                 self._keep(array)
-
-    def _keep_from_donation(self, array: Any) -> None:
-        """XLA copies a buffer that NumPy looks at, and does not delete it."""
-        if [device.platform for device in array.devices()] == ["cpu"]:
-            self._views[id(array)] = numbers_of(array)
 
     @contextmanager
     def bound(self) -> Iterator[None]:
@@ -164,11 +165,9 @@ class JaxState(State):
 
     @contextmanager
     def _in_modules(self, sources: dict[int, Any]) -> Iterator[None]:
-        """A variable with no source is read as a copy, since the function may donate it."""
-
         def stand_in(variable: Any) -> Any:
             if id(variable) in self.variables and id(variable) not in sources:
-                sources[id(variable)] = spare_copy(self._read(variable))
+                sources[id(variable)] = safe_to_donate(self._read(variable))
             return sources.get(id(variable), variable)
 
         mutable = list(filter(is_nnx_variable, self.variables.values()))
@@ -217,18 +216,8 @@ class JaxState(State):
         return self._all_names().get(id(variable), type(variable).__name__.lower())
 
     def _all_names(self) -> dict[int, str]:
-        """By their paths in the outermost modules. Of several models, each one's class goes first."""
-        if not self._names:
-            named = [(m, modules.named_variables(m)) for m in self._modules.values()]
-            roots, seen = [], set[int]()
-            for module, variables in sorted(named, key=lambda pair: -len(pair[1])):
-                if not seen.issuperset(ids := [id(variable) for _, variable in variables]):
-                    roots.append((module, variables))
-                    seen.update(ids)
-            for module, variables in roots:
-                prefix = f"{type(module).__name__}." if len(roots) > 1 else ""
-                for name, variable in variables:
-                    self._names.setdefault(id(variable), prefix + name)
+        named = ((module, modules.named_variables(module)) for module in self._modules.values())
+        self._names = self._names or names_of_variables(named)
         return self._names
 
     def trainable(self, variable: Any) -> bool:

@@ -47,11 +47,26 @@ def is_concrete(value: Any) -> bool:
     return is_array and not value.is_deleted()
 
 
-def spare_copy(value: Any) -> Any:
-    """One that a function may donate, and that stays concrete inside a trace."""
-    if not is_concrete(value):
+def sharded_as(value: Any, kind: Any) -> Any:
+    """On a mesh with explicit axes the sharding is a part of a type, which a value must fit."""
+    sharding = getattr(kind, "sharding", None)
+    return jax.reshard(value, sharding) if sharding and sharding.mesh.explicit_axes else value
+
+
+def _is_on_one_cpu(value: Any) -> bool:
+    return is_concrete(value) and [device.platform for device in value.devices()] == ["cpu"]
+
+
+def view_against_donation(value: Any) -> Array | None:
+    """For as long as NumPy looks at a buffer, XLA copies it in place of deleting it."""
+    return numbers_of(value) if _is_on_one_cpu(value) else None
+
+
+def safe_to_donate(value: Any) -> Any:
+    """The state holds a view of each array that can have one. Any other is copied."""
+    if not is_concrete(value) or _is_on_one_cpu(value):
         return value
-    with jax.core.eval_context():
+    with jax.core.eval_context():  # so that it stays concrete inside a trace
         return jax.device_put(value, may_alias=False)
 
 
@@ -93,14 +108,21 @@ class JaxTensors(Tensors):
             return value.get_raw_value()
         return value.value if is_keras_variable(value) else value
 
+    def unusable_kind(self, value: Any) -> str:
+        if not self.is_tensor(value) or isinstance(value, jax.core.Tracer):
+            return ""
+        if value.is_deleted():
+            return "an array that was deleted or donated"
+        return "" if value.is_fully_addressable else "an array that lies on several hosts"
+
     def needs_gradient(self, value: Any) -> bool:
         return is_nnx_parameter(value) if is_nnx_variable(value) else super().needs_gradient(value)
 
     def as_given(self, tensor: Any, needs_gradient: bool = False) -> Any:
-        return spare_copy(tensor)
+        return safe_to_donate(tensor)
 
     def as_argument(self, tensor: Any, watched: bool | None = None, like: Any = None) -> Any:
-        return spare_copy(tensor)
+        return safe_to_donate(tensor)
 
     def with_values(self, like: Any, values: Any) -> Any:
         return carry_mask(like, values) if self.is_tensor(values) else values

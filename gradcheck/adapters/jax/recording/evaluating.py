@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradcheck.adapters.jax import failures, private
+from gradcheck.adapters.jax import failures
 from gradcheck.adapters.jax.binding.tensors import is_key
-from gradcheck.adapters.jax.recording import in_numpy
-from gradcheck.adapters.jax.recording.walking import Walker
+from gradcheck.adapters.jax.recording import in_numpy, rules
+from gradcheck.adapters.jax.recording.walking import REMEMBERED, Walker
 from gradcheck.program.kernels import Run, Width
 
 # Their equations hold a jaxpr for one type, which their public functions make anew.
@@ -45,12 +45,12 @@ def runner(eqn: Any, width: Width, x64: bool) -> Run:
     if width != Width.OWN:
         params = {k: widened(v, width) if isinstance(v, np.dtype) else v for k, v in params.items()}
         params |= dict.fromkeys(params.keys() & {"precision"})
-    own = functools.partial(private.bind, eqn.primitive, params)
+    own = rules.bound(eqn.primitive, params, rules.kinds_of(eqn))
     if name in _SCATTERS:
         options = {key: params[key] for key in _SCATTER_OPTIONS}
         own = functools.partial(_listed, getattr(jax.lax, _SCATTERS[name]), options)
-    elif name == "random_gamma":  # run eagerly, it compiles its loop anew each time
-        own = _compiled(eqn.primitive, **params)
+    elif name in ("random_gamma", "shard_map"):  # run eagerly, they compile anew each time
+        own = _compiled(eqn.primitive, rules.kinds_of(eqn), **params)
     elif name == "reduce_precision" and is_a_copy(eqn):
         return lambda tensor: [tensor]
     kernel, x64 = in_numpy.kernel_for(name, inputs, outputs), x64 or width == Width.DOUBLE
@@ -67,9 +67,9 @@ def runner(eqn: Any, width: Width, x64: bool) -> Run:
     return run
 
 
-@functools.cache
-def _compiled(primitive: Any, **params: Any) -> Any:
-    return jax.jit(functools.partial(private.bind, primitive, params))
+@functools.lru_cache(REMEMBERED)
+def _compiled(primitive: Any, kinds: tuple[Any, ...], /, **params: Any) -> Any:
+    return jax.jit(rules.bound(primitive, params, kinds))
 
 
 def _listed(function: Any, options: dict[str, Any], *inputs: Any) -> list[Any]:

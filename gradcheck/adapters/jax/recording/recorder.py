@@ -189,7 +189,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
             return proceed()
         name, _, defined_at = private.custom_rule_of(eqn)
         source = defined_at if is_the_users(defined_at) else None
-        rerun = self._alone(functools.partial(private.bind, eqn.primitive, eqn.params))
+        rerun = self._alone(rules.equation_alone(eqn))
         op = Op(name, tuple(inputs), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
         op = self.record_group(self._placed(op), inputs, proceed)[1]
         self._put_on_tape(op)
@@ -230,7 +230,12 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         eqn, given = op.attrs["equation"].eqn, [*op.inputs, *(g for _, g in output_cotangents)]
         used = tuple(k in dict(output_cotangents) for k in op.outputs)
         rule = functools.partial(
-            rules.jaxpr_of_rule, eqn.primitive, tuple(eqn.params.items()), moving, used
+            rules.jaxpr_of_rule,
+            eqn.primitive,
+            tuple(eqn.params.items()),
+            rules.kinds_of(eqn),
+            moving,
+            used,
         )
         types = tuple(map(self.type_of, given))
         jaxpr = rule(types, self._x64)

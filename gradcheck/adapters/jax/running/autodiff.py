@@ -8,15 +8,9 @@ from typing import Any
 import jax
 
 from gradcheck.adapters.jax.binding.state import state_of
-from gradcheck.adapters.jax.binding.tensors import is_inexact
-from gradcheck.adapters.jax.recording.rules import conjugated
+from gradcheck.adapters.jax.binding.tensors import is_inexact, view_against_donation
+from gradcheck.adapters.jax.recording.rules import pulled_back
 from gradcheck.frameworks.engine import Differentiate, Engine, Function, Pass
-
-
-def _sharded_like(cotangent: Any, output: Any) -> Any:
-    """On a mesh with explicit axes the sharding is a part of the type, which the two must share."""
-    sharding = jax.typeof(output).sharding
-    return jax.reshard(cotangent, sharding) if sharding.mesh.explicit_axes else cotangent
 
 
 def vjp(
@@ -36,12 +30,14 @@ def vjp(
         outputs = function([given.get(k, source) for k, source in enumerate(sources)])
         return list(filter(is_inexact, outputs)), (outputs, state.updates())
 
+    views = list(map(view_against_donation, sources))  # the backward pass reads the sources
     _, pullback, (outputs, updates) = jax.vjp(
         forward, *(sources[k] for k in positions), has_aux=True
     )
+    del views
     state.take(updates)
-    placed = map(_sharded_like, map(conjugated, cotangents), filter(is_inexact, outputs))
-    found = dict(zip(positions, map(conjugated, pullback(list(placed))), strict=True))
+    gradients = pulled_back(pullback, list(filter(is_inexact, outputs)), cotangents)
+    found = dict(zip(positions, gradients, strict=True))
     return outputs, [found.get(k) for k in range(len(sources))]
 
 

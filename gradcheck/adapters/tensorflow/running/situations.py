@@ -109,7 +109,8 @@ def after_an_update(setup: Setup) -> Iterator[Situation]:
     def actual() -> list[Array]:
         sources, vectors = setup.sources(setup.point), list(map(tf.constant, setup.cotangents))
         dense_vjp(call, sources, vectors)
-        setup.engine.load(point)
+        with call.state.leaving_objects():  # what a layer has cached must meet the new weights
+            setup.engine.load(point)
         return setup.gathered(*dense_vjp(call, sources, vectors))
 
     def expected(point: Arrays, cotangents: Arrays) -> list[Array]:

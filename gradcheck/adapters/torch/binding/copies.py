@@ -39,7 +39,7 @@ def in_place_of(tensor: Any, like: Any) -> Any:
     if not fits or not like.storage_offset() or overlaps(like):
         return of_class(laid_out(tensor, like if fits else tensor), like)
     region = region_of(like)
-    around = max(region.end - region.offset, _NEIGHBOURS)
+    around = max(region.span, _NEIGHBOURS)
     start = max(region.offset - around, 0) // _NEIGHBOURS * _NEIGHBOURS  # which keeps the alignment
     with private.tracing_paused():
         memory = whole(plain(private.alias(like)))[start : region.end + around]

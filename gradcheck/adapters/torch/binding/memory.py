@@ -26,6 +26,11 @@ class Region(NamedTuple):
             + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
         )
 
+    @property
+    def span(self) -> int:
+        """How many entries of memory it stretches over."""
+        return self.end - self.offset
+
     def meets(self, other: Region) -> bool:
         """Whether their spans of memory overlap."""
         own, others = self.dtype.itemsize, other.dtype.itemsize

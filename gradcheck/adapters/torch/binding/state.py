@@ -19,6 +19,7 @@ from gradcheck.adapters.torch.binding.watching import Watcher
 from gradcheck.frameworks.engine import Function
 from gradcheck.frameworks.keras.layers import is_keras_variable, is_layer, watching_variables
 from gradcheck.frameworks.loading import keras_backend
+from gradcheck.frameworks.modules import names_of_variables
 from gradcheck.frameworks.patching import all_of
 from gradcheck.frameworks.state import State, Watch, Weights
 from gradcheck.numerics.layout import Array
@@ -59,11 +60,10 @@ class TorchState(State):
         with private.tracing_paused(), torch.no_grad():
             for given in holders:
                 self._add(given)
-            tensors = [t for t in holders if isinstance(t, torch.Tensor) and _has_bytes(t)]
             largest = max(_LARGEST_SAVED, sum(v.numel() for v in self.variables.values()))
-            for tensor in tensors:
+            for tensor in filter(_is_built_tensor, holders):
                 self._hold(tensor)
-                if region_of(tensor).end - tensor.storage_offset() <= largest:
+                if _has_bytes(tensor) and region_of(tensor).span <= largest:
                     self._add_bytes(tensor)
 
     def _add(self, given: Any) -> None:
@@ -172,8 +172,8 @@ class TorchState(State):
     def without_history(self) -> Iterator[bool]:
         """Keeps a backward pass out of the user's earlier graphs. Yields whether it could."""
         with ExitStack() as stack:
-            activations = self._activations.values()
-            yield all([stack.enter_context(private.detached_in_place(t)) for t in activations])
+            cut = map(private.detached_in_place, self._activations.values())
+            yield False not in list(map(stack.enter_context, cut))
 
     def loses_in_copying(self, tensors: list[Any]) -> bool:
         held = [tensor for tensor in tensors if private.has_memory(tensor)]
@@ -240,16 +240,11 @@ class TorchState(State):
         return self._names.get(id(variable), type(variable).__name__.lower())
 
     def _all_names(self) -> dict[int, str]:
-        """As in a `state_dict`. Of several models, each one's class goes first."""
+        """As in a `state_dict`."""
         modules = [self._holders[key] for key in self._outlines]
         inner = {id(part) for module in modules for part in module.children()}
-        roots = [m for m in modules if id(m) not in inner and (m.state_dict() or not modules[1:])]
-        names: dict[int, str] = {}
-        for root in reversed(roots):
-            prefix = type(root).__name__ if len(roots) > 1 else ""
-            named = (*root.named_buffers(prefix), *root.named_parameters(prefix))
-            names |= {id(tensor): name for name, tensor in named}
-        return names
+        roots = (module for module in modules if id(module) not in inner)
+        return names_of_variables((m, [*m.named_parameters(), *m.named_buffers()]) for m in roots)
 
     def trainable(self, variable: Any) -> bool:
         wrapped = id(variable) in self._wrappers
@@ -258,9 +253,13 @@ class TorchState(State):
         return bool(variable.requires_grad) or id(variable) in self._unfrozen
 
 
+def _is_built_tensor(item: Any) -> bool:
+    is_tensor = isinstance(item, torch.Tensor) and not torch.nn.parameter.is_lazy(item)
+    return is_tensor and not item.is_inference()
+
+
 def _has_bytes(tensor: Any) -> bool:
-    usable = not torch.nn.parameter.is_lazy(tensor) and private.has_memory(tensor)
-    return usable and not tensor.is_inference() and not tensor.is_quantized
+    return _is_built_tensor(tensor) and private.has_memory(tensor) and not tensor.is_quantized
 
 
 def state_of(function: Function) -> TorchState:

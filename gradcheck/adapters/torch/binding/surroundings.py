@@ -26,7 +26,8 @@ class _Settings:
     """Of one tensor: the memory that it looks at, its gradient, its hooks and its attributes."""
 
     def __init__(self, tensor: Any) -> None:
-        self._tensor, self._memory = tensor, private.untracked(tensor)
+        self._tensor = tensor
+        self._memory = private.untracked(tensor) if private.has_memory(tensor) else None
         self._requires_grad, self._attributes = tensor.requires_grad, Contents(vars(tensor))
         self._hooks = [dict(hooks or {}) for hooks in private.hooks_on(tensor)]
         self._gradient = tensor.grad if tensor.is_leaf else None
@@ -34,7 +35,7 @@ class _Settings:
 
     def restore(self) -> None:
         tensor, memory = self._tensor, self._memory
-        if not tensor.is_set_to(memory):  # as after `tensor.data = ...`
+        if memory is not None and not tensor.is_set_to(memory):  # as after `tensor.data = ...`
             tensor.data = memory
         self._attributes.restore()
         for hooks, saved in zip(private.hooks_on(tensor), self._hooks, strict=True):
@@ -46,13 +47,14 @@ class _Settings:
         if tensor.requires_grad != self._requires_grad:
             tensor.requires_grad_(self._requires_grad)
         if self._gradient is not None:
-            private.untracked(self._gradient).copy_(self._gradient_values)
+            with torch.no_grad():
+                self._gradient.copy_(self._gradient_values)
         if tensor.grad is not self._gradient:
             tensor.grad = self._gradient
 
 
 class _Bytes:
-    """The stretch of memory that one tensor spans. A kernel may write there with no op to show it."""
+    """The memory that one tensor spans. A kernel may write there with no op to show it."""
 
     def __init__(self, tensor: Any) -> None:
         region, size = region_of(tensor), tensor.element_size()

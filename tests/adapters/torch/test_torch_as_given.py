@@ -1,0 +1,330 @@
+"""The call that is judged is the user's own: their flags, tensors, hooks and compiler."""
+
+import collections
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import gradcheck
+from torch_kernels import at_pointer, function_of, tensor
+
+RIGHT_AND_WRONG = pytest.mark.parametrize(
+    "is_right, verdict", [(True, "pass"), (False, "fail")], ids=["right", "wrong"]
+)
+
+
+def scaled_by_pointer(sign):
+    def forward(x, gain):
+        out = torch.empty_like(x)
+        at_pointer(out)[:] = at_pointer(x) * at_pointer(gain)
+        return out
+
+    return function_of(forward, lambda _, dy, x, gain: (dy * gain, sign * (dy * x).sum(0)))
+
+
+@RIGHT_AND_WRONG
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_weight_that_a_kernel_takes_by_its_pointer(checkpointed, is_right, verdict):
+    gain, scale = nn.Parameter(tensor(5, seed=1)), scaled_by_pointer(1 if is_right else -1)
+
+    def layer(x):
+        return scale(x, gain)
+
+    fn = (lambda x: checkpoint(layer, x, use_reentrant=True)) if checkpointed else layer
+    result = gradcheck.check(fn, tensor(4, 5).requires_grad_())
+    assert result.verdict == verdict
+    assert [*result.right, *(f.input for f in result.findings)] == ["x", "parameter"]
+
+
+def test_a_weight_that_a_kernel_reads_behind_autograd_gets_no_gradient():
+    gain = nn.Parameter(tensor(5, seed=1))
+
+    def forward(x):
+        return x * torch.from_numpy(at_pointer(gain).copy())
+
+    scale = function_of(forward, lambda _, dy, x: forward(dy))
+    assert [f.cause for f in gradcheck.check(scale, tensor(4, 5)).findings] == ["missing"]
+
+
+def test_a_weight_that_only_the_graph_shows():
+    gain = nn.Parameter(tensor(5, seed=1))
+
+    def as_an_extension_would(x):
+        with torch._C._DisableTorchDispatch():
+            return x * gain
+
+    assert gradcheck.check(as_an_extension_would, tensor(4, 5)).right == ["x", "parameter"]
+
+
+def test_a_weight_that_the_call_unfreezes():
+    layer = nn.Linear(5, 2).requires_grad_(False)
+    result = gradcheck.check(lambda x: layer.requires_grad_()(x), tensor(4, 5))
+    assert result.right == ["x", "weight", "bias"] and not layer.weight.requires_grad
+
+
+def product_that_asks_about(position, otherwise):
+    def backward(context, dy, x, w):
+        return (dy @ w.T, x.T @ dy) if context.needs_input_grad[position] else otherwise()
+
+    return function_of(torch.matmul, backward, "Product")
+
+
+@pytest.mark.parametrize(
+    "otherwise, cause", [(lambda: (None, None), "missing"), (lambda: 1 / 0, "error")]
+)
+def test_a_rule_that_is_wrong_only_when_the_data_needs_no_gradient(otherwise, cause):
+    w, x = nn.Parameter(tensor(5, 3, seed=1)), tensor(4, 5)
+    right, wrong = product_that_asks_about(1, otherwise), product_that_asks_about(0, otherwise)
+    assert gradcheck.check(lambda x: right(x, w), x).right == ["x", "parameter"]
+    assert gradcheck.check(lambda x: wrong(x, w), x.clone().requires_grad_())
+    result = gradcheck.blame(lambda x: wrong(x, w), x)
+    assert [(f.input, f.cause) for f in result.findings] == [("parameter", cause)]
+    assert "with a gradient for 'x' too" in str(result)
+    assert cause == "error" or [culprit.name for culprit in result.culprits] == ["Product"]
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("options", [{}, {"order": 1, "intended": ["stop_gradient"]}])
+@RIGHT_AND_WRONG
+def test_a_reentrant_checkpoint_of_the_first_block(is_right, verdict, options):
+    stem, head = nn.Linear(4, 5), nn.Linear(5, 2)
+
+    def model(x):
+        y = head(checkpoint(stem, x, use_reentrant=not is_right).tanh())
+        return y + y.detach() if options else y
+
+    assert gradcheck.check(model, tensor(3, 4), **options).verdict == verdict
+
+
+def test_arguments_that_need_no_gradient_are_constants_once_one_does():
+    args = tensor(3, 4).requires_grad_(), torch.tensor([0, 1, 3]), tensor(4).abs()
+    result = gradcheck.check(functional.cross_entropy, args)
+    assert (result.verdict, result.right, result.skipped) == ("pass", ["input"], ["weight"])
+    assert not result.zero and "skipped, as constants: weight" in str(result)
+    assert gradcheck.check(functional.cross_entropy, result.args).skipped == ["weight"]
+    for check in (gradcheck.check_determinism, gradcheck.check_precision):
+        assert check(functional.cross_entropy, args).skipped == ["weight"]
+    assert gradcheck.check(functional.cross_entropy, args, reference=functional.cross_entropy)
+    assert gradcheck.check(torch.mul, (args[0], args[2]), wrt=[1]).right == ["args[1]"]
+
+
+def test_an_argument_that_a_kernel_refuses_to_differentiate_by_is_a_constant():
+    args = tensor(3, 4), torch.tensor([0, 1, 3]), tensor(4).abs()
+    assert gradcheck.check(functional.cross_entropy, args).skipped == ["weight"]
+    with pytest.raises(gradcheck.UsageError, match="'weight', by which fn cannot be diff"):
+        gradcheck.check(functional.cross_entropy, args, wrt=["weight"])
+
+
+def test_wrt_leaves_the_flag_of_an_input_alone():
+    block, x = nn.Linear(5, 4), tensor(4, 5).requires_grad_()
+    assert gradcheck.check(lambda x: checkpoint(block, x, use_reentrant=True), x, wrt=[block])
+    assert x.grad is None
+
+
+def rows_from(is_right):
+    def backward(_, dy, x):
+        return 2 * dy * x.as_strided(x.shape, x.stride(), x.storage_offset() if is_right else 0)
+
+    return function_of(torch.square, backward)
+
+
+@RIGHT_AND_WRONG
+@pytest.mark.parametrize("rows", [6, 100_000], ids=["near", "far"])
+@pytest.mark.parametrize("flag", ["none", "leaf", "computed"])
+def test_a_slice_keeps_its_offset(flag, rows, is_right, verdict):
+    x = tensor(rows, 5).requires_grad_(flag == "computed")[-4:]
+    x = x.requires_grad_() if flag == "leaf" else x
+    assert gradcheck.check(rows_from(is_right), x).verdict == verdict
+
+
+@RIGHT_AND_WRONG
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_an_expanded_argument_keeps_its_strides(needs_gradient, is_right, verdict):
+    def backward(_, dy, x):
+        return 2 * dy * x * (1 if is_right or x.stride(0) else 0.5)
+
+    x = tensor(1, 5).expand(4, 5).requires_grad_(needs_gradient)
+    assert gradcheck.check(function_of(torch.square, backward), x).verdict == verdict
+
+
+@RIGHT_AND_WRONG
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_tensor_that_is_passed_twice_is_one(needs_gradient, is_right, verdict):
+    def backward(_, dy, a, b):
+        return dy * b, dy * a if is_right or a.data_ptr() != b.data_ptr() else None
+
+    x = tensor(4).requires_grad_(needs_gradient)
+    result = gradcheck.check(lambda a, b: function_of(torch.mul, backward)(a, b), (x, x))
+    assert result.verdict == verdict and len(result.right + result.findings) == 1
+
+
+def test_a_tensor_that_is_passed_and_captured_is_one():
+    x = tensor(4).requires_grad_()
+    assert gradcheck.check(lambda a: a.sin() * x, x).right == ["a"]
+    assert gradcheck.check(lambda a: a.sin() * x.detach(), x).verdict == "fail"
+
+
+def test_each_argument_has_a_jacobian_of_its_own():
+    x = tensor(2, dtype="float64")
+    analytic, _ = gradcheck.compute_gradient(lambda a, b: a - b, [x, x])
+    np.testing.assert_array_equal(analytic, [np.eye(2), -np.eye(2)])
+
+
+class Tagged(torch.Tensor):
+    def halved(self):
+        return self * 0.5
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("modes", [["reverse"], ["forward"]])
+def test_a_subclass_keeps_its_methods_and_attributes(needs_gradient, modes):
+    x = tensor(4).as_subclass(Tagged).requires_grad_(needs_gradient)
+    x.power = 3
+    result = gradcheck.check(lambda x: x.halved() ** x.power, x, modes=modes)
+    assert result and result.rounding is not None and not result.notes
+    wrong = gradcheck.check(lambda x: x.halved() * x.detach(), x, modes=modes)
+    assert wrong.verdict == "fail"
+
+
+def hook_on_weight(layer, x, change):
+    layer.weight.register_hook(change)
+
+
+def hook_after_accumulation(layer, x, change):
+    layer.weight.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", change(w.grad)))
+
+
+def hook_on_module(layer, x, change):
+    layer.register_full_backward_pre_hook(lambda _, gradients: (change(gradients[0]),))
+
+
+def hook_on_argument(layer, x, change):
+    x.requires_grad_().register_hook(change)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("limit, verdict", [(np.inf, "pass"), (0.5, "fail"), (1e3, "fail")])
+@pytest.mark.parametrize("width", [5, 500])
+@pytest.mark.parametrize(
+    "place", [hook_on_weight, hook_after_accumulation, hook_on_module, hook_on_argument]
+)
+def test_a_hook_from_before_the_check_that_clips(place, width, limit, verdict):
+    layer, x = nn.Linear(width, 2), tensor(8, width)
+    place(layer, x, lambda gradient: gradient.clamp(-limit, limit))
+    assert gradcheck.check(lambda x: layer(x).square().sum(), x).verdict == verdict
+
+
+@RIGHT_AND_WRONG
+@pytest.mark.parametrize("cut", ["stop", "sampler"])
+def test_cutting_an_op_out_does_not_switch_the_compiler_off(cut, is_right, verdict):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(context, dy):
+            factor = 3 if is_right or not torch.compiler.is_compiling() else 2
+            return factor * context.saved_tensors[0] ** 2 * dy
+
+    torch.compiler.reset()
+    cube = torch.compile(lambda x: Cube.apply(x), backend="aot_eager")
+    if cut == "stop":
+        result = gradcheck.check(
+            lambda x: cube(x) - x.detach(), tensor(6), intended=["stop_gradient"]
+        )
+    else:
+        result = gradcheck.check(
+            lambda x: cube(x) + torch.distributions.Gamma(x.exp(), 1.0).rsample(), tensor(6)
+        )
+    assert result.verdict == verdict
+
+
+def test_a_value_that_changes_when_its_input_needs_a_gradient():
+    def fused(x):
+        return x.sin() if x.requires_grad else 1.01 * x.sin()
+
+    (finding,) = gradcheck.check(fused, tensor(4)).findings
+    assert (finding.cause, finding.kind) == ("value", "output")
+    assert finding.numeric == pytest.approx(1.01 * finding.analytic)
+    assert gradcheck.check(
+        lambda x: x.sin() if x.requires_grad else x.double().sin().float(), tensor(4)
+    )
+
+
+def test_values_that_no_copy_can_give_get_no_verdict():
+    x = tensor(4).requires_grad_()
+    known = {id(x): 2.0}
+    result = gradcheck.check(lambda a: a * known.get(id(a), 1.0), x)
+    assert result.reason_code == "unsupported" and "on copies" in result.reason
+
+
+@RIGHT_AND_WRONG
+def test_every_run_gets_the_items_of_an_iterator(is_right, verdict):
+    model = nn.Linear(5, 2)
+
+    def loss(weights, x):
+        return model(x).sum() + sum((w if is_right else w.detach()).square().sum() for w in weights)
+
+    assert gradcheck.check(loss, (model.parameters(), tensor(4, 5))).verdict == verdict
+
+
+def test_a_captured_iterator_that_is_used_up_gets_no_verdict():
+    model = nn.Linear(5, 2)
+    weights = model.parameters()
+    result = gradcheck.check(lambda x: model(x) + sum(w.detach().sum() for w in weights), tensor(5))
+    assert result.reason_code == "random" and "first run" in result.reason
+
+
+class Output(collections.OrderedDict):
+    def update(self, *args, **kwargs):
+        raise RuntimeError("it cannot be updated")
+
+    __setitem__ = update
+
+    @classmethod
+    def of(cls, **items):
+        built = cls()
+        for key, value in items.items():
+            collections.OrderedDict.__setitem__(built, key, value)
+            setattr(built, key, value)
+        return built
+
+
+def test_a_mapping_that_cannot_be_written_to_is_an_argument_and_an_output():
+    def fn(batch):
+        return Output.of(logits=batch.x.sin() * batch["x"])
+
+    assert gradcheck.check(fn, (Output.of(x=tensor(3)),)).right == ["batch['x']"]
+
+
+def test_a_distribution_among_the_outputs_is_opened():
+    def head(x):
+        return x.sin(), torch.distributions.Normal(x, x.detach().exp())
+
+    assert gradcheck.check(head, tensor(3)).findings[0].output == "output[1].scale"
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_group_norm_on_channels_last_memory(needs_gradient):
+    x = tensor(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    norm, steeper = nn.GroupNorm(2, 4), function_of(torch.clone, lambda _, dy, x: 1.02 * dy)
+    assert gradcheck.check(norm, x.requires_grad_(needs_gradient))
+    assert gradcheck.check(norm, x, wrt=[norm])
+    assert gradcheck.check(lambda x: steeper(norm(x)), x).verdict == "fail"
+
+
+@pytest.mark.parametrize("modes", [["reverse"], ["forward"]])
+def test_a_padding_row_is_taken_at_its_word_and_the_others_are_judged(modes):
+    table, ids = nn.Embedding(6, 3, padding_idx=0), torch.tensor([[3, 1, 0, 0]])
+    assert gradcheck.check(table, ids, modes=modes).raise_for_verdict().intended == ["padding_idx"]
+    assert gradcheck.check(table, ids + 1, modes=modes).intended == []
+    assert gradcheck.check(lambda ids: table(ids) @ table.weight.T, ids, modes=modes)
+    assert gradcheck.check(table, ids, reference=lambda ids: 1 * table(ids))
+    table.weight.register_hook(lambda gradient: 1.02 * gradient)
+    assert gradcheck.check(table, ids).verdict == "fail"
