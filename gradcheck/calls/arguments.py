@@ -42,6 +42,7 @@ class Arguments:
                 self._adopt(name, path, item)
 
     def _adopt(self, argument: str, path: str, value: Any) -> None:
+        nests.require_order(path, value)
         if nests.unusable_kind(value):
             self.unusable[path] = value
         elif nests.is_array(value) or nests.is_variable(value):

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MappingView, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -70,6 +70,8 @@ def _parts(nest: Any) -> Parts | None:
     if isinstance(nest, list | tuple | collections.deque):
         items = [(f"[{k}]", item) for k, item in enumerate(nest)]
         return items, functools.partial(_sequence_like, nest)
+    if isinstance(nest, MappingView):  # as `values()` returns
+        return _parts(list(nest))  # type: ignore[call-overload]
     if is_array(nest) or is_variable(nest) or isinstance(nest, type) or stays_whole(nest):
         return None
     if parts := next(filter(None, (each.parts(nest) for each in list(loaded.values()))), None):
@@ -217,6 +219,11 @@ def require_usable(name: str, value: Any) -> None:
         )
 
 
+def require_order(name: str, value: Any) -> None:
+    if isinstance(value, Set) and any(map(is_float, value)):
+        raise UsageError(f"{name} is a set, whose tensors have no fixed order: use a list")
+
+
 def with_values(like: Any, values: Any) -> Any:
     framework = owner(like)
     return values if framework is None else framework.with_values(like, values)
@@ -233,6 +240,7 @@ def output_tensors(outputs: Any, framework: Framework, differentiable: bool = Tr
     for name, leaf in found:
         if isinstance(leaf, Iterator):
             raise UsageError(f"{name} is an iterator, whose tensors stay hidden: return a list")
+        require_order(name, leaf)
         if is_array(leaf) or is_variable(leaf) or isinstance(leaf, float | complex):
             if (other := owner(leaf)) not in (None, framework):
                 raise UsageError(

@@ -1,9 +1,9 @@
 """Compares the run that was judged with the call as the user gave it.
 
 To be judged, a call is changed: its arguments are copied, all of them are made to need a gradient,
-and under `intended` nothing is compiled. Any of that can hide a fault. So the call runs once more
-with nothing changed, and must give the values and the gradients of the judged run, entry by entry.
-Its values must also be those that it gives when nothing is differentiated.
+and under `intended` nothing is compiled or checkpointed. Any of that can hide a fault. So the call
+runs once more with nothing changed, and must give the values and the gradients of the judged run,
+entry by entry. Its values must also be those that it gives when nothing is differentiated.
 """
 
 from __future__ import annotations
@@ -191,7 +191,7 @@ class _Comparison:
         if others := [f"'{leaf.name}'" for leaf in self._call.leaves if leaf not in leaves]:
             changes = [f"with a gradient for {listing(others)} too"]
         if self._is_cut:
-            changes.append("with nothing compiled, as `intended` needs it")
+            changes.append("with nothing compiled or checkpointed, as `intended` needs it")
         return " and ".join(changes)
 
     def _given_values(self) -> list[Array] | None:

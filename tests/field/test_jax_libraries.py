@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradcheck
+from gradcheck.adapters.jax import private
 from inputs import normal
 
 REASON = "`make field` installs it"
@@ -215,3 +216,18 @@ def test_an_equinox_model_with_state():
 def test_a_script_for_a_module_is_refused_with_advice():
     with pytest.raises(gradcheck.UsageError, match="names the faulty rule"):
         gradcheck.check(small("equinox", 2), array(4, 3)).script()
+
+
+def test_the_private_api_of_nnx_lets_a_variable_change_inside_a_trace():
+    count = nnx.Variable(jnp.zeros(()))
+
+    def counting(x):
+        count.set_value(x)
+        return x
+
+    with pytest.raises(Exception, match="trace level"):
+        jax.make_jaxpr(counting)(1.0)
+    with private.nnx_at_any_trace_level():
+        jax.make_jaxpr(counting)(1.0)
+    private.set_nnx_value(count, jnp.ones(()))
+    assert count[...] == 1

@@ -6,10 +6,11 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import _python_dispatch
 
@@ -56,7 +57,7 @@ class _BesideTheCompiler(_BetweenOps):
 def around_ops(around: Around) -> Iterator[None]:
     """Routes this thread's ops, below autograd, through `around(op, args, kwargs)`."""
     opened = patched(torch._ops.HigherOrderOperator, "__call__", _op_by_op)
-    with uncompiled(), opened, _BetweenOps(around):
+    with uncompiled(), torch.jit.optimized_execution(False), opened, _BetweenOps(around):
         yield
 
 
@@ -80,8 +81,28 @@ def _has_compiler() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def uncompiled() -> AbstractContextManager[Any]:
-    return torch.compiler.set_stance("force_eager") if _has_compiler() else nullcontext()
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """The compiler takes seconds to import, so it is switched off only once something calls it."""
+    with ExitStack() as stack:
+
+        def switch_off() -> None:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+        def compiling(compile: Any, *args: Any, **kwargs: Any) -> Any:
+            switch_off()
+            return compile(*args, **kwargs)
+
+        if _has_compiler():
+            switch_off()
+        else:
+            stack.enter_context(patched(torch, "compile", compiling))
+        yield
+
+
+def keeping_activations() -> AbstractContextManager[None]:
+    """A checkpoint that is not reentrant then saves what a plain call does, and never recomputes."""
+    return patched(torch.utils.checkpoint, "_checkpoint_hook", lambda *_: nullcontext())
 
 
 def tracing_paused() -> AbstractContextManager[Any]:

@@ -62,3 +62,8 @@ def test_a_transformation_shows_its_function():
     for name in ("jit", "vmap", "checkpoint"):
         assert private.transformation_of(getattr(jax, name)(halve))[:2] == (name, halve)
     assert private.transformation_of(halve) is None
+
+
+def test_a_jaxpr_shows_which_inputs_it_reads():
+    jaxpr = jax.make_jaxpr(lambda a, b, c: (jnp.sin(a), c))(1.0, 2.0, 3.0)
+    assert private.inputs_read(jaxpr) == [True, False, True]

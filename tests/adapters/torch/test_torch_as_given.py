@@ -328,3 +328,34 @@ def test_a_padding_row_is_taken_at_its_word_and_the_others_are_judged(modes):
     assert gradcheck.check(table, ids, reference=lambda ids: 1 * table(ids))
     table.weight.register_hook(lambda gradient: 1.02 * gradient)
     assert gradcheck.check(table, ids).verdict == "fail"
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@RIGHT_AND_WRONG
+def test_ops_are_cut_out_of_a_checkpointed_block(is_reentrant, is_right, verdict):
+    table, ids = nn.Embedding(6, 3, padding_idx=0), torch.tensor([3, 1, 0, 0])
+    rounded = function_of(torch.round, lambda _, dy, x: dy, "Rounded")
+
+    def block(x):
+        return (rounded(4 * x.sin()) * table(ids) * torch.rand(3)).tanh()
+
+    def model(x):
+        return checkpoint(block, x, use_reentrant=is_reentrant, preserve_rng_state=is_right)
+
+    result = gradcheck.check(model, tensor(3).requires_grad_(), intended=["Rounded"])
+    assert result.verdict == verdict
+
+
+@RIGHT_AND_WRONG
+def test_the_values_of_a_mapping_are_an_argument_and_an_output(is_right, verdict):
+    copy = function_of(torch.clone, lambda _, dy, x: dy if is_right else -dy)
+    x, rows = tensor(3), {"a": tensor(3, seed=1)}.values()
+    assert gradcheck.check(lambda x: (x.sin(), {"a": copy(x)}.values()), x).verdict == verdict
+    assert gradcheck.check(lambda x, rows: x * copy(*rows), (x, rows)).verdict == verdict
+
+
+def test_a_set_of_tensors_is_refused():
+    with pytest.raises(gradcheck.UsageError, match=r"output\[1\] is a set"):
+        gradcheck.check(lambda x: (x.sin(), {x.cos()}), tensor(3))
+    with pytest.raises(gradcheck.UsageError, match="rows is a set"):
+        gradcheck.check(lambda x, rows: x * sum(rows), (tensor(3), {tensor(3)}))

@@ -7,6 +7,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import gradcheck
+from commands import python
 from torch_kernels import function_of, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -43,6 +44,16 @@ def test_a_higher_order_operator(fn, time_limit):
     assert result.right == ["x", "weight", "bias"] and result.rounding is not None
     wrong = gradcheck.blame(lambda x: fn(layer, steeper(x)), x, time_limit=time_limit)
     assert [culprit.name for culprit in wrong.culprits] == ["Steeper"]
+
+
+def test_a_function_whose_first_run_imports_the_compiler(tmp_path, with_extras):
+    source = (
+        "import gradcheck, torch; "
+        "branches = lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)); "
+        "print(gradcheck.check(branches, torch.ones(3), time_limit=600).right)"
+    )
+    ran = python("-c", source, cwd=tmp_path)
+    assert ran.stdout.strip() == "['x']", ran.stderr
 
 
 @pytest.mark.long

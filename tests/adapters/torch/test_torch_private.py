@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gradcheck.adapters.torch import private
 
@@ -92,3 +93,54 @@ def test_a_module_shows_its_parts():
     lstm = nn.LSTM(1, 1)
     assert hasattr(lstm, private.fields_of(lstm)[1])
     assert private.before_compiling(torch.compile(module, backend="eager")) is module
+
+
+def test_a_tensor_shows_its_writes_and_its_hooks():
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(torch.neg)
+    x.register_post_accumulate_grad_hook(print)
+    assert [list(hooks.values()) for hooks in private.hooks_on(x)] == [[torch.neg], [print]]
+    y = torch.ones(1)
+    assert private.version_of(y) < private.version_of(y.add_(1))
+
+
+def test_the_graph_is_followed_as_far_as_a_node():
+    early, late = (torch.ones(1, requires_grad=True) for _ in range(2))
+    hidden = early.sin()
+    start = private.next_node_number()
+    assert [id(leaf) for leaf in private.leaves_behind([hidden * late], start)] == [id(late)]
+
+
+def test_a_history_is_taken_away_and_given_back():
+    x = torch.ones(1, requires_grad=True)
+    hidden = 2 * x
+    with private.detached_in_place(hidden) as could:
+        hidden.sum().backward()
+    assert could and x.grad is None
+    assert torch.autograd.grad(hidden, x)[0] == 2
+
+
+def test_the_ops_inside_a_higher_order_operator_are_reported():
+    seen = []
+
+    def around(op, args, kwargs):
+        seen.append(private.signature_of(op).name)
+        return op(*args, **kwargs)
+
+    x = torch.ones(1)
+    with private.around_ops(around):
+        torch.cond(x > 0, torch.sin, torch.cos, (x,))
+    assert "sin" in seen and "cos" not in seen
+
+
+def test_a_checkpoint_can_be_kept_from_running_its_block_again():
+    runs = []
+
+    def block(x):
+        runs.append(x)
+        return x.sin()
+
+    with private.keeping_activations():
+        y = checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=False)
+    y.backward()
+    assert len(runs) == 1

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from gradcheck.adapters.intercepting import Interceptor
 from gradcheck.adapters.torch import private
@@ -18,6 +19,10 @@ from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import PADDING, STOP, Site
 from gradcheck.frameworks.signatures import name_of
 from gradcheck.frameworks.tensors import Named
+
+
+def _without_checkpoint(_: Any, __: Any, block: Any, ___: bool, *args: Any) -> Any:
+    return block(*args)
 
 
 class TorchInterceptor(Interceptor, TorchListener):
@@ -32,6 +37,9 @@ class TorchInterceptor(Interceptor, TorchListener):
             patched(torch.Tensor, "detach", self._detach),
             patched(torch, "detach", self._detach),
             patched(torch.Tensor, "data", self._data),
+            # A backward pass that ran a block again would run the ops that are cut out, too.
+            private.keeping_activations(),
+            patched(CheckpointFunction, "apply", _without_checkpoint),
             *(patched(torch, f, functools.partial(self._op, names)) for f, names in listed.items()),
         ]
         if any(isinstance(item, str) and item == PADDING for item in self.items):
