@@ -101,7 +101,7 @@ def uncompiled() -> Iterator[None]:
 
 
 def keeping_activations() -> AbstractContextManager[None]:
-    """A checkpoint that is not reentrant then saves what a plain call does, and never recomputes."""
+    """A checkpoint that is not reentrant then saves what a plain call does, and runs once."""
     return patched(torch.utils.checkpoint, "_checkpoint_hook", lambda *_: nullcontext())
 
 
