@@ -10,6 +10,7 @@ import functools
 import gc
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -29,7 +30,7 @@ _HOLD_NO_MODELS = frozenset({"_pytest", "pluggy", "hypothesis", "logging", "thre
 _WRITTEN_AS_A_USER = frozenset({"suites", "fixtures", "audit", "structures"})
 _ATOMS = (
     str, bytes, int, float, complex, type(None), np.ndarray, np.generic, types.ModuleType,
-    types.FrameType, types.CodeType,
+    types.FrameType, types.CodeType, weakref.ref,
 )  # fmt: skip
 _MOST_OBJECTS, _MOST_CODE, _REMEMBERED = 300_000, 2_000, 1 << 14
 

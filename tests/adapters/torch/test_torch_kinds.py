@@ -133,3 +133,11 @@ def test_an_error_that_only_listening_brings_about_is_a_usage_error():
         gradcheck.check(touchy, tensor(2))
     with pytest.raises(ZeroDivisionError):
         gradcheck.check(lambda x: x * (1 / 0), tensor(2))
+
+
+def test_a_kernel_that_takes_its_weights_to_be_contiguous():
+    layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(40, 30)), tensor(2, 40)
+    assert len(gradcheck.check(layer, x).raise_for_verdict().right) == 4
+    layer.parametrizations.weight.original0.register_hook(lambda gradient: 1.02 * gradient)
+    (finding,) = gradcheck.check(layer, x).findings
+    assert finding.input.endswith("original0")

@@ -65,6 +65,8 @@ def sharing(array: Array) -> Any:
     array = np.asarray(array)
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
+    elif not array.flags.forc:  # some kernels take it on trust that the entries have no gaps
+        array = array.copy("K")
     if array.dtype.isbuiltin != 2:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(_BITS[array.itemsize])).view(torch_dtype(array.dtype))
