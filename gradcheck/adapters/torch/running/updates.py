@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class TorchUpdates(Updates):
 
     @contextmanager
     def taken(self, weights: list[Any] | None) -> Iterator[None]:
-        hooks = [
+        hooks: list[AbstractContextManager[Any]] = [
             super().taken(weights),
             around_optimizers(self._before_step, self._after_step),
             patched(torch.amp.GradScaler, "scale", self._scale),
