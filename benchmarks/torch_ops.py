@@ -11,7 +11,6 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import gradcheck
-from dialects import dialect
 from measuring import on_every_core, table, timed
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -44,8 +43,21 @@ def as_function(op, sample):
     return fn, [leaves[k].detach() for k in moving]
 
 
+class Steeper(torch.autograd.Function):
+    """The identity, with a backward pass that is 3% too steep."""
+
+    @staticmethod
+    def forward(ctx, x):
+        # A copy would lose the memory around `x`, which `as_strided` reads.
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 1.03 * upstream
+
+
 def spoiled(fn):
-    return lambda *tensors: fn(*(dialect("torch").steeper(x, 1.03) for x in tensors))
+    return lambda *tensors: fn(*map(Steeper.apply, tensors))
 
 
 def theirs(fn, tensors, **options):
@@ -97,12 +109,6 @@ def judge(task):
         try:
             result, ours = timed(functools.partial(check, fn))
         except gradcheck.UsageError:  # it has no float output
-            continue
-        except RuntimeError:  # it reads memory that lies outside its arguments
-            counts.update(
-                [("gradcheck", "right", "inconclusive"), (PEER, "right", theirs(fn, tensors))]
-            )
-            print(op.full_name, name, "raises", flush=True)
             continue
         if result.findings and is_confirmed(fn, tensors):
             real.add((op.full_name, name, result.findings[0].cause))
