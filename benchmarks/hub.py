@@ -25,6 +25,6 @@ def weights_of(name):
 def tokens_for(name):
     """Padded with zeros."""
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-    tokenizer.padding = None
-    rows = [list(text.ids) for text in tokenizer.compile().encode_batch(TEXTS)]
+    tokenizer.no_padding()
+    rows = [list(text.ids) for text in tokenizer.encode_batch(TEXTS)]
     return np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows], "int32")
