@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,35 @@ def _op_by_op(_: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
     # That code asserts that nothing listens, though it does not depend on it.
     with patched(module, name, lambda _: None) if hasattr(module, name) else nullcontext():
         return kernel(*args, **kwargs)
+
+
+@contextmanager
+def above_autograd(op: Any, around: Around) -> Iterator[None]:
+    """Within `around_ops`, routes one op through `around(run, *args)` before autograd sees it.
+
+    Unlike a patch of a Python function, this reaches TorchScript and exported graphs too.
+    """
+    _, handler = _routed(op)
+    token = handler.set(around)
+    try:
+        yield
+    finally:
+        handler.reset(token)
+
+
+@functools.cache
+def _routed(op: Any) -> tuple[torch.library.Library, ContextVar[Around | None]]:
+    """The cache keeps the kernel registered: removing it would crash a thread that is inside it."""
+    key = "PythonTLSSnapshot"  # plain eager code never dispatches to it
+    library, original = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(op, key)
+    handler = ContextVar[Around | None](str(op), default=None)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        run, around = functools.partial(original.call_boxed, keys), handler.get()
+        return run(*args) if around is None else around(run, *args)
+
+    library.impl(op, kernel, key, with_keyset=True)
+    return library, handler
 
 
 def around_uncompiled_ops(around: Around) -> AbstractContextManager[Any]:

@@ -1,5 +1,7 @@
 """What gradcheck takes from PyTorch's private API still does what it did."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -144,3 +146,19 @@ def test_a_checkpoint_can_be_kept_from_running_its_block_again():
         y = checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=False)
     y.backward()
     assert len(runs) == 1
+
+
+def test_an_op_is_routed_above_autograd_in_one_thread_and_for_a_while():
+    table, ids = torch.ones(2, 1, requires_grad=True), torch.tensor([1])
+
+    def look_up():
+        with private.around_ops(lambda op, args, kwargs: op(*args, **kwargs)):
+            return torch.autograd.grad(torch.embedding(table, ids).sum(), table)[0][1].item()
+
+    def doubled(run, *args):
+        return 2 * table[ids]
+
+    routed = private.above_autograd(torch.ops.aten.embedding.default, doubled)
+    with routed, ThreadPoolExecutor(1) as pool:
+        assert (look_up(), pool.submit(look_up).result()) == (2, 1)
+    assert look_up() == 1

@@ -69,8 +69,8 @@ def reads_padding_row(op: Any, args: Any) -> bool:
     """Whether an embedding looks up the row that is defined to get no gradient."""
     if op is not torch.ops.aten.embedding.default or len(args) < 3:
         return False
-    table, indices, padding = args[:3]
-    return table.requires_grad and bool((indices == padding).any())
+    _, indices, padding = args[:3]
+    return bool((indices == padding).any())
 
 
 @functools.cache

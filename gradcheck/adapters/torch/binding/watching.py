@@ -53,6 +53,10 @@ class Watcher:
     def _is_outside(self, tensor: Any) -> bool:
         return private.has_memory(tensor) and tensor.untyped_storage() not in self._made
 
+    def _is_trained(self, tensor: Any) -> bool:
+        """TorchScript that has been optimised hands its ops detached aliases of the weights."""
+        return tensor.requires_grad or any(map(tensor.is_set_to, self.watch.read))
+
     def _note_read(self, tensors: Iterable[Any]) -> None:
         for tensor in tensors:
             if not tensor.requires_grad or id(tensor) in self._views or id(tensor) in self._read:
@@ -90,7 +94,8 @@ class Watcher:
         signature = private.signature_of(op)
         if signature.name == "native_group_norm":
             self.normalises_channels_last |= not args[0].is_contiguous()
-        if op_kinds.reads_padding_row(op, args) and PADDING not in self.watch.on_purpose:
+        is_padded = PADDING not in self.watch.on_purpose and op_kinds.reads_padding_row(op, args)
+        if is_padded and self._is_trained(args[0]):
             self.watch.on_purpose.append(PADDING)
         result = op(*args, **kwargs)
         if signature.name == "lift_fresh" or not (signature.is_view or signature.written):

@@ -28,6 +28,8 @@ def _without_checkpoint(_: Any, __: Any, block: Any, ___: bool, *args: Any) -> A
 class TorchInterceptor(Interceptor, TorchListener):
     """A stop is a `detach`, a read of `.data`, or a tensor that enters an op under `no_grad`."""
 
+    _in_embedding = False
+
     def run(self, sources: Sequence[Any]) -> Named:
         listed: dict[str, tuple[str, ...]] = {}  # ops, by the function of `torch` that runs them
         for item in self.items:
@@ -43,7 +45,7 @@ class TorchInterceptor(Interceptor, TorchListener):
             *(patched(torch, f, functools.partial(self._op, names)) for f, names in listed.items()),
         ]
         if any(isinstance(item, str) and item == PADDING for item in self.items):
-            hooks.append(patched(torch, "embedding", self._embedding))
+            hooks.append(private.above_autograd(torch.ops.aten.embedding.default, self._embedding))
         with all_of(hooks), self.hooks(with_modules=True):
             return self.call.run(sources)[0]
 
@@ -86,9 +88,11 @@ class TorchInterceptor(Interceptor, TorchListener):
 
     def _embedding(self, run: Any, table: Any, indices: Any, padding: int = -1, *rest: Any) -> Any:
         """The padding row gets no gradient, so it is looked up as if behind a stop."""
-        rows = run(table, indices, padding, *rest)
-        if padding < 0:
-            return rows
+        # One lookup calls this again for each listener, and in forward mode for the tangent.
+        if padding < 0 or self._in_embedding:
+            return run(table, indices, padding, *rest)
+        with self.setting("_in_embedding", True):
+            rows = run(table, indices, padding, *rest)
         held = self.offer(Site((PADDING, STOP)), (), lambda: private.alias(rows))
         return torch.where((indices == padding)[..., None], held, rows)
 
