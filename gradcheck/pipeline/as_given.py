@@ -2,7 +2,7 @@
 
 To be judged, a call is changed: its arguments are copied, all of them are made to need a gradient,
 and under `intended` nothing is compiled or checkpointed. Any of that can hide a fault. So the call
-runs once more with nothing changed, and must give the values and the gradients of the judged run,
+runs once more with nothing changed, and must give the values and derivatives of the judged run,
 entry by entry. Its values must also be those that it gives when nothing is differentiated.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from gradcheck.errors import first_line
 from gradcheck.frameworks.engine import Leaf
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Slack
+from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import EPS32, Array, epsilon
 from gradcheck.pipeline.baseline import Baseline, Run, inner_eps
 from gradcheck.pipeline.options import Judgement, Options
@@ -42,6 +44,7 @@ _FIRST_RUN = (
     "the first run of fn gave other values than later ones, so it uses something up or keeps state "
     "that cannot be put back. Pass an iterator as an argument, or name the state in `variables`"
 )
+_NO_FORWARD_MODE = "forward mode runs only {}. As it was given, the call raises {}"
 _CHANGED = (
     "'{}' is {:.4g} in the call as it was given, and {:.4g} in the one that can be judged, {}. "
     "Check a function whose values do not depend on that"
@@ -123,6 +126,8 @@ class _Comparison:
         for leaves in self._ways_to_run() if with_gradients else ():
             if (result := self._compare_run(leaves)) is not None:
                 return result
+        if with_gradients and "forward" in self._options.modes:
+            return self._compare_tangents()
         return None
 
     def _ways_to_run(self) -> Iterator[list[Leaf]]:
@@ -163,8 +168,39 @@ class _Comparison:
 
         actual = layout.unpack(conformed(found, layout))
         expected = [judged.gradients[k] for k in places]
-        findings = self._findings(gradient_slots(leaves), actual, expected, gradients)
+        slots = gradient_slots(leaves)
+        findings = self._findings(slots, actual, expected, gradients, judged.cotangents)
         remark = f"the gradient is another one {self._difference(leaves)}"
+        return _failure([replace(finding, remark=remark) for finding in findings])
+
+    def _compare_tangents(self) -> Result | None:
+        """A leaf that needs no gradient has no tangent as given, and one of zeros as judged."""
+        call, leaves = self._call, self._needing or self._call.leaves
+        if leaves == call.leaves and not self._is_cut:
+            return None
+        judged = Engine(self._judged.engine.function, mode="forward")
+        given = Engine(call.with_leaves(leaves), mode="forward")
+        drawn = random_like(given.point, np.random.default_rng(self._options.seed))
+        own = dict(zip(leaves, drawn, strict=True))
+        padded = or_zeros([own.get(leaf) for leaf in call.leaves], judged.point)
+
+        def jvp(engine: Engine, point: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+            return or_zeros(engine.derivatives(point, tangents)[1], call.outputs)
+
+        try:
+            expected = jvp(judged, judged.point, padded)
+        except judged.kernels.cannot_run:  # the judgement has said so already
+            return None
+        try:
+            found = jvp(given, given.point, drawn)
+        except given.kernels.cannot_run as error:
+            how = self._difference(leaves)
+            return inconclusive("unsupported", _NO_FORWARD_MODE.format(how, first_line(error)))
+        # A tangent of zero times an infinite slope is NaN, which is no standard for the other run.
+        actual = [np.where(np.isfinite(e), f, e) for f, e in zip(found, expected, strict=True)]
+        slots = [Slot(f"tangent({name})", "output") for name in call.output_names]
+        findings = self._findings(slots, actual, expected, partial(jvp, judged), padded)
+        remark = f"the tangent is another one {self._difference(leaves)}"
         return _failure([replace(finding, remark=remark) for finding in findings])
 
     def _if_it_raises(self, leaves: list[Leaf], error: Exception) -> Result | None:
@@ -250,10 +286,15 @@ class _Comparison:
         slots = [Slot(name, "output") for name in self._call.output_names]
         if len(actual) != len(expected):
             actual = [np.zeros(0, y.dtype) for y in expected]
-        return self._findings(slots, actual, expected, run)
+        return self._findings(slots, actual, expected, run, self._judged.cotangents)
 
     def _findings(
-        self, slots: list[Slot], actual: list[Array], expected: list[Array], run: Run
+        self,
+        slots: list[Slot],
+        actual: list[Array],
+        expected: list[Array],
+        run: Run,
+        vectors: list[Array],
     ) -> list[Finding]:
         """`run` repeats the expected side at other points, to measure its rounding."""
         pairs = enumerate(zip(actual, expected, strict=True))
@@ -267,7 +308,7 @@ class _Comparison:
         baseline = Baseline(
             lambda *there: chosen(run(*there)),
             judged.engine.point,
-            judged.cotangents,
+            vectors,
             rng,
             chosen(expected),
         )

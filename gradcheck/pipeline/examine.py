@@ -64,7 +64,7 @@ def _judged_as_given(
     """
     __tracebackhide__ = True
     leaves, needing = call.leaves, [leaf for leaf in call.leaves if leaf.needs_gradient]
-    if not needing or needing == leaves or not any(f.input for f in departure.findings):
+    if not needing or needing == leaves or all(f.cause == "value" for f in departure.findings):
         return None
     call.leaves = needing
     judgement = _judged(call, reference, intended, options)[0]

@@ -87,6 +87,50 @@ def test_a_rule_that_is_wrong_only_when_the_data_needs_no_gradient(otherwise, ca
     assert cause == "error" or [culprit.name for culprit in result.culprits] == ["Product"]
 
 
+@pytest.mark.parametrize("modes", [["forward"], ["reverse", "forward"]])
+@RIGHT_AND_WRONG
+def test_a_jvp_rule_that_is_wrong_only_when_the_data_has_no_tangent(is_right, verdict, modes):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, w):
+            context.set_materialize_grads(False)
+            context.x, context.w = x.detach(), w.detach()
+            return x * w
+
+        @staticmethod
+        def backward(context, dy):
+            return dy * context.w, dy * context.x
+
+        @staticmethod
+        def jvp(context, dx, dw):
+            if dx is None:
+                return context.x * dw * is_right
+            return dx * context.w + (0 if dw is None else context.x * dw)
+
+    w = nn.Parameter(tensor(5, seed=1))
+    result = gradcheck.blame(lambda x: Product.apply(x, w), tensor(5), modes=modes)
+    assert result.verdict == verdict
+    assert [culprit.name for culprit in result.culprits] == ([] if is_right else ["Product"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tangents_that_differ_by_rounding_or_at_masked_entries_agree(dtype):
+    layers = nn.LayerNorm(5), nn.Linear(5, 15), nn.Dropout(), nn.GELU(), nn.Linear(15, 3)
+    model, x = nn.Sequential(*layers).to(getattr(torch, dtype)), tensor(4, 5, dtype=dtype)
+    mask = torch.tensor([0, 0, -np.inf], dtype=x.dtype)
+    result = gradcheck.check(lambda x: (model(x) + mask).log_softmax(-1), x, modes=["forward"])
+    assert result.verdict == "pass"
+
+
+def test_forward_mode_that_runs_only_without_the_checkpoint_gets_no_verdict():
+    def model(x):
+        return checkpoint(torch.sin, x, use_reentrant=True) * x.detach()
+
+    x = tensor(3).requires_grad_()
+    result = gradcheck.check(model, x, intended=["stop_gradient"], modes=["forward"])
+    assert result.reason_code == "unsupported" and "As it was given" in result.reason
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("options", [{}, {"order": 1, "intended": ["stop_gradient"]}])
 @RIGHT_AND_WRONG

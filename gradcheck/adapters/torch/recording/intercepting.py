@@ -93,7 +93,7 @@ class TorchInterceptor(Interceptor, TorchListener):
             return run(table, indices, padding, *rest)
         with self.setting("_in_embedding", True):
             rows = run(table, indices, padding, *rest)
-        held = self.offer(Site((PADDING, STOP)), (), lambda: private.alias(rows))
+        held = self.offer(Site((PADDING, STOP)), (), lambda: rows)
         return torch.where((indices == padding)[..., None], held, rows)
 
     def _detach(self, detach: Any, tensor: Any) -> Any:
