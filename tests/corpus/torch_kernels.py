@@ -3,9 +3,14 @@
 import ctypes
 
 import numpy as np
+import pytest
 import torch
 
 from inputs import normal
+
+RIGHT_AND_WRONG = pytest.mark.parametrize(
+    "is_right, verdict", [(True, "pass"), (False, "fail")], ids=["right", "wrong"]
+)
 
 
 def tensor(*shape, dtype="float32", seed=0):

@@ -1,69 +1,13 @@
 """The call that is judged is the user's own: their flags, tensors, hooks and compiler."""
 
-import collections
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gradcheck
-from torch_kernels import at_pointer, function_of, tensor
-
-RIGHT_AND_WRONG = pytest.mark.parametrize(
-    "is_right, verdict", [(True, "pass"), (False, "fail")], ids=["right", "wrong"]
-)
-
-
-def scaled_by_pointer(sign):
-    def forward(x, gain):
-        out = torch.empty_like(x)
-        at_pointer(out)[:] = at_pointer(x) * at_pointer(gain)
-        return out
-
-    return function_of(forward, lambda _, dy, x, gain: (dy * gain, sign * (dy * x).sum(0)))
-
-
-@RIGHT_AND_WRONG
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_weight_that_a_kernel_takes_by_its_pointer(checkpointed, is_right, verdict):
-    gain, scale = nn.Parameter(tensor(5, seed=1)), scaled_by_pointer(1 if is_right else -1)
-
-    def layer(x):
-        return scale(x, gain)
-
-    fn = (lambda x: checkpoint(layer, x, use_reentrant=True)) if checkpointed else layer
-    result = gradcheck.check(fn, tensor(4, 5).requires_grad_())
-    assert result.verdict == verdict
-    assert [*result.right, *(f.input for f in result.findings)] == ["x", "parameter"]
-
-
-def test_a_weight_that_a_kernel_reads_behind_autograd_gets_no_gradient():
-    gain = nn.Parameter(tensor(5, seed=1))
-
-    def forward(x):
-        return x * torch.from_numpy(at_pointer(gain).copy())
-
-    scale = function_of(forward, lambda _, dy, x: forward(dy))
-    assert [f.cause for f in gradcheck.check(scale, tensor(4, 5)).findings] == ["missing"]
-
-
-def test_a_weight_that_only_the_graph_shows():
-    gain = nn.Parameter(tensor(5, seed=1))
-
-    def as_an_extension_would(x):
-        with torch._C._DisableTorchDispatch():
-            return x * gain
-
-    assert gradcheck.check(as_an_extension_would, tensor(4, 5)).right == ["x", "parameter"]
-
-
-def test_a_weight_that_the_call_unfreezes():
-    layer = nn.Linear(5, 2).requires_grad_(False)
-    result = gradcheck.check(lambda x: layer.requires_grad_()(x), tensor(4, 5))
-    assert result.right == ["x", "weight", "bias"] and not layer.weight.requires_grad
+from torch_kernels import RIGHT_AND_WRONG, function_of, tensor
 
 
 def product_that_asks_about(position, otherwise):
@@ -142,31 +86,6 @@ def test_a_reentrant_checkpoint_of_the_first_block(is_right, verdict, options):
         return y + y.detach() if options else y
 
     assert gradcheck.check(model, tensor(3, 4), **options).verdict == verdict
-
-
-def test_arguments_that_need_no_gradient_are_constants_once_one_does():
-    args = tensor(3, 4).requires_grad_(), torch.tensor([0, 1, 3]), tensor(4).abs()
-    result = gradcheck.check(functional.cross_entropy, args)
-    assert (result.verdict, result.right, result.skipped) == ("pass", ["input"], ["weight"])
-    assert not result.zero and "skipped, as constants: weight" in str(result)
-    assert gradcheck.check(functional.cross_entropy, result.args).skipped == ["weight"]
-    for check in (gradcheck.check_determinism, gradcheck.check_precision):
-        assert check(functional.cross_entropy, args).skipped == ["weight"]
-    assert gradcheck.check(functional.cross_entropy, args, reference=functional.cross_entropy)
-    assert gradcheck.check(torch.mul, (args[0], args[2]), wrt=[1]).right == ["args[1]"]
-
-
-def test_an_argument_that_a_kernel_refuses_to_differentiate_by_is_a_constant():
-    args = tensor(3, 4), torch.tensor([0, 1, 3]), tensor(4).abs()
-    assert gradcheck.check(functional.cross_entropy, args).skipped == ["weight"]
-    with pytest.raises(gradcheck.UsageError, match="'weight', by which fn cannot be diff"):
-        gradcheck.check(functional.cross_entropy, args, wrt=["weight"])
-
-
-def test_wrt_leaves_the_flag_of_an_input_alone():
-    block, x = nn.Linear(5, 4), tensor(4, 5).requires_grad_()
-    assert gradcheck.check(lambda x: checkpoint(block, x, use_reentrant=True), x, wrt=[block])
-    assert x.grad is None
 
 
 def rows_from(is_right):
@@ -308,52 +227,6 @@ def test_values_that_no_copy_can_give_get_no_verdict():
     assert result.reason_code == "unsupported" and "on copies" in result.reason
 
 
-@RIGHT_AND_WRONG
-def test_every_run_gets_the_items_of_an_iterator(is_right, verdict):
-    model = nn.Linear(5, 2)
-
-    def loss(weights, x):
-        return model(x).sum() + sum((w if is_right else w.detach()).square().sum() for w in weights)
-
-    assert gradcheck.check(loss, (model.parameters(), tensor(4, 5))).verdict == verdict
-
-
-def test_a_captured_iterator_that_is_used_up_gets_no_verdict():
-    model = nn.Linear(5, 2)
-    weights = model.parameters()
-    result = gradcheck.check(lambda x: model(x) + sum(w.detach().sum() for w in weights), tensor(5))
-    assert result.reason_code == "random" and "first run" in result.reason
-
-
-class Output(collections.OrderedDict):
-    def update(self, *args, **kwargs):
-        raise RuntimeError("it cannot be updated")
-
-    __setitem__ = update
-
-    @classmethod
-    def of(cls, **items):
-        built = cls()
-        for key, value in items.items():
-            collections.OrderedDict.__setitem__(built, key, value)
-            setattr(built, key, value)
-        return built
-
-
-def test_a_mapping_that_cannot_be_written_to_is_an_argument_and_an_output():
-    def fn(batch):
-        return Output.of(logits=batch.x.sin() * batch["x"])
-
-    assert gradcheck.check(fn, (Output.of(x=tensor(3)),)).right == ["batch['x']"]
-
-
-def test_a_distribution_among_the_outputs_is_opened():
-    def head(x):
-        return x.sin(), torch.distributions.Normal(x, x.detach().exp())
-
-    assert gradcheck.check(head, tensor(3)).findings[0].output == "output[1].scale"
-
-
 @pytest.mark.parametrize("needs_gradient", [False, True])
 def test_group_norm_on_channels_last_memory(needs_gradient):
     x = tensor(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
@@ -361,49 +234,6 @@ def test_group_norm_on_channels_last_memory(needs_gradient):
     assert gradcheck.check(norm, x.requires_grad_(needs_gradient))
     assert gradcheck.check(norm, x, wrt=[norm])
     assert gradcheck.check(lambda x: steeper(norm(x)), x).verdict == "fail"
-
-
-@pytest.mark.parametrize("modes", [["reverse"], ["forward"]])
-def test_a_padding_row_is_taken_at_its_word_and_the_others_are_judged(modes):
-    table, ids = nn.Embedding(6, 3, padding_idx=0), torch.tensor([[3, 1, 0, 0]])
-    assert gradcheck.check(table, ids, modes=modes).raise_for_verdict().intended == ["padding_idx"]
-    assert gradcheck.check(table, ids + 1, modes=modes).intended == []
-    assert gradcheck.check(lambda ids: table(ids) @ table.weight.T, ids, modes=modes)
-    assert gradcheck.check(table, ids, reference=lambda ids: 1 * table(ids))
-    table.weight.register_hook(lambda gradient: 1.02 * gradient)
-    assert gradcheck.check(table, ids).verdict == "fail"
-
-
-def optimised_script(model, ids):
-    script = torch.jit.script(model)
-    for _ in range(4):
-        script(ids).sum().backward()
-    return script
-
-
-@pytest.mark.parametrize(
-    "convert",
-    [
-        pytest.param(optimised_script, id="script"),
-        pytest.param(torch.jit.trace, id="trace"),
-        pytest.param(lambda model, ids: torch.export.export(model, (ids,)).module(), id="export"),
-        pytest.param(lambda model, _: torch.vmap(model), id="vmap"),
-    ],
-)
-@RIGHT_AND_WRONG
-def test_a_padding_row_is_taken_at_its_word_however_it_is_looked_up(convert, is_right, verdict):
-    model = nn.Sequential(nn.Embedding(6, 3, padding_idx=0), nn.Linear(3, 2), nn.Tanh())
-    ids = torch.tensor([[3, 1, 0, 0]])
-    converted = convert(model, ids)
-    model[0].weight.register_hook(lambda gradient: gradient if is_right else 1.02 * gradient)
-    result = gradcheck.check(converted, ids)
-    assert (result.verdict, result.intended) == (verdict, ["padding_idx"])
-
-
-def test_the_padding_row_of_a_frozen_table_needs_no_exception():
-    table = nn.Embedding(6, 3, padding_idx=0).requires_grad_(False)
-    result = gradcheck.check(nn.Sequential(table, nn.Linear(3, 2)), torch.tensor([3, 0]))
-    assert (result.verdict, result.intended) == ("pass", [])
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -420,18 +250,3 @@ def test_ops_are_cut_out_of_a_checkpointed_block(is_reentrant, is_right, verdict
 
     result = gradcheck.check(model, tensor(3).requires_grad_(), intended=["Rounded"])
     assert result.verdict == verdict
-
-
-@RIGHT_AND_WRONG
-def test_the_values_of_a_mapping_are_an_argument_and_an_output(is_right, verdict):
-    copy = function_of(torch.clone, lambda _, dy, x: dy if is_right else -dy)
-    x, rows = tensor(3), {"a": tensor(3, seed=1)}.values()
-    assert gradcheck.check(lambda x: (x.sin(), {"a": copy(x)}.values()), x).verdict == verdict
-    assert gradcheck.check(lambda x, rows: x * copy(*rows), (x, rows)).verdict == verdict
-
-
-def test_a_set_of_tensors_is_refused():
-    with pytest.raises(gradcheck.UsageError, match=r"output\[1\] is a set"):
-        gradcheck.check(lambda x: (x.sin(), {x.cos()}), tensor(3))
-    with pytest.raises(gradcheck.UsageError, match="rows is a set"):
-        gradcheck.check(lambda x, rows: x * sum(rows), (tensor(3), {tensor(3)}))
