@@ -170,11 +170,14 @@ class _Comparison:
         expected = [judged.gradients[k] for k in places]
         slots = gradient_slots(leaves)
         findings = self._findings(slots, actual, expected, gradients, judged.cotangents)
-        remark = f"the gradient is another one {self._difference(leaves)}"
-        return _failure([replace(finding, remark=remark) for finding in findings])
+        return self._if_derivatives_differ("gradient", leaves, findings)
 
     def _compare_tangents(self) -> Result | None:
-        """A leaf that needs no gradient has no tangent as given, and one of zeros as judged."""
+        """Compares one JVP of the two runs.
+
+        A leaf that needs no gradient has no tangent in the user's call, so in the judged run it
+        gets a tangent of zeros.
+        """
         call, leaves = self._call, self._needing or self._call.leaves
         if leaves == call.leaves and not self._is_cut:
             return None
@@ -182,25 +185,30 @@ class _Comparison:
         given = Engine(call.with_leaves(leaves), mode="forward")
         drawn = random_like(given.point, np.random.default_rng(self._options.seed))
         own = dict(zip(leaves, drawn, strict=True))
-        padded = or_zeros([own.get(leaf) for leaf in call.leaves], judged.point)
+        with_zeros = or_zeros([own.get(leaf) for leaf in call.leaves], judged.point)
 
         def jvp(engine: Engine, point: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
             return or_zeros(engine.derivatives(point, tangents)[1], call.outputs)
 
         try:
-            expected = jvp(judged, judged.point, padded)
-        except judged.kernels.cannot_run:  # the judgement has said so already
+            expected = jvp(judged, judged.point, with_zeros)
+        except judged.kernels.cannot_run:  # there is no tangent to compare with
             return None
         try:
             found = jvp(given, given.point, drawn)
         except given.kernels.cannot_run as error:
             how = self._difference(leaves)
             return inconclusive("unsupported", _NO_FORWARD_MODE.format(how, first_line(error)))
-        # A tangent of zero times an infinite slope is NaN, which is no standard for the other run.
+        # A zero tangent times an infinite slope is NaN in the judged run alone, so skip those.
         actual = [np.where(np.isfinite(e), f, e) for f, e in zip(found, expected, strict=True)]
         slots = [Slot(f"tangent({name})", "output") for name in call.output_names]
-        findings = self._findings(slots, actual, expected, partial(jvp, judged), padded)
-        remark = f"the tangent is another one {self._difference(leaves)}"
+        findings = self._findings(slots, actual, expected, partial(jvp, judged), with_zeros)
+        return self._if_derivatives_differ("tangent", leaves, findings)
+
+    def _if_derivatives_differ(
+        self, kind: str, leaves: list[Leaf], findings: list[Finding]
+    ) -> Result | None:
+        remark = f"the {kind} changes when the call runs {self._difference(leaves)}"
         return _failure([replace(finding, remark=remark) for finding in findings])
 
     def _if_it_raises(self, leaves: list[Leaf], error: Exception) -> Result | None:
@@ -296,7 +304,7 @@ class _Comparison:
         run: Run,
         vectors: list[Array],
     ) -> list[Finding]:
-        """`run` repeats the expected side at other points, to measure its rounding."""
+        """`run` repeats the expected side with `vectors` at other points, to measure rounding."""
         pairs = enumerate(zip(actual, expected, strict=True))
         if not (places := [k for k, pair in pairs if not np.array_equal(*pair)]):
             return []

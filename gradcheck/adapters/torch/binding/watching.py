@@ -94,8 +94,11 @@ class Watcher:
         signature = private.signature_of(op)
         if signature.name == "native_group_norm":
             self.normalises_channels_last |= not args[0].is_contiguous()
-        is_padded = PADDING not in self.watch.on_purpose and op_kinds.reads_padding_row(op, args)
-        if is_padded and self._is_trained(args[0]):
+        if (
+            PADDING not in self.watch.on_purpose
+            and op_kinds.reads_padding_row(op, args)
+            and self._is_trained(args[0])
+        ):
             self.watch.on_purpose.append(PADDING)
         result = op(*args, **kwargs)
         if signature.name == "lift_fresh" or not (signature.is_view or signature.written):
