@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import platform
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +36,15 @@ class NamingMemory:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         if error is not None and self.ran_out(error):
             raise MemoryError(first_line(error, 160)) from error
+
+
+def release(entries: int) -> None:
+    """Hands memory back to the system, after tensors with so many entries were freed.
+
+    The GNU C library keeps what mid-sized tensors took, and then cannot use it for large ones.
+    """
+    if entries > _WORTH_ASKING and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available() -> int:

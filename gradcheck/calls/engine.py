@@ -106,8 +106,11 @@ class Engine:
         with self._holding_draws(), self.framework.running():
             yield tensors
 
-    def _numbers(self, tensors: Sequence[Any]) -> list[Any]:
-        return [t if t is None else self.framework.numbers(t) for t in tensors]
+    def _numbers(self, tensors: list[Any]) -> list[Any]:
+        """In place, so that each tensor is let go as soon as it has been copied."""
+        for position, tensor in enumerate(tensors):
+            tensors[position] = None if tensor is None else self.framework.numbers(tensor)
+        return tensors
 
     def _vectors(self, vectors: Sequence[Array]) -> list[Any]:
         """Tensors of their own, as a backward pass may write over them."""
@@ -122,7 +125,7 @@ class Engine:
             like = self.function.outputs if self.mode == "reverse" else self.point
             return self.derivatives(point, [np.ones_like(a) for a in like])[0]
         with self._run(point) as tensors:
-            return self._numbers(self.function(self.sources(tensors)))
+            return self._numbers(list(self.function(self.sources(tensors))))
 
     def derivatives(
         self, point: Sequence[Array], vectors: Sequence[Array]
@@ -134,6 +137,7 @@ class Engine:
         cotangents = self._vectors(vectors)
         with self._run(point) as tensors:
             outputs, found = self.runner(tensors, cotangents)(tensors, cotangents)
+            outputs, found = list(outputs), list(found)
             return self._numbers(outputs), self._numbers(found)
 
     def record(self, point: Sequence[Array], vectors: Sequence[Array], keep: Keep) -> Recording:

@@ -19,6 +19,7 @@ from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
 from gradcheck.errors import first_line, require_choices, require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
+from gradcheck.numerics.vectors import Vector
 from gradcheck.pipeline.baseline import Baseline, inner_eps
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
@@ -100,7 +101,7 @@ def judge_contexts(
 def _has_a_plain_gradient(call: Call) -> bool:
     problem = RealProblem(Engine(call))
     try:
-        problem.first_run(np.ones(problem.outputs.size, problem.outputs.dtype))
+        problem.first_run(Vector.ones(problem.outputs))
     except clock.OutOfTime:
         return False
     return not problem.defects

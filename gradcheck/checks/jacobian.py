@@ -15,11 +15,13 @@ from gradcheck.calls.engine import Engine
 from gradcheck.errors import UsageError, require_callable
 from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.frameworks.protocol import Framework
+from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.columns import measure_columns
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.slopes import Differences
+from gradcheck.numerics.vectors import Vector
 from gradcheck.twin.real import RealProblem
 from gradcheck.twin.traced import TracedFunction
 from gradcheck.twin.validate import trace
@@ -96,8 +98,7 @@ def _recorded_rows(traced: TracedFunction) -> Array | None:
     """From the recorded ops, where they are proved to be the whole backward pass."""
     if traced.proved_twin is None or traced.stands_in or traced.real.masked.size:
         return None
-    own = traced.proved_twin.in_own_types()
-    return np.array([own.vjp(own.outputs.one_hot(row)) for row in range(own.outputs.size)])
+    return AnalyticDerivative(traced.proved_twin.in_own_types(), traced.vector.joined()).jacobian
 
 
 def _analytic(problem: RealProblem, rows: int) -> Array:
@@ -131,12 +132,12 @@ def _numeric(traced: TracedFunction, delta: float | None) -> Array:
         return matrix
     if delta is not None:
         for entry in range(real.inputs.size):
-            up, down = problem.function.changes(real.inputs.one_hot(entry), [delta, -delta])
+            up, down = problem.function.changes(Vector.one_hot(real.inputs, entry), [delta, -delta])
             matrix[:, entry] = (up - down) / (2 * delta)
         return matrix
     numeric = Differences(problem.function, problem.scales, np.random.default_rng(0))
     for block in real.inputs.blocks:
         precision = problem.precision.allowance * limits.SUSPICION
-        table = measure_columns(numeric, block, np.isfinite(real.x[block.span]), precision)
+        table = measure_columns(numeric, block, np.isfinite(real.x[block]), precision)
         matrix[:, block.span] = np.where(np.isfinite(table.bound), table.value, np.nan)
     return matrix

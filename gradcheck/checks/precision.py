@@ -38,6 +38,7 @@ from gradcheck.numerics.compare import Slack, compare, require_slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, peak, widen
 from gradcheck.numerics.noise import jitter, spread
+from gradcheck.numerics.vectors import Vector
 from gradcheck.pipeline.conclusion import of_defects
 from gradcheck.pipeline.options import Options
 from gradcheck.pipeline.orders import modes_over
@@ -156,7 +157,7 @@ def _unusable_gradients(call: Call, backend: str) -> Result | None:
     """A failure, if the 16-bit backward pass has the wrong shape or type, or raises."""
     problem = RealProblem(Engine(call, backend))
     with contextlib.suppress(UnsupportedError):  # the comparison reports that
-        problem.first_run(np.ones(problem.outputs.size, problem.outputs.dtype))
+        problem.first_run(Vector.ones(problem.outputs))
         if any(defect.cause != "missing" for defect in problem.defects.values()):
             return of_defects(problem, "reverse")
     return None

@@ -1,8 +1,8 @@
 """Diagnoses a fault: names the kind of mistake, such as a lost sign or a mean in place of a sum.
 
 Each hypothesis predicts what autodiff would give if it had made that mistake. It holds only if the
-prediction matches at several wrong entries, under two random cotangents. If none holds, the cause
-is "unknown".
+prediction matches at several wrong entries, under random cotangents. If none holds, the cause is
+"unknown".
 """
 
 from __future__ import annotations

@@ -19,6 +19,7 @@ from gradcheck.numerics.compare import Ruling, rule
 from gradcheck.numerics.differences import Slope
 from gradcheck.numerics.directions import Direction, Effort, signed_weights
 from gradcheck.numerics.layout import Array, Block, norm, peak
+from gradcheck.numerics.vectors import Vector
 
 
 def gather_evidence(outcomes: Iterable[Outcome]) -> Iterator[Evidence]:
@@ -54,9 +55,13 @@ class Evidence:
         )
         # Whether it is worth testing the hypotheses that cost further runs.
         self.thorough = fault.was_measured or cheap
+        # The other tensors of a model are explained by what their comparison has shown already.
+        self._sample = None if self.thorough else fault.sample
 
     def cotangents(self, entries: Sequence[int]) -> list[Array]:
-        """Two random cotangents, which weigh only the outputs that are smooth in `entries`."""
+        """Random cotangents, which weigh only the outputs that are smooth in `entries`."""
+        if self._sample is not None:
+            return [self._sample.cotangent]
         if self._standard is not None:
             return self._cotangents
         smooth = np.all([self.comparator.numeric.column(k).smooth for k in entries], axis=0)
@@ -64,14 +69,19 @@ class Evidence:
 
     def analytic(self, cotangent: Array, entries: Sequence[int]) -> Array:
         """Autodiff's gradient at `entries`."""
+        if (sample := self._sample) is not None:
+            return sample.analytic[list(map(sample.entries.index, entries))]
         return self.comparator.analytic.entries(cotangent, entries)
 
     def true(self, cotangent: Array, entries: Sequence[int]) -> tuple[Array, Array]:
         """The right gradient at `entries`, and how far autodiff may lie from it."""
-        if self._standard is None:
-            slope = self.comparator.numeric.gradient(cotangent, entries)
+        if (sample := self._sample) is not None:
+            slope = _known(sample.right[list(map(sample.entries.index, entries))], sample.rounding)
+        elif self._standard is not None:
+            value, sizes = self._standard.gradients.entries(cotangent, entries)
+            slope = _known(value, usual_rounding(self._standard, sizes))
         else:
-            slope = _entries_of(self._standard, cotangent, entries)
+            slope = self.comparator.numeric.gradient(cotangent, entries)
         rounding = self.problem.precision.beside_neighbours * peak(slope.value)
         bound = slope.bound + self.comparator.allowance * np.abs(slope.value) + rounding
         return slope.value, np.where(slope.smooth, bound, np.inf)
@@ -79,8 +89,8 @@ class Evidence:
     def along(self, values: Array) -> tuple[Array, Array]:
         """The right slope of every output as the tensor moves by `values`, with its tolerance."""
         scales, numeric = self.problem.scales, self.comparator.numeric
-        unit = scales.of[self.block].typical
-        direction = scales.along([(self.block, values * unit, 1.0)])
+        unit = scales.of(self.block).typical
+        direction = scales.along(Vector.of(scales.layout, {self.block: values * unit}))
         if self._reference is not None:
             slope = _slopes_of(self._reference, direction)
         else:
@@ -105,10 +115,10 @@ class Evidence:
     def ruling(self, among: Array) -> Ruling:
         """Probes just the flagged entries. Unresolved if noise hides a part of their slope."""
         block, scales = self.block, self.problem.scales
-        values = scales.random(self.rng, block, np.repeat(among.ravel(), block.width))
-        if not values.any():
+        move = scales.random(self.rng, [block], {block: ~np.repeat(among.ravel(), block.width)})
+        if not move[block].any():
             return Ruling.AGREES
-        direction = scales.along([(block, values, 1.0)])
+        direction = scales.along(move)
         probe = Probe(self.comparator, [block], direction, self.comparator.numeric.efforts[0])
         trial = probe.trial(self._cotangents[0] * probe.weights())
         # A sum over all outputs can drown a fault that its own output shows.
@@ -122,35 +132,32 @@ class Evidence:
 
     def elsewhere(self, entry: int) -> tuple[float, float, float] | None:
         """One entry of autodiff's gradient at another point, the right one, and its tolerance."""
-        if self.problem.x.size > limits.SMALL_INPUT or self._other_point is None:
+        if self.problem.inputs.size > limits.SMALL_INPUT or self._other_point is None:
             return None
         cotangent, there = self._cotangents[0], self._other_point
         if self._reference is not None:
-            value = (
-                self._reference.problem.at(there.problem.x).vjp(cotangent)[[entry]].astype(float)
-            )
-            slope = Slope(value, np.zeros(1), np.isfinite(value))
+            moved = self._reference.problem.moved(there.problem.x - self.problem.x)
+            slope = _known(AnalyticDerivative(moved, cotangent).entries(cotangent, [entry]), 0.0)
         else:
             slope = there.numeric.gradient(cotangent, [entry])
-        analytic = there.analytic.slope(cotangent, self.problem.inputs.one_hot(entry))
+        analytic = there.analytic.slope(cotangent, Vector.one_hot(self.problem.inputs, entry))
         return analytic, slope.value[0], self._tolerance(slope)[0]
 
     @cached_property
     def _other_point(self) -> Comparator | None:
-        problem, scales = self.problem, self.problem.scales
-        moves = np.concatenate([scales.random(self.rng, block) for block in scales.of])
-        limit = np.where(problem.x, abs(problem.x), np.inf)  # so that no entry changes its sign
-        moves = np.clip(moves, -limit, limit) * min(limits.OTHER_POINT * problem.safe_move, 1 / 4)
-        there = self.comparator.at(problem.x + moves)
+        problem = self.problem
+
+        def clipped(block: Block, move: Array) -> Array:
+            limit = np.where(x := problem.x[block], abs(x), np.inf)  # no entry changes its sign
+            return np.clip(move, -limit, limit)
+
+        size = min(limits.OTHER_POINT * problem.safe_move, 1 / 4)
+        there = self.comparator.moved(problem.scales.random(self.rng).map(clipped) * size)
         return there if np.isfinite(there.problem.y).all() else None
 
 
-def _entries_of(standard: AnalyticDerivative, cotangent: Array, entries: Sequence[int]) -> Slope:
-    value, span = (
-        standard.entries(cotangent, entries),
-        standard.problem.inputs.find(entries[0]).span,
-    )
-    rounding = usual_rounding(standard, standard.vjp(cotangent)[span])
+def _known(value: Array, rounding: float) -> Slope:
+    """Entries of a right gradient, in the form of measured ones."""
     return Slope(value, np.full(value.shape, rounding), np.isfinite(value))
 
 
@@ -158,8 +165,8 @@ def _slopes_of(reference: AnalyticDerivative, direction: Direction) -> Slope:
     """A JVP from the reference's whole Jacobian. If that is too large, nothing is known."""
     problem = reference.problem
     count = problem.outputs.size
-    if count > limits.MOST_REFERENCE_ROWS or count * problem.x.size > limits.LARGEST_TABLE:
+    if count > limits.MOST_REFERENCE_ROWS or count * problem.inputs.size > limits.LARGEST_TABLE:
         return Slope(np.zeros(count), np.full(count, np.inf), np.zeros(count, bool))
-    rows = reference.jacobian
-    bound = problem.precision.beside_neighbours * (np.abs(rows) @ np.abs(direction.tangent))
-    return Slope(rows @ direction.tangent, bound, np.isfinite(bound))
+    rows, tangent = reference.jacobian, direction.tangent.joined()
+    bound = problem.precision.beside_neighbours * (np.abs(rows) @ np.abs(tangent))
+    return Slope(rows @ tangent, bound, np.isfinite(bound))

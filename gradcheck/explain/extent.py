@@ -16,7 +16,7 @@ from gradcheck.explain.evidence import Evidence
 from gradcheck.explain.patterns import borders, describe
 from gradcheck.judge.fault import Extent
 from gradcheck.numerics.compare import Ruling
-from gradcheck.numerics.layout import Array
+from gradcheck.numerics.layout import Array, some_of
 from gradcheck.numerics.thresholds import MOST_UNCOUNTED, SAMPLE
 
 _SOMEWHERE = "in one place or more"
@@ -39,12 +39,17 @@ def localise(evidence: Evidence) -> Extent:
 
 
 def _from_flags(evidence: Evidence, flags: Array) -> Extent:
-    block, fault, wrong = evidence.block, evidence.fault, flags.copy()
-    wrong[fault.entry - block.start] = True
-    positions = block.start + np.flatnonzero(wrong)
-    others = evidence.rng.choice(positions, min(len(positions), 4 * SAMPLE), replace=False)
-    sample, region = _unique(fault.entry, *others.tolist()), block.entries(wrong)
-    count, pattern = int(region.sum()), describe(region)
+    block, fault, wrong = evidence.block, evidence.fault, flags
+    if not wrong[fault.entry - block.start]:
+        wrong = flags.copy()
+        wrong[fault.entry - block.start] = True
+    if fault.sample is not None and not evidence.thorough:
+        sample = fault.sample.entries
+    else:
+        others = (block.start + place for place in some_of(wrong, 4 * SAMPLE, evidence.rng))
+        sample = _unique(fault.entry, *others)
+    region = block.entries(wrong)
+    count, pattern = int(np.count_nonzero(region)), describe(region)
     if fault.undecided > MOST_UNCOUNTED * count:
         return Extent(f"in {count} places or more ({pattern})", None, region, sample)
     if fault.undecided:
@@ -80,8 +85,8 @@ def _by_sampling(evidence: Evidence) -> Extent:
 def _sample(evidence: Evidence, region: Array) -> tuple[int, list[int]]:
     """Measures a few entries of the region. Returns how many, and those that are wrong."""
     block = evidence.block
-    positions = block.start + np.flatnonzero(np.repeat(region.ravel(), block.width))
-    entries = evidence.rng.choice(positions, min(SAMPLE, len(positions)), replace=False).tolist()
+    places = some_of(np.repeat(region.ravel(), block.width), SAMPLE, evidence.rng)
+    entries = [block.start + place for place in places]
     cotangent = evidence.cotangents(entries)[0]
     value, bound = evidence.true(cotangent, entries)
     wrong = ~(np.abs(evidence.analytic(cotangent, entries) - value) <= bound)

@@ -14,9 +14,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradcheck import counting
+from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import power_of_two
-from gradcheck.numerics.layout import Array, norm
+from gradcheck.numerics.layout import Array
+from gradcheck.numerics.vectors import Flags, Vector
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.program import Kind, Op, Program, Trait, ancestors, flatten, walk
 from gradcheck.twin.ledger import Imbalance, Ledger
@@ -54,7 +56,7 @@ class Imbalances:
         return rows[::-1]
 
 
-def measure_imbalances(twin: Twin, cotangent: Array, tangent: Array | None) -> Imbalances:
+def measure_imbalances(twin: Twin, cotangent: Array, tangent: Vector | None) -> Imbalances:
     """With no `tangent`, they show only where the gradient stops being finite."""
     units = units_of(twin.wide.program)
     if tangent is None:
@@ -80,17 +82,17 @@ def _of_recorded_rules(
     """The ledger runs only built-in rules. A custom rule's cotangents come from its recording."""
     program, primals, wide = twin.wide.program, twin.primals, twin.wide
     assert primals is not None
-    forward, given = set(program.forward), twin.vectors(cotangent)
+    forward, given = set(program.forward), twin.given(Vector.split(twin.outputs, cotangent))
     rules = [op for op in walk(program.body) if op.output_cotangents]
     if not (rules := [rule for rule in rules if forward.isdisjoint(flatten([rule]))]):
         return []
     wanted = (k for rule in rules for _, k in rule.output_cotangents + rule.input_cotangents)
     backward = [op for op in program.ops if op.outputs[0] in wide.derivative_values]
+    interpreter, transient = Interpreter(backward, wanted), twin.plan.transient
     counting.count_runs()
     try:
-        values = Interpreter(backward, wanted).run(
-            lambda k: given[k] if k in given else primals.any_value(k), wide.run
-        )
+        held = primals.values(interpreter.needs - wide.derivative_values - transient.keys())
+        values = interpreter.run(lambda k: held[k] if k in held else given(k), wide.run)
     except wide.kernels.cannot_run:
         return []
     owners, found = {k: group for group in groups for k in group.outputs}, []
@@ -122,14 +124,14 @@ def _cancelling_stops(found: Imbalances, ledger: Ledger, cotangent: Array) -> fr
     return frozenset().union(*filter(cancel, pairs))
 
 
-def balanced_tangent(twin: Twin, cotangent: Array, rng: np.random.Generator) -> Array:
+def balanced_tangent(
+    analytic: AnalyticDerivative, still: Flags, rng: np.random.Generator
+) -> Vector:
     """A random tangent in which the tensors have similar shares, as far as float64 allows."""
-    scales = twin.scales
-    gradient = np.nan_to_num(twin.vjp(cotangent), posinf=0.0, neginf=0.0)
-    sizes = {block: norm(gradient[block.span] * s.units()) for block, s in scales.of.items()}
+    sizes, scales = analytic.sensitivities, analytic.scales
     least = max(sizes.values()) / limits.LEDGER_SPREAD
     factors = {b: power_of_two(least / size) if size > least else 1.0 for b, size in sizes.items()}
-    return scales.along((b, scales.random(rng, b), factor) for b, factor in factors.items()).tangent
+    return scales.along(scales.random(rng, still=still), factors).tangent
 
 
 def units_of(program: Program) -> list[tuple[Op, Op]]:

@@ -17,11 +17,11 @@ from gradcheck.judge.fault import Fault
 from gradcheck.judge.narrowing import narrow_cotangent
 from gradcheck.judge.outcome import Outcomes
 from gradcheck.judge.probe import Trial
-from gradcheck.judge.reference import compare_gradients, fault_against
+from gradcheck.judge.reference import Difference, compare_gradients, fault_against
 from gradcheck.judge.remeasure import measure_again
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.compare import Comparison
 from gradcheck.numerics.layout import Array, Block
+from gradcheck.numerics.vectors import Flags, Vector
 
 
 def matches_probe(comparator: Comparator, trial: Trial) -> bool:
@@ -33,16 +33,17 @@ def matches_probe(comparator: Comparator, trial: Trial) -> bool:
 
 
 def differences(
-    comparator: Comparator, blocks: list[Block], cotangent: Array, movable: Array
-) -> dict[Block, Comparison]:
-    """The tensors in which autodiff differs from the built-in rules by more than its allowance."""
-    found = {}
-    for block in blocks:
-        among = movable[block.span]
-        compared = compare_gradients(comparator, comparator.built_in, cotangent, block, among=among)
-        if compared.disagrees and not _both_are_noise(comparator, block):
-            found[block] = compared
-    return found
+    comparator: Comparator, blocks: list[Block], cotangent: Array, still: Flags, along: Vector
+) -> list[Difference]:
+    """The tensors in which autodiff differs from the built-in rules by more than its allowance.
+
+    The same two backward passes give both sides' slopes along the tangent of a probe.
+    """
+    if comparator.problem.forward_mode:
+        return []
+    found = compare_gradients(comparator, comparator.built_in, cotangent, blocks, 0.0, still, along)
+    differing = [difference for difference in found if difference.sample is not None]
+    return [each for each in differing if not _both_are_noise(comparator, each.block)]
 
 
 def _both_are_noise(comparator: Comparator, block: Block) -> bool:
@@ -53,38 +54,37 @@ def _both_are_noise(comparator: Comparator, block: Block) -> bool:
     return sizes[block] <= limits.FAINT * max(sizes.values())
 
 
-def record_faults(
-    comparator: Comparator, outcomes: Outcomes, differing: dict[Block, Comparison], cotangent: Array
-) -> bool:
+def record_faults(comparator: Comparator, outcomes: Outcomes, differing: list[Difference]) -> bool:
     """Confirms the differences by measuring one entry of each tensor. False if none is confirmed.
 
     If many tensors differ, one measurement confirms them all.
     """
     clock.doing("finding the wrong entries")
-    worst = max(comparison.largest_error for comparison in differing.values())
+    worst = max(each.comparison.largest_error for each in differing)
     # The last of the worst tensors is nearest to the outputs, where the fault is least diluted.
-    order = sorted(differing, key=lambda b: (differing[b].largest_error >= worst / 2, b.start))
+    order = sorted(
+        differing, key=lambda d: (d.comparison.largest_error >= worst / 2, d.block.start)
+    )
     many = limits.is_a_model(comparator.problem.inputs) or len(order) > limits.MOST_MEASURED
     measured, inferred = (order[-1:], order[:-1]) if many else (order, [])
     confirmed = []
-    for block in measured:
-        if fault := _measured_fault(comparator, block, differing[block], cotangent):
-            outcomes.put(outcomes[block].with_fault(fault))
+    for found in measured:
+        if fault := _measured_fault(comparator, found):
+            outcomes.put(outcomes[found.block].with_fault(fault))
             confirmed.append(fault)
     if not confirmed:
         return False
-    for block in inferred:
-        cotangents = confirmed[0].cotangent, cotangent
-        fault = fault_against(comparator, comparator.built_in, block, cotangents, differing[block])
-        outcomes.put(outcomes[block].with_fault(fault))
+    for found in inferred:
+        fault = fault_against(comparator, comparator.built_in, found, confirmed[0].cotangent)
+        outcomes.put(outcomes[found.block].with_fault(fault))
     return True
 
 
-def _measured_fault(
-    comparator: Comparator, block: Block, compared: Comparison, cotangent: Array
-) -> Fault | None:
+def _measured_fault(comparator: Comparator, difference: Difference) -> Fault | None:
     """The entry that differs most, if finite differences confirm that autodiff is wrong there."""
-    entry = block.start + compared.entry
+    compared, sample = difference.comparison, difference.sample
+    assert sample is not None
+    entry, cotangent = sample.entries[0], sample.cotangent
     direction = comparator.problem.scales.along_entry(entry)
     column = comparator.numeric.column(entry)
     if not (dense := cotangent * column.smooth).any():
@@ -96,7 +96,7 @@ def _measured_fault(
         if found.is_fault:
             fault = found.as_fault(entry, int(np.abs(narrowed).argmax()))
             fault = replace(fault, wrong=compared.wrong, undecided=compared.undecided)
-            return replace(fault, standard=comparator.built_in)
+            return replace(fault, standard=comparator.built_in, sample=sample)
         if found.on_a_kink:
             break
     return None

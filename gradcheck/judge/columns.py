@@ -16,17 +16,18 @@ from gradcheck.judge.outcome import Obstacle, Outcome
 from gradcheck.judge.probe import Probe, Trial
 from gradcheck.numerics.directions import Effort
 from gradcheck.numerics.layout import Array, norm
+from gradcheck.numerics.vectors import Flags
 
 
 def judge_columns(
-    comparator: Comparator, outcome: Outcome, movable: Array, ignored: Array
+    comparator: Comparator, outcome: Outcome, still: Flags, ignored: Array
 ) -> Outcome:
-    """`movable` flags the input entries that may move, and `ignored` the outputs to ignore."""
+    """`still` flags the input entries that may not move, and `ignored` the outputs to ignore."""
     block, outputs = outcome.block, comparator.problem.outputs
     weights = np.ones(outputs.size, outputs.dtype)
     cotangents = comparator.analytic.random_cotangents(comparator.rng, weights)
     kinks, slopes = np.zeros(block.size, bool), []
-    for entry in (block.start + np.flatnonzero(movable[block.span])).tolist():
+    for entry in (block.start + np.flatnonzero(~still.of(block))).tolist():
         trials = _trials_along(comparator, entry, cotangents, ignored)
         failed = next((trial for trial in trials if trial.disagrees), None)
         if failed and (fault := narrow_to_entry(failed).fault):

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from gradcheck.judge.analytic import AnalyticDerivative
-from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Slack
-from gradcheck.numerics.layout import Array
+from gradcheck.numerics.directions import reserve
 from gradcheck.numerics.slopes import Differences
+from gradcheck.numerics.vectors import Vector
 
 
 class Comparator:
@@ -22,12 +22,11 @@ class Comparator:
     """
 
     def __init__(
-        self, problem: Problem, cotangent: Array, slack: Slack, rng: np.random.Generator
+        self, analytic: AnalyticDerivative, slack: Slack, rng: np.random.Generator
     ) -> None:
-        """`cotangent` is a random one with no zeros, for wherever any cotangent will do."""
-        self.problem, self.cotangent, self.slack, self.rng = problem, cotangent, slack, rng
-        self.analytic = AnalyticDerivative(problem, cotangent)
-        self.allowance = problem.precision.allowance
+        self.analytic, self.slack, self.rng = analytic, slack, rng
+        self.problem, self.cotangent = analytic.problem, analytic.cotangent
+        self.allowance = self.problem.precision.allowance
         # Once the resolution is this fine, more runs are not worth their cost.
         self.goal = min(limits.GOAL * self.allowance, limits.WORST_RESOLUTION)
 
@@ -38,23 +37,22 @@ class Comparator:
     @cached_property
     def built_in(self) -> AnalyticDerivative:
         """The VJP of the framework's built-in rules. Where there is none, it is NaN."""
+        return AnalyticDerivative(self.problem, self.cotangent, self.problem.built_in_vjp)
 
-        def vjp(cotangent: Array) -> Array:
-            found = self.problem.built_in_vjp(cotangent)
-            return np.full(self.problem.inputs.size, np.nan) if found is None else found
+    def moved(self, move: Vector) -> Comparator:
+        return Comparator(
+            AnalyticDerivative(self.problem.moved(move), self.cotangent), self.slack, self.rng
+        )
 
-        return AnalyticDerivative(self.problem, self.cotangent, vjp)
-
-    def at(self, x: Array) -> Comparator:
-        return Comparator(self.problem.at(x), self.cotangent, self.slack, self.rng)
-
-    def random_move(self) -> Array:
+    def random_move(self) -> Vector:
         """A move of natural size that differs in every entry, and so breaks every tie."""
-        scales = self.problem.scales
-        move = np.concatenate([scales.random(self.rng, block) for block in scales.of])
-        return np.asarray(move * self.rng.uniform(0.75, 1, move.size))
+        move = self.problem.scales.random(self.rng)
+        streams = {block: reserve(self.rng, block.size) for block in move.blocks}
+        return move.map(lambda block, part: part * streams[block]().uniform(0.75, 1, part.size))
 
-    def nearby(self, among: Array | None = None) -> Comparator:
-        """At a random point nearby. If `among` is given, only the entries that it flags move."""
-        move = self.problem.safe_move / 4 * self.random_move()
-        return self.at(self.problem.x + (move if among is None else move * among))
+    def nearby(self, among: Vector | None = None) -> Comparator:
+        """At a random point nearby. If `among` is given, only the entries that it moves move."""
+        move = self.random_move() * (self.problem.safe_move / 4)
+        if among is None:
+            return self.moved(move)
+        return self.moved(among.map(lambda block, part: move[block] * (part != 0)))

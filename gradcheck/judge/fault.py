@@ -31,6 +31,17 @@ class Diagnosis:
 
 
 @dataclass(frozen=True, eq=False)
+class Sample:
+    """A few wrong entries of one tensor's gradient, beside their right values."""
+
+    cotangent: Array
+    entries: tuple[int, ...]
+    analytic: Array
+    right: Array
+    rounding: float  # how far each of the right values may be off
+
+
+@dataclass(frozen=True, eq=False)
 class Fault:
     """One entry of the Jacobian that is wrong. `entry` and `output` are flat positions."""
 
@@ -49,6 +60,7 @@ class Fault:
     wrong: Array | None = None  # flags over the tensor's flat positions, if all were compared
     undecided: int = 0  # further positions that may be wrong, but are too faint to tell
     standard: AnalyticDerivative | None = None  # a right gradient to compare with, if there is one
+    sample: Sample | None = None  # from the comparison with that gradient
     remark: str = ""  # set if it takes several outputs or several entries at once to show it
     # The judge fills these in only where they follow from how it found the fault.
     extent: Extent = Extent()

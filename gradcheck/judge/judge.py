@@ -22,7 +22,8 @@ from gradcheck.judge.table import judge_tables
 from gradcheck.judge.zero import is_negligible, is_zero
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Ruling
-from gradcheck.numerics.layout import Array, Block, Layout, only
+from gradcheck.numerics.layout import Array, Block, Layout
+from gradcheck.numerics.vectors import Flags
 
 
 def is_small(inputs: Layout, outputs: Layout) -> bool:
@@ -37,13 +38,13 @@ def judge(comparator: Comparator, outcomes: Outcomes, exhaustive: bool) -> None:
         for block in outcomes:
             outcomes.put(Outcome(block, fault=_fault_with_no_output(comparator, block), zero=True))
         return
-    movable, ignored = _set_aside_non_finite(comparator, outcomes)
-    left = [b for b, outcome in outcomes.items() if not outcome.is_wrong and movable[b.span].any()]
+    still, ignored = _set_aside_non_finite(comparator, outcomes)
+    left = [b for b, outcome in outcomes.items() if not (outcome.is_wrong or still.cover(b))]
     with outcomes.only(left) as pending:
         if exhaustive:
-            _move_each_entry(comparator, pending, movable, ignored)
+            _move_each_entry(comparator, pending, still, ignored)
         else:
-            _probe(comparator, pending, movable, ignored)
+            _probe(comparator, pending, still, ignored)
     if not any(outcome.fault or outcome.left_out.non_finite for outcome in outcomes.values()):
         with outcomes.only(left) as pending:
             _judge_at_kinks(comparator, pending, exhaustive)
@@ -53,68 +54,59 @@ def judge(comparator: Comparator, outcomes: Outcomes, exhaustive: bool) -> None:
             outcomes.put(replace(outcome, zero=zero, negligible=negligible))
 
 
-def _set_aside_non_finite(comparator: Comparator, outcomes: Outcomes) -> tuple[Array, Array]:
-    """Returns flags for the input entries that may move, and for the outputs to ignore."""
+def _set_aside_non_finite(comparator: Comparator, outcomes: Outcomes) -> tuple[Flags, Array]:
+    """Returns flags for the input entries that may not move, and for the outputs to ignore."""
     problem = comparator.problem
-    movable, ignored = np.isfinite(problem.x), np.zeros(problem.outputs.size, bool)
+    still, ignored = problem.scales.non_finite, np.zeros(problem.outputs.size, bool)
     if problem.forward_mode:
-        ignored = ~np.isfinite(problem.jvp(comparator.random_move().astype(problem.x.dtype)))
-        if ignored.any():
-            judge_non_finite(comparator, outcomes, movable, ignored)
+        tangent = comparator.random_move().map(lambda _, part: part.astype(problem.inputs.dtype))
+        if (ignored := ~np.isfinite(problem.jvp(tangent))).any():
+            judge_non_finite(comparator, outcomes, {b: ~still.of(b) for b in outcomes}, ignored)
     else:
-        broken = ~np.isfinite(comparator.analytic.gradient)
-        judge_non_finite(comparator, outcomes, only(movable, broken), ~ignored)
-        movable &= ~broken
+        broken = comparator.analytic.non_finite
+        movable = {block: flags & ~still.of(block) for block, flags in broken.items()}
+        judge_non_finite(comparator, outcomes, movable, ~ignored)
+        still = still.union(broken)
     for block, outcome in outcomes.items():
-        if outcome.fault is None:
+        if outcome.fault is None and block in still:
             obstacle = outcome.left_out.non_finite or Obstacle.NON_FINITE
-            outcomes.put(outcome.leaving_out(~movable[block.span], obstacle))
-    return movable, ignored
+            outcomes.put(outcome.leaving_out(still[block], obstacle))
+    return still, ignored
 
 
 def _move_each_entry(
-    comparator: Comparator, outcomes: Outcomes, movable: Array, ignored: Array
+    comparator: Comparator, outcomes: Outcomes, still: Flags, ignored: Array
 ) -> None:
     if comparator.numeric.is_expensive:  # a plain fault shows in a few probes, at far less cost
         probed = Outcomes.blank(outcomes)
-        Probing(comparator, probed, movable, ignored).run()
+        Probing(comparator, probed, still, ignored).run()
         if probed.faults:
             outcomes.update(probed)
             return
     inputs, outputs = comparator.problem.inputs.size, comparator.problem.outputs.size
     if outputs > max(limits.SMALL_OUTPUT, inputs) or inputs * outputs > limits.LARGEST_TABLE:
         for outcome in outcomes.values():
-            outcomes.put(judge_columns(comparator, outcome, movable, ignored))
+            outcomes.put(judge_columns(comparator, outcome, still, ignored))
     elif outcomes:
-        judge_tables(comparator, outcomes, movable, bool(ignored.any() or not movable.all()))
+        judge_tables(comparator, outcomes, still, bool(ignored.any() or still))
 
 
-def _probe(comparator: Comparator, outcomes: Outcomes, movable: Array, ignored: Array) -> None:
+def _probe(comparator: Comparator, outcomes: Outcomes, still: Flags, ignored: Array) -> None:
     """Huge entries, such as a mask's -1e9, are probed apart: they would drown the other slopes."""
-    scales = comparator.problem.scales.of
-    masked = [block for block in outcomes if scales[block].huge.any()]
-    if not masked:
-        _probe_around_kinks(comparator, outcomes, movable, ignored)
-        return
-    huge = np.concatenate([scale.huge for scale in scales.values()]) & movable
-    _probe_around_kinks(comparator, outcomes, movable & ~huge, ignored)
-    for block in (block for block in masked if outcomes[block].fault is None):
+    scales = comparator.problem.scales
+    huge = {b: flags for b in outcomes if (flags := scales.of(b).huge) is not None}
+    probing = Probing(comparator, outcomes, still.union(huge), ignored)
+    probing.run()
+    for block, kinks in (probing.kinks or {}).items():
+        if block in outcomes:
+            outcomes.put(outcomes[block].leaving_out(kinks, Obstacle.KINK))
+    for block in (block for block in huge if outcomes[block].fault is None):
         probed = Outcomes.blank([block])
-        Probing(comparator, probed, huge, ignored).run()
+        Probing(comparator, probed, still.union({block: ~huge[block]}), ignored).run()
         if probed.faults:
             outcomes.update(probed)
         elif probed[block].ruling != Ruling.AGREES and not is_zero(comparator, probed[block]):
-            outcomes.put(outcomes[block].leaving_out(scales[block].huge, Obstacle.NOISE))
-
-
-def _probe_around_kinks(
-    comparator: Comparator, outcomes: Outcomes, movable: Array, ignored: Array
-) -> None:
-    probing = Probing(comparator, outcomes, movable, ignored)
-    probing.run()
-    if probing.kinks is not None:
-        for block, outcome in outcomes.items():
-            outcomes.put(outcome.leaving_out(probing.kinks[block.span], Obstacle.KINK))
+            outcomes.put(outcomes[block].leaving_out(huge[block], Obstacle.NOISE))
 
 
 def _judge_at_kinks(comparator: Comparator, outcomes: Outcomes, exhaustive: bool) -> None:
@@ -139,10 +131,10 @@ def _judge_beside(nearby: Comparator, outcomes: Outcomes, some_agree: bool) -> N
     Agreement there counts only if something was compared at the user's own point too.
     """
     problem = nearby.problem
-    if not (np.isfinite(problem.y).all() and np.isfinite(nearby.analytic.gradient).all()):
+    if not np.isfinite(problem.y).all() or nearby.analytic.non_finite:
         return
     there = Outcomes.blank(outcomes)
-    Probing(nearby, there, np.isfinite(problem.x), np.zeros(problem.outputs.size, bool)).run()
+    Probing(nearby, there, problem.scales.non_finite, np.zeros(problem.outputs.size, bool)).run()
     for block, found in there.items():
         here = outcomes[block].left_out
         all_on_kinks = here.entries is not None and bool(here.entries.all())
@@ -158,16 +150,16 @@ def _fault_with_no_output(comparator: Comparator, block: Block) -> Fault | None:
     """With nothing in the output, every gradient must be exactly zero."""
     if comparator.problem.forward_mode:
         return None
-    gradient = comparator.analytic.gradient
-    if not (wrong := gradient[block.span] != 0).any():
+    gradient = comparator.analytic.gradients.part(comparator.cotangent, block)
+    if not (wrong := gradient != 0).any():
         return None
-    entry = block.start + int(wrong.argmax())
-    cause = "unknown" if np.isfinite(gradient[entry]) else "non_finite"
+    entry, analytic = block.start + int(wrong.argmax()), float(gradient[wrong.argmax()])
+    cause = "unknown" if np.isfinite(analytic) else "non_finite"
     return Fault(
         comparator,
         entry,
         output=0,
-        analytic=float(gradient[entry]),
+        analytic=analytic,
         numeric=0.0,
         uncertainty=0.0,
         cotangent=comparator.cotangent,

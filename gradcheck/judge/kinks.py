@@ -13,8 +13,9 @@ from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.fault import Diagnosis, Extent, Fault
 from gradcheck.judge.probe import Probe, Trial
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import signed_weights
-from gradcheck.numerics.layout import EPS32, Array, Block, peak, sparse_dot, thinned
+from gradcheck.numerics.directions import weights_by_value
+from gradcheck.numerics.layout import EPS32, Block, finite, peak, thinned
+from gradcheck.numerics.vectors import Flags, Vector, side_by_side
 
 _TIES = (
     "moving equal entries together keeps their ties, and autodiff gives another slope for that "
@@ -22,14 +23,13 @@ _TIES = (
 )
 
 
-def entries_on_kinks(comparator: Comparator) -> Array:
+def entries_on_kinks(comparator: Comparator) -> Flags:
     """Flags the entries whose gradient differs on two sides of the point, and all equal to them."""
     move, problem, cotangent = comparator.random_move(), comparator.problem, comparator.cotangent
-    one, other = (_just_beside(comparator, m).problem.vjp(cotangent) for m in (move, -move))
+    sides = (_just_beside(comparator, move * sign).problem for sign in (1, -1))
     share = limits.KINK_SHARE_64 if problem.precision.eps < EPS32 else limits.KINK_SHARE_32
-    flags = np.zeros(problem.x.size, bool)
-    for block in problem.inputs.blocks:
-        a, b, x = one[block.span], other[block.span], problem.x[block.span]
+    flags = Flags()
+    for block, a, b in side_by_side(*(s.vjp(cotangent, problem.inputs.blocks) for s in sides)):
         sizes = np.abs(a) + np.abs(b)
         typical = float(np.nanmean(thinned(sizes))) if block.size else 0.0
         zero_here = block in comparator.analytic.zero_gradients
@@ -37,16 +37,17 @@ def entries_on_kinks(comparator: Comparator) -> Array:
             continue  # its gradient is rounding noise on both sides
         floor = limits.FAINTEST_KINK * np.nan_to_num(typical)
         if (kinked := ~(np.abs(a - b) <= share * (sizes + floor))).any():
-            flags[block.span] = np.isin(x, x[kinked])
+            x = problem.x[block]
+            flags.add(block, np.isin(x, x[kinked]))
     return flags
 
 
-def _just_beside(comparator: Comparator, move: Array) -> Comparator:
+def _just_beside(comparator: Comparator, move: Vector) -> Comparator:
     """Far enough along `move` to leave a kink, and too near to cross another."""
     size = limits.BESIDE_A_KINK * comparator.numeric.function.eps
     size = min(size, limits.FURTHEST_BESIDE_A_KINK)
     size = max(size, limits.FEW_ULPS * comparator.problem.precision.eps)
-    return comparator.at(comparator.problem.x + size * move)
+    return comparator.moved(move * size)
 
 
 def fault_along_ties(comparator: Comparator, blocks: list[Block]) -> Fault | None:
@@ -55,12 +56,11 @@ def fault_along_ties(comparator: Comparator, blocks: list[Block]) -> Fault | Non
     Along those, every choice of side gives the same slope. A rule that gives another one has taken
     no side, as when it hands the whole gradient to each of two maxima.
     """
-    problem = comparator.problem
-    x = np.nan_to_num(problem.x, posinf=0, neginf=0)
-    distinct, positions = np.unique(x, return_inverse=True)
-    by_value = signed_weights(comparator.rng, distinct.size)[positions] * problem.scales.units
+    problem, salt = comparator.problem, int(comparator.rng.integers(1 << 64, dtype=np.uint64))
+    x = Vector(problem.inputs, blocks, lambda block: finite(problem.x[block]))
+    by_value = x.map(lambda block, part: weights_by_value(part, salt) * problem.scales.units(block))
     for tangent in (by_value, x):
-        direction = problem.scales.along((block, tangent[block.span], 1.0) for block in blocks)
+        direction = problem.scales.along(tangent)
         probe = Probe(comparator, blocks, direction, comparator.numeric.efforts[0])
         trial = probe.trial(comparator.cotangent * probe.weights())
         allowed = limits.DECISIVE * (trial.bound + comparator.allowance * trial.scale) + trial.slack
@@ -77,12 +77,14 @@ def _confirmed(trial: Trial) -> Fault | None:
         beside = _just_beside(comparator, comparator.random_move()).analytic
         if not abs(beside.slope(cotangent, tangent) - trial.measured) < allowed:
             return None
-    change = comparator.analytic.vjp(cotangent) - beside.vjp(cotangent)
-    terms = np.nan_to_num(change * tangent, posinf=0, neginf=0)
-    block = max(trial.probe.blocks, key=lambda b: abs(sparse_dot(terms[b.span], np.ones(b.size))))
+    both = (
+        each.gradients.parts(cotangent, tangent.blocks) for each in (comparator.analytic, beside)
+    )
+    changes = ((b, finite((here - there) * tangent[b])) for b, here, there in side_by_side(*both))
+    block, terms = max(changes, key=lambda change: abs(change[1].sum(dtype=float)))
     return Fault(
         comparator,
-        entry=block.start + int(np.abs(terms[block.span]).argmax()),
+        entry=block.start + int(np.abs(terms).argmax()),
         output=int(np.abs(cotangent).argmax()),
         analytic=trial.analytic,
         numeric=trial.measured,

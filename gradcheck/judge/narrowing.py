@@ -20,6 +20,7 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.differences import Slope
 from gradcheck.numerics.directions import Direction
 from gradcheck.numerics.layout import Array, dot, norm, only
+from gradcheck.numerics.vectors import Vector
 
 _ONLY_TOGETHER = "each entry alone is within noise, but together they are wrong"
 
@@ -40,7 +41,7 @@ def narrow_to_entry(failed: Trial) -> Narrowed:
     narrowed = narrow_cotangent(comparator, cotangent, direction, probe.slope)
     output, entry = int(np.abs(narrowed).argmax()), _narrow_tangent(probe, narrowed)
     single = comparator.problem.scales.along_entry(entry)
-    row = abs(float(narrowed[output] * probe.slope.value[output] / direction.tangent[entry]))
+    row = abs(float(narrowed[output] * probe.slope.value[output] / direction.tangent.entry(entry)))
     known = comparator.problem.precision.beside_neighbours * row
     alone = measure_again(comparator, narrowed, single, known)
     if alone.on_a_kink:
@@ -82,18 +83,23 @@ def narrow_cotangent(
 
 
 def _narrow_tangent(probe: Probe, cotangent: Array) -> int:
-    """The input entry of a probe whose slope disagrees most, under one cotangent."""
-    comparator, tangent, used = probe.comparator, probe.direction.tangent, cotangent != 0
+    """The entry whose slope disagrees most, in a probe of one tensor and under one cotangent."""
+    comparator, (block,), used = probe.comparator, probe.blocks, cotangent != 0
+    inputs, tangent = comparator.problem.inputs, probe.direction.tangent[block]
 
-    def gap_of(entries: Array) -> tuple[float, float]:
-        part = replace(probe.direction, tangent=only(tangent, entries))
+    def gap_of(places: Array) -> tuple[float, float]:
+        part = replace(probe.direction, tangent=Vector.of(inputs, {block: only(tangent, places)}))
         slope = comparator.numeric.slopes(part, probe.effort)
         analytic = comparator.analytic.slope(cotangent, part.tangent)
         tolerance = norm((cotangent * slope.tolerance(comparator.allowance))[used])
         return analytic - dot(cotangent[used], slope.value[used]), tolerance
 
-    sizes = np.nan_to_num(np.abs(comparator.analytic.vjp(cotangent) * tangent), nan=np.inf)
-    return _bisect(np.flatnonzero(tangent), int(np.where(tangent != 0, sizes, -1).argmax()), gap_of)
+    gradient = comparator.analytic.gradients.part(cotangent, block)
+    guess = int(
+        np.where(tangent != 0, np.nan_to_num(abs(gradient * tangent), nan=np.inf), -1).argmax()
+    )
+    del gradient  # each run of the bisection needs its room
+    return block.start + _bisect(np.flatnonzero(tangent), guess, gap_of)
 
 
 def _bisect(positions: Array, guess: int, gap_of: Callable[[Array], tuple[float, float]]) -> int:

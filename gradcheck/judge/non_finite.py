@@ -6,6 +6,7 @@ excused where the slope itself is infinite, as for a square root at zero, or too
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,29 +16,29 @@ from gradcheck.judge.fault import Fault
 from gradcheck.judge.outcome import Obstacle, Outcome, Outcomes
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Direction
-from gradcheck.numerics.layout import EPS32, Array
+from gradcheck.numerics.layout import EPS32, Array, Block
 from gradcheck.numerics.smoothness import has_finite_slopes
 
 
 def judge_non_finite(
-    comparator: Comparator, outcomes: Outcomes, entries: Array, outputs: Array
+    comparator: Comparator, outcomes: Outcomes, entries: Mapping[Block, Array], outputs: Array
 ) -> None:
     """`entries` and `outputs` flag the inputs and outputs between which autodiff is not finite.
 
     One infinite slope excuses all of them: zero times infinity spreads NaN far from where it arose.
     """
     scales, rng = comparator.problem.scales, comparator.rng
-    if not (affected := [block for block in outcomes if entries[block.span].any()]):
+    if not (affected := [block for block in outcomes if block in entries and entries[block].any()]):
         return
-    parts = [(block, scales.random(rng, block, entries[block.span]), 1.0) for block in affected]
-    excused = not _slopes_are_finite(comparator, scales.along(parts))
+    move = scales.random(rng, affected, still={block: ~entries[block] for block in affected})
+    excused = not _slopes_are_finite(comparator, scales.along(move))
     for number, block in enumerate(affected):
         if excused:
             outcomes.put(outcomes[block].with_non_finite(Obstacle.KINK))
         elif number >= limits.MOST_MEASURED_NON_FINITE and outcomes.faults:
             outcomes.put(replace(outcomes[block], suspect=True))
         else:
-            outcomes.put(_first_entry(comparator, outcomes[block], entries[block.span], outputs))
+            outcomes.put(_first_entry(comparator, outcomes[block], entries[block], outputs))
 
 
 def _slopes_are_finite(comparator: Comparator, direction: Direction) -> bool:
@@ -45,8 +46,7 @@ def _slopes_are_finite(comparator: Comparator, direction: Direction) -> bool:
     function, scales = comparator.numeric.function, comparator.problem.scales
     in_float32 = function.eps >= EPS32
     exponents = limits.ONE_SIDED_EXPONENTS_32 if in_float32 else limits.ONE_SIDED_EXPONENTS_64
-    everything = ((block, scales.random(comparator.rng, block), 1.0) for block in scales.of)
-    for along in (direction, scales.along(everything)):
+    for along in (direction, scales.along(scales.random(comparator.rng))):
         sizes = np.array(along.at(exponents, function.eps))
         changes = function.changes(along.tangent, [s * sign for s in sizes for sign in (1, -1)])
         for side in (changes[::2], changes[1::2]):

@@ -14,16 +14,12 @@ import numpy as np
 
 from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.judge.comparator import Comparator
+from gradcheck.judge.gradients import Product
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Comparison, compare, local_scale
-from gradcheck.numerics.directions import (
-    Direction,
-    Effort,
-    equal_weights,
-    power_of_two,
-    signed_weights,
-)
-from gradcheck.numerics.layout import EPS32, Array, Block, norm, peak, sparse_dot, thinned
+from gradcheck.numerics.directions import Direction, Effort, equal_weights, power_of_two
+from gradcheck.numerics.layout import EPS32, Array, Block, chunks, norm, peak, thinned
+from gradcheck.numerics.vectors import Flags
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,8 +126,9 @@ class Probe:
         comparator, tangent = self.comparator, self.direction.tangent
         derivative, precision = derivative or comparator.analytic, comparator.problem.precision
         terms = cotangent * self.slope.value
-        measured, gradient = float(terms.sum(dtype=np.float64)), derivative.vjp(cotangent)
-        shares = {b: sparse_dot(tangent[b.span], gradient[b.span]) for b in self.blocks}
+        measured = float(terms.sum(dtype=np.float64))
+        products = derivative.gradients.products(cotangent, tangent)
+        shares = {block: products[block].value for block in self.blocks}
         if derivative.forward_mode:
             analytic = derivative.slope(cotangent, tangent)
         else:
@@ -139,8 +136,7 @@ class Probe:
         if len(shares) == 1:
             shares = dict.fromkeys(shares, analytic)
         scale = max(norm(terms), abs(measured))
-        products = np.nan_to_num(thinned(tangent) * thinned(gradient), posinf=0, neginf=0)
-        scattered = norm(products) * math.sqrt(tangent.size / max(products.size, 1))
+        scattered = Product.total(products.values()).scatter
         # Errors under independent random signs add in quadrature.
         rounding = 2 * norm(cotangent * self.slope.bound)
         rounding += limits.rounding_of_a_sum(precision.eps) * max(scattered, scale)
@@ -149,7 +145,7 @@ class Probe:
         bound = rounding + floor * scale / math.sqrt(len(shares))
         summed = 0.0
         if comparator.slack.atol:
-            summed = limits.NOISE_MARGIN * norm(cotangent) * peak(tangent)
+            summed = limits.NOISE_MARGIN * norm(cotangent) * tangent.peak
         slack = float(comparator.slack.of(limits.NOISE_MARGIN * scale, summed))
         return Trial(self, cotangent, analytic, measured, bound, rounding, slack, scale, shares)
 
@@ -172,31 +168,47 @@ def _quantile(values: Array, among: Array, share: float) -> float:
     return float(np.sort(sample)[int(share * sample.size)]) if sample.size else 0.0
 
 
-def at_random(comparator: Comparator, blocks: list[Block], movable: Array) -> Direction:
+def at_random(comparator: Comparator, blocks: list[Block], still: Flags) -> Direction:
     """A random direction, scaled so that each tensor has about the same share of the slope."""
     analytic, scales = comparator.analytic, comparator.problem.scales
     shares = [1.0 if b in analytic.zero_gradients else analytic.sensitivities[b] for b in blocks]
-    parts = (scales.random(comparator.rng, block, movable[block.span]) for block in blocks)
-    return scales.along(zip(blocks, parts, _equalisers(comparator, shares), strict=True))
+    factors = dict(zip(blocks, _equalisers(comparator, shares), strict=True))
+    return scales.along(scales.random(comparator.rng, blocks, still), factors)
 
 
-def along_gradient(agreed: Trial, movable: Array) -> Direction:
-    """A direction with the gradient's signs. No terms cancel, so a common factor shows clearly."""
-    comparator, blocks = agreed.probe.comparator, agreed.probe.blocks
-    rng = comparator.rng
-    scales, guide = comparator.problem.scales, comparator.analytic.vjp(agreed.cotangent)
-    tangent, shares = np.zeros_like(agreed.probe.direction.tangent), []
-    for block in blocks:
-        values = scales.of[block].units(relative=True)  # relative moves stay inside the domain
-        values *= signed_weights(rng, block.size)
-        gradient = guide[block.span]
-        np.copysign(values, gradient, out=values, where=gradient != 0, casting="same_kind")
-        np.multiply(values, movable[block.span], out=tangent[block.span])
-        shares.append(abs(sparse_dot(tangent[block.span], gradient)))
+def along_gradient(first: Probe, cotangent: Array, still: Flags) -> Direction:
+    """A direction with the gradient's signs. No terms cancel, so a common factor shows clearly.
+
+    Of the gradient, one bit is kept for each entry: the sign of that entry's move. The same
+    backward pass also serves the `first` probe's trial of this cotangent.
+    """
+    comparator, blocks = first.comparator, first.blocks
+    scales, gradients = comparator.problem.scales, comparator.analytic.gradients
+    # Relative moves stay inside the domain.
+    move = scales.random(comparator.rng, blocks, still, relative=True)
+    signs, products = dict[Block, Array](), dict[Block, Product]()
+    for block, gradient in gradients.parts(cotangent, blocks, along=first.direction.tangent):
+        part = move[block]
+        signs[block] = np.packbits((gradient < 0) | (gradient == 0) & (part < 0))
+        products[block] = Product.of(_with_signs(part, signs[block]), gradient)
+        del part, gradient  # or else they would live on while the next one is computed
     # Each tensor gets a random sign, so that the faults of two tensors are unlikely to cancel.
-    factors = (rng.choice([-1, 1], len(shares)) * _equalisers(comparator, shares)).tolist()
-    parts = (tangent[block.span] for block in blocks)
-    return scales.along(zip(blocks, parts, factors, strict=True), out=tangent)
+    equalisers = _equalisers(comparator, [abs(products[block].value) for block in blocks])
+    drawn = (comparator.rng.choice([-1, 1], len(blocks)) * equalisers).tolist()
+    factors = dict(zip(blocks, drawn, strict=True))
+    direction = scales.along(move.map(lambda b, part: _with_signs(part, signs[b])), factors)
+    scaled = {block: products[block].times(factors[block]) for block in blocks}
+    gradients.note_products(cotangent, direction.tangent, scaled)
+    return direction
+
+
+def _with_signs(part: Array, packed: Array) -> Array:
+    """`packed` has a bit for each entry, which is set if that is to be negative."""
+    signed = np.empty_like(part)
+    for span in chunks(part.size):
+        bits = np.unpackbits(packed[span.start // 8 :], count=span.stop - span.start)
+        np.copysign(part[span], -bits.view(np.int8), out=signed[span])
+    return signed
 
 
 def _equalisers(comparator: Comparator, shares: list[float]) -> list[float]:

@@ -8,6 +8,7 @@ probed again with more step sizes, or in smaller parts.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,10 +20,12 @@ from gradcheck.judge.kinks import entries_on_kinks
 from gradcheck.judge.narrowing import narrow_to_entry
 from gradcheck.judge.outcome import Obstacle, Outcomes, SlopeSize
 from gradcheck.judge.probe import Probe, Trial, along_gradient, at_random
+from gradcheck.judge.reference import Difference
 from gradcheck.judge.zero import is_zero
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Direction, Effort
 from gradcheck.numerics.layout import EPS32, Array, Block, norm
+from gradcheck.numerics.vectors import Flags
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,13 @@ class Probing:
     """Works through a queue of tasks. Each ends in outcomes, or in further tasks."""
 
     def __init__(
-        self, comparator: Comparator, outcomes: Outcomes, movable: Array, ignored: Array
+        self, comparator: Comparator, outcomes: Outcomes, still: Flags, ignored: Array
     ) -> None:
-        """`movable` flags the input entries that may move, and `ignored` the outputs to ignore."""
+        """`still` flags the input entries that may not move, and `ignored` the outputs to ignore."""
         self.comparator, self.analytic = comparator, comparator.analytic
-        self.outcomes, self.movable, self.ignored = outcomes, movable.copy(), ignored
+        self.outcomes, self.still, self.ignored = outcomes, still, ignored
         self.efforts = comparator.numeric.efforts
-        self.kinks: Array | None = None  # flags the entries on kinks, once they were looked for
+        self.kinks: Flags | None = None  # the entries on kinks, once they were looked for
         self.in_a_model = limits.is_a_model(comparator.problem.inputs)
         self._shared_cotangents: list[Array] = []
         self._compared_with_built_in = False
@@ -54,7 +57,7 @@ class Probing:
         while queue:
             task = queue.pop(0)
             undecided = (block for block in task.group if not self.outcomes[block].is_wrong)
-            if group := [block for block in undecided if self.movable[block.span].any()]:
+            if group := [block for block in undecided if not self.still.cover(block)]:
                 clock.doing(f"probing {len(group)} of {len(self.outcomes)} tensors")
                 queue[:0] = self._do(replace(task, group=group))
 
@@ -73,19 +76,33 @@ class Probing:
 
     def _do(self, task: Task) -> list[Task]:
         """Probes one group, and returns the tasks that follow from that."""
-        first = self._probe(task, at_random(self.comparator, task.group, self.movable))
+        first = self._probe(task, at_random(self.comparator, task.group, self.still))
         zero = task.group[0] in self.analytic.zero_gradients
         if zero and self._nothing_moves(first):
             return []
-        if self.kinks is None and first.crosses_a_kink and self._hold_kinks_still().any():
+        if self.kinks is None and first.crosses_a_kink and self._hold_kinks_still():
             return [task]
-        trials, failed = self._first_failure(self._trials(first))
-        if self._finds_faults_by_built_in_rules(failed or trials[0], bool(failed)):
+        cotangents = self._cotangents(first)
+        # Custom rules are compared with the built-in ones once in any case, as that shows more.
+        tried = None
+        if self.comparator.problem.has_custom_rules and not self._compared_with_built_in:
+            self._compared_with_built_in, tried = True, cotangents[0]
+            if self._finds_faults_by_built_in_rules(first, tried):
+                return [task]
+        aligned = functools.cache(lambda k: along_gradient(first, cotangents[k], self.still))
+        if len(task.group) > 1 and not zero:
+            aligned(len(cotangents) - 1)  # several tensors mostly need it, and now it costs no run
+        trials, failed = self._first_failure(first.trials(cotangents))
+        if (
+            failed
+            and failed.cotangent is not tried
+            and self._finds_faults_by_built_in_rules(first, failed.cotangent)
+        ):
             return [task]
         compared = first.usable
         settled = compared.all() and any(trial.resolves_each_tensor for trial in trials)
         if not (failed or zero or settled):
-            more, compared = self._second_direction(task, trials)
+            more, compared = self._second_direction(task, trials, aligned(len(trials) - 1))
             more, failed = self._first_failure(more)
             trials += more
         if failed and (further := self._follow_disagreement(task, failed)) is not None:
@@ -98,7 +115,7 @@ class Probing:
         probe.exclude(self.ignored)
         return probe
 
-    def _trials(self, probe: Probe) -> list[Trial]:
+    def _cotangents(self, probe: Probe) -> list[Array]:
         """Probes in which every output is usable share their cotangents, and so their VJPs."""
         shares = probe.effort == Effort.SINGLE and probe.usable.all()
         if shares and self._shared_cotangents:
@@ -107,15 +124,18 @@ class Probing:
             cotangents = self.analytic.random_cotangents(self.comparator.rng, probe.weights())
         if shares:
             self._shared_cotangents = cotangents
-        return probe.trials(cotangents)
+        return cotangents
 
-    def _second_direction(self, task: Task, trials: list[Trial]) -> tuple[list[Trial], Array]:
+    def _second_direction(
+        self, task: Task, trials: list[Trial], aligned: Direction
+    ) -> tuple[list[Trial], Array]:
         """Trials along the gradient's signs, and the outputs that either direction has compared."""
         first = trials[0].probe
-        second = self._probe(task, along_gradient(trials[0], self.movable))
+        second = self._probe(task, aligned)
         # If the first direction was too noisy, this one must test linearity in the cotangent too.
         reused = trials[-1:] if trials[0].is_sharp else trials
-        more = self._trials(second) if (second.usable & ~first.usable).any() else []
+        sees_more = (second.usable & ~first.usable).any()
+        more = second.trials(self._cotangents(second)) if sees_more else []
         more += [second.trial(trial.cotangent * second.usable) for trial in reused]
         # Entries that are zero do not move in the second direction. So an output that the first
         # probe left out counts as compared only if it moved in the second.
@@ -162,40 +182,41 @@ class Probing:
         total = norm(np.abs(probe.slope.value) + probe.slope.bound) + probe.unseen
         for outcome in (self.outcomes[block] for block in probe.blocks):
             # This undoes the factor by which the direction was scaled down.
-            gain = probe.direction.own * self.analytic.scales.of[outcome.block].shrink / 16
+            gain = probe.direction.own * self.analytic.scales.of(outcome.block).shrink / 16
             at_most = min(outcome.slope.at_most, total * gain)
             swing = max(outcome.slope.swing, probe.slope.swing)
             slope = SlopeSize(at_most, swing, outcome.slope.surely_not_zero)
             self.outcomes.put(replace(outcome, slope=slope))
 
-    def _hold_kinks_still(self) -> Array:
+    def _hold_kinks_still(self) -> Flags:
         """Looks for the entries on kinks, once, and keeps them out of all later directions."""
         if self.kinks is None:
-            self.kinks = entries_on_kinks(self.comparator) & self.movable
-            self.movable &= ~self.kinks
+            self.kinks = Flags()
+            for block, flags in entries_on_kinks(self.comparator).items():
+                self.kinks.add(block, flags & ~self.still.of(block))
+            self.still = self.still.union(self.kinks)
         return self.kinks
 
     def _hold_tie_still(self, entry: int) -> None:
         """The same for an entry that was found on a tie, and the others that share its value."""
         kinks, problem = self._hold_kinks_still(), self.comparator.problem
-        span = problem.inputs.find(entry).span
-        kinks[span] |= (problem.x[span] == problem.x[entry]) & self.movable[span]
-        self.movable &= ~kinks
+        block = problem.inputs.find(entry)
+        kinks.add(block, (problem.x[block] == problem.x.entry(entry)) & ~self.still.of(block))
+        self.still = self.still.union(kinks)
 
-    def _finds_faults_by_built_in_rules(self, trial: Trial, disagrees: bool) -> bool:
-        """Tried after each disagreement, and once in any case if there are custom rules."""
-        comparator = self.comparator
-        first_time = comparator.problem.has_custom_rules and not self._compared_with_built_in
-        self._compared_with_built_in = True
-        if not (disagrees or first_time) or not trial.cotangent.any():
-            return False
-        if not built_in.matches_probe(comparator, trial):
+    def _finds_faults_by_built_in_rules(self, probe: Probe, cotangent: Array) -> bool:
+        """Those rules count only if they give the slope that the probe measured."""
+        if not cotangent.any():
             return False
         blocks = [block for block, outcome in self.outcomes.items() if not outcome.fault]
-        differing = built_in.differences(comparator, blocks, trial.cotangent, self.movable)
-        if not differing:
+        differing = self._differences(blocks, probe, cotangent)
+        if not differing or not built_in.matches_probe(self.comparator, probe.trial(cotangent)):
             return False
-        return built_in.record_faults(comparator, self.outcomes, differing, trial.cotangent)
+        return built_in.record_faults(self.comparator, self.outcomes, differing)
+
+    def _differences(self, blocks: list[Block], probe: Probe, cotangent: Array) -> list[Difference]:
+        tangent = probe.direction.tangent
+        return built_in.differences(self.comparator, blocks, cotangent, self.still, tangent)
 
     def _follow_disagreement(self, task: Task, failed: Trial) -> list[Task] | None:
         """The tasks that follow from a failed trial. None if it turns out to be no fault."""
@@ -203,8 +224,8 @@ class Probing:
         slight = failed.gap <= comparator.allowance * sum(map(abs, failed.shares.values()))
         if (
             slight
+            and not self._differences(group, failed.probe, failed.cotangent)
             and built_in.matches_probe(comparator, failed)
-            and not built_in.differences(comparator, group, failed.cotangent, self.movable)
         ):
             return None  # every entry is within its allowance
         most = limits.MOST_BISECTED_IN_A_MODEL if self.in_a_model else limits.MOST_BISECTED

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Scales
 from gradcheck.numerics.function import Function
-from gradcheck.numerics.layout import EPS32, Array, Layout
+from gradcheck.numerics.layout import EPS32, Array, Block, Layout
+from gradcheck.numerics.vectors import Parts, Vector
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,16 @@ class Precision:
 class Problem(Protocol):
     """A function and the derivative under test, at one point.
 
-    All inputs are packed into one flat real array, and so are all outputs. The layouts say which
-    part belongs to which tensor.
+    The outputs are packed into one flat real array. The inputs and their gradients come one tensor
+    at a time, since they may be all the weights of a model.
     """
 
     inputs: Layout
     outputs: Layout
-    x: Array
+    x: Vector
     forward_mode: bool  # if so, `jvp` is under test; otherwise `vjp` is
     precision: Precision
-    safe_move: float  # the share of their scale by which `at` may move the inputs
+    safe_move: float  # the share of their scale by which `moved` may move the inputs
     # False for a training step, whose gradient is given. A cotangent then only multiplies it.
     takes_cotangents: bool
     has_custom_rules: bool  # whether `built_in_vjp` may differ from the derivative under test
@@ -66,20 +68,23 @@ class Problem(Protocol):
     def backward_draws_anew(self) -> bool:
         """Whether the backward pass draws random numbers that the forward pass did not."""
 
-    def at(self, x: Array) -> Problem:
-        """The same problem at another point. Outside the domain, all that it gives is NaN."""
+    def moved(self, move: Vector) -> Problem:
+        """The same problem at `x + move`. Outside the domain, all that it gives is NaN."""
 
-    def vjp(self, cotangent: Array) -> Array:
-        """The vector-Jacobian product. In forward mode it only guides the choice of directions."""
+    def vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
+        """The vector-Jacobian product for some tensors, in the order that they are completed.
 
-    def jvp(self, tangent: Array) -> Array:
-        """The Jacobian-vector product."""
-
-    def built_in_vjp(self, cotangent: Array) -> Array | None:
-        """The VJP by the framework's own rules alone, without custom rules and stops.
-
-        None if there is none. It may be wrong too, so it counts only once a probe agrees with it.
+        In forward mode it only guides the choice of directions.
         """
 
-    def rounding_estimate(self, cotangent: Array, tangent: Array, step_size: float) -> float:
+    def jvp(self, tangent: Vector) -> Array:
+        """The Jacobian-vector product."""
+
+    def built_in_vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
+        """The VJP by the framework's own rules alone, without custom rules and stops.
+
+        NaN where there is none. It may be wrong too, so it counts only once a probe agrees with it.
+        """
+
+    def rounding_estimate(self, cotangent: Array, tangent: Vector, step_size: float) -> float:
         """How far rounding may put the analytic slope from a difference at this step size."""

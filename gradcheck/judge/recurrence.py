@@ -13,42 +13,39 @@ import numpy as np
 
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, Block, dot, norm
+from gradcheck.numerics.layout import Array, Block, distance, dot, finite, norm
+from gradcheck.numerics.vectors import Parts, Vector
 
 
-def gaps_beyond_rounding(
-    found: Array, expected: Array, exact: Array, blocks: Sequence[Block], eps: float
-) -> dict[Block, float]:
-    """The tensors in which `found` differs from `expected`, each with the relative gap.
+def gap_beyond_rounding(found: Array, expected: Array, rounding: float, eps: float) -> float:
+    """The relative gap between two gradients of one tensor, or 0 if rounding explains it.
 
-    `exact` is `expected` in float64, and shows how much rounding there is.
+    `rounding` is how far `expected` lies from its value in float64.
     """
-    share, gaps = min(limits.rounding_of_a_run(eps), limits.WORST_RESOLUTION), {}
-    for block in blocks:
-        one, other, wide = (
-            np.nan_to_num(a[block.span], posinf=0, neginf=0) for a in (found, expected, exact)
-        )
-        gap, size = norm(one - other), max(norm(one), norm(other))
-        if gap > share * size + limits.NOISE_MARGIN * norm(other - wide):
-            gaps[block] = gap / size
-    return gaps
+    found, expected = finite(found), finite(expected)
+    gap, size = distance(found, expected), max(norm(found), norm(expected))
+    share = min(limits.rounding_of_a_run(eps), limits.WORST_RESOLUTION)
+    return gap / size if gap > share * size + limits.NOISE_MARGIN * rounding else 0.0
 
 
 def recurs(
-    problem: Problem, here: Array, gap_at: Callable[[Array], Array], blocks: Sequence[Block]
+    problem: Problem, here: Vector, gap_after: Callable[[Vector, Sequence[Block]], Parts]
 ) -> bool:
-    """Whether the gap `here` comes back, in one of these tensors, at every nearby point.
+    """Whether the gap `here` comes back, in one of its tensors, after each of a few small moves.
 
     One point would not do, as its own rounding can be far larger than the gap.
     """
-    # Each entry's move follows from its own low digits. So equal entries stay equal, and round
-    # numbers such as 0 or 6, which may be thresholds, stay where they are.
-    digits = np.modf(np.frexp(np.abs(problem.x))[0] * 2**limits.ROUND_DIGITS)[0]
-    size = limits.rounding_of_a_run(problem.precision.eps)
-    move = np.nan_to_num(2 * (digits - digits.round()) * size)
+    size, blocks = limits.rounding_of_a_run(problem.precision.eps), here.blocks
+
+    def nudge(_: Block, x: Array) -> Array:
+        # Each entry's move follows from its own low digits. So equal entries stay equal, and round
+        # numbers such as 0 or 6, which may be thresholds, stay where they are.
+        digits = np.modf(np.frexp(np.abs(x))[0] * 2**limits.ROUND_DIGITS)[0]
+        return finite(x * (2 * (digits - digits.round()) * size))
+
     for factor in limits.NEARBY_POINTS:
-        there = gap_at(problem.x * (1 + move * factor))
-        blocks = [block for block in blocks if _is_alike(here[block.span], there[block.span])]
+        there = gap_after(problem.x.map(nudge) * factor, blocks)
+        blocks = [block for block, gap in there if _is_alike(here[block], gap)]
         if not blocks:
             return False
     return True

@@ -3,6 +3,9 @@
 A first comparison is cheap, and may be wrong about its own error. So the slope is measured again
 with a sweep of step sizes. If the gap remains, the derivative's rounding is estimated. If it still
 remains, the point is tested for a tie. Only a gap that survives all three is a fault.
+
+The last two take dozens of runs. A plain fault, whose gap stays the same beside the point, is
+spared them: both rounding and a tie would give another gap there.
 """
 
 from __future__ import annotations
@@ -17,7 +20,8 @@ from gradcheck.judge.fault import Fault
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare
 from gradcheck.numerics.directions import Direction
-from gradcheck.numerics.layout import Array, peak
+from gradcheck.numerics.layout import EPS32, EPS64, Array, peak
+from gradcheck.numerics.vectors import Flags, Vector
 
 _SEVERAL_OUTPUTS = "it shows only with an upstream gradient on several outputs at once"
 
@@ -82,13 +86,15 @@ def measure_again(
     slope = reading.slope
     value, bound = float(slope.value[0]), float(slope.bound[0])
     tolerance = float(slope.tolerance(comparator.allowance)[0]) + known
-    tolerance += comparator.analytic.underflow * peak(tangent)
-    terms = float(np.abs(cotangent).sum() * np.abs(tangent).sum()) if comparator.slack.atol else 0.0
+    tolerance += comparator.analytic.underflow * tangent.peak
+    terms = 0.0
+    if comparator.slack.atol:
+        terms = float(np.abs(cotangent).sum() * sum(np.abs(p).sum() for _, p in tangent.parts()))
     slack, on_a_kink = float(comparator.slack.of(value, terms)), not slope.smooth[0]
     found = Remeasurement(
         comparator, cotangent, analytic, value, bound, tolerance, slack, on_a_kink, reading.curve
     )
-    if not math.isfinite(analytic) or not found.is_fault:
+    if not math.isfinite(analytic) or not found.is_fault or _is_plain_fault(found, direction):
         return found
     # Below this step size no result inside the function would change, so all would look lost.
     finest = direction.unit * 2.0**limits.SINGLE_EXPONENT
@@ -97,22 +103,51 @@ def measure_again(
     found = replace(found, tolerance=tolerance)
     if not found.is_fault:
         return found
-    gradient = comparator.analytic.vjp(cotangent)
-    tied = numeric.is_tie(direction, cotangent, reading, analytic, gradient)
+
+    def without_gradient() -> Flags:
+        parts = comparator.analytic.gradients.parts(cotangent, comparator.problem.inputs.blocks)
+        return Flags().union({block: part == 0 for block, part in parts})
+
+    tied = numeric.is_tie(direction, cotangent, reading, analytic, without_gradient)
     return replace(found, on_a_kink=tied and not _is_wrong_despite_the_tie(found, tangent))
 
 
-def _is_wrong_despite_the_tie(found: Remeasurement, tangent: Array) -> bool:
+def _built_in_rules_agree(found: Remeasurement, tangent: Vector) -> bool:
+    """Whether the function has custom rules, and without them gives the measured slope."""
+    comparator = found.comparator
+    if comparator.problem.forward_mode or not comparator.problem.has_custom_rules:
+        return False
+    return abs(comparator.built_in.slope(found.cotangent, tangent) - found.numeric) <= found.allowed
+
+
+def _is_plain_fault(found: Remeasurement, direction: Direction) -> bool:
+    """Whether autodiff is off by as much at a point where every entry has moved a little.
+
+    That move breaks every tie, and makes every op round anew. It cannot show rounding that
+    leaves nothing at all of a faint slope, or that lies in a 16-bit constant or an opaque op.
+    """
+    comparator, cotangent, tangent = found.comparator, found.cotangent, direction.tangent
+    problem, gap = comparator.problem, found.analytic - found.numeric
+    if problem.precision.eps > EPS64 or problem.precision.constants > EPS32:
+        return False
+    is_faint = abs(gap) * direction.unit <= limits.FAINT * peak(cotangent)
+    if is_faint or not _built_in_rules_agree(found, tangent):
+        return False
+    size = min(limits.FURTHEST_BESIDE_A_KINK, problem.safe_move)
+    beside = comparator.moved(comparator.random_move() * size)
+    analytic, right = (d.slope(cotangent, tangent) for d in (beside.analytic, beside.built_in))
+    return abs(analytic - right - gap) < limits.STEADY * abs(gap)
+
+
+def _is_wrong_despite_the_tie(found: Remeasurement, tangent: Vector) -> bool:
     """Other entries may lie on a tie that has nothing to do with this gap, as padding does.
 
     That is so if the built-in rules give the measured slope here, and autodiff also differs from
     them at a nearby point, where the entries in question lie on no tie.
     """
     comparator, cotangent = found.comparator, found.cotangent
-    if comparator.problem.forward_mode or not comparator.problem.has_custom_rules:
+    if not _built_in_rules_agree(found, tangent):
         return False
-    if not abs(comparator.built_in.slope(cotangent, tangent) - found.numeric) <= found.allowed:
-        return False
-    nearby = comparator.nearby(among=tangent != 0)
+    nearby = comparator.nearby(among=tangent)
     analytic, right = (d.slope(cotangent, tangent) for d in (nearby.analytic, nearby.built_in))
     return abs(analytic - right) > found.allowed * max(abs(right) / found.scale, 1.0)

@@ -20,11 +20,12 @@ from gradcheck.numerics.columns import measure_columns
 from gradcheck.numerics.compare import compare
 from gradcheck.numerics.directions import Effort, equal_weights
 from gradcheck.numerics.layout import Array, norm, peak
+from gradcheck.numerics.vectors import Flags
 
 
-def judge_tables(comparator: Comparator, outcomes: Outcomes, movable: Array, broken: bool) -> None:
+def judge_tables(comparator: Comparator, outcomes: Outcomes, still: Flags, broken: bool) -> None:
     """`broken` says that autodiff is already known not to be finite everywhere."""
-    tables = [_Table(comparator, each, movable[block.span]) for block, each in outcomes.items()]
+    tables = [_Table(comparator, each, ~still.of(block)) for block, each in outcomes.items()]
     cotangents = [] if comparator.problem.forward_mode else _cotangents(comparator, tables)
     for table in tables:
         clock.doing(f"comparing every entry of '{table.block.name}'")
@@ -46,7 +47,7 @@ class _Table:
         clock.doing(f"moving each entry of '{self.block.name}'")
         precision = comparator.goal / limits.DECISIVE
         self.measured = slope = measure_columns(comparator.numeric, self.block, movable, precision)
-        self.units = comparator.problem.scales.of[self.block].units()
+        self.units = comparator.problem.scales.units(self.block)
         self.kink, self.non_finite = ~slope.smooth, np.tile(~movable, (len(slope.value), 1))
         slope.value[self.kink] = slope.bound[self.kink] = 0
         self.tolerance = slope.tolerance(comparator.allowance)
@@ -83,7 +84,7 @@ class _Table:
         suspicion = slope.tolerance(comparator.allowance * limits.SUSPICION)
         for cotangent in cotangents:
             weights = cotangent.astype(np.float64)
-            analytic = comparator.analytic.vjp(cotangent)[self.block.span]
+            analytic = comparator.analytic.gradients.part(cotangent, self.block)
             bound = np.linalg.norm(weights[:, None] * suspicion, axis=0)
             if (comparison := compare(analytic, weights @ slope.value, bound)).disagrees:
                 return False
@@ -194,7 +195,7 @@ class _Table:
         for cotangent in cotangents:
             weights = cotangent.astype(np.float64)
             expected = weights @ self.analytic
-            analytic = comparator.analytic.vjp(cotangent)[self.block.span]
+            analytic = comparator.analytic.gradients.part(cotangent, self.block)
             usable = whole & np.isfinite(analytic)  # a large cotangent may overflow
             analytic = np.where(usable, analytic, expected)
             comparison = compare(analytic, expected, abs(weights) @ allowed)

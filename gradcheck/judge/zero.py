@@ -21,7 +21,7 @@ def is_zero(comparator: Comparator, outcome: Outcome) -> bool:
 def is_negligible(comparator: Comparator, outcome: Outcome) -> bool:
     """The same for a gradient that is not zero, yet too faint for any step size to show."""
     block, eps = outcome.block, comparator.problem.precision.eps
-    alone = limits.ZERO_ALONE * comparator.problem.scales.of[block].typical
+    alone = limits.ZERO_ALONE * comparator.problem.scales.of(block).typical
     beside = max(_largest_sensitivity(comparator), alone * peak(comparator.cotangent))
     share = max(limits.rounding_of_a_run(eps), limits.FAINT)
     faint = comparator.analytic.sensitivities[block] <= share * beside
@@ -40,7 +40,7 @@ def _has_no_slope(comparator: Comparator, outcome: Outcome) -> bool:
     # Differences in 16 bits cannot tell a flat point from a steep slope that soon levels off.
     swing = 0.0 if limits.is_half(eps) else slope.swing
     beside = max(_largest_sensitivity(comparator) / (peak(comparator.cotangent) or 1.0), swing)
-    alone = limits.ZERO_ALONE * comparator.problem.scales.of[outcome.block].typical
+    alone = limits.ZERO_ALONE * comparator.problem.scales.of(outcome.block).typical
     if slope.surely_not_zero and eps < EPS32:
         alone = 0.0
     return slope.at_most <= max(limits.WORST_RESOLUTION * beside, alone)

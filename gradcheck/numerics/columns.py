@@ -15,7 +15,7 @@ def measure_columns(numeric: Differences, block: Block, among: Array, precision:
 
     A column gets more step sizes until its error is below `precision` of its neighbours' scale.
     """
-    shape, units = (numeric.magnitudes.size, block.size), numeric.scales.of[block].units()
+    shape, units = (numeric.magnitudes.size, block.size), numeric.scales.units(block)
     table = Slope(np.zeros(shape), np.zeros(shape), np.ones(shape, bool))
     pending, efforts = among.copy(), numeric.efforts
     for effort in (each for each in efforts if each != Effort.SPARSE or each == efforts[-1]):
@@ -45,6 +45,6 @@ def measure_columns(numeric: Differences, block: Block, among: Array, precision:
 def _moves_anything(numeric: Differences, block: Block, among: Array) -> bool:
     """One sweep for all the entries that seem to have no effect costs less than one for each."""
     scales = numeric.scales
-    direction = scales.along([(block, scales.random(numeric.rng, block, among), 1.0)])
+    direction = scales.along(scales.random(numeric.rng, [block], {block: ~among}))
     slope = numeric.slopes(direction, numeric.efforts[-1])
     return bool(slope.swing or slope.value.any() or not slope.smooth.all())

@@ -7,14 +7,16 @@ tight enough to have shown a 1% error. If it is not, the comparison is unresolve
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradcheck.errors import require_tolerance
 from gradcheck.numerics.directions import huge_entries
-from gradcheck.numerics.layout import Array, is_inexact, peak, widen
+from gradcheck.numerics.layout import CHUNK, Array, chunks, finite, is_inexact, peak, thinned, widen
 
 
 class Ruling(Enum):
@@ -81,33 +83,103 @@ def compare(
     bound: Array | float,
     slack: Array | float = 0.0,
     signal: Array | float | None = None,
+    share: float = 0.0,
 ) -> Comparison:
     """Entry by entry. Whatever widens `bound` widens the resolution by as much.
 
-    `signal` is the size of what is being judged, where that is only a part of `expected`.
-    Equal infinities agree, and so do two NaNs, but they resolve nothing. Integers must be equal.
+    The bound grows by `share` of each expected entry. `signal` is the size of what is being
+    judged, where that is only a part of `expected`. Equal infinities agree, and so do two NaNs, but
+    they resolve nothing. Integers must be equal.
     """
     actual, expected = np.asarray(actual), np.asarray(expected)
     if not expected.size:
         return Comparison(np.zeros(expected.shape, bool), 0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+
+    def pieces() -> Iterator[_Piece]:
+        return (_piece(*each, share) for each in _split(actual, expected, bound, slack, signal))
+
     with np.errstate(all="ignore"):
-        gap = _gaps(actual, expected)
-        size = np.abs(widen(expected)) if signal is None else np.asarray(signal, float)
-        size, bound, slack = (np.where(np.isfinite(a), a, 0.0) for a in (size, bound, slack))
-        allowed = np.broadcast_to(bound + slack, gap.shape)
-        visible = np.where(size > 0, (allowed + gap) / size, np.inf)
-        own = np.where(size > 0, (bound + np.maximum(gap - slack, 0)) / size, np.inf)
-        excess = np.where(gap > 0, gap / np.maximum(allowed, np.finfo(float).tiny), 0)
-        entry = int(excess.argmax() if gap.any() else visible.argmin())
-        wrong = np.asarray(gap > allowed)
+        parts = list(map(_summary, pieces()))
+        wrong = np.concatenate([part.wrong for part in parts]).reshape(expected.shape)
         # A small entry may be off by the same share as the wrong ones, and yet stay within bounds.
-        like = float(np.median(gap[wrong] / (size + gap)[wrong])) / 2 if wrong.any() else math.inf
-    scale = peak(size) or peak(widen(actual)) or 1.0
-    error, tolerance = float(gap.flat[entry]) / scale, float(allowed.flat[entry]) / scale
-    resolutions = float(visible.min()), float(own.min())
-    undecided = int(np.count_nonzero(~wrong & (gap > size * min(like, 1.0)))) if like < 1 else 0
-    largest = peak(gap) / scale
-    return Comparison(wrong, entry, error, tolerance, scale, largest, *resolutions, undecided)
+        errors, undecided = np.concatenate([part.errors for part in parts]), 0
+        if errors.size and (like := float(np.median(errors)) / 2) < 1:
+            faint = ((p.gap <= p.bound + p.slack) & (p.gap > p.size * like) for p in pieces())
+            undecided = sum(map(int, map(np.count_nonzero, faint)))
+    number = max(range(len(parts)), key=lambda k: parts[k].closeness)
+    closest, scale = parts[number], max(part.scale for part in parts) or peak(widen(actual)) or 1.0
+    return Comparison(
+        wrong,
+        entry=number * CHUNK + closest.entry,
+        error=closest.gap / scale,
+        tolerance=closest.allowed / scale,
+        scale=scale,
+        largest_error=max(part.largest_gap for part in parts) / scale,
+        resolution=min(part.resolution for part in parts),
+        own_resolution=min(part.own_resolution for part in parts),
+        undecided=undecided,
+    )
+
+
+class _Piece(NamedTuple):
+    """The terms of a comparison, for as many entries as fit into the cache."""
+
+    gap: Array
+    size: Array
+    bound: Array
+    slack: Array
+
+
+class _Summary(NamedTuple):
+    """What a `Comparison` needs to know of one piece. `gap` and `allowed` belong to `entry`."""
+
+    wrong: Array
+    errors: Array  # a sample of the relative errors of the wrong entries
+    entry: int
+    closeness: float  # of that entry to failing; below zero if there is no gap at all
+    gap: float
+    allowed: float
+    scale: float
+    largest_gap: float
+    resolution: float
+    own_resolution: float
+
+
+def _split(*arrays: Any) -> Iterator[Sequence[Any]]:
+    """Flat pieces of arrays that broadcast to the second. A single number stays as it is."""
+    shape, size = arrays[1].shape, arrays[1].size
+    flat = [np.broadcast_to(a, shape) if np.ndim(a) and a.shape != shape else a for a in arrays]
+    flat = [a.ravel() if k < 2 or np.ndim(a) else a for k, a in enumerate(flat)]
+    if size <= CHUNK:
+        yield flat
+        return
+    for span in chunks(size):
+        yield [a[span] if np.ndim(a) else a for a in flat]
+
+
+def _piece(actual: Array, expected: Array, *terms: Any) -> _Piece:
+    bound, slack, signal, share = terms
+    size = np.abs(widen(expected)) if signal is None else np.asarray(signal, float)
+    if share:
+        bound = bound + share * np.abs(expected)
+    size, bound, slack = (finite(np.asarray(a)) for a in (size, bound, slack))
+    return _Piece(_gaps(actual, expected), size, bound, slack)
+
+
+def _summary(piece: _Piece) -> _Summary:
+    gap, size, bound, slack = piece
+    allowed, unseen = np.broadcast_to(bound + slack, gap.shape), size <= 0
+    visible = own = np.where(unseen, np.inf, (allowed + gap) / size)
+    if slack.any():
+        own = np.where(unseen, np.inf, (bound + np.maximum(gap - slack, 0)) / size)
+    wrong, resolution = gap > allowed, float(visible.min())
+    entry, closeness = int(visible.argmin()), -resolution
+    if gap.any():
+        excess = gap / np.maximum(allowed, np.finfo(float).tiny)
+        closeness = float(excess[(entry := int(excess.argmax()))])
+    errors = thinned((gap / (size + gap))[wrong]) if wrong.any() else gap[:0]
+    sizes = float(gap[entry]), float(allowed[entry]), peak(size), peak(gap)
+    return _Summary(wrong, errors, entry, closeness, *sizes, resolution, float(own.min()))
 
 
 def _gaps(actual: Array, expected: Array) -> Array:

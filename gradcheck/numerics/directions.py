@@ -8,18 +8,30 @@ is exact, and the move itself adds no rounding.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS32, Array, Block, Layout, peak, thinned, underflow
+from gradcheck.numerics.layout import (
+    EPS32,
+    Array,
+    Block,
+    Layout,
+    chunks,
+    dot,
+    extreme,
+    finite,
+    peak,
+    thinned,
+    underflow,
+)
+from gradcheck.numerics.vectors import Flags, Vector
 
 StepSizes = tuple[float, ...]  # from coarse to fine
-Part = tuple[Block, Array, float]  # `signed_weights` times a tensor's units, and a power of two
 
 
 class Effort(IntEnum):
@@ -55,13 +67,48 @@ def equal_weights(slopes: Array, eps: float) -> Array:
 
 def signed_weights(rng: np.random.Generator, size: int, bits: int = 3) -> Array:
     """Random values of either sign, with up to 7 mantissa bits and magnitudes in [0.5, 1)."""
+    return _weights_of(rng.bit_generator.random_raw(-(-size // 8)).view(np.int8)[:size], bits)
+
+
+def weights_by_value(values: Array, salt: int) -> Array:
+    """The same from a hash of each value, so that equal values get equal weights."""
+    patterns = (values.astype(np.float64) + 0.0).view(np.uint64)  # the sum turns -0 into 0
+    return _weights_of((patterns * np.uint64(salt | 1) >> np.uint64(56)).astype(np.int8), 3)
+
+
+def _weights_of(random_bytes: Array, bits: int) -> Array:
     # Widening a signed byte copies its sign into the top bit; the shift leaves a mantissa.
-    noise = rng.bit_generator.random_raw(-(-size // 8)).view(np.int8)[:size].astype(np.int32)
+    noise = random_bytes.astype(np.int32)
     noise <<= 23 - bits
     pattern = noise.view(np.uint32)
     pattern &= np.uint32(0x807FFFFF)
     pattern |= np.uint32(0x3F000000)
     return np.asarray(pattern.view(np.float32))
+
+
+def reserve(rng: np.random.Generator, draws: int) -> Callable[[], np.random.Generator]:
+    """Sets the next draws of a stream aside. Each call of the result starts at the first again."""
+    bits = rng.bit_generator
+    assert isinstance(bits, np.random.PCG64)
+    state = bits.state
+    bits.advance(draws)
+
+    def again() -> np.random.Generator:
+        copy = np.random.PCG64(bits.seed_seq)  # type: ignore[arg-type]
+        copy.state = state
+        return np.random.Generator(copy)
+
+    return again
+
+
+def random_vector(layout: Layout, rng: np.random.Generator, bits: int = 3) -> Vector:
+    """`signed_weights` for each tensor of a layout."""
+    streams = {block: reserve(rng, -(-block.size // 8)) for block in layout.blocks}
+
+    def make(block: Block) -> Array:
+        return signed_weights(streams[block](), block.size, bits).astype(layout.dtype, copy=False)
+
+    return Vector(layout, layout.blocks, make)
 
 
 def random_like(arrays: Sequence[Array], rng: np.random.Generator) -> list[Array]:
@@ -76,20 +123,25 @@ def random_like(arrays: Sequence[Array], rng: np.random.Generator) -> list[Array
 
 def huge_entries(values: Array) -> Array:
     """Flags constants such as a mask's -1e9, which say nothing of their neighbours' scale."""
+    if math.isinf(least := _least_huge(values)):
+        return np.zeros(values.shape, bool)
+    return np.asarray(np.abs(values) >= least)
+
+
+def _least_huge(values: Array) -> float:
+    if peak(values) < limits.MASK_SIZE:
+        return math.inf
     sizes = np.abs(values)
-    if peak(sizes) >= limits.MASK_SIZE:
-        octaves = np.unique(powers_of_two(np.fmax(sizes[np.isfinite(sizes)], 1).astype(float)))
-        gaps = (octaves[1:] >= limits.MASK_GAP * octaves[:-1]) & (octaves[1:] >= limits.MASK_SIZE)
-        if gaps.any():
-            return np.asarray(sizes >= octaves[1:][gaps][0])
-    return np.zeros(values.shape, bool)
+    octaves = np.unique(powers_of_two(np.fmax(sizes[np.isfinite(sizes)], 1).astype(float)))
+    gaps = (octaves[1:] >= limits.MASK_GAP * octaves[:-1]) & (octaves[1:] >= limits.MASK_SIZE)
+    return float(octaves[1:][gaps][0]) if gaps.any() else math.inf
 
 
 @dataclass(frozen=True)
 class Direction:
     """A tangent, with the range of step sizes that make sense along it."""
 
-    tangent: Array
+    tangent: Vector
     unit: float  # moves the input by about its natural scale
     own: float  # moves the input by about its own magnitude
     top: float  # the largest step size that is worth taking
@@ -142,10 +194,12 @@ class TensorScale:
     """
 
     def __init__(self, values: Array) -> None:
-        finite = np.isfinite(values)
-        self.values = values if finite.all() else np.where(finite, values, 0)
-        self.huge = huge_entries(self.values)
-        ordinary = self.values[~self.huge] if self.huge.any() else self.values
+        # Each of these two is None if it would flag no entry.
+        self.non_finite = None if math.isfinite(extreme(values)) else ~np.isfinite(values)
+        if self.non_finite is not None:
+            values = np.where(self.non_finite, 0, values)
+        self.huge = None if math.isinf(least := _least_huge(values)) else np.abs(values) >= least
+        ordinary = values if self.huge is None else values[~self.huge]
         sample = thinned(ordinary).astype(np.float64)
         if not sample.any():
             sample = thinned(ordinary[ordinary != 0]).astype(np.float64)
@@ -157,52 +211,105 @@ class TensorScale:
                 self.shrink = power_of_two(min(max(spread / size, 1 / limits.LARGEST_OFFSET), 1))
             self.typical = power_of_two(2 * size) * self.shrink
 
-    def units(self, relative: bool = False) -> Array:
-        """Each entry's own scale. Unless `relative`, none is below the tensor's typical one."""
-        own = powers_of_two(self.values) * self.values.dtype.type(self.shrink)
+    def units(self, values: Array, relative: bool = False) -> Array:
+        """The scale of each of some entries. Unless `relative`, none is below the typical one."""
+        own = powers_of_two(values if self.non_finite is None else finite(values))
+        if self.shrink != 1:
+            own *= self.shrink
         if not relative or self.all_zero:
             np.maximum(own, self.typical, out=own)
-        return np.asarray(own)
+        return own
 
 
 class Scales:
     """The natural scales of all inputs, from which directions are made."""
 
-    def __init__(self, layout: Layout, x: Array) -> None:
-        self.layout, self.x = layout, x
-        self.of = {block: TensorScale(x[block.span]) for block in layout.blocks}
+    def __init__(self, x: Vector) -> None:
+        self.layout, self.x = x.layout, x
+        self._of: dict[Block, TensorScale] = {}
+
+    def of(self, block: Block) -> TensorScale:
+        if block not in self._of:
+            self._of[block] = TensorScale(self.x[block])
+        return self._of[block]
+
+    def units(self, block: Block) -> Array:
+        """The scale of each entry of a tensor."""
+        return self.of(block).units(self.x[block])
 
     @cached_property
-    def units(self) -> Array:
-        return np.concatenate([self.x[:0], *(scale.units() for scale in self.of.values())])
+    def non_finite(self) -> Flags:
+        found = ((block, self.of(block).non_finite) for block in self.layout.blocks)
+        return Flags((block, flags) for block, flags in found if flags is not None)
+
+    def sensitivity(self, block: Block, gradient: Array) -> float:
+        """How far a function with this gradient moves, when the tensor moves by its own scale."""
+        scale, x, sizes = self.of(block), self.x[block], [0.0]
+        for span in chunks(block.size):
+            units = scale.units(x[span])
+            terms = gradient[span] * (units if scale.huge is None else units * ~scale.huge[span])
+            if not 0 < (squares := dot(terms, terms)) < math.inf:
+                squares = dot(terms := finite(terms), terms)
+            # The squares may be out of range.
+            sizes.append(math.sqrt(squares) if 0 < squares < math.inf else peak(terms))
+        return math.hypot(*sizes)
 
     def along_entry(self, entry: int) -> Direction:
         """The direction in which one entry moves alone."""
-        scale, size = self.of[self.layout.find(entry)], abs(float(self.x[entry]))
-        normal = size > float(np.finfo(self.x.dtype).tiny) / EPS32
+        scale, size = self.of(self.layout.find(entry)), abs(self.x.entry(entry))
+        normal = size > float(np.finfo(self.layout.dtype.name).tiny) / EPS32
         unit = max(power_of_two(size) * scale.shrink if normal else 0.0, scale.typical)
         own = power_of_two(size) if normal else min(unit, 1.0) * 2.0**limits.ZERO_EXPONENT
         top = 2.0**limits.TOP_EXPONENT * max(own, unit, 1.0)
-        return Direction(self.layout.one_hot(entry), unit, own, top, entry)
+        return Direction(Vector.one_hot(self.layout, entry), unit, own, top, entry)
 
-    def along(self, parts: Iterable[Part], out: Array | None = None) -> Direction:
-        """A direction in which several tensors move. `out` must be zero outside the parts."""
-        tangent = np.zeros(self.x.size, self.x.dtype) if out is None else out
-        own, smallest = 1.0, 1.0
-        for block, values, factor in parts:
-            scale = self.of[block]
-            np.multiply(values, factor, out=tangent[block.span], casting="same_kind")
+    def along(self, move: Vector, factors: Mapping[Block, float] | None = None) -> Direction:
+        """The direction of a move of natural size, with a power of two on each tensor's part."""
+        factors, own, smallest = factors or dict.fromkeys(move.blocks, 1.0), 1.0, 1.0
+        for block, factor in factors.items():
+            scale = self.of(block)
             # The weights have four bits, which the smallest step size must leave room for.
             own, smallest = max(own, 16 / scale.shrink / abs(factor)), min(smallest, scale.typical)
-        return Direction(tangent, 1.0, own, 2.0**limits.TOP_EXPONENT / smallest)
 
-    def random(self, rng: np.random.Generator, block: Block, among: Array | None = None) -> Array:
-        """A random move of natural size for one tensor, or for the entries flagged in `among`."""
-        values = self.of[block].units()
-        values *= signed_weights(rng, block.size)
-        movable = np.isfinite(self.x[block.span])
-        among = movable if among is None else among & movable
-        return values if among.all() else np.asarray(values * among)
+        def scaled(block: Block, part: Array) -> Array:
+            part = part if factors[block] == 1 else part * factors[block]
+            return part.astype(self.layout.dtype, copy=False)
+
+        return Direction(move.map(scaled), 1.0, own, 2.0**limits.TOP_EXPONENT / smallest)
+
+    def random(
+        self,
+        rng: np.random.Generator,
+        blocks: Iterable[Block] | None = None,
+        still: Mapping[Block, Array] | None = None,
+        relative: bool = False,
+    ) -> Vector:
+        """A random move of natural size, for some tensors or for all.
+
+        The entries that `still` flags do not move. A `relative` move is in proportion to each
+        entry, however small that is.
+        """
+        blocks = self.layout.blocks if blocks is None else blocks
+        streams = {block: reserve(rng, -(-block.size // 8)) for block in blocks}
+        make = partial(self._random_part, streams, dict(still or {}), relative)
+        return Vector(self.layout, streams, make)
+
+    def _random_part(
+        self,
+        streams: Mapping[Block, Callable[[], np.random.Generator]],
+        still: Mapping[Block, Array],
+        relative: bool,
+        block: Block,
+    ) -> Array:
+        scale, x, rng = self.of(block), self.x[block], streams[block]()
+        part = np.empty(block.size, self.layout.dtype)
+        for span in chunks(block.size):
+            weights = signed_weights(rng, span.stop - span.start)
+            np.multiply(scale.units(x[span], relative), weights, out=part[span])
+        for flags in (still.get(block), scale.non_finite):
+            if flags is not None:
+                part[flags] = 0
+        return part
 
 
 def _middle(values: Array) -> float:

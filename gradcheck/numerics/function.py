@@ -10,6 +10,7 @@ import numpy as np
 
 from gradcheck.numerics.layout import Array, Layout
 from gradcheck.numerics.thresholds import TINY_JUMP
+from gradcheck.numerics.vectors import Vector
 
 
 class Function(Protocol):
@@ -24,10 +25,10 @@ class Function(Protocol):
     def has_inner_differences(self) -> bool:
         """Whether a part of it is itself a finite difference, which hides that part's kinks."""
 
-    def changes(self, tangent: Array, step_sizes: Sequence[float]) -> Array:
+    def changes(self, tangent: Vector, step_sizes: Sequence[float]) -> Array:
         """A row for each step size: how far the outputs move. NaN outside the domain.
 
-        `tangent` may have a row for each step size too.
+        Each part of `tangent` may have a row for each step size too.
         """
 
 
@@ -35,8 +36,7 @@ class Function(Protocol):
 class RealFunction:
     """A `Function` that simply evaluates a callable at each moved point."""
 
-    evaluate: Callable[[Array], Array]
-    x: Array
+    evaluate: Callable[[Vector], Array]  # takes the move away from the point
     y: Array
     outputs: Layout
     eps: float
@@ -47,11 +47,9 @@ class RealFunction:
     def __post_init__(self) -> None:
         self.magnitudes = self.outputs.magnitudes(self.y)
 
-    def changes(self, tangent: Array, step_sizes: Sequence[float]) -> Array:
+    def changes(self, tangent: Vector, step_sizes: Sequence[float]) -> Array:
         rows = np.empty((len(step_sizes), self.y.size), self.y.dtype)
-        tangents = np.broadcast_to(tangent, (len(step_sizes), self.x.size))
-        for row, along, step_size in zip(rows, tangents, step_sizes, strict=True):
-            np.subtract(
-                self.evaluate(self.x + along * self.x.dtype.type(step_size)), self.y, out=row
-            )
+        for number, step_size in enumerate(step_sizes):
+            moved = self.evaluate(tangent.rows(number) * float(step_size))
+            np.subtract(moved, self.y, out=rows[number])
         return rows

@@ -1,14 +1,16 @@
-"""Packs several tensors into one flat real vector, and has the arithmetic for such vectors.
+"""Numbers the entries of several tensors, and has the arithmetic for flat arrays of them.
 
-The judge sees all inputs as one vector and all outputs as another. A position is an index into such
-a vector. An entry of a real tensor takes one position, and a complex one takes two.
+A position is an entry's number among all the inputs, or among all the outputs. An entry of a real
+tensor takes one position, and a complex one takes two. The outputs are packed into one flat array.
+The inputs never are: `vectors.py` takes them one tensor at a time.
 """
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,7 @@ Array = np.ndarray[Any, Any]
 
 EPS32, EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
 _RUN, _LONG = 128, 1 << 15
+CHUNK = 1 << 15  # entries that are worked on at once, so that temporary arrays stay in the cache
 
 
 @functools.cache
@@ -34,12 +37,16 @@ def underflow(dtype: Any) -> float:
 
 @dataclass(frozen=True)
 class Block:
-    """The part of a flat vector that one tensor takes."""
+    """One tensor of a layout, with the positions that it takes."""
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     start: int
+    position: int  # its number among the layout's tensors
+
+    def __hash__(self) -> int:
+        return self.position
 
     @functools.cached_property
     def width(self) -> int:
@@ -62,6 +69,15 @@ class Block:
         """The largest number that its type holds."""
         return float(ml_dtypes.finfo(self.dtype).max)
 
+    def flat(self, array: Array, dtype: np.dtype[Any]) -> Array:
+        """As real numbers of that type. The result may share the array's memory."""
+        flat = np.ravel(array)
+        return (flat.view(flat.real.dtype) if self.width == 2 else flat).astype(dtype, copy=False)
+
+    def shaped(self, part: Array) -> Array:
+        """The reverse of `flat`: in the tensor's own shape and type."""
+        return part.astype(self.real_dtype, copy=False).view(self.dtype).reshape(self.shape)
+
     def index(self, flat: int) -> tuple[int, ...]:
         """The index within the tensor of a flat position."""
         return tuple(map(int, np.unravel_index((flat - self.start) // self.width, self.shape)))
@@ -71,34 +87,30 @@ class Block:
 
     def entries(self, flags: Array) -> Array:
         """Turns a flag for each flat position into a flag for each entry of the tensor."""
-        return np.asarray(flags.reshape(-1, self.width).any(axis=1).reshape(self.shape))
+        return np.reshape(flags[::2] | flags[1::2] if self.width == 2 else flags, self.shape)
 
 
 class Layout:
-    """Packs several tensors into one real vector, and back."""
+    """Several tensors in a row. It also packs them into one real array, and back."""
 
     def __init__(self, tensors: Iterable[tuple[str, Sequence[int], Any]]) -> None:
         self.blocks: list[Block] = []
         self.size = 0
         for name, shape, dtype in tensors:
-            self.blocks.append(Block(name, tuple(shape), np.dtype(dtype), self.size))
-            self.size += self.blocks[-1].size
+            block = Block(name, tuple(shape), np.dtype(dtype), self.size, len(self.blocks))
+            self.blocks.append(block)
+            self.size += block.size
         wide = any(block.real_dtype.itemsize > 4 for block in self.blocks)
         self.dtype = np.dtype(np.float64 if wide else np.float32)
         self.eps = max((epsilon(block.dtype) for block in self.blocks), default=0.0)
 
     def pack(self, arrays: Sequence[Array]) -> Array:
         """The result may share memory with `arrays`: treat it as read-only."""
-        parts = [
-            np.ravel(array).view(block.real_dtype) if block.width == 2 else np.ravel(array)
-            for block, array in zip(self.blocks, arrays, strict=True)
-        ]
-        parts = [part.astype(self.dtype, copy=False) for part in parts]
+        parts = [b.flat(array, self.dtype) for b, array in zip(self.blocks, arrays, strict=True)]
         return parts[0] if len(parts) == 1 else np.concatenate([*parts, np.zeros(0, self.dtype)])
 
     def unpack(self, flat: Array) -> list[Array]:
-        parts = ((b, flat[b.span].astype(b.real_dtype, copy=False)) for b in self.blocks)
-        return [part.view(block.dtype).reshape(block.shape) for block, part in parts]
+        return [block.shaped(flat[block.span]) for block in self.blocks]
 
     def rounded(self, flat: Array) -> Array:
         """`flat` with the values that its tensors' own types can hold."""
@@ -113,12 +125,16 @@ class Layout:
 
     def find(self, flat: int) -> Block:
         """The tensor that a flat position belongs to."""
-        return next(block for block in self.blocks if flat < block.span.stop)
+        return self.blocks[bisect.bisect(self.blocks, flat, key=lambda block: block.span.stop)]
 
     def one_hot(self, flat: int, value: float = 1.0) -> Array:
         vector = np.zeros(self.size, self.dtype)
         vector[flat] = value
         return vector
+
+
+def chunks(size: int) -> Iterator[slice]:
+    return (slice(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
 
 
 def dot(a: Array, b: Array) -> float:
@@ -141,6 +157,11 @@ def norm(a: Array) -> float:
     return math.sqrt(dot(a, a))
 
 
+def distance(a: Array, b: Array) -> float:
+    """The norm of `a - b`, with no array of that size."""
+    return math.hypot(*(norm(a[span] - b[span]) for span in chunks(a.size)))
+
+
 def extreme(a: Array) -> float:
     """The largest magnitude, or 0. It may not be finite."""
     if a.size > _LONG and a.dtype.kind == "f":  # two readings cost less than a copy
@@ -155,9 +176,23 @@ def peak(a: Array) -> float:
     return float(np.max(np.abs(a), initial=0.0, where=np.isfinite(a)))
 
 
+def finite(a: Array) -> Array:
+    """`a` itself if all its entries are finite, and else a copy with zeros for the others."""
+    return a if math.isfinite(extreme(a)) else np.where(np.isfinite(a), a, 0)
+
+
 def thinned(a: Array, count: int = 4096) -> Array:
     """An even sample of a large array. The odd stride avoids locking onto one channel."""
     return a if a.size <= count else a[:: (a.size // count) | 1]
+
+
+def some_of(flags: Array, count: int, rng: np.random.Generator) -> list[int]:
+    """Random positions among the flagged ones. Of very many, only an even sample is listed."""
+    stride = (int(np.count_nonzero(flags)) // CHUNK) | 1
+    positions = np.flatnonzero(flags[::stride]) * stride
+    if positions.size < count:
+        positions = np.flatnonzero(flags)
+    return list(rng.choice(positions, min(count, positions.size), replace=False).tolist())
 
 
 def only(vector: Array, kept: Array | slice) -> Array:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,11 +17,10 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.differences import Slope, Sweep, Windows
 from gradcheck.numerics.directions import Direction, Effort, Scales, StepSizes
 from gradcheck.numerics.function import Function
-from gradcheck.numerics.layout import EPS32, Array, dot, norm, peak
+from gradcheck.numerics.layout import CHUNK, EPS32, Array, Block, dot, norm, peak
 from gradcheck.numerics.smoothness import is_smooth, is_too_rough, slopes_add
 from gradcheck.numerics.staircases import hidden_noise
-
-_CHUNK = 1 << 15  # outputs read at once: keeps temporaries in cache
+from gradcheck.numerics.vectors import Flags, Vector
 
 
 @dataclass
@@ -59,22 +58,22 @@ class Differences:
     @property
     def is_expensive(self) -> bool:
         """Whether moving each entry alone is slow: there are many, and each needs a sweep."""
-        return self.function.eps >= EPS32 and self.scales.x.size > limits.EXPENSIVE_ENTRIES
+        return self.function.eps >= EPS32 and self.scales.layout.size > limits.EXPENSIVE_ENTRIES
 
     def slopes(self, direction: Direction, effort: Effort) -> Slope:
         """The slope of every output along a direction."""
         return self._read(self.function, direction, effort)
 
     def along_entries(self, entries: Array, effort: Effort) -> Iterator[Slope]:
-        """The same for each of some entries. As many as memory allows are moved in one batch."""
+        """The same for each of some entries of one tensor. Many are moved in one batch."""
         function, directions = self.function, map(self.scales.along_entry, entries.tolist())
         # Each effort takes about four times the step sizes of the one before.
-        each = max(self.scales.x.size, self.magnitudes.size) * 4**effort
+        each = max(self.scales.layout.size, self.magnitudes.size) * 4**effort
         while batch := list(itertools.islice(directions, max(limits.LARGEST_KEPT // each, 1))):
             step_sizes = [direction.step_sizes(effort, function.eps) for direction in batch]
-            tangents = np.repeat(
-                [d.tangent for d in batch], [2 * len(own) for own in step_sizes], axis=0
-            )
+            (block,), counts = batch[0].tangent.blocks, [2 * len(own) for own in step_sizes]
+            one_hots = np.repeat([direction.tangent[block] for direction in batch], counts, axis=0)
+            tangents = Vector.of(self.scales.layout, {block: one_hots})
             rows = function.changes(tangents, _both_ways(itertools.chain(*step_sizes)))
             for direction, own in zip(batch, step_sizes, strict=True):
                 part, rows = rows[: 2 * len(own)], rows[2 * len(own) :]
@@ -103,7 +102,7 @@ class Differences:
 
     @staticmethod
     def _weighted(
-        function: Function, cotangent: Array, tangent: Array, step_sizes: list[float]
+        function: Function, cotangent: Array, tangent: Vector, step_sizes: list[float]
     ) -> Array:
         used, batch = np.flatnonzero(cotangent), 2 * max(limits.LARGEST_KEPT // cotangent.size, 1)
         starts = range(0, len(step_sizes), batch)
@@ -121,8 +120,8 @@ class Differences:
             value, bound = sweep.central()
             return Slope(value, bound, np.isfinite(bound))
         parts = []
-        for start in range(0, max(self.magnitudes.size, 1), _CHUNK):
-            span = slice(start, start + _CHUNK)
+        for start in range(0, max(self.magnitudes.size, 1), CHUNK):
+            span = slice(start, start + CHUNK)
             windows = Windows(part := sweep.columns(span))
             if effort > Effort.QUICK:
 
@@ -219,11 +218,12 @@ class Differences:
         cotangent: Array,
         reading: Reading,
         analytic: float,
-        gradient: Array,
+        without_gradient: Callable[[], Flags],
     ) -> bool:
         """Whether the point lies on a tie, so that a gap to `analytic` is no fault.
 
         It does if the slope along `direction` changes as soon as other entries move too.
+        `without_gradient` flags the entries at which autodiff gives zero.
         """
         gap = abs(analytic - float(reading.slope.value[0]))
         threshold = max(
@@ -234,27 +234,41 @@ class Differences:
             reading.step_size, limits.TIE_ULPS * direction.smallest_step_size(self.function.eps)
         )
         step_sizes, tangent = {step_size}, direction.tangent
-        if direction.entry is not None and self.scales.x[direction.entry] == 0:
+        if direction.entry is not None and self.scales.x.entry(direction.entry) == 0:
             # A move away from zero can be so tiny that an iterative kernel ignores it.
             step_sizes.add(max(step_size, direction.unit * 2.0 ** limits.PAIR_EXPONENTS[0]))
-        others = list(self._others(direction, gradient))
+        others = list(self._others(direction, without_gradient))
         return not all(slopes_add(change, tangent, others, t, threshold) for t in step_sizes)
 
-    def _others(self, direction: Direction, gradient: Array) -> Iterator[Array]:
+    def _others(
+        self, direction: Direction, without_gradient: Callable[[], Flags]
+    ) -> Iterator[Vector]:
         """The moves of the other entries that may reveal a tie."""
-        scales, entry, reach = self.scales, direction.entry, peak(direction.tangent)
+        scales, entry, reach = self.scales, direction.entry, direction.tangent.peak
+        own = {b: part != 0 for b, part in direction.tangent.parts()} if entry is not None else {}
         for _ in range(1 if self.function.costly else limits.TIE_DIRECTIONS):
-            other = np.concatenate([scales.random(self.rng, block) for block in scales.of])
-            other = np.clip(other / direction.unit, -reach, reach)
-            if entry is not None:
-                other[entry] = 0
+            other = scales.random(self.rng, still=own).map(
+                lambda _, part: np.clip(part / direction.unit, -reach, reach)
+            )
             yield other
-        if entry is not None and (tied := np.isin(scales.x, [0, scales.x[entry]])).sum() > 1:
-            # The equal entries all move up. Then they move apart in the order in which a stable
-            # sort would break their tie. Last, only the entries that have a gradient move.
-            yield np.abs(other) * tied
-            yield (2 * np.sign(np.arange(other.size) - entry) * tied).astype(other.dtype)
-            yield other * (gradient != 0)
+        if entry is None:
+            return
+        tied, value = Flags(), scales.x.entry(entry)
+        for block, x in scales.x.parts():
+            tied.add(block, (x == 0) | (x == value))
+        if sum(map(np.count_nonzero, tied.values())) < 2:
+            return
+
+        def apart(block: Block) -> Array:
+            order = np.sign(np.arange(block.start, block.span.stop) - entry)
+            return np.asarray(2 * order * tied[block], scales.layout.dtype)
+
+        # The equal entries all move up. Then they move apart in the order in which a stable sort
+        # would break their tie. Last, only the entries that have a gradient move.
+        yield Vector(scales.layout, tied, lambda block: np.abs(other[block]) * tied[block])
+        yield Vector(scales.layout, tied, apart)
+        still = without_gradient()
+        yield other.map(lambda block, part: part * ~still.of(block))
 
 
 def _both_ways(step_sizes: Iterable[float]) -> list[float]:

@@ -14,6 +14,7 @@ import numpy as np
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.differences import Windows, finer_noise, with_finer
 from gradcheck.numerics.layout import Array, peak
+from gradcheck.numerics.vectors import Vector
 
 
 def is_smooth(windows: Windows, value: Array, bound: Array, largest_rounding: float) -> Array:
@@ -79,9 +80,9 @@ def is_too_rough(windows: Windows, unit: float) -> bool:
 
 
 def slopes_add(
-    change: Callable[[Array, list[float]], Array],
-    tangent: Array,
-    others: Iterable[Array],
+    change: Callable[[Vector, list[float]], Array],
+    tangent: Vector,
+    others: Iterable[Vector],
     step_size: float,
     threshold: float,
 ) -> bool:
@@ -90,7 +91,7 @@ def slopes_add(
     At a tie it need not: the median of (1, 1, 1) has slope 0 in every entry, from both sides.
     """
 
-    def excess(other: Array, step_sizes: list[float], alone: Array) -> Array:
+    def excess(other: Vector, step_sizes: list[float], alone: Array) -> Array:
         """How much more `tangent` changes the output if `other` moves too than on its own."""
         return np.asarray(change(other + tangent, step_sizes) - change(other, step_sizes) - alone)
 
@@ -98,7 +99,7 @@ def slopes_add(
     def alone_at(step_size: float) -> Array:
         return change(tangent, [step_size])
 
-    def stays(other: Array, step_size: float, first: float) -> bool:
+    def stays(other: Vector, step_size: float, first: float) -> bool:
         """Whether that excess recurs at other step sizes, in the way of a kink or of a jump.
 
         Curvature would grow with the step size, and noise would shrink at random.

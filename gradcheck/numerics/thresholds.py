@@ -151,6 +151,9 @@ LARGEST_TABLE = 1 << 22  # entries of a Jacobian that is held in memory
 LARGEST_EXHAUSTIVE = 1 << 16  # input entries, each of which costs two runs or more
 LARGEST_FULL_SWEEP = 1 << 20  # outputs for which a hundred runs are held in memory
 LARGEST_KEPT = 1 << 20  # entries in float64 that stay in memory to save a run
+# The same for a gradient, and for the weights that a twin keeps widened. A larger model computes
+# them again, tensor by tensor.
+LARGEST_KEPT_GRADIENT = LARGEST_KEPT_WEIGHTS = 1 << 22
 FEWEST_KEPT_VJPS, MOST_KEPT_VJPS = 2, 128  # within these limits, as many VJPs as that allows
 COSTLY_WORK = 1 << 22  # a function that computes more entries in one run gets no full sweep
 OP_OVERHEAD = 1 << 13  # what launching an op costs, in such entries

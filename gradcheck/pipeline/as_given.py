@@ -28,6 +28,7 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Slack
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import EPS32, Array, epsilon
+from gradcheck.numerics.vectors import Vector
 from gradcheck.pipeline.baseline import Baseline, Run, inner_eps
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.two_runs import tally
@@ -35,7 +36,7 @@ from gradcheck.results.inconclusive import inconclusive
 from gradcheck.results.result import Finding, Result, Verdict
 from gradcheck.text import listing
 from gradcheck.twin.real import RealProblem, conformed
-from gradcheck.twin.record import random_vector
+from gradcheck.twin.record import first_vector
 
 Values = Callable[[Sequence[Array]], list[Array]]  # the outputs at a point
 
@@ -58,7 +59,7 @@ class _Pass:
     engine: Engine
     cotangents: list[Array]
     outputs: list[Array]
-    gradients: list[Array] | None  # None in forward mode
+    gradients: Vector | None  # None in forward mode
 
 
 @counting.stage(Stage.AS_GIVEN)
@@ -83,7 +84,7 @@ def _judged_pass(call: Call, judgement: Judgement, options: Options) -> _Pass | 
         real, vector, derivative = traced.real, traced.vector, traced.derivative
     else:
         real = RealProblem(engine)
-        vector = random_vector(real, options.seed)
+        vector = first_vector(real, options.seed)
         try:
             derivative = real.first_run(vector)
         except UnsupportedError:
@@ -91,7 +92,7 @@ def _judged_pass(call: Call, judgement: Judgement, options: Options) -> _Pass | 
         except engine.kernels.cannot_run:
             return None
     has_gradients = not real.forward_mode and not real.defects
-    gradients = real.inputs.unpack(derivative) if has_gradients else None
+    gradients = derivative if has_gradients else None
     return _Pass(engine, real.vectors(vector), _outputs_of(real), gradients)
 
 
@@ -166,8 +167,9 @@ class _Comparison:
             again = or_zeros(judged.engine.derivatives(point, cotangents)[1], point)
             return [again[k] for k in places]
 
-        actual = layout.unpack(conformed(found, layout))
-        expected = [judged.gradients[k] for k in places]
+        actual = conformed(found, layout)
+        blocks = (judged.gradients.layout.blocks[k] for k in places)
+        expected = [block.shaped(part) for block, part in judged.gradients.parts(blocks)]
         slots = gradient_slots(leaves)
         findings = self._findings(slots, actual, expected, gradients, judged.cotangents)
         return self._if_derivatives_differ("gradient", leaves, findings)

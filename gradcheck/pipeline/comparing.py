@@ -11,6 +11,7 @@ import numpy as np
 from gradcheck import counting
 from gradcheck.clock import OutOfTime
 from gradcheck.counting import Stage
+from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.judge import judge
 from gradcheck.judge.outcome import Obstacle, Outcome, Outcomes
@@ -21,7 +22,6 @@ from gradcheck.numerics.layout import Array, Block
 from gradcheck.pipeline.options import Options
 from gradcheck.pipeline.routes import Route
 from gradcheck.twin.traced import TracedFunction
-from gradcheck.twin.twin import Twin
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +36,15 @@ class Compared:
 def compare(traced: TracedFunction, routes: Sequence[Route], options: Options) -> Compared:
     """If time runs out, what was found until then stands."""
     real, rng = traced.real, np.random.default_rng([options.seed, 1])
-    cotangent = signed_weights(rng, real.outputs.size, 7) if real.forward_mode else traced.vector
+    if real.forward_mode:
+        cotangent = signed_weights(rng, real.outputs.size, 7)
+    else:
+        cotangent = traced.vector.joined()
     best = Outcomes.blank(block for block in real.inputs.blocks if block.size)
     pending = list(best)
     try:
         for route in routes:
-            comparator = _comparator(route, cotangent, options, rng)
+            comparator = _comparator(traced, route, cotangent, options, rng)
             found = Outcomes.blank(pending)
             try:
                 if route.standard is None:
@@ -59,15 +62,16 @@ def compare(traced: TracedFunction, routes: Sequence[Route], options: Options) -
 
 
 def _comparator(
-    route: Route, cotangent: Array, options: Options, rng: np.random.Generator
+    traced: TracedFunction,
+    route: Route,
+    cotangent: Array,
+    options: Options,
+    rng: np.random.Generator,
 ) -> Comparator:
-    problem = route.problem
-    comparator = Comparator(problem, cotangent.astype(problem.outputs.dtype), options.slack, rng)
-    if isinstance(problem, Twin) and problem.first_derivative is not None:
-        if not problem.forward_mode:  # it is the VJP of this very cotangent
-            comparator.analytic.remember(comparator.cotangent, problem.first_derivative)
-        problem.first_derivative = None
-    return comparator
+    if traced.analytic is not None and traced.analytic.problem is route.problem:
+        return Comparator(traced.analytic, options.slack, rng)  # it has made its first run already
+    analytic = AnalyticDerivative(route.problem, cotangent.astype(route.problem.outputs.dtype))
+    return Comparator(analytic, options.slack, rng)
 
 
 def _better(earlier: Outcome, later: Outcome) -> Outcome:

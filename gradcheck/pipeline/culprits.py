@@ -23,6 +23,7 @@ from gradcheck.explain.origins import origin_of_non_finite
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array
+from gradcheck.numerics.vectors import Flags
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws, require_room
 from gradcheck.pipeline.single_ops import EVERYTHING, as_written, judge_alone, traced_with_sources
@@ -131,22 +132,23 @@ class _Localiser:
         """Readings of the ledger, of which each is needed only if the ones before named nothing."""
         twin, findings = self._twin, judgement.result.findings
         if not findings or findings[0].cause == "non_finite":  # float64 may not overflow
-            yield measure_imbalances(twin.in_own_types(), self._traced.vector, None)
+            yield measure_imbalances(twin.in_own_types(), self._traced.vector.joined(), None)
         if not findings:
             return
         # Entries on kinks stay still. To move padding would flip its mask, and then every op behind
         # that would show an imbalance.
-        on_kinks = np.zeros(twin.x.size, bool)
+        on_kinks, analytic = Flags(), self._traced.analytic
+        assert analytic is not None
         for outcome in judgement.outcomes:
             if outcome.left_out.entries is not None:
-                on_kinks[outcome.block.span] = outcome.left_out.entries
+                on_kinks.add(twin.inputs.blocks[outcome.block.position], outcome.left_out.entries)
         # The cotangent has the size and sign that showed the fault, which a clip may depend on.
         cotangent = self._cotangent(findings[0].upstream)
-        tangent = np.where(on_kinks, 0, balanced_tangent(twin, cotangent, self._rng))
+        tangent = balanced_tangent(analytic, on_kinks, self._rng)
         yield measure_imbalances(twin, cotangent, tangent)
         not_linear = findings[0].cause == "upstream"
         cotangent = self._cotangent(limits.LARGE_COTANGENT if not_linear else findings[0].upstream)
-        tangent = balanced_tangent(twin, cotangent, self._rng)
+        tangent = balanced_tangent(analytic, Flags(), self._rng)
         yield measure_imbalances(twin.op_by_op(), cotangent, tangent)
 
     def _cotangent(self, size: float) -> Array:

@@ -31,7 +31,7 @@ def why_not_comparable(traced: TracedFunction) -> Result | None:
         name = real.outputs.find(int(not_finite.argmax())).name
         why = f"'{name}' is not finite at this point. Choose inputs inside the domain"
         return inconclusive("non_finite", why, _conditions=Condition.VALUE_NOT_FINITE)
-    repeats = limits.REPEATS if real.x.size <= limits.SMALL_INPUT else 1
+    repeats = limits.REPEATS if real.inputs.size <= limits.SMALL_INPUT else 1
     if traced.proved_twin is None and _varies(real, repeats):
         return inconclusive("random", RANDOM_REMEDY)
     return None
@@ -53,10 +53,10 @@ def unless_random(result: Result, traced: TracedFunction) -> Result:
 def _varies(real: RealProblem, repeats: int) -> bool:
     """Whether repeated runs differ by more than a changing order of summation explains."""
     try:
-        first = real.run(real.x)
+        first = real.run()
         allowed = (
             limits.DECISIVE * limits.rounding_of_a_run(real.precision.eps) * local_scale(first)
         )
-        return any(compare(real.run(real.x), first, allowed).disagrees for _ in range(repeats))
+        return any(compare(real.run(), first, allowed).disagrees for _ in range(repeats))
     except OutOfTime:
         return False

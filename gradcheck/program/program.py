@@ -57,6 +57,7 @@ class Trait(IntFlag):
     CHOOSES = auto()  # compares, or takes a sign
     CASTS = auto()
     COPIES = auto()  # hands its one input on as it is
+    REARRANGES = auto()  # reshapes, transposes or slices its one float input
     ADDS = auto()  # adds its two inputs
     CONTRACTS = auto()  # sums products, as a matmul or a convolution does
     FOREIGN = auto()  # its kernel is not the framework's

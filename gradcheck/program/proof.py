@@ -170,6 +170,8 @@ class _Matcher:
             return False
         if self._first.program.values[value].dtype is None:
             return np.array_equal(one, two)
+        if one.__array_interface__ == two.__array_interface__:  # both look at one frozen weight
+            return True
         return one.shape == two.shape and one.tobytes() == two.tobytes()
 
     def _is_pure(self, op: Op, other: Op) -> bool:

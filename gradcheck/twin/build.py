@@ -8,6 +8,7 @@ import numpy as np
 
 from gradcheck import counting
 from gradcheck.counting import Stage
+from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.program.program import without_choices
 from gradcheck.twin.op_validation import ValidatedOps
 from gradcheck.twin.prove import Proved
@@ -22,6 +23,7 @@ class BuiltTwin:
 
     twin: Twin
     derivative_is_finite: bool
+    analytic: AnalyticDerivative | None  # in reverse mode, it knows the VJP that showed that
 
 
 @counting.stage(Stage.TWIN)
@@ -44,11 +46,14 @@ def build_twin(run: RealRun, proved: Proved, ops: ValidatedOps | None) -> BuiltT
 def _attempt(wide: WideProgram, run: RealRun, safe_move: float) -> BuiltTwin | None:
     try:
         twin = Twin(wide, run.problem, safe_move)
-        twin.first_derivative = twin.derivative(run.vector)
         values_are_finite = np.isfinite(twin.y).all()
     except wide.kernels.cannot_run:
         return None
-    derivative_is_finite = bool(np.isfinite(twin.first_derivative).all())
+    if twin.forward_mode:
+        analytic, derivative_is_finite = None, bool(np.isfinite(twin.jvp(run.vector)).all())
+    else:
+        analytic = AnalyticDerivative(twin, run.vector.joined().astype(twin.outputs.dtype))
+        derivative_is_finite = not analytic.non_finite
     if not values_are_finite or (run.derivative_is_finite and not derivative_is_finite):
         return None
-    return BuiltTwin(twin, derivative_is_finite)
+    return BuiltTwin(twin, derivative_is_finite, analytic)

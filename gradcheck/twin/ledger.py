@@ -19,8 +19,8 @@ import numpy as np
 
 from gradcheck import clock, counting
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS64, Array, dot, norm, peak, widen
-from gradcheck.program.interpreter import Interpreter
+from gradcheck.numerics.layout import EPS64, Array, chunks, dot, finite, norm, peak, widen
+from gradcheck.numerics.vectors import Vector
 from gradcheck.program.kernels import Width
 from gradcheck.program.program import Op, Tensor, Trait
 from gradcheck.twin.perturbed import PerturbedRun
@@ -58,16 +58,15 @@ class Imbalance:
 class Ledger:
     """Holds the value and the tangent of everything in a forward pass, to compute imbalances."""
 
-    def __init__(self, run: PerturbedRun, tangent: Array, step_size: float) -> None:
+    def __init__(self, run: PerturbedRun, tangent: Vector, step_size: float) -> None:
         """With a `step_size` of 0 it has no tangents, and shows only what is not finite."""
         self._primals = primals = run.primals
         self._input_tangent, self._step_size, self._wide = tangent, step_size, primals.plan.wide
         self._kernels, self._program = self._wide.kernels, self._wide.program
         used = (k for op in self._program.forward for k in op.inputs + op.outputs)
-        inner = (k for k in used if k not in self._program.leaves)
+        self._transient = primals.plan.transient  # these and their tangents are made when needed
         counting.count_runs()
-        forward = Interpreter(self._program.forward, inner)
-        self._values = forward.run(primals.value, primals.outputs_of)
+        self._values = primals.values(k for k in used if k not in self._transient)
         self._tangents: dict[int, Array] = {}
         self._step_sizes: dict[int, float] = {}  # at which each tangent was measured
         if step_size:
@@ -90,7 +89,7 @@ class Ledger:
         arrays = self._primals.plan.outputs.unpack(cotangent)
         for value, array in zip(self._program.outputs, arrays, strict=True):
             accumulate(value, self._wide.cast(self._kernels.tensor(array), value, self._wide.width))
-        for op in reversed(self._program.forward):
+        for op in reversed(self._primals.plan.forward.ops):
             given = [pending.pop(k, None) for k in op.outputs]
             if all(each is None for each in given):
                 continue
@@ -118,25 +117,28 @@ class Ledger:
     def imbalance(self, of_outputs: Cotangents, of_inputs: Cotangents, eps: float) -> Imbalance:
         """`eps` is that of the type which the op runs in."""
         size = scale = weight = magnitude = step_size = 0.0
-        finite, unusable = {1: True, -1: True}, False
+        is_finite, unusable = {1: True, -1: True}, False
         for sign, cotangents in ((1, of_outputs), (-1, of_inputs)):
             for value, tensor in cotangents:
                 if (numbers := self._kernels.numbers(tensor)).shape != self._shape(value):
                     unusable = True
                     continue
-                cotangent = _finite(raw := _flat(numbers))
-                finite[sign] &= cotangent is raw
+                cotangent = finite(raw := _flat(numbers))
+                is_finite[sign] &= cotangent is raw
                 if (tangent := self._tangent(value)) is not None:
+                    tangent = _flat(tangent)
                     size += sign * dot(cotangent, tangent)
-                    scale = math.hypot(scale, norm(cotangent * tangent))
+                    terms = (norm(cotangent[span] * tangent[span]) for span in chunks(tangent.size))
+                    scale = math.hypot(scale, *terms)
                     weight += norm(cotangent)
                     step_size = step_size or self._step_sizes.get(value, 0.0)
-                    magnitude = max(magnitude, peak(self._kernels.numbers(self._value(value))))
+                    magnitude = max(magnitude, self._magnitude(value))
         # A kernel may round a result at the size of its inputs, as a log-softmax does.
         step_size = step_size or self._step_size or 1.0
         tangent_noise = limits.FEW_ULPS * EPS64 * weight * magnitude / step_size
         noise = tangent_noise + limits.SUSPICION * limits.allowance(eps) * scale
-        return Imbalance(size, scale, noise, tangent_noise, finite[1] and not finite[-1], unusable)
+        not_finite = is_finite[1] and not is_finite[-1]
+        return Imbalance(size, scale, noise, tangent_noise, not_finite, unusable)
 
     def _floats(self, cotangents: Iterable[tuple[int, Tensor | None]]) -> Cotangents:
         return [(k, c) for k, c in cotangents if c is not None and self._program.values[k].eps]
@@ -149,15 +151,32 @@ class Ledger:
             return tuple(self._kernels.numbers(self._values[value]).shape)
         return self._program.values[value].shape
 
+    def _magnitude(self, value: int) -> float:
+        """That of a view is taken from its leaf, which spares widening it."""
+        while (op := self._transient.get(value)) is not None:
+            (value,) = self._program.floats(op.inputs)
+        if value in self._program.leaves:
+            return peak(self._primals.leaf(value))
+        return peak(self._kernels.numbers(self._value(value)))
+
     def _note_tangent(self, value: int, tangent: Array, step_size: float) -> None:
         if tangent.shape == self._shape(value):
-            self._tangents[value], self._step_sizes[value] = _finite(_flat(tangent)), step_size
+            self._tangents[value], self._step_sizes[value] = finite(tangent), step_size
 
     def _tangent(self, value: int) -> Array | None:
-        if not self._step_size:
+        if not self._step_size or value not in self._program.varying:
             return None
-        of_leaf = self._primals.plan.part_for(value, self._input_tangent)
-        return self._tangents.get(value) if of_leaf is None else _flat(of_leaf)
+        if value in self._program.leaves:
+            return self._primals.plan.part_for(value, self._input_tangent)
+        if (op := self._transient.get(value)) is None:
+            return self._tangents.get(value)
+        (source,) = self._program.floats(op.inputs)
+        if (tangent := self._tangent(source)) is None:
+            return None
+        # A view is linear, so it takes a tangent as it takes a value.
+        moved = self._kernels.tensor(widen(tangent))
+        inputs = [moved if k == source else self._value(k) for k in op.inputs]
+        return self._kernels.numbers(self._wide.run(op, inputs)[op.outputs.index(value)])
 
     def _without_nan(self, cotangent: Tensor) -> Tensor:
         """So that only the op at which it arises is blamed."""
@@ -190,12 +209,7 @@ def _flat(values: Array) -> Array:
     return np.ravel(widen(values) if narrow else values).view(float)
 
 
-def _finite(values: Array) -> Array:
-    """`values` itself if all are finite, and else a copy with zeros in place of the others."""
-    return values if math.isfinite(values.sum()) else np.where(np.isfinite(values), values, 0)
-
-
-def absorbed_slope(run: PerturbedRun, cotangent: Array, tangent: Array, step_size: float) -> float:
+def absorbed_slope(run: PerturbedRun, cotangent: Array, tangent: Vector, step_size: float) -> float:
     """The part of a slope that a difference misses, as some value is too coarse to show a change.
 
     That part shows as imbalances that are each too small to be a fault.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics.directions import Scales
 from gradcheck.numerics.function import Function
-from gradcheck.numerics.layout import Array
+from gradcheck.numerics.layout import Array, Block, finite
+from gradcheck.numerics.vectors import Parts, Vector
 
 
 class MixedProblem:
@@ -35,18 +37,20 @@ class MixedProblem:
     def function(self) -> Function:
         return self._slope.function
 
-    def at(self, x: Array) -> MixedProblem:
-        moved = self._derivative.at(x)
-        return MixedProblem(moved, self._slope.at(moved.x))
+    def moved(self, move: Vector) -> MixedProblem:
+        moved = self._derivative.moved(move)
+        # Each side rounds the move to its own types, so the slope's side gets the rounded one.
+        rounded = move.map(lambda block, _: finite(moved.x[block].astype(float) - self.x[block]))
+        return MixedProblem(moved, self._slope.moved(rounded))
 
-    def vjp(self, cotangent: Array) -> Array:
-        return self._derivative.vjp(cotangent)
+    def vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
+        return self._derivative.vjp(cotangent, blocks)
 
-    def jvp(self, tangent: Array) -> Array:
+    def jvp(self, tangent: Vector) -> Array:
         return self._derivative.jvp(tangent)
 
-    def built_in_vjp(self, cotangent: Array) -> Array | None:
-        return self._derivative.built_in_vjp(cotangent)
+    def built_in_vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
+        return self._derivative.built_in_vjp(cotangent, blocks)
 
-    def rounding_estimate(self, cotangent: Array, tangent: Array, step_size: float) -> float:
+    def rounding_estimate(self, cotangent: Array, tangent: Vector, step_size: float) -> float:
         return self._derivative.rounding_estimate(cotangent, tangent, 0.0)

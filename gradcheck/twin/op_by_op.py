@@ -16,6 +16,7 @@ import numpy as np
 from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array, peak
+from gradcheck.numerics.vectors import Vector
 from gradcheck.program.kernels import Stack
 from gradcheck.program.program import Op, Tensor, Trait
 from gradcheck.twin.perturbed import OnTangent, PerturbedRun
@@ -36,16 +37,15 @@ class OpByOpRun(PerturbedRun):
         self.magnitudes, self.has_inner_differences = np.zeros_like(self.magnitudes), True
         self._rng = np.random.default_rng(0)
 
-    def _write(self, rows: Array, tangent: Array, step_sizes: Sequence[float]) -> None:
-        tangents = np.broadcast_to(tangent, (len(step_sizes), tangent.shape[-1]))
+    def _write(self, rows: Array, tangent: Vector, step_sizes: Sequence[float]) -> None:
         for k in range(0, len(step_sizes), 2):
-            found = self._run(tangents[k], step_sizes[k : k + 2])
+            found = self._run(tangent.rows(k), step_sizes[k : k + 2])
             for block, value in self._outputs:
                 if (change := found[value][1]) is not None:
                     rows[k : k + 2, block.span] = change.reshape(len(change), -1).view(np.float64)
 
     def _run(
-        self, tangent: Array, step_sizes: Sequence[float], report: OnTangent | None = None
+        self, tangent: Vector, step_sizes: Sequence[float], report: OnTangent | None = None
     ) -> dict[int, Any]:
         """The outputs. Each is a pair: its primal value, and its change or None."""
         counting.count_runs(len(step_sizes))
@@ -63,13 +63,13 @@ class OpByOpRun(PerturbedRun):
             if changes and any(self._program.values[k].dtype is None for k in op.outputs):
                 raise ArithmeticError("a list cannot carry a change")
             found, gain = self._response(op, inputs, outputs, changes, abs(step_size))
-            if report:
+            if report and op.outputs[0] not in self._plan.transient:
                 for j, change in found.items():
                     slope = np.asarray(change[0] - change[1]) / (2 * step_size)
                     report(op.outputs[j], slope, gain * step_size)
             return [(tensor, found.get(j)) for j, tensor in enumerate(outputs)]
 
-        return self._plan.forward.run(given, apply)
+        return self._plan.forward_along(tangent).run(given, apply)
 
     def _response(
         self,

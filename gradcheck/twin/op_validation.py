@@ -11,22 +11,25 @@ between that gradient and the real one becomes `Result.rounding`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from gradcheck import clock, counting
+from gradcheck import clock, counting, memory
 from gradcheck.counting import Stage
 from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS64, Array
+from gradcheck.numerics.layout import EPS64, Array, Block
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Op, Program, Tensor, Trait, ancestors, descendants
+from gradcheck.program.ordering import as_soon_as_possible
+from gradcheck.program.program import Kind, Op, Program, Tensor, Trait, ancestors, descendants, walk
+from gradcheck.twin.gaps import Gaps, measure_gaps
 from gradcheck.twin.op_agreement import Fit, OpAgreement, may_widen
 from gradcheck.twin.prove import Proved
-from gradcheck.twin.real import conformed, without
-from gradcheck.twin.record import RealRun, results_of
-from gradcheck.twin.wide_program import WideProgram, wide_layout
+from gradcheck.twin.record import RealRun
+from gradcheck.twin.transients import is_a_view
+from gradcheck.twin.wide_program import WideProgram
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +38,12 @@ class ValidatedOps:
 
     wide: WideProgram
     y: Array  # the recorded outputs
-    recorded: Array  # the recorded derivative
-    exact: Array  # the same, computed in float64 from the real activations
+    gaps: dict[Block, Gaps]  # for each tensor of the derivative
     digits_lost_in: tuple[Op | None, ...]  # for each derivative, the op where its rounding starts
     choices: dict[int, Tensor]  # the flags and indices of the real run
-    tensors: dict[int, Tensor]  # all the values of the real run, if `blame` asked for them
+    tensors: dict[
+        int, Tensor
+    ]  # the inputs of the forward ops and groups, if `blame` asked for them
 
 
 @counting.stage(Stage.VALIDATE)
@@ -53,27 +57,27 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
         return None
     clock.doing("running it in float64")
     kernels, tensors = real.engine.kernels, recording.tensors
-    y, recorded = results_of(recording, kernels)
+    y = real.packed([kernels.numbers(tensors[k]) for k in program.outputs])
     made = {k for op in program.ops for k in op.outputs}
     given = {k: tensor for k, tensor in tensors.items() if k not in made}
+    choices = {k: tensor for k, tensor in tensors.items() if program.values[k].is_choice}
+    suspects = [*program.forward, *(op for op in walk(program.body) if op.kind != Kind.OP)]
+    inputs = {
+        k: tensors[k]
+        for op in suspects
+        for k in op.inputs
+        if Keep.SOURCES in run.keep and k in tensors
+    }
     wide = WideProgram(program, kernels, given, Width.DOUBLE)
     replay = _Replay(wide, tensors, _backward_ops(program, real.takes_cotangents))
     try:
-        derivatives = replay.run()
+        gaps = measure_gaps(run, program.derivatives, replay.derivatives())
     except kernels.cannot_run:
         return None
-    exact = conformed(derivatives, wide_layout(real.derivative_layout))
-    validated = ValidatedOps(
-        wide,
-        y=real.packed(y),
-        recorded=real.laid_out(recorded),
-        exact=without(exact, real.masked) if real.forward_mode else exact,
-        digits_lost_in=replay.origins_of_rounding(),
-        choices={k: tensor for k, tensor in tensors.items() if program.values[k].is_choice},
-        tensors=dict(tensors) if Keep.SOURCES in run.keep else {},
-    )
-    tensors.clear()
-    return validated
+    finally:
+        tensors.clear()
+        memory.release(sum(value.size for value in program.values))
+    return ValidatedOps(wide, y, gaps, replay.origins_of_rounding(), choices, inputs)
 
 
 def _backward_ops(program: Program, takes_cotangents: bool) -> set[Op]:
@@ -101,15 +105,27 @@ class _Replay:
         self._agreement = OpAgreement(wide, real)
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
 
-    def run(self) -> list[Array | None]:
-        """The derivatives in float64."""
+    def derivatives(self) -> Iterator[tuple[int, Array, Array]]:
+        """Each value of the derivative as it was recorded, and in float64.
+
+        A real value is let go after its last use.
+        """
         counting.count_runs()
-        program = self._program
-        found = Interpreter(program.ops, program.results).run(lambda _: None, self._apply)
-        return [
-            None if k is None else self._kernels.numbers(self._widened(k, found[k]))
-            for k in program.derivatives
-        ]
+        program, numbers = self._program, self._kernels.numbers
+        in_order = as_soon_as_possible(program.ops, partial(is_a_view, program))
+        interpreter, wanted = Interpreter(in_order, program.results), set(program.derivatives)
+        spent = list[int]()
+
+        def apply(op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
+            while spent:  # only now, as the results of the last op were still to be compared
+                self._real.pop(spent.pop(), None)
+            spent.extend(interpreter.spent[op])
+            return self._apply(op, carried)
+
+        for k, carried in interpreter.stream(lambda _: None, apply):
+            if k in wanted:
+                yield k, numbers(self._real[k]), numbers(self._widened(k, carried))
+            del carried
 
     def origins_of_rounding(self) -> tuple[Op | None, ...]:
         """For each derivative, goes back along the values that have lost much of their size."""

@@ -15,6 +15,7 @@ from gradcheck.numerics.directions import Effort, Scales, signed_weights
 from gradcheck.numerics.function import RealFunction
 from gradcheck.numerics.layout import Array, Layout, norm, peak, widen
 from gradcheck.numerics.slopes import Differences
+from gradcheck.numerics.vectors import Vector
 from gradcheck.program.program import Op, Tensor
 from gradcheck.twin.wide_program import WideProgram
 
@@ -31,13 +32,15 @@ def difference_opaque_op(
     given, results = wide.narrowed(op, primals[: len(moved)], width), primals[len(moved) :]
     pairs = {j: pair for j, pair in enumerate(moved) if pair and values[op.inputs[j]].eps}
     floats = [j for j, k in enumerate(op.outputs) if values[k].eps]
-    inputs, x = _layout([kernels.numbers(given[j]) for j in pairs])
-    outputs, y = _layout(
+    x = _as_vector([kernels.numbers(given[j]) for j in pairs])
+    made = _as_vector(
         [kernels.numbers(wide.cast(results[j], op.outputs[j], width)) for j in floats]
     )
+    inputs, outputs, y = x.layout, made.layout, made.joined()
 
-    def evaluate(point: Array) -> Array:
-        there = dict(zip(pairs, map(kernels.tensor, inputs.unpack(point)), strict=True))
+    def evaluate(move: Vector) -> Array:
+        point = (block.shaped(x[block] + move[block]) for block in inputs.blocks)
+        there = dict(zip(pairs, map(kernels.tensor, point), strict=True))
         try:
             found = wide.prepared(op, width)(*(there.get(j, t) for j, t in enumerate(given)))
             parts = zip(floats, outputs.blocks, strict=True)
@@ -50,8 +53,8 @@ def difference_opaque_op(
         return np.concatenate([np.zeros(0), *parts])
 
     rng, here = np.random.default_rng(0), flat([primals[j] for j in pairs])
-    function = RealFunction(evaluate, x, y, outputs, max(inputs.eps, outputs.eps))
-    numeric = Differences(function, Scales(inputs, x), rng)
+    function = RealFunction(evaluate, y, outputs, max(inputs.eps, outputs.eps))
+    numeric = Differences(function, Scales(x), rng)
     up, down = (flat([pair[side] for pair in pairs.values()]) - here for side in (0, -1))
     paired = any(len(pair) > 1 for pair in pairs.values())
     odd, bound = _response(numeric, (up - down) / 2 if paired else up)
@@ -66,18 +69,18 @@ def difference_opaque_op(
     return found
 
 
-def _layout(arrays: Sequence[Array]) -> tuple[Layout, Array]:
-    layout = Layout(("", array.shape, array.dtype) for array in arrays)
-    return layout, layout.pack(arrays)
+def _as_vector(arrays: Sequence[Array]) -> Vector:
+    return Vector.of_arrays(Layout(("", array.shape, array.dtype) for array in arrays), arrays)
 
 
 def _response(numeric: Differences, change: Array) -> tuple[Array, Array]:
     """How far the outputs move with a tiny change of the inputs, and how far off that may be."""
     scales, eps, outputs = numeric.scales, numeric.function.eps, numeric.magnitudes.size
-    size = peak(change / scales.units)
+    move = Vector.split(scales.layout, change)
+    size = move.map(lambda block, part: part / scales.units(block)).peak
     if not size or not outputs or not np.isfinite(change).all():
         return np.full(outputs, 0 * change.sum()), np.zeros(outputs)
-    direction = scales.along((block, change[block.span] / size, 1.0) for block in scales.of)
+    direction = scales.along(move.map(lambda _, part: part / size))
     step_sizes = direction.at(limits.LONG_EXPONENTS, eps) + direction.step_sizes(Effort.QUICK, eps)
     slope = numeric.at_step_sizes(direction, step_sizes)
     if not norm(slope.bound) <= limits.allowance(eps) * norm(slope.value):

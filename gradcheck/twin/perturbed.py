@@ -10,7 +10,8 @@ import numpy as np
 
 from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS64, Array
+from gradcheck.numerics.layout import EPS64, Array, chunks
+from gradcheck.numerics.vectors import Vector
 from gradcheck.program.kernels import Stack
 from gradcheck.program.program import Op, Tensor
 from gradcheck.twin.opaque import difference_opaque_op
@@ -22,6 +23,20 @@ OnTangent = Callable[[int, Array, float], None]  # takes a value, its tangent an
 
 def _is_moved(value: Any) -> bool:
     return isinstance(value, list | Stack)
+
+
+def _moved(base: Array, change: Array, step_sizes: Sequence[float]) -> Array:
+    """`base + step_size * change` in float64, for each step size. `change` may have a row for each."""
+    moved = np.empty((len(step_sizes), base.size), "c16" if base.dtype.kind == "c" else "f8")
+    flat, changes, factors = (
+        base.ravel(),
+        change.reshape(-1, base.size),
+        np.array(step_sizes)[:, None],
+    )
+    for span in chunks(base.size):
+        np.multiply(changes[:, span], factors, out=moved[:, span])
+        moved[:, span] += flat[span]
+    return moved.reshape(-1, *base.shape)
 
 
 class PerturbedRun:
@@ -45,20 +60,20 @@ class PerturbedRun:
             if value not in self._program.varying:  # a constant output has no rounding
                 self.magnitudes[block.span] = 0
 
-    def changes(self, tangent: Array, step_sizes: Sequence[float]) -> Array:
+    def changes(self, tangent: Vector, step_sizes: Sequence[float]) -> Array:
         rows = np.zeros((len(step_sizes), self.magnitudes.size))
         batch = 2 * max(limits.LARGEST_KEPT // self._plan.largest, 1)  # even, to keep +h with -h
         for start in range(0, len(step_sizes), batch):
             span = slice(start, start + batch)
-            self._fill(rows[span], tangent[span] if tangent.ndim > 1 else tangent, step_sizes[span])
+            self._fill(rows[span], tangent.rows(span), step_sizes[span])
         rows[:, self._plan.masked] = 0
         return rows
 
-    def inner_tangents(self, tangent: Array, step_size: float, report: OnTangent) -> None:
-        """Reports the tangent of each float value that moves, by a central difference."""
+    def inner_tangents(self, tangent: Vector, step_size: float, report: OnTangent) -> None:
+        """Reports the tangent of each float value that moves and is not transient, by a central difference."""
         self._run(tangent, [step_size, -step_size], report)
 
-    def _fill(self, rows: Array, tangent: Array, step_sizes: Sequence[float]) -> None:
+    def _fill(self, rows: Array, tangent: Vector, step_sizes: Sequence[float]) -> None:
         """If the batch leaves the domain, each step size is run alone to see which ones do."""
         try:
             self._write(rows, tangent, step_sizes)
@@ -68,11 +83,9 @@ class PerturbedRun:
                 return
             rows[...] = 0
             for k, step_size in enumerate(step_sizes):
-                self._fill(
-                    rows[k : k + 1], tangent[k] if tangent.ndim > 1 else tangent, [step_size]
-                )
+                self._fill(rows[k : k + 1], tangent.rows(k), [step_size])
 
-    def _write(self, rows: Array, tangent: Array, step_sizes: Sequence[float]) -> None:
+    def _write(self, rows: Array, tangent: Vector, step_sizes: Sequence[float]) -> None:
         found, y = self._run(tangent, step_sizes), self.primals.y
         for block, value in self._outputs:
             if isinstance(moved := found[value], Stack):
@@ -84,33 +97,28 @@ class PerturbedRun:
                     row[block.span] = flat - y[block.span] if flat.size == block.size else np.nan
 
     def _run(
-        self, tangent: Array, step_sizes: Sequence[float], report: OnTangent | None = None
+        self, tangent: Vector, step_sizes: Sequence[float], report: OnTangent | None = None
     ) -> dict[int, Any]:
         """The outputs. Each is `Moved`, or else a tensor that the move does not reach."""
         counting.count_runs(len(step_sizes))
 
         def given(value: int) -> Any:
-            here = self.primals.value(value)
             if (change := self._plan.part_for(value, tangent)) is None:
-                return here
-            base = self._kernels.numbers(here)
-            moved = np.broadcast_to(change, (len(step_sizes), *base.shape)).astype(base.dtype)
-            moved *= np.reshape(step_sizes, (-1, *[1] * base.ndim))
-            moved += base
-            return Stack(moved, self._kernels.tensor)
+                return self.primals.value(value)
+            return Stack(_moved(self.primals.leaf(value), change, step_sizes), self._kernels.tensor)
 
         def apply(op: Op, inputs: list[Any]) -> Sequence[Any]:
             if not any(map(_is_moved, inputs)):
                 return self.primals.outputs_of(op, inputs)
             found = self._run_op(op, inputs, len(step_sizes))
             for value, each in zip(op.outputs, found, strict=True):
-                if report and self._program.values[value].eps:
+                if report and self._program.values[value].eps and value not in self._plan.transient:
                     up, down = map(self._kernels.numbers, (each[0], each[1]))
                     if up.shape == down.shape:
                         report(value, np.asarray(up - down) / (2 * step_sizes[0]), step_sizes[0])
             return found
 
-        return self._plan.forward.run(given, apply)
+        return self._plan.forward_along(tangent).run(given, apply)
 
     def _run_op(self, op: Op, inputs: list[Any], count: int) -> Sequence[Moved]:
         """One op at `count` points."""

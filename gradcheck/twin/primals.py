@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
 from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS32, Array, Layout
+from gradcheck.numerics.layout import EPS32, Array, Layout, widen
+from gradcheck.numerics.vectors import Vector
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Kind, Op, Program, Tensor, Trait
+from gradcheck.program.ordering import as_late_as_possible, as_soon_as_possible
+from gradcheck.program.program import Kind, Op, Program, Tensor, Trait, descendants
 from gradcheck.twin.real import packed_outputs
+from gradcheck.twin.transients import is_a_view, transient_values
 from gradcheck.twin.wide_program import WideProgram, wide_layout
+
+Positions = tuple[int, ...]  # of some tensors among the leaves, or among the derivatives
+_MOST_INTERPRETERS = 32  # that are kept for each pass
 
 
 def work_of(program: Program) -> int:
@@ -41,14 +47,12 @@ def largest_rounding(program: Program, eps: float, complete: bool) -> float:
 class Plan:
     """What a twin needs at every point: its folded constants, and an interpreter for each pass.
 
-    A small twin keeps all its values. A large one keeps only those that its derivative reads.
+    A small twin keeps all its values. A large one keeps only those that its derivative reads, and
+    of those not the `transient` ones, which are weights.
     """
 
-    def __init__(
-        self, wide: WideProgram, inputs: Layout, outputs: Layout, masked: Array, x: Array
-    ) -> None:
-        """`x` is the point at which the program was recorded."""
-        self.wide, self.masked, self.x, program = wide, masked, x, wide.program
+    def __init__(self, wide: WideProgram, inputs: Layout, outputs: Layout, masked: Array) -> None:
+        self.wide, self.masked, program = wide, masked, wide.program
         self.inputs, self.outputs = wide_layout(inputs), wide_layout(outputs)
         sizes = [program.values[k].size for op in program.forward for k in op.outputs]
         self.largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
@@ -60,63 +64,109 @@ class Plan:
         eps = min(program.eps, EPS32) if wide.width == Width.DOUBLE else program.eps
         self.largest_rounding = largest_rounding(program, max([eps, *opaque]), complete=True)
         self.has_opaque_ops = bool(opaque)
-        self.forward = Interpreter(program.forward, program.outputs)
-        backward = [op for op in wide.live if op.outputs[0] in wide.derivative_values]
-        self.derivative = Interpreter(backward, (k for k in program.derivatives if k is not None))
-        constants = {k for op in wide.live for k in op.inputs}.union(program.results)
-        folding = Interpreter(program.ops, constants - program.varying)
+        self.transient = transient = transient_values(wide)
+        in_order = as_late_as_possible(program.forward, lambda op: op.outputs[0] in transient)
+        self.forward = Interpreter(in_order, program.outputs)
+        backward = (op for op in wide.live if op.outputs[0] in wide.derivative_values)
+        self._backward = as_soon_as_possible(backward, partial(is_a_view, program))
+        self._derivatives, self._forwards = (
+            dict[Positions, Interpreter](),
+            dict[Positions, Interpreter](),
+        )
+        read = {k for op in (*wide.live, *filter(None, transient.values())) for k in op.inputs}
+        constants = read.union(program.results) - program.varying - transient.keys()
+        folding = Interpreter(
+            program.ops, constants, transient=transient.keys() & wide.given.keys()
+        )
         self.constants = folding.run(wide.constant, wide.run)
         needed = (op for op in program.forward if self.keeps_all or op in wide.opaque)
-        kept = self.derivative.needs.union(*(op.inputs + op.outputs for op in needed))
-        kept = kept.union(program.outputs) & program.varying - wide.derivative_values
-        self.primals = Interpreter(wide.live, kept)
+        kept = self.derivative(tuple(range(len(program.derivatives)))).needs
+        kept = kept.union(program.outputs, *(op.inputs + op.outputs for op in needed))
+        self.kept = (kept & program.varying) - wide.derivative_values - transient.keys()
+        self.primals = Interpreter(wide.live, self.kept, transient=transient)
 
-    def part_for(self, value: int, tangent: Array) -> Array | None:
+    def derivative(self, positions: Positions) -> Interpreter:
+        """The backward ops that lead to some tensors of the derivative."""
+        if positions not in self._derivatives:
+            results = self.derivative_values(positions)
+            _make_room(self._derivatives)[positions] = Interpreter(
+                self._backward, results, transient=self.transient
+            )
+        return self._derivatives[positions]
+
+    def derivative_values(self, positions: Positions) -> list[int]:
+        derivatives = (self.wide.program.derivatives[position] for position in positions)
+        return [k for k in derivatives if k is not None]
+
+    def forward_along(self, tangent: Vector) -> Interpreter:
+        """The forward ops that a move reaches, and those that the primals do not stand in for."""
+        positions, program = tuple(block.position for block in tangent.blocks), self.wide.program
+        if positions not in self._forwards:
+            leaves = [k for k, at in program.leaves.items() if self.inputs.blocks[at] in tangent]
+            moved = descendants(self.forward.ops, leaves)
+            _make_room(self._forwards)[positions] = Interpreter(
+                self.forward.ops, program.outputs, self.kept - moved, self.transient.keys() - moved
+            )
+        return self._forwards[positions]
+
+    def part_for(self, value: int, tangent: Vector) -> Array | None:
         """A leaf's part of a tangent, or of each of several. None if that is zero, or it is no
         leaf."""
         if (position := self.wide.program.leaves.get(value)) is None:
             return None
-        block = self.inputs.blocks[position]
-        if not (part := tangent[..., block.span]).any():
+        if (block := self.inputs.blocks[position]) not in tangent or not (
+            part := tangent[block]
+        ).any():
             return None
         part = np.ascontiguousarray(part, np.float64).view("c16") if block.width == 2 else part
-        return part.reshape(tangent.shape[:-1] + block.shape)
+        return part.reshape(part.shape[:-1] + block.shape)
+
+
+def _make_room(interpreters: dict[Positions, Interpreter]) -> dict[Positions, Interpreter]:
+    if len(interpreters) >= _MOST_INTERPRETERS:
+        del interpreters[next(iter(interpreters))]
+    return interpreters
 
 
 class Primals:
     """The primal values of a twin at one point: what its forward pass gives, with nothing moved."""
 
-    def __init__(self, plan: Plan, x: Array) -> None:
-        self.plan, self._shift = plan, None if x is plan.x else x - plan.x.astype(np.float64)
-        if self._shift is not None:
-            self._shift[~np.isfinite(plan.x)] = 0
+    def __init__(self, plan: Plan, shift: Vector | None = None) -> None:
+        """`shift` is how far that point lies from the one at which the program was recorded."""
+        self.plan, self.shift, self._known = plan, shift, dict[int, Tensor]()
         counting.count_runs()
-        self._known = plan.primals.run(self.source, plan.wide.run)
-
-    def source(self, value: int) -> Tensor:
-        """A leaf or a constant."""
-        plan, wide = self.plan, self.plan.wide
-        if value in plan.constants:
-            return plan.constants[value]
-        if value not in wide.program.leaves:
-            return wide.constant(value)
-        shift = None if self._shift is None else plan.part_for(value, self._shift)
-        if shift is None:
-            return wide.cast(wide.given[value], value, wide.width)
-        moved = wide.kernels.numbers(wide.cast(wide.given[value], value, Width.DOUBLE)) + shift
-        return wide.cast(wide.kernels.tensor(moved), value, wide.width)
+        self._known = plan.primals.run(self.value, plan.wide.run)
 
     def value(self, value: int) -> Tensor:
-        """A value that was kept, a leaf or a constant."""
-        return self._known[value] if value in self._known else self.source(value)
+        """A value that was kept, a transient one, a leaf or a constant."""
+        plan, wide = self.plan, self.plan.wide
+        if value in self._known:
+            return self._known[value]
+        if value in plan.constants:
+            return plan.constants[value]
+        if (op := plan.transient.get(value)) is not None:
+            return wide.run(op, list(map(self.value, op.inputs)))[op.outputs.index(value)]
+        if value not in wide.program.leaves:
+            return wide.constant(value)
+        if self.shift is None or plan.inputs.blocks[wide.program.leaves[value]] not in self.shift:
+            return wide.cast(wide.given[value], value, wide.width)
+        return wide.cast(wide.kernels.tensor(self.leaf(value)), value, wide.width)
 
-    def any_value(self, value: int) -> Tensor:
-        """Any value that does not depend on the vectors, computed again if it was not kept."""
+    def leaf(self, value: int) -> Array:
+        """Its numbers, which are not widened unless they are shifted."""
         wide = self.plan.wide
-        known = self._known.keys() | self.plan.constants.keys()
-        if value in known:
-            return self.value(value)
-        return Interpreter(wide.program.ops, [value], known).run(self.value, wide.run)[value]
+        numbers = wide.kernels.numbers(wide.given[value])
+        if self.shift is None or (shift := self.plan.part_for(value, self.shift)) is None:
+            return numbers
+        moved = widen(numbers)
+        moved += shift
+        return moved
+
+    def values(self, wanted: Iterable[int]) -> dict[int, Tensor]:
+        """Any values that do not depend on the vectors, computed again if they were not kept."""
+        plan, known = self.plan, self._known.keys() | self.plan.constants.keys()
+        interpreter = Interpreter(plan.wide.program.ops, wanted, known, plan.transient)
+        return interpreter.run(self.value, plan.wide.run)
 
     def outputs_of(self, op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if all(k in self._known for k in op.outputs):

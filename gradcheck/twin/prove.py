@@ -14,7 +14,7 @@ from gradcheck import counting
 from gradcheck.counting import Stage
 from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import signed_weights
+from gradcheck.numerics.directions import random_vector
 from gradcheck.program.program import Kind, Program, Recording, walk, with_opaque_groups
 from gradcheck.program.proof import OTHER_PATH, Proof, compare_recordings
 from gradcheck.twin.record import RealRun
@@ -53,10 +53,10 @@ def prove(run: RealRun) -> Proved:
 
 def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Generator) -> Proof:
     real, proof = run.problem, Proof()
-    parts = ((block, real.scales.random(rng, block), size) for block in real.inputs.blocks)
-    moved = real.inputs.unpack(real.x + real.scales.along(parts).tangent)
+    moved = real.point_after(real.scales.random(rng) * size)
     for factor in _cotangent_factors(recording.program):
-        vector = run.vector * np.abs(signed_weights(rng, run.vector.size)) * -factor
+        weights = random_vector(real.vector_layout, rng)
+        vector = weights.map(lambda block, part: np.abs(part) * run.vector[block]) * -factor
         try:
             other = real.engine.record(moved, real.vectors(vector), run.keep & ~Keep.VALUES)
         except real.engine.kernels.cannot_run:
@@ -65,6 +65,7 @@ def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Ge
         if other is None:
             return OTHER_PATH
         proof = proof.merged(compare_recordings(recording, other, real.engine.kernels))
+        del other  # the next one needs its room
         if not proof.same_path:
             break
     return proof

@@ -15,9 +15,10 @@ from gradcheck.calls.defects import Defect
 from gradcheck.calls.engine import Engine
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import Scales, signed_weights
+from gradcheck.numerics.directions import Scales, random_vector
 from gradcheck.numerics.function import Function, RealFunction
-from gradcheck.numerics.layout import Array, Block, Layout, sparse_dot, widen
+from gradcheck.numerics.layout import Array, Block, Layout, finite, sparse_dot, widen
+from gradcheck.numerics.vectors import LazyArrays, Parts, Vector, undefined
 
 
 class RealProblem:
@@ -30,12 +31,15 @@ class RealProblem:
         self.engine, self.forward_mode = engine, engine.mode == "forward"
         self.inputs = Layout((v.name, v.value.shape, v.value.dtype) for v in engine.leaves)
         self.outputs = Layout((name, y.shape, y.dtype) for name, y in engine.outputs)
-        self.point, self.takes_cotangents = engine.point, engine.takes_cotangents
-        self.x = self.inputs.pack(self.point)
+        self.point: Sequence[Array] = engine.point
+        self.x, self.takes_cotangents = (
+            Vector.of_arrays(self.inputs, self.point),
+            engine.takes_cotangents,
+        )
         # An infinite output, such as a masked logit, has no slope. It reads as zero.
         self.masked = np.flatnonzero(np.isinf(self.outputs.pack([y for _, y in engine.outputs])))
         self.precision = Precision(max(self.inputs.eps, self.outputs.eps), 0.0)
-        self.largest_rounding, self.costly = limits.TINY_JUMP, self.x.size > limits.COSTLY_WORK
+        self.largest_rounding, self.costly = limits.TINY_JUMP, self.inputs.size > limits.COSTLY_WORK
         self.backward_draws_anew = False
         self.defects: dict[int, Defect] = {}  # by position among the leaves
 
@@ -44,92 +48,111 @@ class RealProblem:
         """A VJP is laid out like the inputs, and a JVP like the outputs."""
         return self.outputs if self.forward_mode else self.inputs
 
+    @property
+    def vector_layout(self) -> Layout:
+        """That of the cotangents, or in forward mode of the tangents."""
+        return self.inputs if self.forward_mode else self.outputs
+
     @cached_property
     def scales(self) -> Scales:
-        return Scales(self.inputs, self.x)
+        return Scales(self.x)
 
     @cached_property
     def y(self) -> Array:
-        return self.run(self.x)
+        return self.run()
 
     @cached_property
     def function(self) -> Function:
         facts = self.precision.eps, self.largest_rounding, self.costly
-        return RealFunction(self.run, self.x, self.run(self.x), self.outputs, *facts)
+        return RealFunction(self.run, self.run(), self.outputs, *facts)
 
-    def at(self, x: Array) -> RealProblem:
+    def moved(self, move: Vector) -> RealProblem:
         moved = copy.copy(self)
         for name in ("scales", "y", "function"):
             vars(moved).pop(name, None)
-        moved.point = self.inputs.unpack(x)
-        moved.x = self.inputs.pack(moved.point)
+        moved.point = self.point_after(move)
+        moved.x = Vector.of_arrays(self.inputs, moved.point)
         return moved
+
+    def point_after(self, move: Vector) -> Sequence[Array]:
+        """Each tensor is moved, and rounded to its own type, only as the engine loads it."""
+        x, point = self.x, self.point
+        return LazyArrays(
+            self.inputs, lambda b: b.shaped(x[b] + move[b]) if b in move else point[b.position]
+        )
 
     def packed(self, outputs: Sequence[Array]) -> Array:
         return packed_outputs(outputs, self.outputs, self.masked)
 
-    def run(self, x: Array) -> Array:
+    def run(self, move: Vector | None = None) -> Array:
         """The outputs; NaN outside the domain."""
         try:
-            return self.packed(
-                self.engine.values(self.point if x is self.x else self.inputs.unpack(x))
-            )
+            return self.packed(self.engine.values(self.point_after(move) if move else self.point))
         except self.engine.kernels.outside_domain:
             return np.full(self.outputs.size, np.nan, self.outputs.dtype)
 
-    def vectors(self, vector: Array) -> list[Array]:
-        if self.forward_mode:
-            return self.inputs.unpack(vector)
-        return self.outputs.unpack(without(vector, self.masked))
+    def vectors(self, vector: Vector) -> list[Array]:
+        """A cotangent, or in forward mode a tangent, as the engine takes it."""
+        if self.forward_mode or not self.masked.size:
+            return [block.shaped(vector[block]) for block in self.vector_layout.blocks]
+        return self.outputs.unpack(without(vector.joined(), self.masked))
 
-    def derivative(self, vector: Array) -> Array:
+    def derivative(self, vector: Vector) -> Vector:
         """The VJP or the JVP that is under test."""
         try:
             return self.laid_out(self.engine.derivatives(self.point, self.vectors(vector))[1])
         except self.engine.kernels.cannot_run:
             layout = self.derivative_layout
-            return np.full(layout.size, 0.0 if self.engine.wanted == [] else np.nan, layout.dtype)
+            return Vector.of(
+                layout, {} if self.engine.wanted == [] else dict(undefined(layout.blocks))
+            )
 
-    def laid_out(self, found: Sequence[Array | None], note_defects: bool = False) -> Array:
-        """The tensors of a derivative as one flat vector."""
+    def laid_out(self, found: Sequence[Array | None], note_defects: bool = False) -> Vector:
+        """The tensors of a derivative, each mended to its shape and type."""
         if self.forward_mode:
-            return without(conformed(found, self.outputs), self.masked)
-        return conformed(found, self.inputs, self.defects if note_defects else None)
+            flat = self.outputs.pack(conformed(found, self.outputs))
+            return Vector.split(self.outputs, without(flat, self.masked))
+        defects = self.defects if note_defects else None
+        return Vector.of_arrays(self.inputs, conformed(found, self.inputs, defects))
 
-    jvp = derivative
+    def jvp(self, tangent: Vector) -> Array:
+        return self.derivative(tangent).joined()
 
-    def vjp(self, cotangent: Array) -> Array:
-        if not self.forward_mode:
-            return self.derivative(cotangent)
-        reverse = self.at(self.x)
-        reverse.engine, reverse.forward_mode = self.engine.eager(), False
-        return reverse.derivative(cotangent)
+    def vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
+        reverse = self
+        if self.forward_mode:
+            reverse = copy.copy(self)
+            reverse.engine, reverse.forward_mode = self.engine.eager(), False
+        return reverse.derivative(Vector.split(self.outputs, cotangent)).parts(blocks)
 
-    def built_in_vjp(self, cotangent: Array) -> Array | None:
-        return None
+    def built_in_vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
+        return undefined(blocks)
 
-    def rounding_estimate(self, cotangent: Array, vector: Array, step_size: float) -> float:
+    def rounding_estimate(self, cotangent: Array, tangent: Vector, step_size: float) -> float:
         """How much the analytic slope scatters among points a few ulps away.
 
         The user's own point is not among them, so a fault at exactly that point is not excused.
         """
-        signs = np.sign(signed_weights(np.random.default_rng(0), self.x.size)).astype(self.x.dtype)
-        found = []
+        signs = random_vector(self.inputs, np.random.default_rng(0))
+        sizes, found = signs.map(lambda block, part: np.sign(part) * finite(self.x[block])), []
         for ulps in limits.NUDGES:
             factor = 1 + (limits.OTHER_ROUNDING - 1) * ulps
-            there = self.at(self.x * (1 + signs * (ulps * self.precision.eps)))
+            there = self.moved(sizes * (ulps * self.precision.eps))
             if self.forward_mode:
-                found.append(sparse_dot(cotangent, there.jvp(vector * factor)) / factor)
+                found.append(sparse_dot(cotangent, there.jvp(tangent * factor)) / factor)
             else:
-                found.append(sparse_dot(vector, there.vjp(cotangent * factor)) / factor)
+                found.append(tangent.dot(there.vjp(cotangent * factor, tangent.blocks)) / factor)
         if not np.isfinite(found).all():
             return 0.0
         # A steady trend is the function's own curvature.
         trend = np.polynomial.Polynomial.fit(limits.NUDGES, found, 1)(np.array(limits.NUDGES))
         return limits.NOISE_MARGIN * float(np.ptp(found - trend))
 
-    def first_run(self, vector: Array) -> Array:
-        """The derivative at the user's point. If it raises, the inputs at fault become defects."""
+    def first_run(self, vector: Vector, alike: Sequence[Array | None] = ()) -> Vector:
+        """The derivative at the user's point. If it raises, the inputs at fault become defects.
+
+        A tensor of it that equals its like in `alike` is not kept a second time.
+        """
         vectors = self.vectors(vector)
         try:
             outputs, found = self.engine.derivatives(self.point, vectors)
@@ -138,16 +161,29 @@ class RealProblem:
             self.engine = self.engine.eager()
             self.engine.wanted = [k for k in range(len(self.point)) if k not in self.defects]
             outputs, found = self.engine.derivatives(self.point, vectors)
+        for position, other in enumerate(alike):
+            if _are_identical(found[position], other):
+                found[position] = other
         return self.take(outputs, found)
 
-    def take(self, outputs: Sequence[Array], found: Sequence[Array | None]) -> Array:
+    def take(self, outputs: Sequence[Array], found: Sequence[Array | None]) -> Vector:
         """Takes a run at the user's point as its first one, and returns that run's derivative."""
         self.y = self.packed(outputs)
         return self.laid_out(found, note_defects=True)
 
 
-def without(flat: Array, positions: Array) -> Array:
-    """`flat`, with zeros at some positions."""
+def _are_identical(one: Array | None, other: Array | None) -> bool:
+    if one is None or other is None or one.dtype != other.dtype:
+        return False
+    return np.array_equal(one, other)
+
+
+def without(flat: Array, positions: Array, block: Block | None = None) -> Array:
+    """`flat`, with zeros at some positions. With a `block`, it is that tensor's part alone."""
+    if block is not None:
+        positions = (
+            positions[(positions >= block.start) & (positions < block.span.stop)] - block.start
+        )
     if positions.size:
         flat = flat.copy()
         flat[positions] = 0
@@ -163,15 +199,15 @@ def packed_outputs(outputs: Sequence[Array], layout: Layout, masked: Array) -> A
 
 def conformed(
     found: Sequence[Array | None], layout: Layout, defects: dict[int, Defect] | None = None
-) -> Array:
-    """Packs gradients, each mended to its shape and type. What was mended goes into `defects`."""
-    mended = [_conform(array, block) for array, block in zip(found, layout.blocks, strict=True)]
+) -> list[Array]:
+    """Gradients, each mended to its shape and type. What was mended goes into `defects`."""
+    mended = [conform(array, block) for array, block in zip(found, layout.blocks, strict=True)]
     if defects is not None:
         defects |= {k: defect for k, (_, defect) in enumerate(mended) if defect}
-    return layout.pack([array for array, _ in mended])
+    return [array for array, _ in mended]
 
 
-def _conform(gradient: Array | None, block: Block) -> tuple[Array, Defect | None]:
+def conform(gradient: Array | None, block: Block) -> tuple[Array, Defect | None]:
     """The gradient in the shape and type that it should have, and what had to be mended."""
     if gradient is None:
         return np.zeros(block.shape, block.dtype), None

@@ -16,8 +16,9 @@ from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.moved import MovedError
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import power_of_two, signed_weights
-from gradcheck.numerics.layout import Array, extreme, peak
+from gradcheck.numerics.directions import power_of_two, random_vector
+from gradcheck.numerics.layout import Array, extreme
+from gradcheck.numerics.vectors import Vector
 from gradcheck.program.kernels import Kernels
 from gradcheck.program.program import Kind, Op, Recording, Tensor, ancestors, descendants, walk
 from gradcheck.twin.primals import largest_rounding, work_of
@@ -41,8 +42,8 @@ class RealRun:
     """The function and its derivative as they really ran, at the user's point."""
 
     problem: RealProblem
-    vector: Array  # the cotangent of this run, or in forward mode its tangent
-    derivative: Array  # the VJP or JVP of `vector`
+    vector: Vector  # the cotangent of this run, or in forward mode its tangent
+    derivative: Vector  # the VJP or JVP of `vector`
     recording: Recording | None  # None if the framework could not record the run
     keep: Keep
     idle_rules: tuple[IdleRule, ...] = ()
@@ -50,7 +51,7 @@ class RealRun:
 
     @cached_property
     def derivative_is_finite(self) -> bool:
-        return bool(np.isfinite(self.derivative).all())
+        return self.derivative.is_finite
 
 
 @counting.stage(Stage.RECORD)
@@ -58,7 +59,7 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
     """Raises `UnsupportedError` if the framework cannot run this derivative at all."""
     clock.doing("recording the function")
     real, notes = RealProblem(engine), list[str]()
-    vector = random_vector(real, seed)
+    vector = first_vector(real, seed)
 
     def attempt() -> Recording | None:
         try:
@@ -84,7 +85,7 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
             if (recording := attempt()) is None:
                 return RealRun(real, vector, real.first_run(vector), None, keep, notes=tuple(notes))
     if recording.stands_in:
-        derivative = real.first_run(vector)
+        derivative = real.first_run(vector, alike=results_of(recording, engine.kernels)[1])
     else:
         derivative = real.take(*results_of(recording, engine.kernels))
     _learn_from(recording, real)
@@ -92,10 +93,9 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
     return RealRun(real, vector, derivative, recording, keep, idle, tuple(notes))
 
 
-def random_vector(real: RealProblem, seed: int) -> Array:
+def first_vector(real: RealProblem, seed: int) -> Vector:
     """A cotangent with no zeros, or in forward mode such a tangent."""
-    layout = real.inputs if real.forward_mode else real.outputs
-    return signed_weights(np.random.default_rng(seed), layout.size, 7).astype(layout.dtype)
+    return random_vector(real.vector_layout, np.random.default_rng(seed), bits=7)
 
 
 def results_of(recording: Recording, kernels: Kernels) -> tuple[list[Array], list[Array | None]]:
@@ -109,7 +109,7 @@ def results_of(recording: Recording, kernels: Kernels) -> tuple[list[Array], lis
     return list(map(numbers, program.outputs)), derivatives
 
 
-def _loss_scale(recording: Recording, cotangent: Array, kernels: Kernels) -> float:
+def _loss_scale(recording: Recording, cotangent: Vector, kernels: Kernels) -> float:
     """A factor on the cotangent that brings a float16 backward pass into the type's range."""
     program = recording.program
     if not program.uses_float16:
@@ -120,7 +120,7 @@ def _loss_scale(recording: Recording, cotangent: Array, kernels: Kernels) -> flo
     sizes = [extreme(kernels.numbers(recording.tensors[k]).astype("f4")) for k in narrow]
     if not np.isfinite(sizes).all():
         return limits.OVERFLOW_BACKOFF
-    largest, was_lowered = max(sizes, default=0.0), peak(cotangent) < 1 / 4
+    largest, was_lowered = max(sizes, default=0.0), cotangent.peak < 1 / 4
     if not largest or largest > limits.FLOAT16_LEAST_PEAK or was_lowered:
         return 1.0
     return power_of_two(limits.FLOAT16_PEAK / largest)
@@ -133,7 +133,7 @@ def _learn_from(recording: Recording, real: RealProblem) -> None:
         real.defects[0] = Defect("overwritten", _OVERWRITES.format(recording.overwriter.name))
     real.precision = Precision(max(real.precision.eps, program.eps), 0.0)
     real.largest_rounding = largest_rounding(program, program.eps, complete=False)
-    real.costly = work_of(program) + real.x.size > limits.COSTLY_WORK
+    real.costly = work_of(program) + real.inputs.size > limits.COSTLY_WORK
     real.backward_draws_anew = recording.backward_draws_anew
 
 

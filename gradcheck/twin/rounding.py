@@ -12,6 +12,7 @@ import numpy as np
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array
 from gradcheck.program.program import Op, Tensor, Trait
+from gradcheck.twin.primals import Plan
 from gradcheck.twin.wide_program import WideProgram
 
 
@@ -24,7 +25,7 @@ class RoundingNoise:
 
     def __init__(
         self,
-        wide: WideProgram,
+        plan: Plan,
         rng: np.random.Generator,
         leaf_ulps: float,
         choices: dict[int, Tensor],
@@ -33,14 +34,17 @@ class RoundingNoise:
 
         The flags and indices in `choices` stay as they are, since crossing a kink is not rounding.
         """
-        self._wide, self._rng, self._leaf_ulps, self._choices = wide, rng, leaf_ulps, choices
-        self._forward = set(wide.program.forward)
+        self._wide, self._rng, self._leaf_ulps, self._choices = plan.wide, rng, leaf_ulps, choices
+        program = plan.wide.program
+        self._forward = set(program.forward)
+        # A large leaf reaches most ops as a view, which is not computed in this run.
+        self._leaves = program.leaves.keys() | plan.transient.keys() & program.varying
         self._salt = np.uint64(rng.integers(1 << 62) | 1)
 
     def __call__(self, op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
         wide, eps = self._wide, self._wide.eps_of(op)
         for j, k in enumerate(op.inputs):
-            if k in wide.program.leaves:
+            if k in self._leaves:
                 # The seed follows from the leaf, so that every op that reads it sees the same.
                 own = np.random.default_rng([int(self._salt), k]) if self._leaf_ulps else None
                 inputs[j] = self._moved(inputs[j], k, EPS64 * (self._leaf_ulps or 1), own)

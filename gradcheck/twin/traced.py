@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gradcheck.numerics.layout import Array, Block
+from gradcheck.judge.analytic import AnalyticDerivative
+from gradcheck.numerics.layout import Block
+from gradcheck.numerics.vectors import Vector
 from gradcheck.program.program import Op, Program, Tensor
 from gradcheck.program.proof import Proof
 from gradcheck.twin.real import RealProblem
@@ -36,8 +38,8 @@ class TracedFunction:
     """The real function, its twin if it has one, and how far that twin can be trusted."""
 
     real: RealProblem
-    vector: Array  # the cotangent of the first run, or in forward mode its tangent
-    derivative: Array  # what the real function gave for it
+    vector: Vector  # the cotangent of the first run, or in forward mode its tangent
+    derivative: Vector  # what the real function gave for it
     program: Program | None  # None if the run could not be recorded
     proof: Proof
     derivative_is_finite: bool
@@ -45,9 +47,10 @@ class TracedFunction:
     stands_in: bool  # the recorded run was not the real one itself
     saw_graphs: bool  # it ran compiled functions, whose ops have no source lines
     idle_rules: tuple[IdleRule, ...]
-    tensors: Mapping[int, Tensor]  # the values of the real run, if `blame` asked for them
+    tensors: Mapping[int, Tensor]  # the real inputs of the ops, if `blame` asked for them
     notes: tuple[str, ...]
     twin: Twin | None = None  # `blame` gets one even of a recording that is not proved
+    analytic: AnalyticDerivative | None = None  # the twin's, under that first cotangent
     mismatch: Mismatch = Mismatch.NONE
     rounding: Mapping[Block, Rounding] = field(default_factory=dict)
 

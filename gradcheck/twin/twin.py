@@ -9,7 +9,8 @@ type the real function runs in.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -19,15 +20,17 @@ from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Scales
 from gradcheck.numerics.function import Function, RealFunction
-from gradcheck.numerics.layout import EPS32, EPS64, Array, peak, sparse_dot
+from gradcheck.numerics.layout import EPS32, EPS64, Array, Block, finite, peak
+from gradcheck.numerics.vectors import Parts, Vector, undefined
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
 from gradcheck.program.program import Kind, Op, Tensor, Trait, walk
+from gradcheck.twin.built_in_rules import built_in_gradients
 from gradcheck.twin.ledger import absorbed_slope
 from gradcheck.twin.op_by_op import OpByOpRun
 from gradcheck.twin.perturbed import PerturbedRun
 from gradcheck.twin.primals import Plan, Primals
-from gradcheck.twin.real import RealProblem, conformed, without
+from gradcheck.twin.real import RealProblem, conform, without
 from gradcheck.twin.rounding import ConstantNoise, RoundingNoise
 from gradcheck.twin.wide_program import WideProgram
 
@@ -46,12 +49,11 @@ class Twin:
         self._kernels, self._program = wide.kernels, wide.program
         self.forward_mode, self.takes_cotangents = real.forward_mode, real.takes_cotangents
         self.backward_draws_anew = real.backward_draws_anew
-        self.plan = Plan(wide, real.inputs, real.outputs, real.masked, real.x)
+        self.plan = Plan(wide, real.inputs, real.outputs, real.masked)
         self.inputs, self.outputs = real.inputs, self.plan.outputs
         self.x, self.scales = real.x, real.scales
-        self.primals: Primals | None = Primals(self.plan, self.x)  # None outside the domain
-        # The derivative that was computed to try the twin out, until the judge takes it over.
-        self.first_derivative: Array | None = None
+        self.primals: Primals | None = Primals(self.plan)  # None outside the domain
+        self._shift: Vector | None = None  # from the user's point
         self._run_class = PerturbedRun
         opaque = [wide.eps_of(op) for op in wide.live if op in wide.opaque]
         rounded = [self._program.values[k].eps / 2 for k in wide.rounded_constants]
@@ -69,7 +71,7 @@ class Twin:
     @cached_property
     def function(self) -> Function:
         if self.primals is None:
-            return RealFunction(lambda _: self.y, self.x, self.y, self.outputs, EPS64)
+            return RealFunction(lambda _: self.y, self.y, self.outputs, EPS64)
         return self.perturbed_run()
 
     def perturbed_run(self) -> PerturbedRun:
@@ -87,12 +89,13 @@ class Twin:
         own = WideProgram(self._program, self._kernels, self.wide.given, Width.OWN)
         return Twin(own, self._real, self.safe_move)
 
-    def at(self, x: Array) -> Twin:
-        moved = self._copy()
-        moved.x = x
-        moved.scales = Scales(self.inputs, x.astype(self.x.dtype))
+    def moved(self, move: Vector) -> Twin:
+        moved, dtype = self._copy(), self.inputs.dtype
+        moved._shift = move if self._shift is None else self._shift + move
+        moved.x = (self.x + move).map(lambda _, part: part.astype(dtype, copy=False))
+        moved.scales = Scales(moved.x)
         try:
-            moved.primals = Primals(self.plan, x)
+            moved.primals = Primals(self.plan, moved._shift)
         except self._kernels.cannot_run:
             moved.primals = None
         return moved
@@ -100,97 +103,110 @@ class Twin:
     def _copy(self) -> Twin:
         other = copy.copy(self)
         vars(other).pop("function", None)
-        other.first_derivative = None
         return other
 
-    def vectors(self, vector: Array) -> dict[int, Tensor]:
-        """A flat cotangent, or in forward mode a flat tangent, as the program's values."""
-        if self.forward_mode:
-            arrays = self.plan.inputs.unpack(vector)
-        else:
-            arrays = self.outputs.unpack(without(vector, self.plan.masked))
-        tensors = zip(self._program.vectors, map(self._kernels.tensor, arrays), strict=True)
-        return {k: self.wide.cast(tensor, k, self.wide.width) for k, tensor in tensors}
+    def given(self, vector: Vector) -> Callable[[int], Tensor]:
+        """What a derivative reads: the primals, and this cotangent or in forward mode tangent."""
+        primals, wide = self.primals, self.wide
+        assert primals is not None
+        if not self.forward_mode and self.plan.masked.size:
+            vector = Vector.split(self.outputs, without(vector.joined(), self.plan.masked))
+        layout = self.plan.inputs if self.forward_mode else self.outputs
+        blocks = dict(zip(self._program.vectors, layout.blocks, strict=True))
 
-    def derivative(self, vector: Array) -> Array:
-        """The VJP or the JVP that is under test."""
-        return self._derivative(vector, self.plan.derivative, self.wide.run)
+        def lookup(value: int) -> Tensor:
+            if (block := blocks.get(value)) is None:
+                return primals.value(value)
+            return wide.cast(self._kernels.tensor(block.shaped(vector[block])), value, wide.width)
 
-    jvp = derivative
+        return lookup
 
-    def vjp(self, cotangent: Array) -> Array:
-        if not self.forward_mode:
-            return self.derivative(cotangent)
-        built_in = self.built_in_vjp(cotangent)  # no backward pass was recorded
-        return np.full(self.inputs.size, np.nan) if built_in is None else built_in
+    def derivative(self, vector: Vector, blocks: Sequence[Block]) -> Parts:
+        """Some tensors of the VJP or the JVP that is under test."""
+        interpreter = self.plan.derivative(tuple(block.position for block in blocks))
+        return self._derivative(vector, blocks, interpreter, self.wide.run)
 
-    def _derivative(self, vector: Array, interpreter: Interpreter, apply: Apply) -> Array:
-        layout = self.outputs if self.forward_mode else self.plan.inputs
-        if (primals := self.primals) is None:
-            return np.full(layout.size, np.nan)
-        given = self.vectors(vector)
-        counting.count_runs()
-        try:
-            found = interpreter.run(lambda k: given[k] if k in given else primals.value(k), apply)
-        except self._kernels.cannot_run:
-            return np.full(layout.size, np.nan)
-        numbers = [
-            k if k is None else self._kernels.numbers(self.wide.cast(found[k], k, Width.DOUBLE))
-            for k in self._program.derivatives
-        ]
-        flat = conformed(numbers, layout)
-        return without(flat, self.plan.masked) if self.forward_mode else flat
+    def jvp(self, tangent: Vector) -> Array:
+        return Vector.of(self.outputs, dict(self.derivative(tangent, self.outputs.blocks))).joined()
 
-    def built_in_vjp(self, cotangent: Array) -> Array | None:
-        """Differentiates the forward ops with the framework's own rules, and passes over stops."""
-        if (primals := self.primals) is None:
-            return None
-        leaves = {k: at for k, at in self._program.leaves.items() if k in self.plan.forward.needs}
+    def vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
+        if self.forward_mode:  # no backward pass was recorded
+            return self.built_in_vjp(cotangent, blocks)
+        return self.derivative(Vector.split(self.outputs, cotangent), blocks)
 
-        def apply(op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
-            return inputs if op.has(Trait.STOPS) else self.wide.run(op, inputs)
-
-        def forward(*sources: Tensor) -> list[Tensor]:
-            given = dict(zip(leaves, sources, strict=True))
-            found = self.plan.forward.run(
-                lambda k: given[k] if k in given else primals.value(k), apply
+    def _derivative(
+        self, vector: Vector, blocks: Sequence[Block], interpreter: Interpreter, apply: Apply
+    ) -> Parts:
+        positions: dict[int | None, list[int]] = {}
+        for block in blocks:
+            positions.setdefault(self._program.derivatives[block.position], []).append(
+                block.position
             )
-            return [found[k] for k in self._program.outputs]
 
-        total = np.zeros(self.inputs.size)
-        if not leaves:
-            return total
-        arrays = self.outputs.unpack(without(cotangent, self.plan.masked))
-        counting.count_runs()
-        try:
-            sources, cotangents = map(primals.value, leaves), map(self._kernels.tensor, arrays)
-            found = self._kernels.vjp(forward, list(sources), list(cotangents))
-            for position, gradient in zip(leaves.values(), found, strict=True):
-                if gradient is not None:
-                    part = np.ravel(self._kernels.numbers(gradient)).view(np.float64)
-                    total[self.inputs.blocks[position].span] += part
-        except self._kernels.cannot_run:  # an op has no built-in rule
-            return None
-        return total
+        def tensors() -> Iterator[tuple[int, Tensor | None]]:
+            yield from ((position, None) for position in positions.get(None, []))
+            for value, tensor in interpreter.stream(self.given(vector), apply):
+                tensor = self.wide.cast(tensor, value, Width.DOUBLE)
+                yield from ((position, tensor) for position in positions[value])
+                del tensor
 
-    def rounding_estimate(self, cotangent: Array, tangent: Array, step_size: float) -> float:
+        return self._as_parts(tensors, blocks, of_outputs=self.forward_mode)
+
+    def built_in_vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
+        def tensors() -> Iterator[tuple[int, Tensor | None]]:
+            assert self.primals is not None
+            arrays = self.outputs.unpack(without(cotangent, self.plan.masked))
+            cotangents = list(map(self._kernels.tensor, arrays))
+            return built_in_gradients(self.primals, cotangents, {b.position for b in blocks})
+
+        return self._as_parts(tensors, blocks, of_outputs=False)
+
+    def _as_parts(
+        self,
+        tensors: Callable[[], Iterator[tuple[int, Tensor | None]]],
+        blocks: Sequence[Block],
+        of_outputs: bool,
+    ) -> Parts:
+        """Flattens the tensors of one run. Those that it cannot give are NaN."""
+        wide_blocks = (self.outputs if of_outputs else self.plan.inputs).blocks
+        left = {block.position: block for block in blocks}
+        if self.primals is not None:
+            counting.count_runs()
+            with suppress(*self._kernels.cannot_run):  # as where an op has no built-in rule
+                for position, tensor in tensors():
+                    block = wide_blocks[position]
+                    array = None if tensor is None else self._kernels.numbers(tensor)
+                    part = block.flat(conform(array, block)[0], block.real_dtype)
+                    yield (
+                        left.pop(position),
+                        without(part, self.plan.masked, block) if of_outputs else part,
+                    )
+                    del tensor, array, part  # the next one needs their room
+        yield from undefined(left.values())
+
+    def rounding_estimate(self, cotangent: Array, tangent: Vector, step_size: float) -> float:
         """Adds up three ways in which rounding can part the analytic slope from a difference.
 
         The slope varies when every value is an ulp or two off. The forward pass loses a change that
         is too small for some value to show. And a rule's 16-bit constants may be rounded. Every run
         here is disturbed, so a fault that shows at exactly this point is not taken for rounding.
         """
-        vector, weights = (tangent, cotangent) if self.forward_mode else (cotangent, tangent)
-        derivatives = [k for k in self._program.derivatives if k is not None]
-        rng, choices = np.random.default_rng(0), self._choices()
-        live, every = (Interpreter(ops, derivatives) for ops in (self.wide.live, self._program.ops))
+        vector, weights = Vector.split(self.outputs, cotangent), tangent
+        if self.forward_mode:
+            vector, weights = weights, vector
+        wanted = self.plan.derivative_values(tuple(block.position for block in weights.blocks))
+        rng, choices, transient = np.random.default_rng(0), self._choices(), self.plan.transient
+        live, every = (
+            Interpreter(ops, wanted, transient=transient)
+            for ops in (self.wide.live, self._program.ops)
+        )
 
         def slope(interpreter: Interpreter, apply: Apply) -> float:
-            disturbed = self._derivative(vector, interpreter, apply)
-            return sparse_dot(weights, np.nan_to_num(disturbed, posinf=0, neginf=0))
+            disturbed = self._derivative(vector, weights.blocks, interpreter, apply)
+            return weights.dot((block, finite(part)) for block, part in disturbed)
 
         def rounded_anew(leaf_ulps: float = 0.0) -> float:
-            return slope(live, RoundingNoise(self.wide, rng, leaf_ulps, choices))
+            return slope(live, RoundingNoise(self.plan, rng, leaf_ulps, choices))
 
         runs = limits.ROUNDING_RUNS_COSTLY if self.plan.costly else limits.ROUNDING_RUNS
         found = [rounded_anew() for _ in range(runs)]
@@ -213,7 +229,9 @@ class Twin:
         if self.primals is None or not wanted:
             return {}
         counting.count_runs()
-        return Interpreter(wide.live, wanted).run(self.primals.value, wide.run)
+        return Interpreter(wide.live, wanted, transient=self.plan.transient).run(
+            self.primals.value, wide.run
+        )
 
     def faintest_activation(self) -> float:
         """The smallest peak among the results of matmuls and convolutions, apart from zero."""

@@ -9,6 +9,7 @@ also works out `Result.rounding`.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +18,11 @@ from gradcheck import counting
 from gradcheck.calls.engine import Engine
 from gradcheck.counting import Stage
 from gradcheck.frameworks.engine import Keep
-from gradcheck.judge.recurrence import gaps_beyond_rounding, recurs
+from gradcheck.judge.recurrence import recurs
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
-from gradcheck.numerics.layout import Array, Block, norm, peak, underflow
+from gradcheck.numerics.layout import Block, peak, underflow
+from gradcheck.numerics.vectors import Parts, Vector
 from gradcheck.program.proof import OTHER_PATH
 from gradcheck.text import short
 from gradcheck.twin.build import BuiltTwin, build_twin
@@ -52,9 +54,7 @@ def validate_twin(
         program=proved.program or (recording.program if recording else None),
         proof=proved.proof,
         derivative_is_finite=run.derivative_is_finite,
-        has_zero_gradient=any(
-            not run.derivative[b.span].any() for b in real.derivative_layout.blocks
-        ),
+        has_zero_gradient=any(not run.derivative[b].any() for b in real.derivative_layout.blocks),
         stands_in=recording is not None and recording.stands_in,
         saw_graphs=recording is not None and recording.saw_graphs,
         idle_rules=run.idle_rules,
@@ -63,18 +63,18 @@ def validate_twin(
     )
     if ops is None or built is None:
         return traced
-    traced = replace(traced, twin=built.twin, rounding=_rounding(run, ops))
+    traced = replace(traced, twin=built.twin, analytic=built.analytic, rounding=_rounding(run, ops))
     if built.derivative_is_finite and not run.derivative_is_finite:
         return replace(traced, mismatch=Mismatch.NOT_FINITE)
     if not traced.stands_in:
         return traced
     if _values_differ(run, ops, built.twin):
         return replace(traced, mismatch=Mismatch.VALUES, proof=OTHER_PATH)
-    blocks = real.derivative_layout.blocks
-    gaps = gaps_beyond_rounding(run.derivative, ops.recorded, ops.exact, blocks, real.precision.eps)
-    if gaps and _gap_recurs(run, ops, built.twin, list(gaps)):
+    gaps = {b: gaps.difference for b, gaps in ops.gaps.items() if gaps.difference is not None}
+    if gaps and _gap_recurs(run, Vector.of(real.derivative_layout, gaps), built.twin):
         return replace(traced, mismatch=Mismatch.DERIVATIVE)
-    if (largest := max(gaps.values(), default=0.0)) > built.twin.precision.allowance:
+    largest = max((gaps.from_real for gaps in ops.gaps.values()), default=0.0)
+    if largest > built.twin.precision.allowance:
         note = (
             "the compiled run rounds otherwise than its ops do one by one, which moves a "
             f"gradient by {short(largest, 1)} of its size. That gap does not recur at nearby "
@@ -87,17 +87,17 @@ def validate_twin(
 def _rounding(run: RealRun, ops: ValidatedOps) -> dict[Block, Rounding]:
     found, blocks = {}, run.problem.derivative_layout.blocks
     for block, origin in zip(blocks, ops.digits_lost_in, strict=True):
-        span = slice(None) if run.problem.forward_mode else block.span
-        found[block] = Rounding(_relative_gap(ops.recorded[span], ops.exact[span]), origin)
+        together = blocks if run.problem.forward_mode else [block]
+        found[block] = Rounding(_share_of_rounding(ops, together), origin)
     return found
 
 
-def _relative_gap(found: Array, exact: Array) -> float:
+def _share_of_rounding(ops: ValidatedOps, blocks: list[Block]) -> float:
     """A gradient that is too small for float32 to hold counts as exact."""
-    gap, size = norm(found - exact), norm(exact)
-    if not gap > underflow(np.float32) * math.sqrt(found.size) or not math.isfinite(gap):
+    gap = math.hypot(*(ops.gaps[block].rounding for block in blocks))
+    if gap <= underflow(np.float32) * math.sqrt(sum(block.size for block in blocks)):
         return 0.0
-    return gap / max(size, gap)
+    return gap / max(math.hypot(*(ops.gaps[block].size for block in blocks)), gap)
 
 
 def _values_differ(run: RealRun, ops: ValidatedOps, twin: Twin) -> bool:
@@ -107,10 +107,12 @@ def _values_differ(run: RealRun, ops: ValidatedOps, twin: Twin) -> bool:
     return compare(run.problem.y, ops.y, np.maximum(rounding, drift)).disagrees
 
 
-def _gap_recurs(run: RealRun, ops: ValidatedOps, twin: Twin, blocks: list[Block]) -> bool:
+def _gap_recurs(run: RealRun, here: Vector, twin: Twin) -> bool:
     real, recorded = run.problem, twin.in_own_types()
 
-    def gap_at(x: Array) -> Array:
-        return np.asarray(real.at(x).derivative(run.vector) - recorded.at(x).derivative(run.vector))
+    def gap_after(move: Vector, blocks: Sequence[Block]) -> Parts:
+        found = real.moved(move).derivative(run.vector)
+        parts = recorded.moved(move).derivative(run.vector, blocks)
+        return ((block, found[block] - part) for block, part in parts)
 
-    return recurs(real, run.derivative - ops.recorded, gap_at, blocks)
+    return recurs(real, here, gap_after)

@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.judge import judge
 from gradcheck.judge.outcome import Outcomes
@@ -12,6 +13,7 @@ from gradcheck.numerics.compare import Slack
 from gradcheck.numerics.directions import Scales, signed_weights
 from gradcheck.numerics.function import RealFunction
 from gradcheck.numerics.layout import Layout, epsilon
+from gradcheck.numerics.vectors import Vector, undefined
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 dtypes, seeds = st.sampled_from(["float32", "float64"]), st.integers(0, 2**16)
@@ -37,31 +39,39 @@ class NumpyProblem:
     def __init__(self, fn, rule, x, tensors=1, built_in=None, forward_mode=False):
         self._given = fn, rule, tensors, built_in, forward_mode
         self._rule, self._built_in, self.forward_mode = rule, built_in, forward_mode
-        self.x, self.y, eps = x, fn(x), epsilon(x.dtype)
+        self.point, self.y, eps = x, fn(x), epsilon(x.dtype)
         self.inputs = Layout((f"x{k}", (x.size // tensors,), x.dtype) for k in range(tensors))
         self.outputs = Layout([("y", self.y.shape, x.dtype)])
-        self.precision, self.scales = Precision(eps, 0.0), Scales(self.inputs, x)
-        self.function = RealFunction(fn, x, self.y, self.outputs, eps)
+        self.x = Vector.split(self.inputs, x)
+        self.precision, self.scales = Precision(eps, 0.0), Scales(self.x)
+        self.function = RealFunction(lambda move: fn(x + move.joined()), self.y, self.outputs, eps)
 
-    def at(self, x):
+    def moved(self, move):
         fn, rule, *rest = self._given
-        return NumpyProblem(fn, rule, x.astype(self.x.dtype), *rest)
+        return NumpyProblem(fn, rule, (self.point + move.joined()).astype(self.point.dtype), *rest)
 
-    def vjp(self, vector):
-        return np.asarray(self._rule(self.x, vector), self.x.dtype)
+    def _applied(self, rule, vector):
+        return Vector.split(self.inputs, np.asarray(rule(self.point, vector), self.point.dtype))
 
-    jvp = vjp  # the forward-mode problems are elementwise, so their Jacobians are symmetric
+    def vjp(self, cotangent, blocks):
+        return self._applied(self._rule, cotangent).parts(blocks)
 
-    def built_in_vjp(self, cotangent):
-        return self._built_in and self._built_in(self.x, cotangent)
+    def jvp(self, tangent):
+        """The forward-mode problems are elementwise, so their Jacobians are symmetric."""
+        return self._applied(self._rule, tangent.joined()).joined()
+
+    def built_in_vjp(self, cotangent, blocks):
+        if self._built_in is None:
+            return undefined(blocks)
+        return self._applied(self._built_in, cotangent).parts(blocks)
 
     def rounding_estimate(self, cotangent, tangent, step_size):
-        return self.precision.eps * abs(self.vjp(cotangent) @ tangent)
+        return self.precision.eps * abs(tangent.dot(self.vjp(cotangent, tangent.blocks)))
 
     def comparator(self, slack=None):
         rng = np.random.default_rng(1)
-        cotangent = signed_weights(rng, self.y.size).astype(self.x.dtype)
-        return Comparator(self, cotangent, slack or Slack(), rng)
+        cotangent = signed_weights(rng, self.y.size).astype(self.point.dtype)
+        return Comparator(AnalyticDerivative(self, cotangent), slack or Slack(), rng)
 
     def outcomes(self, exhaustive, slack=None):
         found = Outcomes.blank(self.inputs.blocks)

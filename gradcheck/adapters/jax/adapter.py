@@ -12,7 +12,7 @@ import jax.extend
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding.modules import nnx_variable_classes
 from gradcheck.adapters.jax.binding.state import MODULES, JaxState
-from gradcheck.adapters.jax.binding.tensors import JaxTensors, in_64_bits, is_wide
+from gradcheck.adapters.jax.binding.tensors import JaxTensors, in_64_bits, is_wide, lies_in
 from gradcheck.adapters.jax.recording import runs
 from gradcheck.adapters.jax.recording.intercepting import JaxInterceptor
 from gradcheck.adapters.jax.recording.kernels import KERNELS
@@ -24,6 +24,7 @@ from gradcheck.errors import UsageError
 from gradcheck.frameworks.engine import BoundCall
 from gradcheck.frameworks.patching import all_of
 from gradcheck.frameworks.protocol import STOP, Framework
+from gradcheck.numerics.layout import Array
 
 
 class Jax(JaxTensors, Framework):
@@ -81,6 +82,11 @@ class Jax(JaxTensors, Framework):
 
     def running(self) -> AbstractContextManager[Any]:
         return failures.NAMING_MEMORY
+
+    def source(self, array: Array, like: Any) -> Any:
+        """An array cannot change, so at the user's point their own will do, and needs no copy."""
+        held = None if like is None else self._held(like)
+        return held if lies_in(array, held) else self.tensor(array, like)
 
     def identity_of(self, item: Any) -> Any:
         library = str(getattr(item, "__module__", "")).startswith(("jax", "keras"))

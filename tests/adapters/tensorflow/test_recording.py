@@ -37,9 +37,11 @@ def test_a_recorded_backward_pass_gives_the_tapes_own_gradient():
     with bind(fn, normal(4, 6, dtype="float32")) as call:
         traced = trace(Engine(call), seed=0)
         upstream = 3 * traced.real.y
-        np.testing.assert_array_equal(
-            traced.twin.in_own_types().vjp(upstream), traced.real.vjp(upstream)
+        (recorded,), (real,) = (
+            problem.vjp(upstream, problem.inputs.blocks)
+            for problem in (traced.twin.in_own_types(), traced.real)
         )
+        np.testing.assert_array_equal(recorded[1], real[1])
 
 
 @pytest.mark.parametrize(
@@ -73,10 +75,10 @@ def test_a_proved_recording_stands_in_for_the_function_bit_for_bit():
 
     with bind(fn, normal(1, 3, 3, 2, dtype="float32")) as call:
         traced = trace(Engine(call), seed=0)
-        before, point = call.evaluations, traced.real.x * 1.25
-        moved = traced.twin.in_own_types().at(point).y
+        before, move = call.evaluations, traced.real.x * 0.25
+        moved = traced.twin.in_own_types().moved(move).y
         assert call.evaluations == before
-        np.testing.assert_array_equal(moved, traced.real.run(point))
+        np.testing.assert_array_equal(moved, traced.real.run(move))
 
 
 def test_a_backward_pass_that_uses_up_what_it_saved_gets_a_forward_pass_each_time():

@@ -12,6 +12,7 @@ from gradcheck.calls.bind import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.numerics.directions import Effort
 from gradcheck.numerics.slopes import Differences
+from gradcheck.numerics.vectors import Vector
 from gradcheck.twin.validate import trace
 
 X = np.random.default_rng(0).uniform(0.2, 0.8, (3, 5, 7))
@@ -83,7 +84,7 @@ def test_stacked_points_equal_points_run_alone(name, monkeypatch):
     with bind(OPS[name], X.astype(np.float32)) as call:
         problem = twin_of(call)
         for entry in (0, X.size - 1):
-            vector = problem.inputs.one_hot(entry)
+            vector = Vector.one_hot(problem.inputs, entry)
             together = problem.function.changes(vector, steps)
             alone = np.concatenate([problem.function.changes(vector, [step]) for step in steps])
             np.testing.assert_allclose(together, alone, rtol=0, atol=1e-13)
@@ -93,8 +94,8 @@ def test_stacked_points_equal_points_run_alone(name, monkeypatch):
 
 def test_a_point_outside_the_domain_spoils_no_other():
     with bind(lambda x: tf.sqrt(x) * 2, np.array([1.0, 4.0])) as call, np.errstate(all="ignore"):
-        function = twin_of(call).function
-        changes = function.changes(np.array([1.0, 0.0]), [3, -3, 0.44, -0.36])
+        problem = twin_of(call)
+        changes = problem.function.changes(Vector.one_hot(problem.inputs, 0), [3, -3, 0.44, -0.36])
     np.testing.assert_allclose(changes, [[2, 0], [np.nan, 0], [0.4, 0], [-0.4, 0]])
 
 

@@ -7,10 +7,21 @@ import functools
 from gradcheck.program.program import Trait
 
 _FOREIGN = ("pure_callback", "io_callback", "ffi_call")
+_REARRANGING = frozenset(
+    [
+        "stop_gradient",
+        "broadcast_in_dim",
+        "reshape",
+        "slice",
+        "transpose",
+        "squeeze",
+        "unstack",
+        "split",
+    ]
+)
 # They only move or choose values, and so round nothing.
-_EXACT = frozenset([
-    "copy", "stop_gradient", "broadcast_in_dim", "reshape", "slice", "transpose", "squeeze", "rev",
-    "concatenate", "stack", "unstack", "split", "neg", "max", "min", "reduce_max", "reduce_min",
+_EXACT = _REARRANGING | frozenset([
+    "copy", "rev", "concatenate", "stack", "neg", "max", "min", "reduce_max", "reduce_min",
     "select_n", "pad", "dynamic_slice", "dynamic_update_slice", "gather",
 ])  # fmt: skip
 _ROUNDING = ("floor", "ceil", "round", "rem", "reduce_precision")
@@ -28,6 +39,7 @@ def traits(name: str) -> int:
         Trait.CHOOSES: name in ("sign", "gt", "ge", "lt", "le", "argmax", "argmin"),
         Trait.CASTS: name == "convert_element_type",
         Trait.COPIES: name == "copy",
+        Trait.REARRANGES: name in _REARRANGING,
         Trait.ADDS: name in ("add", "add_any"),
         Trait.CONTRACTS: name in _CONTRACTING,
         Trait.FOREIGN | Trait.OPAQUE: name in _FOREIGN,

@@ -62,6 +62,12 @@ def view_against_donation(value: Any) -> Array | None:
     return numbers_of(value) if _is_on_one_cpu(value) else None
 
 
+def lies_in(array: Array, value: Any) -> bool:
+    """Whether a NumPy array is a view of all of a JAX array."""
+    view = view_against_donation(value)
+    return view is not None and view.__array_interface__ == array.__array_interface__
+
+
 def safe_to_donate(value: Any) -> Any:
     """The state holds a view of each array that can have one. Any other is copied."""
     if not is_concrete(value) or _is_on_one_cpu(value):

@@ -18,13 +18,15 @@ STOP_GRADIENTS = frozenset({"StopGradient", "PreventGradient"})
 # A CPU runs some layouts and groupings of these only under XLA.
 WINDOWED = ("Conv", "DepthwiseConv", "MaxPool", "AvgPool")
 IN_PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+_REARRANGING = frozenset([
+    "Identity", "Reshape", "Transpose", "ExpandDims", "Squeeze", "StridedSlice", "Slice", "Unpack",
+    "Split", "SplitV", "BroadcastTo", "EnsureShape",
+])  # fmt: skip
 # They only move or choose values, and so round nothing.
-_EXACT = STOP_GRADIENTS | frozenset([
+_EXACT = STOP_GRADIENTS | _REARRANGING | frozenset([
     "Relu", "Relu6", "Abs", "Maximum", "Minimum", "Max", "Min", "ReluGrad", "StridedSliceGrad",
-    "Identity", "IdentityN", "Reshape", "Transpose", "ExpandDims", "Squeeze",
-    "StridedSlice", "Slice", "Pack", "Unpack", "ConcatV2", "Split", "SplitV", "GatherV2",
-    "GatherNd", "Tile", "BroadcastTo", "Neg", "Pad", "PadV2", "ReverseV2", "Select", "SelectV2",
-    "Fill", "EnsureShape", "ZerosLike", "OnesLike", "_EagerConst",
+    "IdentityN", "Pack", "ConcatV2", "GatherV2", "GatherNd", "Tile", "Neg", "Pad", "PadV2",
+    "ReverseV2", "Select", "SelectV2", "Fill", "ZerosLike", "OnesLike", "_EagerConst",
 ])  # fmt: skip
 # Each entry of the result follows from the same entry of each input, after broadcasting.
 ENTRYWISE = frozenset([
@@ -86,6 +88,7 @@ def traits(op_type: str) -> int:
         Trait.JUMPS: op_type.startswith(_JUMPING),
         Trait.CHOOSES: op_type.startswith(("Sign", "Greater", "Less", "ArgM", "OneHot")),
         Trait.CASTS: op_type == "Cast",
+        Trait.REARRANGES: op_type in _REARRANGING,
         Trait.ADDS: op_type in ("Add", "AddV2"),
         Trait.CONTRACTS: any(word in op_type for word in ("MatMul", "Conv", "Einsum")),
         Trait.FOREIGN: op_type in IN_PYTHON

@@ -19,6 +19,7 @@ from gradcheck.calls.situations import Arrays, NotApplicableError, Situation
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Scales, random_like
 from gradcheck.numerics.layout import Array, Layout, widen
+from gradcheck.numerics.vectors import Vector
 
 
 class Setup:
@@ -46,10 +47,10 @@ class Setup:
     def elsewhere(self) -> list[Array]:
         """Another point inside the domain, with every input and weight moved."""
         layout = Layout(("", array.shape, array.dtype) for array in self.point)
-        scales = Scales(layout, layout.pack(self.point))
+        scales = Scales(Vector.of_arrays(layout, self.point))
         for size in limits.PROOF_MOVES:
-            parts = ((block, scales.random(self.rng, block), size) for block in scales.of)
-            point = scales.layout.unpack(scales.x + scales.along(parts).tangent)
+            moved = scales.x + scales.random(self.rng) * size
+            point = [block.shaped(part) for block, part in moved.parts()]
             try:
                 if all(np.isfinite(widen(t)).all() for t in self.plain(point, self.cotangents)):
                     return point

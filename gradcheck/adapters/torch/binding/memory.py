@@ -36,6 +36,11 @@ class Region(NamedTuple):
         own, others = self.dtype.itemsize, other.dtype.itemsize
         return self.offset * own < other.end * others and other.offset * others < self.end * own
 
+    def contains(self, other: Region) -> bool:
+        """Whether the other lies within its span, and both read the memory in one way."""
+        alike = self.dtype == other.dtype and not (self.is_lazy or other.is_lazy)
+        return alike and self.offset <= other.offset and other.end <= self.end
+
     def of(self, flat: Any, start: int = 0) -> Any:
         return flat.as_strided(self.shape, self.strides, self.offset - start)
 

@@ -34,13 +34,15 @@ RESHAPES = frozenset(["view", "_unsafe_view", "_reshape_alias"])
 # In training they update their statistics, and their schemas do not say so.
 _NORMALISE = frozenset(["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"])
 _COPIES = frozenset(["clone", "copy", "contiguous"])
+_REARRANGING = RESHAPES | frozenset([
+    "t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "select", "slice", "split",
+    "split_with_sizes", "unsafe_split", "unbind",
+])  # fmt: skip
 # They only move or choose values, and so round nothing.
-_EXACT = RESHAPES | frozenset([
-    "clone", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "select", "slice",
-    "split", "split_with_sizes", "unsafe_split", "unbind", "cat", "stack", "flip", "neg", "relu",
-    "threshold_backward", "select_backward", "slice_backward", "embedding", "index_select",
-    "index", "gather", "where", "amax", "amin", "repeat", "tril", "triu", "diagonal", "roll",
-    "masked_fill", "masked_select", "sort", "topk",
+_EXACT = _REARRANGING | frozenset([
+    "clone", "cat", "stack", "flip", "neg", "relu", "threshold_backward", "select_backward",
+    "slice_backward", "embedding", "index_select", "index", "gather", "where", "amax", "amin",
+    "repeat", "tril", "triu", "diagonal", "roll", "masked_fill", "masked_select", "sort", "topk",
 ])  # fmt: skip
 _ROUNDING = ("floor", "ceil", "round", "trunc", "frac", "fmod", "remainder", "fake_quantize")
 _JUMPING = (
@@ -86,6 +88,7 @@ def traits(op: Any) -> int:
         Trait.CHOOSES: name in _CHOOSING,
         Trait.CASTS: name in ("_to_copy", "copy"),
         Trait.COPIES: name in _COPIES,
+        Trait.REARRANGES: name in _REARRANGING,
         Trait.ADDS: name == "add",
         Trait.CONTRACTS: any(word in name for word in _CONTRACTING),
     }

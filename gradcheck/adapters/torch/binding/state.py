@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding.copies import overlaps
-from gradcheck.adapters.torch.binding.memory import region_of, whole
+from gradcheck.adapters.torch.binding.memory import Region, region_of, whole
 from gradcheck.adapters.torch.binding.settings import Autocast, guarding_group_norm
 from gradcheck.adapters.torch.binding.surroundings import TRAINERS, Surroundings
 from gradcheck.adapters.torch.binding.tensors import numbers_of, unwrap
@@ -26,7 +26,8 @@ from gradcheck.numerics.layout import Array
 
 HOLDERS = (torch.Tensor, torch.nn.Module, torch.Generator, *TRAINERS)
 # A plain tensor with more entries than this, and than all the variables together, is a data set.
-# It is saved only once an op is about to write to it.
+# It is saved only once an op is about to write to it. Frozen matrices are saved up to this many
+# entries in all, and the others only once an op or a kernel may write to them.
 _LARGEST_SAVED = 1 << 24
 
 
@@ -52,6 +53,9 @@ class TorchState(State):
         self._plain: dict[int, Any] = {}  # the tensors whose bytes are saved
         self._unfrozen: set[int] = set()  # the variables that needed a gradient as they were read
         self._saved_whole = WeakSet[Any]()  # the storages of which all bytes are saved
+        self._by_storage = WeakKeyDictionary[Any, list[Any]]()  # the variables that lie in each
+        self._unsaved: set[int] = set()  # the frozen variables that stand for their own saved value
+        self._frozen_entries = 0
         self._names: dict[int, str] = {}
         self.around = Surroundings()
 
@@ -87,11 +91,45 @@ class TorchState(State):
                 self._outlines[id(holder)] = _outline(holder)
                 self.objects.add_owned([holder])
 
-    def _add_tensor(self, tensor: Any) -> None:
+    def _add_tensor(self, tensor: Any, is_written: bool = False) -> None:
         if tensor is None or id(tensor) in self.variables or not _has_bytes(tensor):
             return
-        self._keep(tensor)
+        is_frozen = not tensor.requires_grad and tensor.ndim > 1
+        self._frozen_entries += tensor.numel() if is_frozen else 0
+        if is_frozen and self._frozen_entries > _LARGEST_SAVED and not is_written:
+            self.variables[id(tensor)], self._saved[id(tensor)] = tensor, private.untracked(tensor)
+            self._unsaved.add(id(tensor))
+        else:
+            self._keep(tensor)
+        self._by_storage.setdefault(tensor.untyped_storage(), []).append(tensor)
         self._hold(tensor)
+
+    def save_frozen(self, tensor: Any) -> None:
+        """Saves the frozen variables that share this tensor's memory, before it may be written."""
+        if self._unsaved and private.has_memory(tensor):
+            for variable in self._by_storage.get(tensor.untyped_storage(), ()):
+                self._save(variable)
+
+    def _save(self, variable: Any) -> None:
+        if id(variable) in self._unsaved:
+            self._unsaved.remove(id(variable))
+            with private.tracing_paused():
+                self._saved[id(variable)] = self._saved[id(variable)].clone()
+
+    def lasting_views(self, storage: Any, regions: list[Region]) -> list[Any | None]:
+        """For each region of a variable that still has its saved value, a view of that value.
+
+        A recording can hold these, where it would otherwise need a copy of every weight.
+        """
+        views: list[Any | None] = [None] * len(regions)
+        for variable in self._by_storage.get(storage, ()):
+            own, saved = region_of(variable), self._saved[id(variable)]
+            inside = [k for k, region in enumerate(regions) if own.contains(region)]
+            alike = variable.untyped_storage() is storage and saved.stride() == own.strides
+            if inside and alike and torch.equal(saved, private.untracked(variable)):
+                for k in inside:
+                    views[k] = regions[k].of(saved, own.offset - saved.storage_offset())
+        return views
 
     def _add_bytes(self, tensor: Any) -> None:
         if id(tensor) not in self.variables and id(tensor) not in self._plain:
@@ -142,6 +180,7 @@ class TorchState(State):
             self.add([tensor])
 
         def on_write(tensor: Any) -> None:
+            self.save_frozen(tensor)
             if tensor.untyped_storage() not in kept:
                 self._add_written(tensor)
                 kept.add(tensor.untyped_storage())
@@ -151,7 +190,7 @@ class TorchState(State):
                 self.add([variable])
                 watcher.watch.created.append(unwrap(variable))
 
-        watcher = Watcher(self.variables, on_read, on_write)
+        watcher = Watcher(self.variables, on_read, on_write, self.save_frozen)
         with watching_variables(touched, []), watcher.hooks():
             yield watcher
         watcher.watch.created += self.keep_what_was_built()
@@ -162,7 +201,7 @@ class TorchState(State):
     def _add_written(self, tensor: Any) -> None:
         """All of its memory, as later writes may go to other parts of that."""
         is_all = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
-        self._add_tensor(tensor if is_all else whole(tensor))
+        self._add_tensor(tensor if is_all else whole(tensor), is_written=True)
 
     def calling(self, weights: Weights | None) -> Any:
         guards = [guarding_group_norm()] if self._normalises_channels_last else []
@@ -188,6 +227,8 @@ class TorchState(State):
 
     @contextmanager
     def as_it_is_now(self, but: Iterable[Any]) -> Iterator[None]:
+        for variable in self.variables.values():
+            self._save(variable)
         first, self.around = self.around, Surroundings()
         known = {*self._holders}, {*self._plain}
         self._fill(self.around, set(), set())
@@ -208,9 +249,11 @@ class TorchState(State):
         return private.untracked(variable).clone()
 
     def _write(self, variable: Any, saved: Any) -> None:
-        self.assign(variable, saved)
+        if id(variable) not in self._unsaved:
+            self.assign(variable, saved)
 
     def saved_tensor(self, variable: Any) -> Any:
+        self._save(variable)
         return self._saved[id(variable)]
 
     def saved_value(self, variable: Any) -> Array:
@@ -220,6 +263,7 @@ class TorchState(State):
         return self._read(variable)
 
     def assign(self, variable: Any, tensor: Any) -> None:
+        self._save(variable)
         target = private.untracked(variable)
         for axis in (
             k for k, stride in enumerate(target.stride()) if not stride and target.numel()

@@ -17,6 +17,8 @@ from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import PADDING
 from gradcheck.frameworks.state import Watch
 
+OnTensor = Callable[[Any], None]
+
 
 class Watcher:
     """Sorts the tensors of a run into those that it made and those that came from outside.
@@ -26,11 +28,12 @@ class Watcher:
     """
 
     def __init__(
-        self, known: Container[int], on_read: Callable[[Any], None], on_write: Callable[[Any], None]
+        self, known: Container[int], on_read: OnTensor, on_write: OnTensor, on_exposure: OnTensor
     ) -> None:
         """`known` has the ids of variables. The others are called with a tensor from outside,
-        before the op that uses it runs."""
+        before the op that uses it runs. A tensor is exposed if a kernel or NumPy may write to it."""
         self._known, self._on_read, self._on_write = known, on_read, on_write
+        self._on_exposure = on_exposure
         self.watch = Watch()
         self.activations: dict[int, Any] = {}  # read from a graph that the user built earlier
         self.has_drawn = self.normalises_channels_last = False
@@ -43,6 +46,7 @@ class Watcher:
         hooks = [
             private.around_functions(self._around_function),
             patched(torch.Tensor, "data_ptr", self._around_pointer),
+            patched(torch.Tensor, "numpy", self._around_numpy),
             private.around_ops(self._around_op),
         ]
         return all_of(hooks)
@@ -73,7 +77,9 @@ class Watcher:
 
     def _around_function(self, apply: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         if not private.in_func_transform():
-            self._note_read(tensors_in((args, kwargs)))
+            self._note_read(given := tensors_in((args, kwargs)))
+            for tensor in given:
+                self._on_exposure(tensor)
         result = apply(function, *args, **kwargs)
         # A kernel may hand back memory that no op has made.
         self._views.update(
@@ -84,7 +90,13 @@ class Watcher:
     def _around_pointer(self, data_ptr: Any, tensor: Any) -> Any:
         if not torch.nn.parameter.is_lazy(tensor):
             self._note_read([tensor])
+            self._on_exposure(tensor)
         return data_ptr(tensor)
+
+    def _around_numpy(self, numpy: Any, tensor: Any, force: bool = False) -> Any:
+        if not private.in_func_transform():
+            self._on_exposure(tensor)
+        return numpy(tensor, force=force)
 
     def _around_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         self._note_read(tensors_in((args, kwargs)))

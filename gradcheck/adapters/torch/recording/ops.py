@@ -38,7 +38,7 @@ class OpRecorder(GroupRecorder, TorchListener):
     """The half of the recorder that deals with single ops, stops and random draws."""
 
     def __init__(self, keep: Keep, state: TorchState) -> None:
-        self.values = Values(Keep.VALUES in keep, state.storages(), self._gather)
+        self.values = Values(Keep.VALUES in keep, state, self._gather)
         super().__init__(self.values, Keep.SOURCES in keep)
         self.exposed: list[list[Buffer]] = [[]]  # by each open group
         self.attached: set[int] = set()  # the values that a gradient could flow back from

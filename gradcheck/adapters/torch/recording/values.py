@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 
 from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding.memory import Region, region_of, whole
+from gradcheck.adapters.torch.binding.state import TorchState
 from gradcheck.adapters.torch.binding.tensors import is_inexact, numbers_of, numpy_dtype
 from gradcheck.numerics.layout import widen
 from gradcheck.program.numbering import Numbering
@@ -51,12 +52,13 @@ class Values(Numbering):
     def __init__(
         self,
         keep_all: bool,
-        state: Container[Any],
+        state: TorchState,
         gather: Callable[[Any, Region, list[Piece]], int],
     ) -> None:
-        """`state` has the storages of variables. `gather` makes a value of what was written."""
+        """`gather` makes a value of what was written."""
         super().__init__()
         self._keep_all, self._state, self._gather = keep_all, state, gather
+        self._variables = state.storages()
         self._buffers: dict[int, Buffer] = {}
         self._named: dict[int, tuple[weakref.ref[Any], Any, int]] = {}  # by a tensor's id
 
@@ -98,7 +100,9 @@ class Values(Numbering):
     def is_unsaved(self, tensor: Any) -> bool:
         """Whether it outlives the run, and is no variable."""
         buffer = self.buffer(tensor)
-        return bool(buffer and buffer.is_outside) and tensor.untyped_storage() not in self._state
+        return (
+            bool(buffer and buffer.is_outside) and tensor.untyped_storage() not in self._variables
+        )
 
     def is_overwritten(self, tensor: Any) -> bool:
         """Whether it would have to be gathered from pieces."""
@@ -121,7 +125,7 @@ class Values(Numbering):
         if any(number in self.varying for _, number in pieces):
             return self._gather(tensor, region, pieces)
         number = self.new(tensor, keep=True)
-        if tensor.untyped_storage() in self._state:
+        if tensor.untyped_storage() in self._variables:
             self.data.add(number)
         return number
 
@@ -164,7 +168,7 @@ class Values(Numbering):
 
     def leaf(self, tensor: Any, position: int, is_weight: bool = False) -> int:
         buffer = self.buffer(tensor)
-        number = self.new(tensor, keep=True, made=True)
+        number = self.new(tensor, made=True)
         self.leaves[number] = position
         self.varying.add(number)
         if buffer and is_weight:
@@ -181,6 +185,7 @@ class Values(Numbering):
         """Forgets the views that will change, and copies the kept tensors among them."""
         if (buffer := self.buffer(tensor)) is None:
             return
+        self._state.save_frozen(tensor)
         region, size = region_of(tensor), tensor.untyped_storage().nbytes()
         is_part = tensor.numel() * tensor.element_size() < size
         if is_part and not buffer.pieces and not buffer.weights:  # the rest stays as it is
@@ -205,6 +210,8 @@ class Values(Numbering):
         """Gives kept tensors memory of their own: one copy for all, if that is smaller."""
         moving = [(region, k) for region, k in buffer.sharing if chosen(region)]
         buffer.sharing = [piece for piece in buffer.sharing if not chosen(piece[0])]
+        if moving and buffer.is_outside:
+            moving = self._onto_saved_values(buffer, moving)
         tensors = [self.tensors[k] for _, k in moving]
         apart = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         together = tensors and apart > tensors[0].untyped_storage().nbytes()
@@ -213,10 +220,18 @@ class Values(Numbering):
             plain = copy is not None and not region.is_lazy
             self.tensors[k] = region.of(whole(copy, region.dtype)) if plain else tensor.clone()
 
+    def _onto_saved_values(self, buffer: Buffer, moving: list[Piece]) -> list[Piece]:
+        """A view of a variable needs no copy, as the state has one. Returns the other pieces."""
+        views = self._state.lasting_views(buffer.storage(), [region for region, _ in moving])
+        pairs = list(zip(moving, views, strict=True))
+        self.tensors.update((k, view) for (_, k), view in pairs if view is not None)
+        return [piece for piece, view in pairs if view is None]
+
     def expose(self, tensor: Any) -> Buffer | None:
         """From now on, NumPy or a kernel may write to it unseen. None if that was so already."""
         if (buffer := self.buffer(tensor)) is None or buffer.witness is not None:
             return None
+        self._state.save_frozen(tensor)
         self._separate(buffer)
         buffer.witness = whole(tensor, torch.uint8).clone()
         return buffer

@@ -1,0 +1,54 @@
+"""Chooses the values that a twin does not keep: large weights, and views and casts of them.
+
+In float64 the weights of a model take twice the room of the model. So a large weight is widened
+each time that an op reads it, and dropped again. Its transposes and casts are made anew too, where
+a backward pass would otherwise keep them. Frozen weights are constants, and are treated alike.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.program.program import Kind, Op, Program, Trait
+from gradcheck.twin.wide_program import WideProgram
+
+_LONGEST_CHAIN = 8  # of ops that are run again for one value
+_SMALLEST_PART = 1 / 8  # a smaller part of a weight, such as a few rows of a table, is kept
+
+
+def transient_values(wide: WideProgram) -> dict[int, Op | None]:
+    """Each with the op that makes it, or with None if it is a leaf or a constant."""
+    program, values = wide.program, wide.program.values
+    stored = sorted(wide.given.keys() - set(program.vectors), key=lambda k: values[k].size)
+    # A twin holds its activations in any case, so it can afford one more tensor of their size.
+    computed = (k for op in program.forward if not is_a_view(program, op) for k in op.outputs)
+    room = max(limits.LARGEST_KEPT_WEIGHTS, max((values[k].size for k in computed), default=0))
+    totals = itertools.accumulate(values[k].size for k in stored)
+    depths = {k: 0 for k, total in zip(stored, totals, strict=True) if total > room}
+    found: dict[int, Op | None] = dict.fromkeys(depths)
+    for op in program.ops if depths else ():
+        if not (sources := [k for k in op.inputs if k in depths]) or not _is_cheap(wide, op):
+            continue
+        others_are_fixed = all(k in depths or k not in program.varying for k in op.inputs)
+        sizes = sum(values[k].size for k in op.outputs), max(values[k].size for k in sources)
+        depth = 1 + max(depths[k] for k in sources)
+        if others_are_fixed and sizes[0] >= _SMALLEST_PART * sizes[1] and depth <= _LONGEST_CHAIN:
+            depths.update(dict.fromkeys(op.outputs, depth))
+            found.update(dict.fromkeys(op.outputs, op))
+    return found
+
+
+def is_a_view(program: Program, op: Op) -> bool:
+    """Whether it only rearranges, copies or casts one float tensor, and so is linear."""
+    if not op.has(Trait.REARRANGES | Trait.CASTS | Trait.COPIES | Trait.STOPS):
+        return False
+    floats = [k for k in op.inputs if program.values[k].eps]
+    return len(floats) == 1 and all(program.values[k].eps for k in op.outputs)
+
+
+def _is_cheap(wide: WideProgram, op: Op) -> bool:
+    """A view is, and so is the arithmetic that unpacks a quantised frozen weight."""
+    if op.kind != Kind.OP or op in wide.opaque or op.has(Trait.OPAQUE | Trait.CONTRACTS):
+        return False
+    return is_a_view(wide.program, op) or op.outputs[0] not in wide.program.varying
