@@ -35,6 +35,10 @@ def diagnose(evidence: Evidence, extent: Extent) -> Diagnosis:
         return Diagnosis(
             "non_finite", "the value and its slopes are finite here, yet autodiff is not"
         )
+    if evidence.block.width == 1 and (quick := evidence.from_sample()) is not None:
+        plain = _Hypotheses(quick, extent)
+        if found := plain.fresh_randomness() or plain.sign() or plain.scale():
+            return found
     case = _Hypotheses(evidence, extent)
 
     def transposed() -> Diagnosis | None:

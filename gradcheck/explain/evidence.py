@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
@@ -17,7 +18,7 @@ from gradcheck.judge.reference import usual_rounding
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Ruling, rule
 from gradcheck.numerics.differences import Slope
-from gradcheck.numerics.directions import Direction, Effort, signed_weights
+from gradcheck.numerics.directions import Direction, Effort, power_of_two, signed_weights
 from gradcheck.numerics.layout import Array, Block, norm, peak
 from gradcheck.numerics.vectors import Vector
 
@@ -57,6 +58,22 @@ class Evidence:
         self.thorough = fault.was_measured or cheap
         # The other tensors of a model are explained by what their comparison has shown already.
         self._sample = None if self.thorough else fault.sample
+
+    def from_sample(self) -> Evidence | None:
+        """Evidence that costs no run, if runs are costly and the fault's sample speaks for it.
+
+        It does if the fault stays the same under a cotangent of the other sign and another size.
+        """
+        sample, comparator = self.fault.sample, self.comparator
+        if sample is None or not (self.fault.was_measured and comparator.numeric.function.costly):
+            return None
+        reversal = -1 / power_of_two(peak(sample.cotangent))
+        again = comparator.analytic.entries(sample.cotangent * reversal, sample.entries) / reversal
+        if not norm(again - sample.analytic) <= limits.NEGLIGIBLE * norm(again - sample.right):
+            return None
+        quick = copy.copy(self)
+        quick.thorough, quick._sample = False, sample
+        return quick
 
     def cotangents(self, entries: Sequence[int]) -> list[Array]:
         """Random cotangents, which weigh only the outputs that are smooth in `entries`."""

@@ -43,7 +43,7 @@ def _from_flags(evidence: Evidence, flags: Array) -> Extent:
     if not wrong[fault.entry - block.start]:
         wrong = flags.copy()
         wrong[fault.entry - block.start] = True
-    if fault.sample is not None and not evidence.thorough:
+    if fault.sample is not None and (fault.was_measured or not evidence.thorough):
         sample = fault.sample.entries
     else:
         others = (block.start + place for place in some_of(wrong, 4 * SAMPLE, evidence.rng))

@@ -9,7 +9,6 @@ import numpy as np
 from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Slack
-from gradcheck.numerics.directions import reserve
 from gradcheck.numerics.slopes import Differences
 from gradcheck.numerics.vectors import Vector
 
@@ -46,9 +45,7 @@ class Comparator:
 
     def random_move(self) -> Vector:
         """A move of natural size that differs in every entry, and so breaks every tie."""
-        move = self.problem.scales.random(self.rng)
-        streams = {block: reserve(self.rng, block.size) for block in move.blocks}
-        return move.map(lambda block, part: part * streams[block]().uniform(0.75, 1, part.size))
+        return self.problem.scales.random(self.rng, bits=23)
 
     def nearby(self, among: Vector | None = None) -> Comparator:
         """At a random point nearby. If `among` is given, only the entries that it moves move."""

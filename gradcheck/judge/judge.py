@@ -59,8 +59,7 @@ def _set_aside_non_finite(comparator: Comparator, outcomes: Outcomes) -> tuple[F
     problem = comparator.problem
     still, ignored = problem.scales.non_finite, np.zeros(problem.outputs.size, bool)
     if problem.forward_mode:
-        tangent = comparator.random_move().map(lambda _, part: part.astype(problem.inputs.dtype))
-        if (ignored := ~np.isfinite(problem.jvp(tangent))).any():
+        if (ignored := ~np.isfinite(problem.jvp(comparator.random_move()))).any():
             judge_non_finite(comparator, outcomes, {b: ~still.of(b) for b in outcomes}, ignored)
     else:
         broken = comparator.analytic.non_finite

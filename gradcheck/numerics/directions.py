@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -66,8 +66,14 @@ def equal_weights(slopes: Array, eps: float) -> Array:
 
 
 def signed_weights(rng: np.random.Generator, size: int, bits: int = 3) -> Array:
-    """Random values of either sign, with up to 7 mantissa bits and magnitudes in [0.5, 1)."""
-    return _weights_of(rng.bit_generator.random_raw(-(-size // 8)).view(np.int8)[:size], bits)
+    """Random values of either sign, with up to 23 mantissa bits and magnitudes in [0.5, 1)."""
+    drawn = rng.bit_generator.random_raw(_draws(size, bits))
+    return _weights_of(drawn.view(np.int8 if bits < 8 else np.int32)[:size], bits)
+
+
+def _draws(size: int, bits: int) -> int:
+    """How many 64-bit numbers it takes to draw such weights."""
+    return -(-size // (8 if bits < 8 else 2))
 
 
 def weights_by_value(values: Array, salt: int) -> Array:
@@ -76,9 +82,9 @@ def weights_by_value(values: Array, salt: int) -> Array:
     return _weights_of((patterns * np.uint64(salt | 1) >> np.uint64(56)).astype(np.int8), 3)
 
 
-def _weights_of(random_bytes: Array, bits: int) -> Array:
+def _weights_of(integers: Array, bits: int) -> Array:
     # Widening a signed byte copies its sign into the top bit; the shift leaves a mantissa.
-    noise = random_bytes.astype(np.int32)
+    noise = integers.astype(np.int32)
     noise <<= 23 - bits
     pattern = noise.view(np.uint32)
     pattern &= np.uint32(0x807FFFFF)
@@ -86,7 +92,7 @@ def _weights_of(random_bytes: Array, bits: int) -> Array:
     return np.asarray(pattern.view(np.float32))
 
 
-def reserve(rng: np.random.Generator, draws: int) -> Callable[[], np.random.Generator]:
+def _reserve(rng: np.random.Generator, draws: int) -> Callable[[], np.random.Generator]:
     """Sets the next draws of a stream aside. Each call of the result starts at the first again."""
     bits = rng.bit_generator
     assert isinstance(bits, np.random.PCG64)
@@ -103,7 +109,7 @@ def reserve(rng: np.random.Generator, draws: int) -> Callable[[], np.random.Gene
 
 def random_vector(layout: Layout, rng: np.random.Generator, bits: int = 3) -> Vector:
     """`signed_weights` for each tensor of a layout."""
-    streams = {block: reserve(rng, -(-block.size // 8)) for block in layout.blocks}
+    streams = {block: _reserve(rng, _draws(block.size, bits)) for block in layout.blocks}
 
     def make(block: Block) -> Array:
         return signed_weights(streams[block](), block.size, bits).astype(layout.dtype, copy=False)
@@ -283,6 +289,7 @@ class Scales:
         blocks: Iterable[Block] | None = None,
         still: Mapping[Block, Array] | None = None,
         relative: bool = False,
+        bits: int = 3,
     ) -> Vector:
         """A random move of natural size, for some tensors or for all.
 
@@ -290,26 +297,20 @@ class Scales:
         entry, however small that is.
         """
         blocks = self.layout.blocks if blocks is None else blocks
-        streams = {block: reserve(rng, -(-block.size // 8)) for block in blocks}
-        make = partial(self._random_part, streams, dict(still or {}), relative)
-        return Vector(self.layout, streams, make)
+        streams = {block: _reserve(rng, _draws(block.size, bits)) for block in blocks}
+        held = self.non_finite.union(still or {})
 
-    def _random_part(
-        self,
-        streams: Mapping[Block, Callable[[], np.random.Generator]],
-        still: Mapping[Block, Array],
-        relative: bool,
-        block: Block,
-    ) -> Array:
-        scale, x, rng = self.of(block), self.x[block], streams[block]()
-        part = np.empty(block.size, self.layout.dtype)
-        for span in chunks(block.size):
-            weights = signed_weights(rng, span.stop - span.start)
-            np.multiply(scale.units(x[span], relative), weights, out=part[span])
-        for flags in (still.get(block), scale.non_finite):
-            if flags is not None:
-                part[flags] = 0
-        return part
+        def make(block: Block) -> Array:
+            scale, x, stream = self.of(block), self.x[block], streams[block]()
+            part = np.empty(block.size, self.layout.dtype)
+            for span in chunks(block.size):
+                weights = signed_weights(stream, span.stop - span.start, bits)
+                np.multiply(scale.units(x[span], relative), weights, out=part[span])
+            if block in held:
+                part[held[block]] = 0
+            return part
+
+        return Vector(self.layout, streams, make)
 
 
 def _middle(values: Array) -> float:

@@ -27,7 +27,7 @@ def culprits_of_departure(
     call, worst, culprits = judgement.engine.function.root, departure.findings[0], list[Culprit]()
     with suppress(OutOfTime):  # a verdict stands without its explanation
         traced = traced_with_sources(judgement, options.seed) if worst.cause == "value" else None
-        if traced is not None and traced.program is not None and traced.tensors:
+        if traced is not None and traced.program is not None and traced.has_sources:
             rules = (op for op in walk(traced.program.body) if op.kind == Kind.CUSTOM_GRADIENT)
             for op in {as_written(op): op for op in rules}.values():
                 if _changes_its_value(call, traced, op, options):

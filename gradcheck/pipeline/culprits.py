@@ -27,7 +27,7 @@ from gradcheck.numerics.vectors import Flags
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws, require_room
 from gradcheck.pipeline.single_ops import EVERYTHING, as_written, judge_alone, traced_with_sources
-from gradcheck.program.program import Kind, Op, Trait, flatten
+from gradcheck.program.program import Kind, Op, Tensor, Trait, flatten
 from gradcheck.results.result import Condition, Culprit, Result, amended, met
 from gradcheck.twin.traced import TracedFunction
 from gradcheck.twin.twin import Twin
@@ -109,12 +109,15 @@ class _Localiser:
         self._by_line: dict[Any, Culprit | None] = {}
         self._checked: set[Op] = set()
         self._not_runnable: list[Op] = []
+        self._inputs: dict[int, Tensor] = {}  # of the ops that are being checked alone
 
     def run(self, judgement: Judgement) -> Blamed:
         first, options = None, self._options
         for imbalances in self._readings(judgement):
             first = first or imbalances
-            for op, blamed in imbalances.suspects():
+            suspects = imbalances.suspects()
+            self._inputs = self._traced.real_inputs(op for op, _ in suspects)
+            for op, blamed in suspects:
                 self._check_suspect(op, blamed, imbalances)
             if self._found:
                 break
@@ -181,10 +184,7 @@ class _Localiser:
         return None
 
     def _alone(self, op: Op, options: Options) -> Result | None:
-        inputs, floats = (
-            [self._traced.tensors[k] for k in op.inputs],
-            self._program.floats(op.inputs),
-        )
+        inputs, floats = [self._inputs[k] for k in op.inputs], self._program.floats(op.inputs)
         varying, used = [k in floats for k in op.inputs], [k in self._used for k in op.outputs]
         if (result := judge_alone(self._call, op, inputs, varying, used, options)) is None:
             self._not_runnable.append(op)
@@ -203,6 +203,7 @@ class _Localiser:
     def _check_every_op(self, options: Options) -> None:
         """The ledger cannot show a fault of forward mode or of a backend, so each op is tried."""
         first_of_each_line = {as_written(op): op for op, _ in reversed(units_of(self._program))}
+        self._inputs = self._traced.real_inputs(first_of_each_line.values())
         for op in first_of_each_line.values():
             if op.has(Trait.EXACT) and not op.has(Trait.STOPS):
                 continue

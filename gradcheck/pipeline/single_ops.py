@@ -52,7 +52,7 @@ def traced_with_sources(judgement: Judgement, seed: int) -> TracedFunction | Non
     The trace behind the judgement is used if it is one already.
     """
     traced, function = judgement.traced, judgement.engine.function
-    if traced and traced.tensors and not traced.saw_graphs and not traced.real.forward_mode:
+    if traced and traced.has_sources and not traced.saw_graphs and not traced.real.forward_mode:
         return traced
     for keep in (EVERYTHING, EVERYTHING & ~Keep.OPENED):  # some functions run only compiled
         try:

@@ -12,18 +12,20 @@ effect.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from gradcheck import clock, counting
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS64, Array, chunks, dot, finite, norm, peak, widen
+from gradcheck.numerics.layout import CHUNK, EPS64, Array, dot, finite, norm, peak
 from gradcheck.numerics.vectors import Vector
 from gradcheck.program.kernels import Width
 from gradcheck.program.program import Op, Tensor, Trait
 from gradcheck.twin.perturbed import PerturbedRun
+from gradcheck.twin.transients import is_a_view
 
 Cotangents = list[tuple[int, Tensor]]  # values of the program, each with its cotangent
 
@@ -64,9 +66,10 @@ class Ledger:
         self._input_tangent, self._step_size, self._wide = tangent, step_size, primals.plan.wide
         self._kernels, self._program = self._wide.kernels, self._wide.program
         used = (k for op in self._program.forward for k in op.inputs + op.outputs)
-        self._transient = primals.plan.transient  # these and their tangents are made when needed
+        views = (op for op in self._program.forward if is_a_view(self._wide, op))
+        self._views = {k: op for op in views for k in op.outputs}
         counting.count_runs()
-        self._values = primals.values(k for k in used if k not in self._transient)
+        self._values = primals.values(k for k in used if k not in primals.plan.transient)
         self._tangents: dict[int, Array] = {}
         self._step_sizes: dict[int, float] = {}  # at which each tangent was measured
         if step_size:
@@ -116,23 +119,26 @@ class Ledger:
 
     def imbalance(self, of_outputs: Cotangents, of_inputs: Cotangents, eps: float) -> Imbalance:
         """`eps` is that of the type which the op runs in."""
-        size = scale = weight = magnitude = step_size = 0.0
+        size = scale = weight = length = magnitude = step_size = 0.0
         is_finite, unusable = {1: True, -1: True}, False
         for sign, cotangents in ((1, of_outputs), (-1, of_inputs)):
             for value, tensor in cotangents:
                 if (numbers := self._kernels.numbers(tensor)).shape != self._shape(value):
                     unusable = True
                     continue
-                cotangent = finite(raw := _flat(numbers))
-                is_finite[sign] &= cotangent is raw
-                if (tangent := self._tangent(value)) is not None:
-                    tangent = _flat(tangent)
-                    size += sign * dot(cotangent, tangent)
-                    terms = (norm(cotangent[span] * tangent[span]) for span in chunks(tangent.size))
-                    scale = math.hypot(scale, *terms)
-                    weight += norm(cotangent)
-                    step_size = step_size or self._step_sizes.get(value, 0.0)
-                    magnitude = max(magnitude, self._magnitude(value))
+                cotangent = finite(numbers)
+                is_finite[sign] &= cotangent is numbers
+                if (tangent := self._tangent(value)) is None:
+                    continue
+                for one, other in _in_pieces(cotangent, tangent):
+                    size += sign * dot(one, other)
+                    scale, length = (
+                        math.hypot(scale, norm(one * other)),
+                        math.hypot(length, norm(one)),
+                    )
+                source, weight, length = self._source(value), weight + length, 0.0
+                step_size = step_size or self._step_sizes.get(source, 0.0)
+                magnitude = max(magnitude, self._magnitude(source))
         # A kernel may round a result at the size of its inputs, as a log-softmax does.
         step_size = step_size or self._step_size or 1.0
         tangent_noise = limits.FEW_ULPS * EPS64 * weight * magnitude / step_size
@@ -151,11 +157,14 @@ class Ledger:
             return tuple(self._kernels.numbers(self._values[value]).shape)
         return self._program.values[value].shape
 
-    def _magnitude(self, value: int) -> float:
-        """That of a view is taken from its leaf, which spares widening it."""
-        while (op := self._transient.get(value)) is not None:
+    def _source(self, value: int) -> int:
+        """The value that this one is a view of, or else itself."""
+        while (op := self._views.get(value)) is not None:
             (value,) = self._program.floats(op.inputs)
-        if value in self._program.leaves:
+        return value
+
+    def _magnitude(self, value: int) -> float:
+        if value in self._program.leaves:  # which need not be widened for this
             return peak(self._primals.leaf(value))
         return peak(self._kernels.numbers(self._value(value)))
 
@@ -166,17 +175,22 @@ class Ledger:
     def _tangent(self, value: int) -> Array | None:
         if not self._step_size or value not in self._program.varying:
             return None
+        views = list[tuple[Op, int]]()
+        while (op := self._views.get(value)) is not None:
+            views.append((op, value))
+            (value,) = self._program.floats(op.inputs)
+        tangent = self._tangents.get(value)
         if value in self._program.leaves:
-            return self._primals.plan.part_for(value, self._input_tangent)
-        if (op := self._transient.get(value)) is None:
-            return self._tangents.get(value)
-        (source,) = self._program.floats(op.inputs)
-        if (tangent := self._tangent(source)) is None:
-            return None
-        # A view is linear, so it takes a tangent as it takes a value.
-        moved = self._kernels.tensor(widen(tangent))
-        inputs = [moved if k == source else self._value(k) for k in op.inputs]
-        return self._kernels.numbers(self._wide.run(op, inputs)[op.outputs.index(value)])
+            tangent = self._primals.plan.part_for(value, self._input_tangent)
+        if tangent is None or not views:
+            return tangent
+        tensor = self._wide.cast(self._kernels.tensor(tangent), value, Width.DOUBLE)
+        for op, output in reversed(
+            views
+        ):  # a view is linear, so it takes a tangent as it does a value
+            inputs = [tensor if k in self._program.varying else self._value(k) for k in op.inputs]
+            tensor = self._wide.run(op, inputs)[op.outputs.index(output)]
+        return self._kernels.numbers(tensor)
 
     def _without_nan(self, cotangent: Tensor) -> Tensor:
         """So that only the op at which it arises is blamed."""
@@ -203,10 +217,12 @@ class Ledger:
         return [(k, each) for k, each in zip(varying, found, strict=True) if each is not None]
 
 
-def _flat(values: Array) -> Array:
-    """As one row of real float64 numbers."""
-    narrow = values.itemsize < 8 or values.dtype == "c8"
-    return np.ravel(widen(values) if narrow else values).view(float)
+def _in_pieces(one: Array, other: Array) -> Iterator[tuple[Array, Array]]:
+    """Two arrays as rows of real float64 numbers. Neither is copied whole, whatever its strides."""
+    dtype = "c16" if one.dtype.kind == "c" or other.dtype.kind == "c" else "f8"
+    flags: Any = ["buffered", "external_loop", "zerosize_ok"]
+    for a, b in np.nditer([one, other], flags, op_dtypes=[dtype, dtype], buffersize=CHUNK):
+        yield np.ascontiguousarray(a).view(float), np.ascontiguousarray(b).view(float)
 
 
 def absorbed_slope(run: PerturbedRun, cotangent: Array, tangent: Vector, step_size: float) -> float:

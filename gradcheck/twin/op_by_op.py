@@ -21,6 +21,7 @@ from gradcheck.program.kernels import Stack
 from gradcheck.program.program import Op, Tensor, Trait
 from gradcheck.twin.perturbed import OnTangent, PerturbedRun
 from gradcheck.twin.primals import Primals
+from gradcheck.twin.transients import is_a_view
 
 Changes = dict[int, Array]  # by the position of an input or output, with a row for each step size
 
@@ -63,7 +64,7 @@ class OpByOpRun(PerturbedRun):
             if changes and any(self._program.values[k].dtype is None for k in op.outputs):
                 raise ArithmeticError("a list cannot carry a change")
             found, gain = self._response(op, inputs, outputs, changes, abs(step_size))
-            if report and op.outputs[0] not in self._plan.transient:
+            if report and not is_a_view(self._wide, op):
                 for j, change in found.items():
                     slope = np.asarray(change[0] - change[1]) / (2 * step_size)
                     report(op.outputs[j], slope, gain * step_size)

@@ -41,9 +41,7 @@ class ValidatedOps:
     gaps: dict[Block, Gaps]  # for each tensor of the derivative
     digits_lost_in: tuple[Op | None, ...]  # for each derivative, the op where its rounding starts
     choices: dict[int, Tensor]  # the flags and indices of the real run
-    tensors: dict[
-        int, Tensor
-    ]  # the inputs of the forward ops and groups, if `blame` asked for them
+    tensors: dict[int, Tensor]  # the inputs of groups and opaque ops, if `blame` asked for them
 
 
 @counting.stage(Stage.VALIDATE)
@@ -61,22 +59,19 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     made = {k for op in program.ops for k in op.outputs}
     given = {k: tensor for k, tensor in tensors.items() if k not in made}
     choices = {k: tensor for k, tensor in tensors.items() if program.values[k].is_choice}
-    suspects = [*program.forward, *(op for op in walk(program.body) if op.kind != Kind.OP)]
-    inputs = {
-        k: tensors[k]
-        for op in suspects
-        for k in op.inputs
-        if Keep.SOURCES in run.keep and k in tensors
-    }
+    closed = (op for op in walk(program.body) if op.kind != Kind.OP or op.has(Trait.OPAQUE))
+    inputs = {k: tensors[k] for op in closed for k in op.inputs if Keep.SOURCES in run.keep}
     wide = WideProgram(program, kernels, given, Width.DOUBLE)
     replay = _Replay(wide, tensors, _backward_ops(program, real.takes_cotangents))
+    entries = sum(value.size for value in program.values)
+    memory.release(entries)  # what the proof took
     try:
         gaps = measure_gaps(run, program.derivatives, replay.derivatives())
     except kernels.cannot_run:
         return None
     finally:
         tensors.clear()
-        memory.release(sum(value.size for value in program.values))
+        memory.release(entries)
     return ValidatedOps(wide, y, gaps, replay.origins_of_rounding(), choices, inputs)
 
 
@@ -112,7 +107,7 @@ class _Replay:
         """
         counting.count_runs()
         program, numbers = self._program, self._kernels.numbers
-        in_order = as_soon_as_possible(program.ops, partial(is_a_view, program))
+        in_order = as_soon_as_possible(program.ops, partial(is_a_view, self._wide))
         interpreter, wanted = Interpreter(in_order, program.results), set(program.derivatives)
         spent = list[int]()
 

@@ -16,6 +16,7 @@ from gradcheck.program.kernels import Stack
 from gradcheck.program.program import Op, Tensor
 from gradcheck.twin.opaque import difference_opaque_op
 from gradcheck.twin.primals import Primals
+from gradcheck.twin.transients import is_a_view
 
 Moved = Sequence[Tensor]  # one value of the program, at each of several step sizes
 OnTangent = Callable[[int, Array, float], None]  # takes a value, its tangent and the step size
@@ -70,7 +71,10 @@ class PerturbedRun:
         return rows
 
     def inner_tangents(self, tangent: Vector, step_size: float, report: OnTangent) -> None:
-        """Reports the tangent of each float value that moves and is not transient, by a central difference."""
+        """Reports the tangent of each float value that moves, by a central difference.
+
+        Views are left out, as a view of a tangent costs nothing.
+        """
         self._run(tangent, [step_size, -step_size], report)
 
     def _fill(self, rows: Array, tangent: Vector, step_sizes: Sequence[float]) -> None:
@@ -111,8 +115,10 @@ class PerturbedRun:
             if not any(map(_is_moved, inputs)):
                 return self.primals.outputs_of(op, inputs)
             found = self._run_op(op, inputs, len(step_sizes))
+            if report is None or is_a_view(self._wide, op):
+                return found
             for value, each in zip(op.outputs, found, strict=True):
-                if report and self._program.values[value].eps and value not in self._plan.transient:
+                if self._program.values[value].eps:
                     up, down = map(self._kernels.numbers, (each[0], each[1]))
                     if up.shape == down.shape:
                         report(value, np.asarray(up - down) / (2 * step_sizes[0]), step_sizes[0])

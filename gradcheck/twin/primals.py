@@ -68,7 +68,7 @@ class Plan:
         in_order = as_late_as_possible(program.forward, lambda op: op.outputs[0] in transient)
         self.forward = Interpreter(in_order, program.outputs)
         backward = (op for op in wide.live if op.outputs[0] in wide.derivative_values)
-        self._backward = as_soon_as_possible(backward, partial(is_a_view, program))
+        self._backward = as_soon_as_possible(backward, partial(is_a_view, wide))
         self._derivatives, self._forwards = (
             dict[Positions, Interpreter](),
             dict[Positions, Interpreter](),

@@ -65,7 +65,7 @@ def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Ge
         if other is None:
             return OTHER_PATH
         proof = proof.merged(compare_recordings(recording, other, real.engine.kernels))
-        del other  # the next one needs its room
+        other.tensors.clear()  # its recorder may live on until the next garbage collection
         if not proof.same_path:
             break
     return proof

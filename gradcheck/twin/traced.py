@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gradcheck import counting
 from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.numerics.layout import Block
 from gradcheck.numerics.vectors import Vector
+from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.program import Op, Program, Tensor
 from gradcheck.program.proof import Proof
 from gradcheck.twin.real import RealProblem
@@ -47,7 +49,8 @@ class TracedFunction:
     stands_in: bool  # the recorded run was not the real one itself
     saw_graphs: bool  # it ran compiled functions, whose ops have no source lines
     idle_rules: tuple[IdleRule, ...]
-    tensors: Mapping[int, Tensor]  # the real inputs of the ops, if `blame` asked for them
+    tensors: Mapping[int, Tensor]  # the real inputs of groups and opaque ops, if it has sources
+    has_sources: bool  # its ops have the source lines and layers that `blame` needs
     notes: tuple[str, ...]
     twin: Twin | None = None  # `blame` gets one even of a recording that is not proved
     analytic: AnalyticDerivative | None = None  # the twin's, under that first cotangent
@@ -63,6 +66,19 @@ class TracedFunction:
     def has_custom_rules(self) -> bool:
         """With no twin, that cannot be ruled out."""
         return self.twin is None or self.twin.has_custom_rules
+
+    def real_inputs(self, ops: Iterable[Op]) -> dict[int, Tensor]:
+        """What some forward ops read in the real run.
+
+        To keep every activation would cost too much, so most are computed again, in their own types.
+        """
+        assert self.twin is not None
+        wide, wanted = self.twin.wide, {k for op in ops for k in op.inputs}
+        known, own = {**wide.given, **self.tensors}, wide.in_own_types()
+        interpreter = Interpreter(wide.program.ops, wanted, known)
+        if interpreter.ops:
+            counting.count_runs()
+        return interpreter.run(known.__getitem__, own.run)
 
     @property
     def half_type(self) -> str:

@@ -10,9 +10,10 @@ from __future__ import annotations
 import itertools
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.program.program import Kind, Op, Program, Trait
+from gradcheck.program.program import Kind, Op, Trait
 from gradcheck.twin.wide_program import WideProgram
 
+_VIEWS = Trait.REARRANGES | Trait.CASTS | Trait.COPIES | Trait.STOPS
 _LONGEST_CHAIN = 8  # of ops that are run again for one value
 _SMALLEST_PART = 1 / 8  # a smaller part of a weight, such as a few rows of a table, is kept
 
@@ -22,7 +23,7 @@ def transient_values(wide: WideProgram) -> dict[int, Op | None]:
     program, values = wide.program, wide.program.values
     stored = sorted(wide.given.keys() - set(program.vectors), key=lambda k: values[k].size)
     # A twin holds its activations in any case, so it can afford one more tensor of their size.
-    computed = (k for op in program.forward if not is_a_view(program, op) for k in op.outputs)
+    computed = (k for op in program.forward if not is_a_view(wide, op) for k in op.outputs)
     room = max(limits.LARGEST_KEPT_WEIGHTS, max((values[k].size for k in computed), default=0))
     totals = itertools.accumulate(values[k].size for k in stored)
     depths = {k: 0 for k, total in zip(stored, totals, strict=True) if total > room}
@@ -39,16 +40,18 @@ def transient_values(wide: WideProgram) -> dict[int, Op | None]:
     return found
 
 
-def is_a_view(program: Program, op: Op) -> bool:
+def is_a_view(wide: WideProgram, op: Op) -> bool:
     """Whether it only rearranges, copies or casts one float tensor, and so is linear."""
-    if not op.has(Trait.REARRANGES | Trait.CASTS | Trait.COPIES | Trait.STOPS):
+    if not op.has(_VIEWS) or op in wide.opaque or op.kind != Kind.OP:
         return False
+    program = wide.program
     floats = [k for k in op.inputs if program.values[k].eps]
-    return len(floats) == 1 and all(program.values[k].eps for k in op.outputs)
+    fixed = all(k in floats or k not in program.varying for k in op.inputs)
+    return len(floats) == 1 and fixed and all(program.values[k].eps for k in op.outputs)
 
 
 def _is_cheap(wide: WideProgram, op: Op) -> bool:
     """A view is, and so is the arithmetic that unpacks a quantised frozen weight."""
     if op.kind != Kind.OP or op in wide.opaque or op.has(Trait.OPAQUE | Trait.CONTRACTS):
         return False
-    return is_a_view(wide.program, op) or op.outputs[0] not in wide.program.varying
+    return is_a_view(wide, op) or op.outputs[0] not in wide.program.varying

@@ -86,8 +86,7 @@ class Twin:
 
     def in_own_types(self) -> Twin:
         """The recorded ops without widening, which repeat the recorded run at any point."""
-        own = WideProgram(self._program, self._kernels, self.wide.given, Width.OWN)
-        return Twin(own, self._real, self.safe_move)
+        return Twin(self.wide.in_own_types(), self._real, self.safe_move)
 
     def moved(self, move: Vector) -> Twin:
         moved, dtype = self._copy(), self.inputs.dtype

@@ -59,6 +59,7 @@ def validate_twin(
         saw_graphs=recording is not None and recording.saw_graphs,
         idle_rules=run.idle_rules,
         tensors=ops.tensors if ops else {},
+        has_sources=ops is not None and Keep.SOURCES in run.keep,
         notes=run.notes,
     )
     if ops is None or built is None:

@@ -29,6 +29,10 @@ class WideProgram:
         self.opaque = dict(opaque or {})  # the ops that cannot run in `width`, each with its own
         self._runs: dict[tuple[Op, Width], Run] = {}
 
+    def in_own_types(self) -> WideProgram:
+        """The recorded ops without widening, which repeat the recorded run."""
+        return WideProgram(self.program, self.kernels, self.given, Width.OWN)
+
     def cast(self, tensor: Tensor, value: int, width: Width) -> Tensor:
         described = self.program.values[value]
         return self.kernels.cast(tensor, width.dtype(described)) if described.eps else tensor

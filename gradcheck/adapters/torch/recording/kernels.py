@@ -23,6 +23,7 @@ from gradcheck.adapters.torch.binding.tensors import (
     torch_dtype,
 )
 from gradcheck.adapters.torch.recording.stacking import run_stacked
+from gradcheck.numerics.thresholds import LARGEST_KEPT
 from gradcheck.program.kernels import Run, Width
 from gradcheck.program.program import Op
 
@@ -98,6 +99,14 @@ def _runner(attrs: dict[str, Any], width: Width) -> Run:
     return guarded
 
 
+def _is_large_on_the_host(tensor: Any) -> bool:
+    """NumPy asks for huge pages, and so gets fresh memory for such a tensor several times faster."""
+    is_plain = tensor.layout == torch.strided and not tensor.requires_grad
+    return bool(
+        is_plain and tensor.numel() > LARGEST_KEPT and tensor.is_cpu and tensor.is_contiguous()
+    )
+
+
 class Kernels:
     outside_domain: tuple[type[Exception], ...] = failures.OUTSIDE_DOMAIN
     cannot_run: tuple[type[Exception], ...] = failures.CANNOT_RUN
@@ -106,8 +115,12 @@ class Kernels:
     run_stacked = staticmethod(run_stacked)
 
     def cast(self, tensor: Any, dtype: np.dtype[Any] | None) -> Any:
+        if dtype is None or tensor.dtype == torch_dtype(dtype):
+            return tensor
         with failures.NAMING_MEMORY:
-            return tensor if dtype is None else tensor.to(torch_dtype(dtype))
+            if _is_large_on_the_host(tensor):
+                return sharing(np.empty(tensor.shape, dtype)).copy_(tensor)
+            return tensor.to(torch_dtype(dtype))
 
     def add(self, one: Any, other: Any) -> Any:
         return one + other.to(one.device)
