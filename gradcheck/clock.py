@@ -1,4 +1,8 @@
-"""The time limit of a running check, and its progress on a terminal."""
+"""The time limit of a running check, the limit on each of its probes, and its progress line.
+
+Work stops at a `tick`, which comes between two ops. A loop in plain Python or NumPy has no such
+place, so while the user's code runs, a watchdog thread interrupts it if no tick does.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +12,33 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradcheck.text import printable
+from gradcheck.watchdog import Interrupted, Watchdog
 
 _QUIET_SECONDS, _REFRESH_SECONDS = 3.0, 0.5
+FAR_LONGER = 32  # a probe that runs this many times as long as the user's call has left the domain
+# A garbage collection or a compilation may hold a run up for so many seconds more. Once a probe
+# has been ended, the next long one is far more likely to be a loop too.
+_HOLD_UP, _HOLD_UP_AFTER_A_LOOP = 2.0, 0.1
+_GRACE = 0.5  # seconds past the time limit, in which a tick can still stop the work in good order
 
 
 class OutOfTime(BaseException):
     """Not an Exception, so that no handler in the user's function can take it for its own."""
 
 
+class RanTooLongError(ArithmeticError):
+    """A probe was ended. Like any other refusal of a value, it means "outside the domain"."""
+
+    def __str__(self) -> str:
+        return "a loop ran far longer than it does at the given point"
+
+
 @dataclass
 class _Clock:
-    """The deadline and the progress line of the outermost running check."""
+    """The limits and the progress line of the outermost running check."""
 
     title: str
     start: float
@@ -29,6 +46,15 @@ class _Clock:
     next_line: float
     doing: str = "running the function"
     shown: bool = False
+    # These are in CPU seconds, which a busy machine does not stretch.
+    usual_run: float = 0.0  # the longest at the user's point
+    hold_up: float = _HOLD_UP
+    probe_deadline: float = math.inf
+    watchdog: Watchdog = field(default_factory=Watchdog)
+
+    def is_overdue(self) -> bool:
+        late = time.monotonic() >= self.deadline + _GRACE
+        return late or time.process_time() >= self.probe_deadline
 
 
 _running: ContextVar[_Clock | None] = ContextVar("gradcheck_clock", default=None)
@@ -47,8 +73,43 @@ def running(title: str, time_limit: float | None) -> Iterator[None]:
     finally:
         clock.deadline = deadline
         _running.reset(token)
+        if outer is None:
+            clock.watchdog.stop()
         if clock.shown and outer is None:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def users_code(is_probe: bool) -> Iterator[None]:
+    """Around one run. A probe is one at a moved point, or under an unusual cotangent.
+
+    Raises `RanTooLongError` if a probe runs far longer than any run that was none.
+    """
+    if (clock := _running.get()) is None or clock.watchdog.is_armed:
+        yield
+        return
+    start = time.process_time()
+    if is_probe:
+        clock.probe_deadline = start + FAR_LONGER * clock.usual_run + clock.hold_up
+    try:
+        if is_probe or clock.deadline < math.inf:
+            clock.watchdog.arm(clock.is_overdue)
+        try:
+            yield
+        finally:
+            clock.watchdog.disarm()
+    except (Interrupted, Exception):  # a framework may have wrapped the interrupt in an error
+        clock.watchdog.disarm()
+        if not clock.watchdog.has_fired:
+            raise
+        if time.monotonic() >= clock.deadline:
+            raise OutOfTime from None
+        clock.hold_up = _HOLD_UP_AFTER_A_LOOP
+        raise RanTooLongError from None
+    finally:
+        clock.probe_deadline, clock.watchdog.has_fired = math.inf, False
+    if not is_probe:
+        clock.usual_run = max(clock.usual_run, time.process_time() - start)
 
 
 def is_watching() -> bool:

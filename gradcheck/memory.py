@@ -64,12 +64,17 @@ def available() -> int:
 
 
 def require_room(
-    watch: Watch, weights: int, inputs: int, outputs: int, passes: int, batch: int | None
+    watch: Watch,
+    weights: list[int],
+    inputs: list[int],
+    outputs: int,
+    passes: int,
+    batch: int | None,
 ) -> None:
     """`passes` is how many forward passes one recording holds."""
-    fixed = _FOR_A_LEAF * weights
+    fixed = _FOR_A_LEAF * sum(weights)
     growing = _FOR_A_RESULT * watch.entries * passes + _FOR_THE_LARGEST * watch.largest
-    growing += _FOR_A_LEAF * inputs + _FOR_AN_OUTPUT * outputs
+    growing += _FOR_A_LEAF * sum(inputs) + _FOR_AN_OUTPUT * outputs
     if fixed + growing < _WORTH_ASKING or fixed + growing <= (room := available()):
         return
     fitting = int((batch or 0) * (room - fixed) / max(growing, 1) * 0.9)

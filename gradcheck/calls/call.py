@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck import counting
+from gradcheck import counting, memory
 from gradcheck.calls.arguments import Arguments, Filled
 from gradcheck.calls.choice import choose
 from gradcheck.calls.selection import Selector
@@ -266,6 +266,13 @@ class Call(BoundFunction):
                 yield
             finally:
                 now.restore()
+
+    def require_room(self, passes: int = 1, watch: Watch | None = None) -> None:
+        """Raises before the costly part of a check that will not fit into memory."""
+        sizes = [(leaf.kind, leaf.value.size) for leaf in self.leaves]
+        weights, inputs = ([size for own, size in sizes if own == k] for k in ("weight", "input"))
+        outputs = sum(y.size for y in self.outputs)
+        memory.require_room(watch or self.watch, weights, inputs, outputs, passes, self.batch_size)
 
     @property
     def batch_size(self) -> int | None:

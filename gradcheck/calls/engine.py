@@ -16,7 +16,7 @@ from gradcheck.calls.call import BoundFunction
 from gradcheck.calls.defects import Defect, UnsupportedError
 from gradcheck.errors import first_line
 from gradcheck.frameworks.discovery import is_library
-from gradcheck.frameworks.engine import Keep, Leaf, Pass
+from gradcheck.frameworks.engine import Differentiate, Keep, Leaf, Pass
 from gradcheck.frameworks.protocol import Failure
 from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array
@@ -54,6 +54,7 @@ class Engine:
         self.framework = function.root.framework
         self.kernels = self.framework.kernels
         self.wanted: list[int] | None = None
+        self._is_probing = False
         self._compiled: Callable[..., Any] | None = None
 
     @property
@@ -103,8 +104,17 @@ class Engine:
     @contextmanager
     def _run(self, point: Sequence[Array]) -> Iterator[list[Any]]:
         tensors = self.load(point)
-        with self._holding_draws(), self.framework.running():
+        with self._holding_draws(), self.framework.running(), clock.users_code(self._is_probing):
             yield tensors
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """The runs inside are away from the user's point, and are ended if they take far longer."""
+        before, self._is_probing = self._is_probing, True
+        try:
+            yield
+        finally:
+            self._is_probing = before
 
     def _numbers(self, tensors: list[Any]) -> list[Any]:
         """In place, so that each tensor is let go as soon as it has been copied."""
@@ -134,9 +144,15 @@ class Engine:
 
         The forward pass runs each time, as a backward pass may use up what it left behind.
         """
+        return self.run_with(lambda *given: self.runner(*given)(*given), point, vectors)
+
+    def run_with(
+        self, run: Differentiate, point: Sequence[Array], vectors: Sequence[Array]
+    ) -> tuple[list[Array], list[Array | None]]:
+        """The same, with another function in the place of `differentiate`."""
         cotangents = self._vectors(vectors)
         with self._run(point) as tensors:
-            outputs, found = self.runner(tensors, cotangents)(tensors, cotangents)
+            outputs, found = run(tensors, cotangents)
             outputs, found = list(outputs), list(found)
             return self._numbers(outputs), self._numbers(found)
 

@@ -26,7 +26,6 @@ from gradcheck.pipeline.derivative import judge_derivative
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.idle_rules import with_idle_rules_judged
 from gradcheck.pipeline.options import Judgement, Options, Reference
-from gradcheck.pipeline.orders import require_room
 from gradcheck.pipeline.surrogates import samplers_behind, with_surrogates_named
 from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.merging import merge
@@ -107,7 +106,7 @@ class _StepCheck:
 
     def verdict(self) -> Result:
         __tracebackhide__ = True
-        require_room(self.call, passes=2)
+        self.call.require_room(passes=2)
         later = self._second_step()
         result = self._judged(later)
         try:

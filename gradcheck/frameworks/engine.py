@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any, Protocol
 
-from gradcheck.frameworks.state import State
+from gradcheck.frameworks.state import State, Watch
 from gradcheck.frameworks.tensors import Named
 from gradcheck.numerics.layout import Array
 from gradcheck.program.program import Tensor
@@ -41,6 +41,7 @@ class Keep(Flag):
     VALUES = auto()  # the result of every op
     SOURCES = auto()  # each op's source line and layers, and the cotangents that each rule saw
     OPENED = auto()  # the user's compiled functions run as plain ones, so that their ops have lines
+    UNROLLED = auto()  # a long loop is recorded op by op too
 
 
 class BoundCall(Protocol):
@@ -52,6 +53,9 @@ class BoundCall(Protocol):
 
     def run(self, sources: Sequence[Tensor]) -> tuple[Named, Any]:
         """The named float outputs with these tensors for the leaves, and what `fn` returned."""
+
+    def require_room(self, passes: int = 1, watch: Watch | None = None) -> None:
+        """Raises if a check will not fit into memory. `watch` has the size of the activations."""
 
 
 class Function(Protocol):

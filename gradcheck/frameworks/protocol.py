@@ -139,6 +139,11 @@ class Framework(Tensors):
         """`engine.differentiate`, compiled by the engine's backend for arguments like these."""
 
     @staticmethod
+    def compiled_once(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+        """For a function whose recording `needs_compiling`. Its loops end where they run too long."""
+        return function
+
+    @staticmethod
     @abstractmethod
     def record(
         engine: Engine, tensors: list[Tensor], vectors: list[Tensor], keep: Keep

@@ -68,6 +68,10 @@ class Problem(Protocol):
     def backward_draws_anew(self) -> bool:
         """Whether the backward pass draws random numbers that the forward pass did not."""
 
+    @property
+    def backward_iterates(self) -> bool:
+        """Whether the backward pass runs a solver, whose tolerance suits a usual cotangent alone."""
+
     def moved(self, move: Vector) -> Problem:
         """The same problem at `x + move`. Outside the domain, all that it gives is NaN."""
 

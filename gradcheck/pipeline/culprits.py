@@ -20,13 +20,20 @@ from gradcheck.counting import Stage
 from gradcheck.explain import naming
 from gradcheck.explain.imbalances import Imbalances, balanced_tangent, measure_imbalances, units_of
 from gradcheck.explain.origins import origin_of_non_finite
+from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.vectors import Flags
 from gradcheck.pipeline.options import Judgement, Options
-from gradcheck.pipeline.orders import repeating_draws, require_room
-from gradcheck.pipeline.single_ops import EVERYTHING, as_written, judge_alone, traced_with_sources
+from gradcheck.pipeline.orders import repeating_draws
+from gradcheck.pipeline.single_ops import (
+    EVERYTHING,
+    as_written,
+    judge_alone,
+    traced_anew,
+    traced_with_sources,
+)
 from gradcheck.program.program import Kind, Op, Tensor, Trait, flatten
 from gradcheck.results.result import Condition, Culprit, Result, amended, met
 from gradcheck.twin.traced import TracedFunction
@@ -48,7 +55,7 @@ def with_culprits(judgement: Judgement, options: Options, has_reference: bool = 
     result, call = judgement.result, judgement.engine.function.root
     clock.doing("looking for the culprit")
     try:
-        require_room(call)
+        call.require_room()
         if met(result, Condition.VALUE_NOT_FINITE):
             return amended(result, culprits=_origin_of_non_finite_value(call))
         if not result.findings and not met(result, Condition.NOT_FINITE_ON_KINK):
@@ -81,14 +88,11 @@ def _origin_of_non_finite_value(call: Call) -> list[Culprit]:
 def find_culprits(judgement: Judgement, options: Options) -> Blamed:
     """A failure always gets a culprit: if no op, then a leak, or else the whole function."""
     call, findings = judgement.engine.function.root, judgement.result.findings
-    traced, blamed = traced_with_sources(judgement, options.seed), Blamed([])
-    if traced is None:
-        why = "the function could not be recorded, so its parts could not be opened"
-    elif traced.twin is None:
-        why = "its ops could not be run again, so its parts could not be opened"
-    else:
-        localiser = _Localiser(call, traced, traced.twin, options)
-        blamed, why = localiser.run(judgement), localiser.why_none()
+    traced = traced_with_sources(judgement, options.seed)
+    blamed, why = _search(traced, judgement, options)
+    if not blamed.culprits and traced is not None and traced.has_long_loops:
+        traced = traced_anew(judgement, options.seed, EVERYTHING | Keep.UNROLLED)
+        blamed, why = _search(traced, judgement, options)
     if blamed.culprits or not findings:
         return blamed
     if traced is not None and traced.proof.leak is not None:
@@ -96,6 +100,18 @@ def find_culprits(judgement: Judgement, options: Options) -> Blamed:
             blamed, culprits=[naming.of_leak(call, traced.proof.leak, findings[0].cause)]
         )
     return replace(blamed, culprits=[naming.of_whole(call, findings[0].cause, why)])
+
+
+def _search(
+    traced: TracedFunction | None, judgement: Judgement, options: Options
+) -> tuple[Blamed, str]:
+    """The culprits in one trace, and why there are none if so."""
+    if traced is None:
+        return Blamed([]), "the function could not be recorded, so its parts could not be opened"
+    if traced.twin is None:
+        return Blamed([]), "its ops could not be run again, so its parts could not be opened"
+    localiser = _Localiser(judgement.engine.function.root, traced, traced.twin, options)
+    return localiser.run(judgement), localiser.why_none()
 
 
 class _Localiser:
@@ -160,6 +176,8 @@ class _Localiser:
         return np.asarray((weights if weights.size > 1 else abs(weights)) * size)
 
     def _check_suspect(self, op: Op, blamed: Op, imbalances: Imbalances) -> None:
+        if op.has(Trait.LOOPS):  # the culprit is an op inside it
+            return
         if op in self._checked or blamed in self._found:
             return
         # Within a layer, an op that a loop runs many times needs to fail only once.
@@ -205,7 +223,7 @@ class _Localiser:
         first_of_each_line = {as_written(op): op for op, _ in reversed(units_of(self._program))}
         self._inputs = self._traced.real_inputs(first_of_each_line.values())
         for op in first_of_each_line.values():
-            if op.has(Trait.EXACT) and not op.has(Trait.STOPS):
+            if op.has(Trait.EXACT | Trait.LOOPS) and not op.has(Trait.STOPS):
                 continue
             result = self._alone(op, options)
             if result is not None and result.findings and self._alone(op, options.plain):

@@ -9,6 +9,7 @@ from gradcheck.calls.engine import Engine
 from gradcheck.clock import OutOfTime
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
+from gradcheck.numerics.layout import Array
 from gradcheck.results.inconclusive import RANDOM_REMEDY, inconclusive
 from gradcheck.results.result import Condition, Result
 from gradcheck.twin.real import RealProblem
@@ -52,11 +53,17 @@ def unless_random(result: Result, traced: TracedFunction) -> Result:
 
 def _varies(real: RealProblem, repeats: int) -> bool:
     """Whether repeated runs differ by more than a changing order of summation explains."""
+
+    def run() -> Array:  # never compiled, which would fix what it draws from NumPy
+        return real.packed(real.engine.values(real.point))
+
     try:
-        first = real.run()
+        first = run()
         allowed = (
             limits.DECISIVE * limits.rounding_of_a_run(real.precision.eps) * local_scale(first)
         )
-        return any(compare(real.run(), first, allowed).disagrees for _ in range(repeats))
+        return any(compare(run(), first, allowed).disagrees for _ in range(repeats))
     except OutOfTime:
         return False
+    except real.engine.kernels.outside_domain:  # at the very point where it has just run
+        return True

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradcheck import clock, memory
+from gradcheck import clock
 from gradcheck.calls.call import BoundFunction, Call
 from gradcheck.calls.engine import Derivative, Engine
 from gradcheck.errors import UsageError
@@ -88,15 +88,6 @@ def repeating_draws(call: Call, backend: str = "eager") -> Iterator[None]:
     finally:
         call.draws = before
         call.state.restore()
-
-
-def require_room(call: Call, passes: int = 1) -> None:
-    """Raises before the costly part of a check that will not fit into memory."""
-    weights, inputs = [
-        sum(v.value.size for v in call.leaves if v.kind == kind) for kind in ("weight", "input")
-    ]
-    outputs = sum(y.size for y in call.outputs)
-    memory.require_room(call.watch, weights, inputs, outputs, passes, call.batch_size)
 
 
 def _judge(

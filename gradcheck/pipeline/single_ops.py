@@ -51,10 +51,15 @@ def traced_with_sources(judgement: Judgement, seed: int) -> TracedFunction | Non
 
     The trace behind the judgement is used if it is one already.
     """
-    traced, function = judgement.traced, judgement.engine.function
+    traced = judgement.traced
     if traced and traced.has_sources and not traced.saw_graphs and not traced.real.forward_mode:
         return traced
-    for keep in (EVERYTHING, EVERYTHING & ~Keep.OPENED):  # some functions run only compiled
+    return traced_anew(judgement, seed, EVERYTHING)
+
+
+def traced_anew(judgement: Judgement, seed: int, wanted: Keep) -> TracedFunction | None:
+    function = judgement.engine.function
+    for keep in (wanted, wanted & ~Keep.OPENED):  # some functions run only compiled
         try:
             with repeating_draws(function.root):
                 traced = trace(Engine(function), seed, keep)

@@ -20,7 +20,7 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import epsilon, norm
 from gradcheck.pipeline.conclusion import SURROGATE_HINT
 from gradcheck.pipeline.options import Judgement, Options, Reference
-from gradcheck.pipeline.orders import combined, judge_orders, require_room
+from gradcheck.pipeline.orders import combined, judge_orders
 from gradcheck.results.result import amended
 from gradcheck.text import short
 
@@ -30,7 +30,7 @@ _SHARED = "the reference has this fault too, so it was judged by its slope"
 def against_slope(call: Call, intended: Any, options: Options) -> Judgement:
     """Judges every order and mode of a call, with the `intended` ops taken at their word."""
     __tracebackhide__ = True
-    require_room(call, options.order)
+    call.require_room(options.order)
     if not to_cut(call, intended):
         return combined(judge_orders(call, None, options))
     # Ops can be cut only out of an eager run. A compiled run must then give the eager gradient.
@@ -48,7 +48,7 @@ def against_slope(call: Call, intended: Any, options: Options) -> Judgement:
 def against_reference(call: Call, reference: Any, intended: Any, options: Options) -> Judgement:
     """The same, with the gradient of the function `reference` as the standard."""
     __tracebackhide__ = True
-    require_room(call, options.order)
+    call.require_room(options.order)
     with as_reference(call, reference) as (other, in_numpy):
         judgement = combined(_judge_parts(call, other, in_numpy, intended, options))
         names = without_intended(call, intended).names if to_cut(call, intended) else []

@@ -1,7 +1,7 @@
 """A recorded forward and backward pass as data: numbered values, and the ops between them.
 
-A program is straight-line code. Loops are unrolled, branches are taken, and random draws are
-constants. Each tensor of the run is a value, which goes by its number.
+A program is straight-line code. Branches are taken, random draws are constants, and a loop is
+unrolled or else is one op. Each tensor of the run is a value, which goes by its number.
 """
 
 from __future__ import annotations
@@ -67,6 +67,7 @@ class Trait(IntFlag):
     CUSTOM_RULE = auto()  # its gradient is the user's choice
     BACKWARD = auto()  # ran as a part of a backward pass
     REPLAYS = auto()  # a forward op that a checkpoint runs again
+    LOOPS = auto()  # a loop that is too long to unroll, and is compiled whole
     SCRATCH = auto()  # its last output is a workspace, whose layout differs between its kernels
 
 
@@ -88,6 +89,7 @@ class Op:
     source: str | None = None  # "file:line"
     rule_source: str | None = None  # the same for a rule that the user registered for this op
     layers: tuple[Any, ...] = ()  # that were running, outermost first
+    work: int = 0  # the entries that it computes besides its outputs, as a loop does
     # These three are for a rule. They hold the first output of the op that it belongs to, and pair
     # that op's outputs and inputs with the values that hold their cotangents.
     rule_of: int | None = None
@@ -162,6 +164,9 @@ class Recording:
     overwriter: Op | None = None  # a rule that wrote over the gradient that it was handed
     # Hashes of the random numbers that the forward and the backward pass drew.
     drawn: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
+    backward_iterates: bool = False  # it runs a solver, until that meets a tolerance
+    # The real function is compiled anew at each call, or has a compiled loop that may never end.
+    needs_compiling: bool = False
 
     @property
     def backward_draws_anew(self) -> bool:

@@ -10,13 +10,14 @@ results follow from its arguments alone.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gradcheck.program.kernels import Kernels, Width
-from gradcheck.program.program import Kind, Op, Recording, Tensor, Trait, walk
+from gradcheck.program.program import Kind, Op, Recording, Tensor, Trait, flatten, walk
 
 _RANK = 8  # an integer constant with no more entries may be a shape
 _LONGEST_AXIS = 1 << 23  # and the bits of a normal float32 are a larger number
@@ -29,6 +30,7 @@ class Proof:
     opaque: frozenset[Op] = frozenset()  # the groups that are to run as a whole
     leak: Op | None = None  # the first op that takes in a value which went past the recorder
     same_path: bool = True  # the same ops ran; if not, a smaller move may take the same branches
+    iterates: bool = False  # a rule ran the same ops another number of times, as a solver does
 
     @property
     def complete(self) -> bool:
@@ -36,7 +38,8 @@ class Proof:
 
     def merged(self, other: Proof) -> Proof:
         same_path = self.same_path and other.same_path
-        return Proof(self.opaque | other.opaque, self.leak or other.leak, same_path)
+        leak, iterates = self.leak or other.leak, self.iterates or other.iterates
+        return Proof(self.opaque | other.opaque, leak, same_path, iterates)
 
 
 OTHER_PATH = Proof(same_path=False)
@@ -57,8 +60,10 @@ def compare_recordings(first: Recording, other: Recording, kernels: Kernels) -> 
         pairs = zip(*(program.results for program in programs), strict=True)
         leaks = [matcher.leak_in(one, two, Op("output", (), ())) for one, two in pairs]
     except _OtherPathError:
-        return OTHER_PATH
-    return Proof(frozenset(matcher.opaque), next(filter(None, leaks), None))
+        return replace(OTHER_PATH, iterates=matcher.iterates)
+    return Proof(
+        frozenset(matcher.opaque), next(filter(None, leaks), None), iterates=matcher.iterates
+    )
 
 
 class _Matcher:
@@ -70,6 +75,7 @@ class _Matcher:
         self._leaks: dict[int, Op] = {}  # by value: where the leak that it stems from came in
         self._live = _live_ops(first) | _live_ops(other)
         self.opaque: set[Op] = set()
+        self.iterates = False
 
     def match(self, ops: Sequence[Op], others: Sequence[Op]) -> None:
         live = [[op for op in each if op in self._live] for each in (ops, others)]
@@ -85,6 +91,7 @@ class _Matcher:
         try:
             self.match(op.body, other.body)
         except _OtherPathError:
+            self.iterates |= op.kind == Kind.RULE and _differ_in_repeats(op, other)
             if not op.can_be_opaque:
                 raise
         else:
@@ -191,6 +198,20 @@ class _Matcher:
             if len(found) != len(wanted) or not all(map(self._same, found, wanted, op.outputs)):
                 return False
         return True
+
+
+def _differ_in_repeats(op: Op, other: Op) -> bool:
+    """A branch, such as one that clips, runs some op a few times more. A loop repeats its test too.
+
+    The test is an op that makes a flag or a number for Python, and so leads to no result.
+    """
+    tests = [
+        Counter(each.name for each in flatten(group.body) if each.has(Trait.CHOOSES))
+        for group in (op, other)
+    ]
+    return any(
+        count != tests[1][name] and min(count, tests[1][name]) for name, count in tests[0].items()
+    )
 
 
 def _without_sizes(attr: object) -> object:

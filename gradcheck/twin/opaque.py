@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradcheck import clock
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Effort, Scales, signed_weights
 from gradcheck.numerics.function import RealFunction
@@ -39,6 +40,7 @@ def difference_opaque_op(
     inputs, outputs, y = x.layout, made.layout, made.joined()
 
     def evaluate(move: Vector) -> Array:
+        clock.tick()
         point = (block.shaped(x[block] + move[block]) for block in inputs.blocks)
         there = dict(zip(pairs, map(kernels.tensor, point), strict=True))
         try:

@@ -27,7 +27,7 @@ _MOST_INTERPRETERS = 32  # that are kept for each pass
 def work_of(program: Program) -> int:
     """What one forward pass costs, in entries computed."""
     sizes = (program.values[k].size for op in program.forward for k in op.outputs)
-    return sum(sizes) + limits.OP_OVERHEAD * len(program.forward)
+    return sum(sizes) + sum(op.work + limits.OP_OVERHEAD for op in program.forward)
 
 
 def largest_rounding(program: Program, eps: float, complete: bool) -> float:

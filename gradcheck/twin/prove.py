@@ -6,15 +6,18 @@ the other cotangents.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradcheck import counting
+from gradcheck import clock, counting
 from gradcheck.counting import Stage
 from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import random_vector
+from gradcheck.numerics.layout import Array
+from gradcheck.numerics.vectors import Vector
 from gradcheck.program.program import Kind, Program, Recording, walk, with_opaque_groups
 from gradcheck.program.proof import OTHER_PATH, Proof, compare_recordings
 from gradcheck.twin.record import RealRun
@@ -54,27 +57,42 @@ def prove(run: RealRun) -> Proved:
 def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Generator) -> Proof:
     real, proof = run.problem, Proof()
     moved = real.point_after(real.scales.random(rng) * size)
-    for factor in _cotangent_factors(recording.program):
+    for factor in _cotangent_factors(recording.program, real.backward_iterates):
         weights = random_vector(real.vector_layout, rng)
         vector = weights.map(lambda block, part: np.abs(part) * run.vector[block]) * -factor
-        try:
-            other = real.engine.record(moved, real.vectors(vector), run.keep & ~Keep.VALUES)
-        except real.engine.kernels.cannot_run:
-            other = None
-        real.engine.restore()
-        if other is None:
-            return OTHER_PATH
-        proof = proof.merged(compare_recordings(recording, other, real.engine.kernels))
-        other.tensors.clear()  # its recorder may live on until the next garbage collection
+        proof = proof.merged(_compared_with(moved, vector, run, recording))
+        if proof.iterates and not real.backward_iterates:
+            real.backward_iterates = True
+            return _proof_at(size, run, recording, rng)
         if not proof.same_path:
             break
     return proof
 
 
-def _cotangent_factors(program: Program) -> list[float]:
-    """A custom rule may branch on the size of its cotangent, so it gets a tiny one too."""
+def _compared_with(point: Sequence[Array], vector: Vector, run: RealRun, first: Recording) -> Proof:
+    real, engine = run.problem, run.problem.engine
+    try:
+        with engine.probing():
+            other = engine.record(point, real.vectors(vector), run.keep & ~Keep.VALUES)
+            engine.restore()
+        with clock.users_code(is_probe=True):  # it runs the opaque groups again
+            proof = compare_recordings(first, other, engine.kernels)
+    except engine.kernels.cannot_run as error:
+        engine.restore()
+        return replace(OTHER_PATH, iterates=isinstance(error, clock.RanTooLongError))
+    other.tensors.clear()  # its recorder may live on until the next garbage collection
+    return proof
+
+
+def _cotangent_factors(program: Program, backward_iterates: bool) -> list[float]:
+    """A custom rule may branch on the size of its cotangent, so it gets a tiny one too.
+
+    That one comes first. It shows a solver, which might never converge under the large one.
+    """
+    if backward_iterates:
+        return [1.0]
     if program.uses_float16:
         return [limits.PROOF_COTANGENT_16]
     if any(op.kind == Kind.RULE for op in walk(program.body)):
-        return [limits.LARGE_COTANGENT, limits.SMALL_COTANGENT]
+        return [limits.SMALL_COTANGENT, limits.LARGE_COTANGENT]
     return [limits.LARGE_COTANGENT]

@@ -13,11 +13,13 @@ import numpy as np
 
 from gradcheck.calls.defects import Defect
 from gradcheck.calls.engine import Engine
+from gradcheck.calls.probes import Derivatives, Probes
 from gradcheck.judge.problem import Precision
+from gradcheck.judge.recurrence import gap_beyond_rounding
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import Scales, random_vector
 from gradcheck.numerics.function import Function, RealFunction
-from gradcheck.numerics.layout import Array, Block, Layout, finite, sparse_dot, widen
+from gradcheck.numerics.layout import Array, Block, Layout, finite, norm, sparse_dot, widen
 from gradcheck.numerics.vectors import LazyArrays, Parts, Vector, undefined
 
 
@@ -40,7 +42,8 @@ class RealProblem:
         self.masked = np.flatnonzero(np.isinf(self.outputs.pack([y for _, y in engine.outputs])))
         self.precision = Precision(max(self.inputs.eps, self.outputs.eps), 0.0)
         self.largest_rounding, self.costly = limits.TINY_JUMP, self.inputs.size > limits.COSTLY_WORK
-        self.backward_draws_anew = False
+        self.backward_draws_anew = self.backward_iterates = False
+        self.probes = Probes(engine)
         self.defects: dict[int, Defect] = {}  # by position among the leaves
 
     @property
@@ -59,12 +62,12 @@ class RealProblem:
 
     @cached_property
     def y(self) -> Array:
-        return self.run()
+        return self.run(Vector.of(self.inputs, {}))
 
     @cached_property
     def function(self) -> Function:
         facts = self.precision.eps, self.largest_rounding, self.costly
-        return RealFunction(self.run, self.run(), self.outputs, *facts)
+        return RealFunction(self.run, self.run(Vector.of(self.inputs, {})), self.outputs, *facts)
 
     def moved(self, move: Vector) -> RealProblem:
         moved = copy.copy(self)
@@ -84,10 +87,10 @@ class RealProblem:
     def packed(self, outputs: Sequence[Array]) -> Array:
         return packed_outputs(outputs, self.outputs, self.masked)
 
-    def run(self, move: Vector | None = None) -> Array:
-        """The outputs; NaN outside the domain."""
+    def run(self, move: Vector) -> Array:
+        """The outputs after a move; NaN outside the domain."""
         try:
-            return self.packed(self.engine.values(self.point_after(move) if move else self.point))
+            return self.packed(self.probes.values(self.point_after(move)))
         except self.engine.kernels.outside_domain:
             return np.full(self.outputs.size, np.nan, self.outputs.dtype)
 
@@ -100,7 +103,7 @@ class RealProblem:
     def derivative(self, vector: Vector) -> Vector:
         """The VJP or the JVP that is under test."""
         try:
-            return self.laid_out(self.engine.derivatives(self.point, self.vectors(vector))[1])
+            return self.laid_out(self.probes.derivatives(self.point, self.vectors(vector))[1])
         except self.engine.kernels.cannot_run:
             layout = self.derivative_layout
             return Vector.of(
@@ -123,6 +126,7 @@ class RealProblem:
         if self.forward_mode:
             reverse = copy.copy(self)
             reverse.engine, reverse.forward_mode = self.engine.eager(), False
+            reverse.probes = Probes(reverse.engine)
         return reverse.derivative(Vector.split(self.outputs, cotangent)).parts(blocks)
 
     def built_in_vjp(self, cotangent: Array, blocks: Sequence[Block]) -> Parts:
@@ -159,12 +163,32 @@ class RealProblem:
         except self.engine.kernels.cannot_run as error:
             self.defects |= self.engine.defects(error, vectors)
             self.engine = self.engine.eager()
+            self.probes = Probes(self.engine)
             self.engine.wanted = [k for k in range(len(self.point)) if k not in self.defects]
             outputs, found = self.engine.derivatives(self.point, vectors)
         for position, other in enumerate(alike):
             if _are_identical(found[position], other):
                 found[position] = other
         return self.take(outputs, found)
+
+    def compile_probes(self, vector: Vector, derivative: Vector) -> None:
+        """From now on it is compiled once, if that gives the outputs and this derivative again."""
+        y, eps = self.y, self.precision.eps
+
+        def is_faithful(run: Derivatives) -> bool:
+            pairs = [(self.packed(run[0]), y)]
+            if run[1]:
+                pairs += [
+                    (part, derivative[block]) for block, part in self.laid_out(run[1]).parts()
+                ]
+            # A gradient that is all rounding has no size of its own to compare with.
+            noise = limits.rounding_of_a_sum(eps) * max(
+                norm(finite(e)) for _, e in pairs[1:] or pairs
+            )
+            alike = all(np.array_equal(np.isfinite(f), np.isfinite(e)) for f, e in pairs)
+            return alike and not any(gap_beyond_rounding(*pair, noise, eps) for pair in pairs)
+
+        self.probes = Probes(self.engine, self.vectors(vector), is_faithful)
 
     def take(self, outputs: Sequence[Array], found: Sequence[Array | None]) -> Vector:
         """Takes a run at the user's point as its first one, and returns that run's derivative."""

@@ -89,6 +89,8 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
     else:
         derivative = real.take(*results_of(recording, engine.kernels))
     _learn_from(recording, real)
+    if recording.needs_compiling and real.takes_cotangents:
+        real.compile_probes(vector, derivative)
     idle = _idle_rules(recording, engine.kernels) if np.isfinite(real.y).all() else ()
     return RealRun(real, vector, derivative, recording, keep, idle, tuple(notes))
 
@@ -135,6 +137,7 @@ def _learn_from(recording: Recording, real: RealProblem) -> None:
     real.largest_rounding = largest_rounding(program, program.eps, complete=False)
     real.costly = work_of(program) + real.inputs.size > limits.COSTLY_WORK
     real.backward_draws_anew = recording.backward_draws_anew
+    real.backward_iterates = recording.backward_iterates
 
 
 def _idle_rules(recording: Recording, kernels: Kernels) -> tuple[IdleRule, ...]:

@@ -12,7 +12,7 @@ from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.numerics.layout import Block
 from gradcheck.numerics.vectors import Vector
 from gradcheck.program.interpreter import Interpreter
-from gradcheck.program.program import Op, Program, Tensor
+from gradcheck.program.program import Op, Program, Tensor, Trait
 from gradcheck.program.proof import Proof
 from gradcheck.twin.real import RealProblem
 from gradcheck.twin.record import IdleRule
@@ -79,6 +79,10 @@ class TracedFunction:
         if interpreter.ops:
             counting.count_runs()
         return interpreter.run(known.__getitem__, own.run)
+
+    @property
+    def has_long_loops(self) -> bool:
+        return self.program is not None and any(op.has(Trait.LOOPS) for op in self.program.forward)
 
     @property
     def half_type(self) -> str:

@@ -48,6 +48,7 @@ class Twin:
         self.wide, self._real, self.safe_move = wide, real, safe_move
         self._kernels, self._program = wide.kernels, wide.program
         self.forward_mode, self.takes_cotangents = real.forward_mode, real.takes_cotangents
+        self.backward_iterates = real.backward_iterates
         self.backward_draws_anew = real.backward_draws_anew
         self.plan = Plan(wide, real.inputs, real.outputs, real.masked)
         self.inputs, self.outputs = real.inputs, self.plan.outputs

@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from gradcheck import clock
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, EPS64, Array, Layout
 from gradcheck.program.kernels import Kernels, Run, Width
-from gradcheck.program.program import Op, Program, Tensor, ancestors, descendants
+from gradcheck.program.program import Op, Program, Tensor, Trait, ancestors, descendants
 
 
 class WideProgram:
@@ -45,7 +46,8 @@ class WideProgram:
 
     def prepared(self, op: Op, width: Width) -> Run:
         if (op, width) not in self._runs:
-            self._runs[op, width] = self.kernels.prepare(op, width)
+            run = self.kernels.prepare(op, width)
+            self._runs[op, width] = _as_probe(run) if op.has(Trait.OPAQUE) else run
         return self._runs[op, width]
 
     def narrowed(self, op: Op, inputs: Sequence[Tensor], width: Width) -> list[Tensor]:
@@ -103,6 +105,16 @@ class WideProgram:
         bits = {k: self.kernels.numbers(self.given[k]).tobytes() for k in self.rounded_constants}
         shared = {bits[k] for k in used.intersection(bits)}
         return {k for k in bits if bits[k] not in shared}
+
+
+def _as_probe(run: Run) -> Run:
+    """An opaque op is the user's own code, and a solver in it may not converge at a moved point."""
+
+    def bounded(*inputs: Tensor) -> list[Tensor]:
+        with clock.users_code(is_probe=True):
+            return run(*inputs)
+
+    return bounded
 
 
 def wide_layout(layout: Layout) -> Layout:

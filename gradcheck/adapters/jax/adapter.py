@@ -13,7 +13,7 @@ from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding.modules import nnx_variable_classes
 from gradcheck.adapters.jax.binding.state import MODULES, JaxState
 from gradcheck.adapters.jax.binding.tensors import JaxTensors, in_64_bits, is_wide, lies_in
-from gradcheck.adapters.jax.recording import runs
+from gradcheck.adapters.jax.recording import loops, runs
 from gradcheck.adapters.jax.recording.intercepting import JaxInterceptor
 from gradcheck.adapters.jax.recording.kernels import KERNELS
 from gradcheck.adapters.jax.running import autodiff
@@ -45,6 +45,7 @@ class Jax(JaxTensors, Framework):
     vjp = staticmethod(autodiff.vjp)
     jvp = staticmethod(autodiff.jvp)
     compiled = staticmethod(autodiff.compiled)
+    compiled_once = staticmethod(loops.compiled_once)
     record = staticmethod(runs.record)
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)

@@ -12,13 +12,14 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr
 
 from gradcheck.frameworks.patching import patched
 
+T = TypeVar("T")
 CUSTOM = ("custom_vjp_call", "custom_jvp_call", "custom_linear_solve")
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _CUSTOM_GRADIENT = "custom_gradient.<locals>."
@@ -44,6 +45,18 @@ def body_of(eqn: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
     return eqn.params["jaxprs"].solve, inputs[start : start + lengths.solve] + inputs[
         sum(lengths) :
     ]
+
+
+def parts_of_while(params: dict[str, Any], inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
+    """The constants of its test, those of its body, and what it carries."""
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    return inputs[:first], inputs[first:second], inputs[second:]
+
+
+def parts_of_scan(params: dict[str, Any], inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
+    """Its constants, what it carries, and the arrays whose rows it goes through."""
+    first, second = params["num_consts"], params["num_consts"] + params["num_carry"]
+    return inputs[:first], inputs[first:second], inputs[second:]
 
 
 def bind(primitive: Any, params: dict[str, Any], *inputs: Any) -> list[Any]:

@@ -8,27 +8,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from gradcheck.adapters.jax import failures
 from gradcheck.adapters.jax.binding.tensors import is_key
 from gradcheck.adapters.jax.recording import in_numpy, rules
-from gradcheck.adapters.jax.recording.walking import REMEMBERED, Walker
+from gradcheck.adapters.jax.recording.loops import Bounded
+from gradcheck.adapters.jax.recording.walking import CONTROL_FLOW, REMEMBERED, Walker, alone
+from gradcheck.adapters.jax.recording.widening import SCATTERS, bound_at, widened, widened_params
 from gradcheck.program.kernels import Run, Width
-
-# Their equations hold a jaxpr for one type, which their public functions make anew.
-_SCATTERS = {f"scatter-{n}": f"scatter_{n}" for n in ("add", "sub", "mul", "min", "max")}
-_SCATTER_OPTIONS = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
-
-
-def widened(dtype: Any, width: Width) -> Any:
-    if not jax.dtypes.issubdtype(dtype, np.inexact) or width == Width.OWN:
-        return dtype
-    parts = 2 if dtype.kind == "c" else 1
-    return (
-        np.dtype(f"{'fc'[parts - 1]}{parts * width.value}")
-        if dtype.itemsize < parts * width.value
-        else dtype
-    )
 
 
 def as_tensor(value: Any) -> Any:
@@ -36,49 +24,67 @@ def as_tensor(value: Any) -> Any:
     return value if isinstance(value, jax.core.Tracer) or is_key(value) else np.asarray(value)
 
 
-def runner(eqn: Any, width: Width, x64: bool) -> Run:
-    """`x64` says whether the equation was traced with 64-bit types on."""
-    name, params = eqn.primitive.name, eqn.params
-    inputs, outputs = (
-        [widened(v.aval.dtype, width) for v in vs] for vs in (eqn.invars, eqn.outvars)
-    )
-    if width != Width.OWN:
-        params = {k: widened(v, width) if isinstance(v, np.dtype) else v for k, v in params.items()}
-        params |= dict.fromkeys(params.keys() & {"precision"})
-    own = rules.bound(eqn.primitive, params, rules.kinds_of(eqn))
-    if name in _SCATTERS:
-        options = {key: params[key] for key in _SCATTER_OPTIONS}
-        own = functools.partial(_listed, getattr(jax.lax, _SCATTERS[name]), options)
-    elif name in ("random_gamma", "shard_map"):  # run eagerly, they compile anew each time
-        own = _compiled(eqn.primitive, rules.kinds_of(eqn), **params)
-    elif name == "reduce_precision" and is_a_copy(eqn):
-        return lambda tensor: [tensor]
-    kernel, x64 = in_numpy.kernel_for(name, inputs, outputs), x64 or width == Width.DOUBLE
+class Equation:
+    """One equation of a jaxpr, as a kernel in any width."""
 
-    def run(*given: Any) -> list[Any]:
-        if kernel is not None and all(type(tensor) is np.ndarray for tensor in given):
-            found = kernel(*given, **params)
-            return list(
-                map(np.asarray, found if eqn.primitive.multiple_results else [found], outputs)
-            )
-        with jax.enable_x64(x64), failures.NAMING_MEMORY:
-            return list(map(as_tensor, own(*given)))
+    def __init__(self, eqn: Any) -> None:
+        self.eqn, self._x64 = eqn, jax.enable_x64.value  # as it was traced
+        self._loop: Bounded | None = None
 
-    return run
+    def __repr__(self) -> str:
+        return "Equation"  # its parameters cannot follow from values, so a proof need not see them
+
+    def runner(self, width: Width) -> Run:
+        eqn, params, x64 = (
+            self.eqn,
+            widened_params(self.eqn, width),
+            self._x64 or width == Width.DOUBLE,
+        )
+        inputs, outputs = (
+            [widened(v.aval.dtype, width) for v in vs] for vs in (eqn.invars, eqn.outvars)
+        )
+        kernel, own = in_numpy.kernel_for(eqn.primitive.name, inputs, outputs), self._in_xla(width)
+
+        def run(*given: Any) -> list[Any]:
+            if kernel is not None and all(type(tensor) is np.ndarray for tensor in given):
+                found = kernel(*given, **params)
+                found = found if eqn.primitive.multiple_results else [found]
+                return list(map(np.asarray, found, outputs))
+            with jax.enable_x64(x64), failures.NAMING_MEMORY:
+                return list(map(as_tensor, own(*given)))
+
+        return run
+
+    def _in_xla(self, width: Width) -> Run:
+        eqn = self.eqn
+        if eqn.primitive.name in CONTROL_FLOW:
+            return functools.partial(self._run_loop, width)
+        if compiles_at_each_call(eqn):
+            return _compiled(eqn.primitive, rules.kinds_of(eqn), **widened_params(eqn, width))
+        return bound_at(eqn, width)
+
+    def _run_loop(self, width: Width, *given: Any) -> list[Any]:
+        eqn = self.eqn
+        if width == Width.OWN and any(isinstance(tensor, jax.core.Tracer) for tensor in given):
+            return bound_at(eqn, width)(*given)  # it is being checked alone, rules and all
+        if self._loop is None:
+            with jax.enable_x64(self._x64):
+                self._loop = Bounded(alone(eqn.primitive, eqn.params, rules.kinds_of(eqn)))
+        return self._loop(width, *given)
+
+
+def compiles_at_each_call(eqn: Any) -> bool:
+    """Run eagerly, a primitive does so if it holds a function, as `shard_map` and Pallas do."""
+    name = eqn.primitive.name
+    if name in SCATTERS or name.startswith("reduce"):
+        return False
+    return name == "random_gamma" or any(True for _ in jaxprs_in_params(eqn.params))
 
 
 @functools.lru_cache(REMEMBERED)
-def _compiled(primitive: Any, kinds: tuple[Any, ...], /, **params: Any) -> Any:
-    return jax.jit(rules.bound(primitive, params, kinds))
-
-
-def _listed(function: Any, options: dict[str, Any], *inputs: Any) -> list[Any]:
-    return [function(*inputs, **options)]
-
-
-def is_a_copy(eqn: Any) -> bool:
-    """A checkpoint rounds what it saves to the precision that it has already."""
-    return bool(eqn.params["mantissa_bits"] >= jax.dtypes.finfo(eqn.invars[0].aval.dtype).nmant)
+def _compiled(primitive: Any, kinds: tuple[Any, ...], /, **params: Any) -> Run:
+    run: Run = jax.jit(rules.bound(primitive, params, kinds))
+    return run
 
 
 def constant_of(value: Any, aval: Any) -> Any:
@@ -86,11 +92,13 @@ def constant_of(value: Any, aval: Any) -> Any:
 
 
 class _Evaluator(Walker[Any]):
+    compiles_loops = True
+
     def constant(self, value: Any, aval: Any, is_literal: bool) -> Any:
         return constant_of(value, aval)
 
     def apply(self, eqn: Any, inputs: list[Any]) -> list[Any]:
-        return runner(eqn, Width.OWN, jax.enable_x64.value)(*inputs)
+        return Equation(eqn).runner(Width.OWN)(*inputs)
 
     def decide(self, value: Any) -> int:
         return int(value)

@@ -30,6 +30,16 @@ def _reshape(x: Array, *, new_sizes: Any, dimensions: Any, **_: Any) -> Array:
     return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
 
+def _integer_pow(x: Array, *, y: int) -> Array:
+    """By multiplying, as XLA does it. NumPy's own power of 3 is twenty times slower."""
+    if y < 0:
+        return np.asarray(1 / _integer_pow(x, y=-y))
+    if y <= 2:
+        return np.asarray(x**y)
+    square = np.square(_integer_pow(x, y=y // 2))
+    return np.asarray(square * x if y % 2 else square)
+
+
 def _dot(a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Array:
     def matrices(x: Array, summed: Any, batch: Any) -> tuple[Array, list[int]]:
         free = [k for k in range(x.ndim) if k not in (*summed, *batch)]
@@ -56,7 +66,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 ENTRYWISE: dict[str, Kernel] = {
     **{name: _plain(function) for name, function in (_ARITHMETIC | _COMPARING).items()},
     **dict.fromkeys(("copy", "stop_gradient", "convert_element_type"), _plain(np.asarray)),
-    "integer_pow": lambda x, y: x**y,
+    "integer_pow": _integer_pow,
     "select_n": lambda which, *cases: np.where(which, *cases[::-1]),
 }
 _MOVING: dict[str, Kernel] = {

@@ -11,7 +11,7 @@ import numpy as np
 from gradcheck.adapters.jax import failures
 from gradcheck.adapters.jax.binding.tensors import in_64_bits, is_wide, numbers_of
 from gradcheck.adapters.jax.recording import in_numpy
-from gradcheck.adapters.jax.recording.evaluating import evaluate, runner
+from gradcheck.adapters.jax.recording.evaluating import evaluate
 from gradcheck.adapters.jax.recording.rules import vjp_of
 from gradcheck.program.kernels import Run, Stack, Width
 from gradcheck.program.program import Kind, Op, Trait
@@ -33,7 +33,7 @@ class Kernels:
     def prepare(self, op: Op, width: Width) -> Run:
         if op.name == "stop_gradient" and not op.has(Trait.STOPS):  # one of JAX's own
             return lambda tensor: [tensor]
-        return op.rerun or runner(op.attrs["equation"].eqn, width, op.attrs["x64"])
+        return op.rerun or op.attrs["equation"].runner(width)
 
     def run_stacked(
         self, op: Op, run: Run, moved: Sequence[Sequence[Any] | None], still: list[Any]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,39 +18,34 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding import op_kinds
-from gradcheck.adapters.jax.binding.tensors import is_inexact, is_key, numbers_of
+from gradcheck.adapters.jax.binding.tensors import is_inexact, numbers_of
 from gradcheck.adapters.jax.recording import rules
+from gradcheck.adapters.jax.recording.deferred import DeferredTensors
 from gradcheck.adapters.jax.recording.evaluating import (
+    Equation,
     as_tensor,
+    compiles_at_each_call,
     constant_of,
-    is_a_copy,
-    runner,
-    widened,
 )
-from gradcheck.adapters.jax.recording.tracing import Layers, traced
+from gradcheck.adapters.jax.recording.groups import Rerun, Traces
+from gradcheck.adapters.jax.recording.outline import outline_of
+from gradcheck.adapters.jax.recording.tracing import Layers
 from gradcheck.adapters.jax.recording.walking import (
+    CONTROL_FLOW,
     Walker,
     is_an_explicit_stop,
     is_the_users,
     live_equations,
 )
+from gradcheck.adapters.jax.recording.widening import is_a_copy, widened
 from gradcheck.adapters.recording import GroupRecorder, Owner, Pairs
+from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics.layout import widen
 from gradcheck.program.kernels import Width
 from gradcheck.program.numbering import Numbering
 from gradcheck.program.program import Kind, Op, Trait, Value
 
 _STOP = (Trait.STOPS | Trait.CUSTOM_RULE).value
-
-
-@dataclass(frozen=True, repr=False)
-class Equation:
-    """Holds an equation among the attributes of its op."""
-
-    eqn: Any
-
-    def __repr__(self) -> str:
-        return "Equation"  # its parameters cannot follow from values, so a proof need not see them
 
 
 class _Taped(NamedTuple):
@@ -69,30 +64,43 @@ def _sum(one: Any, other: Any) -> list[Any]:
     return [jax.lax.add(one, other)]
 
 
+@functools.cache
+def _type_and_eps(dtype: Any) -> tuple[Any, float]:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return None, 0.0
+    return dtype, float(jax.dtypes.finfo(dtype).eps) if jax.dtypes.issubdtype(
+        dtype, np.inexact
+    ) else 0.0
+
+
 class Recorder(GroupRecorder, Walker[int], Numbering):
     """Walks a jaxpr with the numbers of values in the place of tensors, and runs each equation."""
 
-    def __init__(self, layers: Layers | None, exact_literals: bool) -> None:
-        """With `layers`, ops get their source lines and layers.
-
-        Without `exact_literals`, a 16-bit literal may stand for a number with more digits, as in a
-        rule.
-        """
+    def __init__(self, keep: Keep, layers: Layers, traces: Traces, exact_literals: bool) -> None:
+        """Without `exact_literals`, a 16-bit literal may stand for a number with more digits, as in
+        a rule."""
         Walker.__init__(self)
         Numbering.__init__(self)
-        GroupRecorder.__init__(self, self, with_sources=layers is not None)
+        GroupRecorder.__init__(self, self, with_sources=Keep.SOURCES in keep)
+        self.tensors: DeferredTensors = DeferredTensors()
         self.active: set[int] = set()  # the values that a gradient can flow back from
+        self.compiles_loops, self._defers = Keep.UNROLLED not in keep, Keep.VALUES not in keep
         self._derivative_values: set[int] = set()
+        self._types: list[jax.ShapeDtypeStruct] = []
         self._tape: list[_Taped] = []
-        self._layers, self._exact_literals, self._x64 = layers, exact_literals, jax.enable_x64.value
+        self._layers, self._traces, self._exact_literals = layers, traces, exact_literals
         self._in_backward, self._wide_literals = False, iter(list[Any]())
 
     def value(self, tensor: Any, varies: bool = False) -> int:
-        number, tensor = len(self.described), as_tensor(tensor)
-        dtype = None if is_key(tensor) else tensor.dtype
-        eps = float(jax.dtypes.finfo(dtype).eps) if is_inexact(tensor) else 0.0
-        self.described.append(Value(tensor.shape, dtype, eps))
-        self.tensors[number] = tensor
+        tensor = as_tensor(tensor)
+        self.tensors[number := self._described(tensor, varies)] = tensor
+        return number
+
+    def _described(self, like: Any, varies: bool) -> int:
+        """A new value with the shape and type of a tensor or an abstract one."""
+        number, shape = len(self.described), tuple(like.shape)
+        self.described.append(Value(shape, *_type_and_eps(like.dtype)))
+        self._types.append(jax.ShapeDtypeStruct(shape, like.dtype))
         if varies:
             self.varying.add(number)
         return number
@@ -114,13 +122,13 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         return int(self.tensors[value])
 
     def type_of(self, value: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.tensors[value].shape, self.tensors[value].dtype)
+        return self._types[value]
 
     def copied(self, values: Sequence[int]) -> tuple[int, ...]:
         return tuple(self.inline(_copy, k)[0] if self.described[k].eps else k for k in values)
 
     def _placed(self, op: Op) -> Op:
-        if self._layers is None:
+        if not self.with_sources:
             return op
         return replace(op, source=op.source or self.line, layers=self._layers.within(self.scopes))
 
@@ -136,27 +144,57 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         name, varies = eqn.primitive.name, not self.varying.isdisjoint(inputs)
         if any(isinstance(var.aval, jax.ref.AbstractRef) for var in (*eqn.invars, *eqn.outvars)):
             raise NotImplementedError("a mutable array cannot be recorded")
-        found = runner(eqn, Width.OWN, self._x64)(*(self.tensors[k] for k in inputs))
-        outputs, traits = [self.value(y, varies) for y in found], op_kinds.traits(name)
+        equation, traits, work = Equation(eqn), op_kinds.traits(name), 0
+        outputs = self._results(equation, inputs, varies)
+        self.needs_compiling |= compiles_at_each_call(eqn) and not self._is_jitted()
         closed = traits & (Trait.ESCAPES | Trait.OPAQUE).value or name.startswith("random_")
         if not varies and (closed or not any(self.described[k].eps for k in outputs)):
             self.data.update(outputs)
             if name == "random_bits":
-                self.drawn[self._in_backward].add(hash(numbers_of(found[0]).tobytes()))
+                self.drawn[self._in_backward].add(
+                    hash(numbers_of(self.tensors[outputs[0]]).tobytes())
+                )
             return outputs
         if name == "reduce_precision" and is_a_copy(eqn):
             traits = op_kinds.traits("copy")
+        if name in CONTROL_FLOW:
+            outline = outline_of(eqn)
+            traits, work = outline.traits | (Trait.LOOPS | Trait.JUMPS).value, outline.work
         traits |= self._phase_of(inputs)
         if is_an_explicit_stop(eqn):
             traits |= _STOP
-        attrs = {"equation": Equation(eqn), "x64": self._x64}
-        op = self._placed(Op(name, tuple(inputs), tuple(outputs), Kind.OP, attrs, traits))
+        ends, attrs = (tuple(inputs), tuple(outputs)), {"equation": equation}
+        op = self._placed(Op(name, *ends, Kind.OP, attrs, traits, work=work))
         self.open[-1].append(op)
         if not self._derivative_values.isdisjoint(inputs):
             self._derivative_values.update(outputs)
         if name != "stop_gradient":
             self._put_on_tape(op)
         return outputs
+
+    def _results(self, equation: Equation, inputs: list[int], varies: bool) -> list[int]:
+        if not (self._defers and varies):
+            found = equation.runner(Width.OWN)(*(self.tensors[k] for k in inputs))
+            return [self.value(tensor, varies) for tensor in found]
+        outputs = [self._described(var.aval, varies) for var in equation.eqn.outvars]
+        self.tensors.defer(lambda *given: equation.runner(Width.OWN)(*given), inputs, outputs)
+        return outputs
+
+    def _is_jitted(self) -> bool:
+        return any(eqn.primitive.name == "jit" for eqn, _ in self.path)
+
+    def control_flow(self, eqn: Any, inputs: list[int]) -> list[int]:
+        iterates = outline_of(eqn).iterates
+        self.needs_compiling |= iterates or not self._is_jitted()
+        self.backward_iterates |= iterates and bool(self._phase_of(inputs) & Trait.BACKWARD)
+        return super().control_flow(eqn, inputs)
+
+    def long_loop(self, eqn: Any, inputs: list[int]) -> list[int]:
+        """The ends of a scan show its ops and rules, which are then validated and can be blamed."""
+        is_plain = eqn.primitive.name == "scan" and not outline_of(eqn).iterates
+        if is_plain and eqn.params["length"] > 2 and not self._in_backward:
+            return self.scan_with_open_ends(eqn, inputs)
+        return self.apply(eqn, inputs)
 
     def _put_on_tape(self, op: Op) -> None:
         moving = tuple(k in self.active for k in op.inputs)
@@ -189,21 +227,17 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
             return proceed()
         name, _, defined_at = private.custom_rule_of(eqn)
         source = defined_at if is_the_users(defined_at) else None
-        rerun = self._alone(rules.equation_alone(eqn))
+        rerun = Rerun(rules.equation_alone(eqn), self._traces, (eqn,), self._given(inputs))
         op = Op(name, tuple(inputs), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
         op = self.record_group(self._placed(op), inputs, proceed)[1]
         self._put_on_tape(op)
         return list(op.outputs)
 
-    def _alone(self, function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-        x64 = self._x64
-
-        def rerun(*tensors: Any) -> list[Any]:
-            with jax.enable_x64(x64), failures.NAMING_MEMORY:
-                given = (jnp.asarray(t) if type(t) is np.ndarray else t for t in tensors)
-                return list(map(as_tensor, function(*given)))
-
-        return rerun
+    def _given(self, values: Sequence[int]) -> Callable[[], list[Any]]:
+        """Their tensors, which a proof computes only when they are asked for."""
+        if self._defers:
+            return lambda: [self.tensors[k] for k in values]
+        return [self.tensors[k] for k in values].copy
 
     def backward(self, outputs: Sequence[int], vectors: Sequence[int]) -> dict[int, int]:
         """The gradient of each value that gets one."""
@@ -238,7 +272,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
             used,
         )
         types = tuple(map(self.type_of, given))
-        jaxpr = rule(types, self._x64)
+        jaxpr = rule(types, jax.enable_x64.value)
         self._wide_literals = iter(_as_written(jaxpr, rule, types))
         found = self.walk(jaxpr, given, False)
         self._wide_literals = iter(())
@@ -248,16 +282,15 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
 
     def _custom_rule(self, op: Op, moving: tuple[bool, ...], output_cotangents: Any) -> Any:
         used = tuple(k in dict(output_cotangents) for k in op.outputs)
-        rule = rules.backward_of(self.path[-1][0], moving, used)
-        outputs, cotangents = zip(*output_cotangents, strict=True)
-        given, rerun = [*op.inputs, *cotangents], self._alone(rule)
-        tensors = [self.tensors[k] for k in given]
+        eqn, (outputs, cotangents) = self.path[-1][0], zip(*output_cotangents, strict=True)
+        given, rule = [*op.inputs, *cotangents], rules.backward_of(eqn, moving, used)
+        rerun = Rerun(rule, self._traces, (eqn, moving, used), self._given(given))
 
         def backward() -> list[int]:
-            try:
-                return self.walk(traced(rule, tensors)[0], given, False)
-            except failures.NEEDS_VALUES:  # it is written in NumPy, which the proof will notice
-                return [self.value(tensor) for tensor in rerun(*tensors)]
+            if (jaxpr := rerun.path_taken()) is not None:
+                return self.walk(jaxpr, given, False)
+            # It is written in NumPy, which the proof will notice.
+            return [self.value(tensor) for tensor in rerun(*self._given(given)())]
 
         owner = Owner(op, outputs, list(itertools.compress(op.inputs, moving)))
         found, recorded = self.record_rule(owner, cotangents, backward, rerun)

@@ -6,13 +6,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradcheck.adapters.jax.recording.groups import Traces
+from gradcheck.adapters.jax.recording.outline import outline_of
 from gradcheck.adapters.jax.recording.recorder import Recorder
 from gradcheck.adapters.jax.recording.tracing import Layers, traced
 from gradcheck.frameworks.engine import Engine, Keep
+from gradcheck.frameworks.state import Watch
 from gradcheck.program.program import Recording
 
 # A proof records a function again at other points, where the trace is the same.
 _traces: weakref.WeakKeyDictionary[Engine, tuple[Any, Layers]] = weakref.WeakKeyDictionary()
+_traces_of_rules: weakref.WeakKeyDictionary[Engine, Traces] = weakref.WeakKeyDictionary()
 
 
 def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -> Recording:
@@ -35,7 +39,11 @@ def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -
     else:
         jaxpr, layers = known
     engine.function.root.state.restore()  # variables may hold tracers
-    recorder = Recorder(layers if Keep.SOURCES in keep else None, exact_literals=not whole)
+    if Keep.VALUES in keep:
+        engine.function.root.require_room(watch=_activations(jaxpr))
+    recorder = Recorder(
+        keep, layers, _traces_of_rules.setdefault(engine, {}), exact_literals=not whole
+    )
     sources = [recorder.value(t, varies=True) for t in tensors]
     numbered = [*map(recorder.vector, vectors)]
     recorder.leaves.update({k: position for position, k in enumerate(sources)})
@@ -50,6 +58,13 @@ def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -
     gradients = recorder.backward(outputs, numbered)
     found = [gradients.get(k) for k in sources]
     return recorder.recording(numbered, outputs, found, stands_in=True, saw_graphs=False)
+
+
+def _activations(closed: Any) -> Watch:
+    """Only the trace shows them, since nothing listens to the ops of a first run in JAX."""
+    outlines = list(map(outline_of, closed.eqns))
+    largest = max((outline.largest for outline in outlines), default=0)
+    return Watch(entries=sum(outline.work for outline in outlines), largest=largest)
 
 
 def _traced(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Layers, bool]:

@@ -1,4 +1,7 @@
-"""Goes through a jaxpr one primitive at a time, with its calls opened and its loops unrolled."""
+"""Goes through a jaxpr one primitive at a time, with its calls opened and its branches taken.
+
+A loop is unrolled, unless it is long and the walker `compiles_loops`.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,13 @@ from jax.extend.core import Literal
 from gradcheck import clock
 from gradcheck.adapters.jax import private
 from gradcheck.adapters.jax.binding.tensors import is_key
+from gradcheck.adapters.jax.recording.outline import LONGEST_UNROLLED, outline_of
 from gradcheck.calls.source_lines import ENTRANCES
 from gradcheck.frameworks.discovery import is_library
 
 T = TypeVar("T")
 REMEMBERED = 1 << 12
+CONTROL_FLOW = ("cond", "while", "scan")
 
 
 @functools.lru_cache(REMEMBERED)
@@ -59,6 +64,24 @@ def _stacked(*rows: Any) -> list[Any]:
     return [jnp.stack(rows)]
 
 
+def _ends_and_middle(array: Any) -> list[Any]:
+    return [array[:1], array[1:-1], array[-1:]]
+
+
+def _joined(*parts: Any) -> list[Any]:
+    return [jnp.concatenate(parts)]
+
+
+def alone(primitive: Any, params: dict[str, Any], types: tuple[Any, ...]) -> Any:
+    """A jaxpr of this one primitive. It is the same object each time, and so is compiled once."""
+    return _alone(primitive, tuple(params.items()), types, jax.enable_x64.value)
+
+
+@functools.lru_cache(REMEMBERED)
+def _alone(primitive: Any, params: Any, types: tuple[Any, ...], _x64: bool) -> Any:
+    return jax.make_jaxpr(functools.partial(private.bind, primitive, dict(params)))(*types)
+
+
 @functools.lru_cache(REMEMBERED)
 def _jaxpr_of(function: Callable[..., Any], types: tuple[Any, ...], _x64: bool) -> Any:
     return jax.make_jaxpr(function)(*types)
@@ -67,7 +90,10 @@ def _jaxpr_of(function: Callable[..., Any], types: tuple[Any, ...], _x64: bool) 
 class Walker(ABC, Generic[T]):
     """Each use brings its own meaning for a value and a primitive."""
 
+    compiles_loops = False  # if so, `apply` gets each long loop as one equation
+
     def __init__(self) -> None:
+        self._iterated = 0  # equations so far in the bodies of `while` loops
         # The equations that are running, outermost first, each with whether its line is to be
         # trusted: a library's function is traced once, for its first caller.
         self.path: tuple[tuple[Any, bool], ...] = ()
@@ -126,36 +152,66 @@ class Walker(ABC, Generic[T]):
         return self.walk(_jaxpr_of(function, types, jax.enable_x64.value), inputs, False)
 
     def _equation(self, eqn: Any, inputs: list[T]) -> list[T]:
-        name, params = eqn.primitive.name, eqn.params
         if (called := private.called_by(eqn)) is not None:
             return self.walk(called, inputs)
-        if name in private.CUSTOM:
+        if eqn.primitive.name in private.CUSTOM:
             return self.custom(eqn, inputs)
+        if eqn.primitive.name in CONTROL_FLOW:
+            return self.control_flow(eqn, inputs)
+        return self.apply(eqn, inputs)
+
+    def control_flow(self, eqn: Any, inputs: list[T]) -> list[T]:
+        name, params = eqn.primitive.name, eqn.params
         if name == "cond":
             return self.walk(params["branches"][self.decide(inputs[0])], inputs[1:])
+        if self.compiles_loops and outline_of(eqn).is_long:
+            return self.long_loop(eqn, inputs)
         if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
-            return self._while(params, inputs)
+            return self._while(eqn, inputs)
         if name == "scan" and params["length"]:
             return self._scan(params, inputs)
         return self.apply(eqn, inputs)
 
-    def _while(self, params: dict[str, Any], inputs: list[T]) -> list[T]:
-        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carried = inputs[second:]
-        while self.decide(self.walk(params["cond_jaxpr"], inputs[:first] + carried)[0]):
-            carried = self.walk(params["body_jaxpr"], inputs[first:second] + carried)
+    def long_loop(self, eqn: Any, inputs: list[T]) -> list[T]:
+        return self.apply(eqn, inputs)
+
+    def _while(self, eqn: Any, inputs: list[T]) -> list[T]:
+        """How long it is shows only as it runs. Once it is long, the rest of it is one equation."""
+        params, outline = eqn.params, outline_of(eqn)
+        of_test, of_body, carried = private.parts_of_while(params, inputs)
+        while self.decide(self.walk(params["cond_jaxpr"], of_test + carried)[0]):
+            is_long = self._iterated > LONGEST_UNROLLED and not outline.must_be_unrolled
+            if is_long and self.compiles_loops:
+                return self.apply(eqn, of_test + of_body + carried)
+            carried = self.walk(params["body_jaxpr"], of_body + carried)
+            self._iterated += len(params["body_jaxpr"].eqns)
         return carried
 
     def _scan(self, params: dict[str, Any], inputs: list[T]) -> list[T]:
-        fixed, count = inputs[: params["num_consts"]], params["num_carry"]
-        carried = inputs[len(fixed) :][:count]
-        order = slice(None, None, -1 if params["reverse"] else 1)
-        columns, found = [self.inline(_rows, xs) for xs in inputs[len(fixed) + count :]], []
+        fixed, carried, arrays = private.parts_of_scan(params, inputs)
+        order, count = slice(None, None, -1 if params["reverse"] else 1), len(carried)
+        columns, found = [self.inline(_rows, xs) for xs in arrays], []
         for k in range(params["length"])[order]:
             results = self.walk(params["jaxpr"], [*fixed, *carried, *(xs[k] for xs in columns)])
             carried = results[:count]
             found.append(results[count:])
         return carried + [self.inline(_stacked, *ys)[0] for ys in zip(*found[order], strict=True)]
+
+    def scan_with_open_ends(self, eqn: Any, inputs: list[T]) -> list[T]:
+        """Unrolls the first and the last step, and applies those between as one equation."""
+        params, order = eqn.params, slice(None, None, -1 if eqn.params["reverse"] else 1)
+        fixed, carried, arrays = private.parts_of_scan(params, inputs)
+        thirds, found = [self.inline(_ends_and_middle, xs) for xs in arrays], []
+        for k, length in list(enumerate((1, params["length"] - 2, 1)))[order]:
+            given, own = [*fixed, *carried, *(xs[k] for xs in thirds)], params | {"length": length}
+            if k == 1:
+                middle = alone(eqn.primitive, own, tuple(map(self.type_of, given)))
+                results = self.apply(middle.eqns[0], given)
+            else:
+                results = self._scan(own, given)
+            carried = results[: len(carried)]
+            found.append(results[len(carried) :])
+        return carried + [self.inline(_joined, *ys)[0] for ys in zip(*found[order], strict=True)]
 
 
 def live_equations(jaxpr: Any) -> list[Any]:
