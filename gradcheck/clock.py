@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ FAR_LONGER = 32  # a probe that runs this many times as long as the user's call 
 # A garbage collection or a compilation may hold a run up for so many seconds more. Once a probe
 # has been ended, the next long one is far more likely to be a loop too.
 _HOLD_UP, _HOLD_UP_AFTER_A_LOOP = 2.0, 0.1
+_TIMED_RUNS = 4  # the longest of so many says what is usual; the first may have paid for imports
 _GRACE = 0.5  # seconds past the time limit, in which a tick can still stop the work in good order
 
 
@@ -47,7 +49,7 @@ class _Clock:
     doing: str = "running the function"
     shown: bool = False
     # These are in CPU seconds, which a busy machine does not stretch.
-    usual_run: float = 0.0  # the longest at the user's point
+    longest_run: float = 0.0  # at the user's point
     hold_up: float = _HOLD_UP
     probe_deadline: float = math.inf
     watchdog: Watchdog = field(default_factory=Watchdog)
@@ -79,37 +81,52 @@ def running(title: str, time_limit: float | None) -> Iterator[None]:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-@contextmanager
-def users_code(is_probe: bool) -> Iterator[None]:
-    """Around one run. A probe is one at a moved point, or under an unusual cotangent.
+class RunTimer:
+    """Times the runs of one piece of the user's code, and ends one that takes far too long."""
 
-    Raises `RanTooLongError` if a probe runs far longer than any run that was none.
-    """
-    if (clock := _running.get()) is None or clock.watchdog.is_armed:
-        yield
-        return
-    start = time.process_time()
-    if is_probe:
-        clock.probe_deadline = start + FAR_LONGER * clock.usual_run + clock.hold_up
+    def __init__(self) -> None:
+        self._latest = deque[float](maxlen=_TIMED_RUNS)
+
+    @contextmanager
+    def running(self, is_probe: bool) -> Iterator[None]:
+        """A probe is a run at a moved point, or under an unusual cotangent.
+
+        Raises `RanTooLongError` if it takes far longer than the runs before it.
+        """
+        if (clock := _running.get()) is None or clock.watchdog.is_armed:
+            yield
+            return
+        start = time.process_time()
+        if is_probe:
+            usual = max(self._latest, default=clock.longest_run)
+            clock.probe_deadline = start + FAR_LONGER * usual + clock.hold_up
+        with _watched(clock):
+            yield
+        self._latest.append(taken := time.process_time() - start)
+        if not is_probe:
+            clock.longest_run = max(clock.longest_run, taken)
+
+
+@contextmanager
+def _watched(clock: _Clock) -> Iterator[None]:
+    watchdog = clock.watchdog
     try:
-        if is_probe or clock.deadline < math.inf:
-            clock.watchdog.arm(clock.is_overdue)
+        if min(clock.deadline, clock.probe_deadline) < math.inf:
+            watchdog.arm(clock.is_overdue)
         try:
             yield
         finally:
-            clock.watchdog.disarm()
+            watchdog.disarm()
     except (Interrupted, Exception):  # a framework may have wrapped the interrupt in an error
-        clock.watchdog.disarm()
-        if not clock.watchdog.has_fired:
+        watchdog.disarm()
+        if not watchdog.has_fired:
             raise
         if time.monotonic() >= clock.deadline:
             raise OutOfTime from None
         clock.hold_up = _HOLD_UP_AFTER_A_LOOP
         raise RanTooLongError from None
     finally:
-        clock.probe_deadline, clock.watchdog.has_fired = math.inf, False
-    if not is_probe:
-        clock.usual_run = max(clock.usual_run, time.process_time() - start)
+        clock.probe_deadline, watchdog.has_fired = math.inf, False
 
 
 def is_watching() -> bool:

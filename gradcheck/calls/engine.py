@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -55,6 +56,7 @@ class Engine:
         self.kernels = self.framework.kernels
         self.wanted: list[int] | None = None
         self._is_probing = False
+        self._timers = defaultdict[str, clock.RunTimer](clock.RunTimer)  # for each kind of run
         self._compiled: Callable[..., Any] | None = None
 
     @property
@@ -102,9 +104,9 @@ class Engine:
         return tensors
 
     @contextmanager
-    def _run(self, point: Sequence[Array]) -> Iterator[list[Any]]:
-        tensors = self.load(point)
-        with self._holding_draws(), self.framework.running(), clock.users_code(self._is_probing):
+    def _run(self, point: Sequence[Array], kind: str) -> Iterator[list[Any]]:
+        tensors, timer = self.load(point), self._timers[kind]
+        with self._holding_draws(), self.framework.running(), timer.running(self._is_probing):
             yield tensors
 
     @contextmanager
@@ -134,7 +136,7 @@ class Engine:
         if self.backend != "eager":
             like = self.function.outputs if self.mode == "reverse" else self.point
             return self.derivatives(point, [np.ones_like(a) for a in like])[0]
-        with self._run(point) as tensors:
+        with self._run(point, "values") as tensors:
             return self._numbers(list(self.function(self.sources(tensors))))
 
     def derivatives(
@@ -151,14 +153,14 @@ class Engine:
     ) -> tuple[list[Array], list[Array | None]]:
         """The same, with another function in the place of `differentiate`."""
         cotangents = self._vectors(vectors)
-        with self._run(point) as tensors:
+        with self._run(point, "derivatives") as tensors:
             outputs, found = run(tensors, cotangents)
             outputs, found = list(outputs), list(found)
             return self._numbers(outputs), self._numbers(found)
 
     def record(self, point: Sequence[Array], vectors: Sequence[Array], keep: Keep) -> Recording:
         """The same run, as a program."""
-        with self._run(point) as tensors:
+        with self._run(point, "recording") as tensors:
             return self.framework.record(self, tensors, self._vectors(vectors), keep)
 
     def runner(self, tensors: list[Any], vectors: list[Any]) -> Callable[..., Any]:

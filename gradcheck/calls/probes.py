@@ -49,7 +49,9 @@ class Probes:
     def _differentiate(self) -> Callable[..., Any] | None:
         return self._compiled(self.engine.differentiate, self._vectors)
 
-    def _compiled(self, run: Callable[..., Any], vectors: Sequence[Array]) -> Callable[..., Any] | None:
+    def _compiled(
+        self, run: Callable[..., Any], vectors: Sequence[Array]
+    ) -> Callable[..., Any] | None:
         """None if it needs no compiling, cannot be traced, or then gives something else."""
         if self._is_faithful is None:
             return None

@@ -125,7 +125,7 @@ class _Hypotheses:
         at_fault = analytic(shown)
         small = limits.SMALL_COTANGENT**2 / peak(shown)
         reversal = -1 / power_of_two(peak(shown))  # to a size near 1, where nothing is flushed
-        gentle = analytic(shown, 1.0 if limits.is_half(evidence.problem.precision.eps) else small)
+        gentle = analytic(shown, small if evidence.problem.precision.takes_any_size else 1.0)
         if differs(gentle, at_fault, shown):
             true, bound = evidence.true(shown, self.entries)
             if (np.abs(gentle - true) <= bound).all() and norm(at_fault) < norm(true):

@@ -69,7 +69,7 @@ class AnalyticDerivative:
         The second shows a rule that is not linear in its cotangent, such as one that clips it.
         """
         outputs, sizes = self.problem.outputs, (limits.SMALL_COTANGENT, limits.LARGE_COTANGENT)
-        if limits.is_half(self.problem.precision.eps) or self.problem.backward_iterates:
+        if not self.problem.precision.takes_any_size:
             sizes = (peak(self.cotangent),) * 2
         # Each gets magnitudes of its own, so that errors which cancel under one show in the other.
         small, large = (weights * signed_weights(rng, weights.size, bits=7) for _ in sizes)

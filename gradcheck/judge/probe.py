@@ -8,7 +8,8 @@ depend on u, so one probe serves any number of cotangents.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -70,10 +71,19 @@ class Probe:
     """
 
     def __init__(
-        self, comparator: Comparator, blocks: list[Block], direction: Direction, effort: Effort
+        self,
+        comparator: Comparator,
+        blocks: list[Block],
+        direction: Direction,
+        effort: Effort,
+        zeros: Sequence[Block] = (),
     ) -> None:
+        """The tensors in `zeros` move too, at random. Autodiff says that they add nothing."""
         self.comparator, self.blocks = comparator, blocks
         self.direction, self.effort = direction, effort
+        if zeros:
+            also = comparator.problem.scales.random(comparator.rng, zeros)
+            direction = replace(direction, tangent=direction.tangent + also)
         self.slope = slope = comparator.numeric.slopes(direction, effort)
         self.usable = slope.smooth.copy()
         self.noisiest = peak(slope.bound)

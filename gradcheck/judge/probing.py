@@ -9,6 +9,7 @@ probed again with more step sizes, or in smaller parts.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,6 +36,8 @@ class Task:
     group: list[Block]
     effort: Effort
     retries: int = 0  # how often a disagreement in this group has ended on a kink
+    # Tensors with a gradient of zero that move in the group's first probe, to need none of their own.
+    zeros: tuple[Block, ...] = ()
 
 
 class Probing:
@@ -51,15 +54,22 @@ class Probing:
         self.in_a_model = limits.is_a_model(comparator.problem.inputs)
         self._shared_cotangents: list[Array] = []
         self._compared_with_built_in = False
+        self._seen_to_be_zero: set[Block] = set()
 
     def run(self) -> None:
         queue = [Task(group, self.efforts[0]) for group in self._groups()]
+        if self.in_a_model and len(queue) > 1 and self.efforts[0] == Effort.SINGLE:
+            # Beside the faintest group, a slope that they should not have shows most clearly.
+            queue[-2] = replace(queue[-2], zeros=tuple(queue[-1].group))
         while queue:
             task = queue.pop(0)
-            undecided = (block for block in task.group if not self.outcomes[block].is_wrong)
-            if group := [block for block in undecided if not self.still.cover(block)]:
+            if group := list(filter(self._is_open, task.group)):
                 clock.doing(f"probing {len(group)} of {len(self.outcomes)} tensors")
                 queue[:0] = self._do(replace(task, group=group))
+
+    def _is_open(self, block: Block) -> bool:
+        is_decided = self.outcomes[block].is_wrong or block in self._seen_to_be_zero
+        return not is_decided and not self.still.cover(block)
 
     def _groups(self) -> list[list[Block]]:
         """The most sensitive tensors come first, as a fault is cheapest to confirm there."""
@@ -76,7 +86,13 @@ class Probing:
 
     def _do(self, task: Task) -> list[Task]:
         """Probes one group, and returns the tasks that follow from that."""
-        first = self._probe(task, at_random(self.comparator, task.group, self.still))
+        zeros, alone = (
+            [b for b in task.zeros if self._is_open(b) and b not in self.still],
+            replace(task, zeros=()),
+        )
+        first = self._probe(task, at_random(self.comparator, task.group, self.still), zeros)
+        if zeros and (first.crosses_a_kink or not first.usable.all()):
+            return [alone]
         zero = task.group[0] in self.analytic.zero_gradients
         if zero and self._nothing_moves(first):
             return []
@@ -99,7 +115,10 @@ class Probing:
             and self._finds_faults_by_built_in_rules(first, failed.cotangent)
         ):
             return [task]
-        compared = first.usable
+        if zeros and failed:
+            return [alone]
+        self._note_zeros(zeros, trials[0])
+        task, compared = alone, first.usable
         settled = compared.all() and any(trial.resolves_each_tensor for trial in trials)
         if not (failed or zero or settled):
             more, compared = self._second_direction(task, trials, aligned(len(trials) - 1))
@@ -110,8 +129,8 @@ class Probing:
         self._credit(task.group, trials, ~compared)
         return self._sharpen(task, ~compared)
 
-    def _probe(self, task: Task, direction: Direction) -> Probe:
-        probe = Probe(self.comparator, task.group, direction, task.effort)
+    def _probe(self, task: Task, direction: Direction, zeros: Sequence[Block] = ()) -> Probe:
+        probe = Probe(self.comparator, task.group, direction, task.effort, zeros)
         probe.exclude(self.ignored)
         return probe
 
@@ -176,6 +195,16 @@ class Probing:
         if (np.abs(slope.value) > limits.CLEAR_SLOPE * (slope.bound + probe.noisiest)).any():
             return False
         return all(is_zero(self.comparator, self.outcomes[block]) for block in probe.blocks)
+
+    def _note_zeros(self, zeros: list[Block], agreed: Trial) -> None:
+        """Their slope can be no larger than what the trial leaves unexplained."""
+        for block in zeros:
+            at_most = (agreed.gap + agreed.bound) / float(np.abs(agreed.cotangent).min())
+            if is_zero(
+                self.comparator, outcome := self.outcomes[block].with_slope_at_most(at_most)
+            ):
+                self.outcomes.put(outcome)
+                self._seen_to_be_zero.add(block)
 
     def _bound_slopes(self, probe: Probe) -> None:
         """Notes how large each tensor's slope can be, with that of the outputs left out."""

@@ -19,6 +19,8 @@ class Precision:
 
     eps: float  # of the narrowest type that the derivative is computed in
     constants: float  # the relative error of the constants in its code, such as 1/3 in bfloat16
+    # The backward pass runs a solver, whose tolerance is absolute and suits a usual cotangent.
+    iterates: bool = False
 
     @property
     def allowance(self) -> float:
@@ -29,6 +31,11 @@ class Precision:
     def beside_neighbours(self) -> float:
         """How far off an entry may be as a share of its neighbours, since its terms may cancel."""
         return max(limits.rounding_of_a_sum(self._narrowest), self.constants)
+
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether a cotangent may be tiny or huge. 16 bits lack the range for that."""
+        return not (self.iterates or limits.is_half(self.eps))
 
     @property
     def _narrowest(self) -> float:
@@ -67,10 +74,6 @@ class Problem(Protocol):
     @property
     def backward_draws_anew(self) -> bool:
         """Whether the backward pass draws random numbers that the forward pass did not."""
-
-    @property
-    def backward_iterates(self) -> bool:
-        """Whether the backward pass runs a solver, whose tolerance suits a usual cotangent alone."""
 
     def moved(self, move: Vector) -> Problem:
         """The same problem at `x + move`. Outside the domain, all that it gives is NaN."""

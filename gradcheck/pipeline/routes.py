@@ -13,6 +13,7 @@ from gradcheck.errors import UsageError
 from gradcheck.judge.judge import is_small
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import EPS32
 from gradcheck.pipeline.options import Options, Reference
 from gradcheck.twin.mixed import MixedProblem
 from gradcheck.twin.real import RealProblem
@@ -34,10 +35,17 @@ def choose_routes(
 ) -> tuple[Route, ...]:
     exhaustive = options.exhaustive
     if exhaustive is None:
-        exhaustive = is_small(traced.real.inputs, traced.real.outputs)
+        exhaustive = is_small(traced.real.inputs, traced.real.outputs) and not _is_too_slow(traced)
     if reference is None:
         return _against_slope(traced, exhaustive)
     return (_against_reference(traced, reference, exhaustive, options.seed),)
+
+
+def _is_too_slow(traced: TracedFunction) -> bool:
+    """With no twin, each entry of a float32 function takes a sweep of some thirty runs."""
+    real = traced.real
+    sweeps = traced.proved_twin is None and real.precision.eps >= EPS32
+    return sweeps and real.inputs.size * real.work > limits.LARGEST_SWEPT_WORK
 
 
 def _against_slope(traced: TracedFunction, exhaustive: bool) -> tuple[Route, ...]:

@@ -23,7 +23,6 @@ class MixedProblem:
         self.forward_mode, self.precision = derivative.forward_mode, derivative.precision
         self.safe_move = min(derivative.safe_move, slope.safe_move)
         self.takes_cotangents = derivative.takes_cotangents
-        self.backward_iterates = derivative.backward_iterates
         self.backward_draws_anew = derivative.backward_draws_anew
 
     @property

@@ -57,12 +57,12 @@ def prove(run: RealRun) -> Proved:
 def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Generator) -> Proof:
     real, proof = run.problem, Proof()
     moved = real.point_after(real.scales.random(rng) * size)
-    for factor in _cotangent_factors(recording.program, real.backward_iterates):
+    for factor in _cotangent_factors(recording.program, real.precision.iterates):
         weights = random_vector(real.vector_layout, rng)
         vector = weights.map(lambda block, part: np.abs(part) * run.vector[block]) * -factor
         proof = proof.merged(_compared_with(moved, vector, run, recording))
-        if proof.iterates and not real.backward_iterates:
-            real.backward_iterates = True
+        if proof.iterates and not real.precision.iterates:
+            real.precision = replace(real.precision, iterates=True)
             return _proof_at(size, run, recording, rng)
         if not proof.same_path:
             break
@@ -75,7 +75,7 @@ def _compared_with(point: Sequence[Array], vector: Vector, run: RealRun, first: 
         with engine.probing():
             other = engine.record(point, real.vectors(vector), run.keep & ~Keep.VALUES)
             engine.restore()
-        with clock.users_code(is_probe=True):  # it runs the opaque groups again
+        with clock.RunTimer().running(is_probe=True):  # it runs the opaque groups again
             proof = compare_recordings(first, other, engine.kernels)
     except engine.kernels.cannot_run as error:
         engine.restore()

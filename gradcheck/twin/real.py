@@ -41,8 +41,9 @@ class RealProblem:
         # An infinite output, such as a masked logit, has no slope. It reads as zero.
         self.masked = np.flatnonzero(np.isinf(self.outputs.pack([y for _, y in engine.outputs])))
         self.precision = Precision(max(self.inputs.eps, self.outputs.eps), 0.0)
-        self.largest_rounding, self.costly = limits.TINY_JUMP, self.inputs.size > limits.COSTLY_WORK
-        self.backward_draws_anew = self.backward_iterates = False
+        self.largest_rounding = limits.TINY_JUMP
+        self.work = 0  # of one forward pass, in entries computed, if a recording has shown it
+        self.backward_draws_anew = False
         self.probes = Probes(engine)
         self.defects: dict[int, Defect] = {}  # by position among the leaves
 
@@ -66,7 +67,8 @@ class RealProblem:
 
     @cached_property
     def function(self) -> Function:
-        facts = self.precision.eps, self.largest_rounding, self.costly
+        costly = self.work + self.inputs.size > limits.COSTLY_WORK
+        facts = self.precision.eps, self.largest_rounding, costly
         return RealFunction(self.run, self.run(Vector.of(self.inputs, {})), self.outputs, *facts)
 
     def moved(self, move: Vector) -> RealProblem:

@@ -133,11 +133,12 @@ def _learn_from(recording: Recording, real: RealProblem) -> None:
     program = recording.program
     if recording.overwriter is not None:
         real.defects[0] = Defect("overwritten", _OVERWRITES.format(recording.overwriter.name))
-    real.precision = Precision(max(real.precision.eps, program.eps), 0.0)
+    real.precision = Precision(
+        max(real.precision.eps, program.eps), 0.0, recording.backward_iterates
+    )
     real.largest_rounding = largest_rounding(program, program.eps, complete=False)
-    real.costly = work_of(program) + real.inputs.size > limits.COSTLY_WORK
+    real.work = work_of(program)
     real.backward_draws_anew = recording.backward_draws_anew
-    real.backward_iterates = recording.backward_iterates
 
 
 def _idle_rules(recording: Recording, kernels: Kernels) -> tuple[IdleRule, ...]:

@@ -48,7 +48,6 @@ class Twin:
         self.wide, self._real, self.safe_move = wide, real, safe_move
         self._kernels, self._program = wide.kernels, wide.program
         self.forward_mode, self.takes_cotangents = real.forward_mode, real.takes_cotangents
-        self.backward_iterates = real.backward_iterates
         self.backward_draws_anew = real.backward_draws_anew
         self.plan = Plan(wide, real.inputs, real.outputs, real.masked)
         self.inputs, self.outputs = real.inputs, self.plan.outputs
@@ -59,7 +58,7 @@ class Twin:
         opaque = [wide.eps_of(op) for op in wide.live if op in wide.opaque]
         rounded = [self._program.values[k].eps / 2 for k in wide.rounded_constants]
         constants = max([min(self._program.eps, EPS32), *rounded])
-        self.precision = Precision(max([EPS64, *opaque]), constants)
+        self.precision = Precision(max([EPS64, *opaque]), constants, real.precision.iterates)
         custom = (
             op.has(Trait.CUSTOM_RULE) or op.kind == Kind.RULE for op in walk(wide.program.body)
         )

@@ -109,9 +109,10 @@ class WideProgram:
 
 def _as_probe(run: Run) -> Run:
     """An opaque op is the user's own code, and a solver in it may not converge at a moved point."""
+    timer = clock.RunTimer()
 
     def bounded(*inputs: Tensor) -> list[Tensor]:
-        with clock.users_code(is_probe=True):
+        with timer.running(is_probe=True):
             return run(*inputs)
 
     return bounded

@@ -32,7 +32,7 @@ class NumpyProblem:
     `x` is split into `tensors` of equal size, and `built_in` is the VJP of the built-in rules.
     """
 
-    backward_draws_anew = backward_iterates = False
+    backward_draws_anew = False
     has_custom_rules = takes_cotangents = True
     safe_move = 2.0**-5
 

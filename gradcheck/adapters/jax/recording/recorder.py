@@ -21,6 +21,7 @@ from gradcheck.adapters.jax.binding import op_kinds
 from gradcheck.adapters.jax.binding.tensors import is_inexact, numbers_of
 from gradcheck.adapters.jax.recording import rules
 from gradcheck.adapters.jax.recording.deferred import DeferredTensors
+from gradcheck.adapters.jax.recording.dependence import dependent_outputs
 from gradcheck.adapters.jax.recording.evaluating import (
     Equation,
     as_tensor,
@@ -194,7 +195,20 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         is_plain = eqn.primitive.name == "scan" and not outline_of(eqn).iterates
         if is_plain and eqn.params["length"] > 2 and not self._in_backward:
             return self.scan_with_open_ends(eqn, inputs)
-        return self.apply(eqn, inputs)
+        return self.whole_loop(eqn, inputs)
+
+    def whole_loop(self, eqn: Any, inputs: list[int]) -> list[int]:
+        """One that also carries tangents is recorded twice: first with zeros, for the values."""
+        tangents = [k in self._derivative_values for k in inputs]
+        if self._in_backward or not any(tangents):
+            return self.apply(eqn, inputs)
+        types = map(self.type_of, inputs)
+        plain = [
+            self.value(np.zeros(like.shape, like.dtype)) if is_tangent else k
+            for k, like, is_tangent in zip(inputs, types, tangents, strict=True)
+        ]
+        both = self.apply(eqn, plain), self.apply(eqn, inputs)
+        return [both[flag][k] for k, flag in enumerate(dependent_outputs(eqn, tangents))]
 
     def _put_on_tape(self, op: Op) -> None:
         moving = tuple(k in self.active for k in op.inputs)

@@ -90,7 +90,7 @@ def _jaxpr_of(function: Callable[..., Any], types: tuple[Any, ...], _x64: bool) 
 class Walker(ABC, Generic[T]):
     """Each use brings its own meaning for a value and a primitive."""
 
-    compiles_loops = False  # if so, `apply` gets each long loop as one equation
+    compiles_loops = False  # if so, a long loop is applied as one equation
 
     def __init__(self) -> None:
         self._iterated = 0  # equations so far in the bodies of `while` loops
@@ -173,6 +173,9 @@ class Walker(ABC, Generic[T]):
         return self.apply(eqn, inputs)
 
     def long_loop(self, eqn: Any, inputs: list[T]) -> list[T]:
+        return self.whole_loop(eqn, inputs)
+
+    def whole_loop(self, eqn: Any, inputs: list[T]) -> list[T]:
         return self.apply(eqn, inputs)
 
     def _while(self, eqn: Any, inputs: list[T]) -> list[T]:
@@ -182,7 +185,7 @@ class Walker(ABC, Generic[T]):
         while self.decide(self.walk(params["cond_jaxpr"], of_test + carried)[0]):
             is_long = self._iterated > LONGEST_UNROLLED and not outline.must_be_unrolled
             if is_long and self.compiles_loops:
-                return self.apply(eqn, of_test + of_body + carried)
+                return self.whole_loop(eqn, of_test + of_body + carried)
             carried = self.walk(params["body_jaxpr"], of_body + carried)
             self._iterated += len(params["body_jaxpr"].eqns)
         return carried
@@ -206,7 +209,7 @@ class Walker(ABC, Generic[T]):
             given, own = [*fixed, *carried, *(xs[k] for xs in thirds)], params | {"length": length}
             if k == 1:
                 middle = alone(eqn.primitive, own, tuple(map(self.type_of, given)))
-                results = self.apply(middle.eqns[0], given)
+                results = self.whole_loop(middle.eqns[0], given)
             else:
                 results = self._scan(own, given)
             carried = results[: len(carried)]
