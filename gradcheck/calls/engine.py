@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck import clock
+from gradcheck import clock, watchdog
 from gradcheck.calls.call import BoundFunction
 from gradcheck.calls.defects import Defect, UnsupportedError
 from gradcheck.errors import first_line
@@ -56,7 +56,9 @@ class Engine:
         self.kernels = self.framework.kernels
         self.wanted: list[int] | None = None
         self._is_probing = False
-        self._timers = defaultdict[str, clock.RunTimer](clock.RunTimer)  # for each kind of run
+        self._timers = defaultdict[str, watchdog.RunTimer](
+            watchdog.RunTimer
+        )  # for each kind of run
         self._compiled: Callable[..., Any] | None = None
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck import clock, counting
+from gradcheck import counting, watchdog
 from gradcheck.calls.call import Call
 from gradcheck.counting import Stage
 from gradcheck.errors import UsageError, first_line
@@ -141,7 +141,7 @@ def _watched_run(call: Call) -> tuple[Named, Any]:
     call.count_evaluation()
     if state.streams:  # later runs get the random numbers of this one
         call.draws = call.framework.new_draws()
-    with _guards(call), call.holding_draws(), clock.RunTimer().running(is_probe=False):
+    with _guards(call), call.holding_draws(), watchdog.RunTimer().running(is_probe=False):
         (outputs, returned), call.watch = state.watched(lambda: call.run(()))
     call.outputs = [np.array(nests.to_numpy(tensor)) for _, tensor in outputs]
     # A training step that was traced earlier runs no Python, so only its counter gives it away.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec
 
-from gradcheck import clock, counting
+from gradcheck import clock, counting, watchdog
 from gradcheck.errors import require_time_limit
 from gradcheck.frameworks.patching import ONE_AT_A_TIME
 from gradcheck.memory import WillNotFitError
@@ -55,6 +55,7 @@ def announced(check: Callable[_P, Result]) -> Callable[_P, Result]:
             ONE_AT_A_TIME,
             unannounced() as nested,
             clock.running(name, limit or default_time_limit[-1]),
+            watchdog.on_duty(),
             counting.counted() as counts,
         ):
             try:

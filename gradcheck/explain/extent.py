@@ -67,15 +67,16 @@ def _by_sampling(evidence: Evidence) -> Extent:
         return Extent(f"all {tried} that were sampled", None, region, sample)
     if fault.shows_only_jointly:
         return Extent("all over", None, region, sample)
-    known = block.index(fault.entry)
+    known, indices = block.index(fault.entry), np.array(list(map(block.index, sample)))
     for axis in range(region.ndim):
-        _trim(evidence, region, axis, known[axis])
+        _trim(evidence, region, axis, indices[:, axis])
     if region.sum() > region.size / 4:
         for border in borders(block.shape):
             if border[known] and evidence.agrees(region & ~border):
                 region &= border
                 break
-    tried, wrong = _sample(evidence, region)
+    if not region.all():
+        tried, wrong = _sample(evidence, region)
     anywhere = "all over" if wrong else _SOMEWHERE
     where = anywhere if region.all() else f"within {describe(region)}"
     pattern = f"{where} ({len(wrong)} of {tried} sampled there)"
@@ -93,21 +94,22 @@ def _sample(evidence: Evidence, region: Array) -> tuple[int, list[int]]:
     return len(entries), list(itertools.compress(entries, wrong))
 
 
-def _trim(evidence: Evidence, region: Array, axis: int, known: int) -> None:
+def _trim(evidence: Evidence, region: Array, axis: int, known: Array) -> None:
     """Takes the slices that are right off both ends of one axis, by binary search.
 
-    `known` is the index along that axis of an entry that is wrong.
+    `known` has the indices along that axis of some entries that are wrong.
     """
     positions = np.arange(region.shape[axis]).reshape([-1] + [1] * (region.ndim - axis - 1))
     for distance in (positions, positions.size - 1 - positions):
-        right, doubtful = 0, int(distance.ravel()[known])
-        cut = doubtful  # most often everything up to the known entry is right
+        right, doubtful = 0, int(distance.ravel()[known].min())
+        # Most often all is right up to the known entries, or else the very first slice is wrong.
+        guesses = [doubtful, 1]
         while right < doubtful:
+            cut = guesses.pop(0) if guesses else (right + doubtful + 1) // 2
             if evidence.agrees(region & (distance < cut)):
                 right = cut
             else:
                 doubtful = cut - 1
-            cut = (right + doubtful + 1) // 2
         region &= distance >= right
 
 

@@ -72,7 +72,7 @@ class Block:
     def flat(self, array: Array, dtype: np.dtype[Any]) -> Array:
         """As real numbers of that type. The result may share the array's memory."""
         flat = np.ravel(array)
-        return (flat.view(flat.real.dtype) if self.width == 2 else flat).astype(dtype, copy=False)
+        return (flat.view(self.real_dtype) if self.width == 2 else flat).astype(dtype, copy=False)
 
     def shaped(self, part: Array) -> Array:
         """The reverse of `flat`: in the tensor's own shape and type."""

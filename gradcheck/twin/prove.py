@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradcheck import clock, counting
+from gradcheck import counting, watchdog
 from gradcheck.counting import Stage
 from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
@@ -75,11 +75,11 @@ def _compared_with(point: Sequence[Array], vector: Vector, run: RealRun, first: 
         with engine.probing():
             other = engine.record(point, real.vectors(vector), run.keep & ~Keep.VALUES)
             engine.restore()
-        with clock.RunTimer().running(is_probe=True):  # it runs the opaque groups again
+        with watchdog.RunTimer().running(is_probe=True):  # it runs the opaque groups again
             proof = compare_recordings(first, other, engine.kernels)
     except engine.kernels.cannot_run as error:
         engine.restore()
-        return replace(OTHER_PATH, iterates=isinstance(error, clock.RanTooLongError))
+        return replace(OTHER_PATH, iterates=isinstance(error, watchdog.RanTooLongError))
     other.tensors.clear()  # its recorder may live on until the next garbage collection
     return proof
 

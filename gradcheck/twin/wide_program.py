@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gradcheck import clock
+from gradcheck import watchdog
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, EPS64, Array, Layout
 from gradcheck.program.kernels import Kernels, Run, Width
@@ -109,7 +109,7 @@ class WideProgram:
 
 def _as_probe(run: Run) -> Run:
     """An opaque op is the user's own code, and a solver in it may not converge at a moved point."""
-    timer = clock.RunTimer()
+    timer = watchdog.RunTimer()
 
     def bounded(*inputs: Tensor) -> list[Tensor]:
         with timer.running(is_probe=True):

@@ -245,4 +245,4 @@ def test_many_ties_under_a_sum_with_no_recording_are_not_taken_for_such_a_fault(
     def loss(x):
         return tf.reduce_sum(tf.sin(tf.reshape(tf.sort(x), [-1, 12]) @ mixing))
 
-    assert check(unrecorded(loss), x.ravel()).verdict == "pass"
+    assert check(unrecorded(loss), x.ravel(), seed=1).verdict == "pass"

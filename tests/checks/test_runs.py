@@ -33,7 +33,7 @@ def test_blame_adds_its_own_stages_to_those_of_the_check(xp):
 
     checked, blamed = (each(wrong, xp.tensor(X)) for each in (gradcheck.check, gradcheck.blame))
     assert checked.runs["diagnose"] and "blame" not in checked.runs
-    assert blamed.runs.pop("blame") == 6 and blamed.runs.pop("op_alone") > 100
+    assert blamed.runs.pop("blame") == 5 and blamed.runs.pop("op_alone") > 100
     assert blamed.runs == checked.runs
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradcheck import clock
+from gradcheck import clock, watchdog
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding import op_kinds
 from gradcheck.adapters.jax.binding.tensors import is_inexact, is_key
@@ -39,7 +39,7 @@ class Bounded:
         """Raises `RanTooLongError` if its loops take far more iterations than in the first run."""
         compiled, allowed = _compiled(self._closed, width), _FIRST_ITERATIONS
         if self._usual is not None:
-            allowed += clock.FAR_LONGER * self._usual
+            allowed += watchdog.FAR_LONGER * self._usual
         while True:
             outputs, left = compiled(allowed := min(allowed, _MOST_ITERATIONS), *inputs)
             if isinstance(left, jax.core.Tracer):  # it is being differentiated, so it is a scan
@@ -48,7 +48,7 @@ class Bounded:
                 self._usual = allowed - int(left) if self._usual is None else self._usual
                 return list(outputs)
             if self._usual is not None or allowed == _MOST_ITERATIONS:
-                raise clock.RanTooLongError
+                raise watchdog.RanTooLongError
             clock.tick()  # starting again costs little, and lets a time limit hold
             allowed *= 4
 
