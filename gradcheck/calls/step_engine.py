@@ -122,7 +122,7 @@ class StepEngine(Engine):
         leaf = self.leaves[position]
         return self.framework.tensor(np.zeros_like(leaf.value), leaf.like)
 
-    def share_draws(self, applied: list[Array]) -> bool:
+    def share_draws(self, applied: Sequence[Array]) -> bool:
         """Gives the loss the step's random numbers. False if the step draws, but none that fit."""
         self.loss_draws = own = self.framework.new_draws(seeded_too=True)
         self.values(self.point)
@@ -139,7 +139,7 @@ class StepEngine(Engine):
         self.loss_draws = min(fitting, key=distance) if len(fitting) > 1 else (*fitting, own)[0]
         return bool(fitting) or not self.step_draws.first
 
-    def choose_measuring_leaf(self, applied: list[Array]) -> None:
+    def choose_measuring_leaf(self, applied: Sequence[Array]) -> None:
         """Picks the weight that gives the learning rate: the one whose factor is the median."""
         pairs = (
             (np.ravel(widen(a).real), np.ravel(widen(g).real))

@@ -19,7 +19,8 @@ from gradcheck.errors import require_callable, require_count
 from gradcheck.explain import training as mistakes
 from gradcheck.frameworks.keras.models import other_losses
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, Block, Layout, norm, peak
+from gradcheck.numerics.layout import Array, Block, Layout, distance, norm, peak
+from gradcheck.numerics.vectors import LazyArrays, Vector
 from gradcheck.pipeline.conclusion import SURROGATE_HINT
 from gradcheck.pipeline.culprits import with_culprits
 from gradcheck.pipeline.derivative import judge_derivative
@@ -94,15 +95,15 @@ class _StepCheck:
         self.intended, self.options = intended, options
         self.layout = Layout((v.name, v.value.shape, v.value.dtype) for v in engine.leaves)
         self.reached = {leaf.name for leaf in engine.leaves if id(leaf.variable) in applied}
-        self.applied, self.eps = self._flat(applied), self.layout.eps
+        self.applied, self.eps = self._laid_out(applied), self.layout.eps
 
-    def _flat(self, gradients: dict[int, Array]) -> Array:
-        return self.layout.pack(self.engine.laid_out(gradients))
+    def _laid_out(self, gradients: dict[int, Array]) -> Vector:
+        return Vector.of_arrays(self.layout, self.engine.laid_out(gradients))
 
     @cached_property
-    def own(self) -> Array:
+    def own(self) -> Vector:
         """The gradient of the loss, as its tape has it."""
-        return self.layout.pack(self.engine.taped())
+        return Vector.of_arrays(self.layout, self.engine.taped())
 
     def verdict(self) -> Result:
         __tracebackhide__ = True
@@ -118,19 +119,18 @@ class _StepCheck:
         except clock.OutOfTime:
             return merge([result, out_of_time("only the first step was compared")])
 
-    def _second_step(self) -> Array | None:
+    def _second_step(self) -> Vector | None:
         """On the same weights and batch, from the state that the first one has just left."""
         found = self.engine.again()
-        return self._flat(found) if found and not self.training.latest.skipped else None
+        return self._laid_out(found) if found and not self.training.latest.skipped else None
 
-    def _is_like_the_first(self, later: Array) -> bool:
+    def _is_like_the_first(self, later: Vector) -> bool:
         later = (
             mistakes.up_to_a_factor(later, self.applied) if self.training.latest.by_hand else later
         )
         share = limits.rounding_of_a_run(self.layout.eps)
         return all(
-            norm(later[b.span] - self.applied[b.span]) <= share * norm(self.applied[b.span])
-            for b in self.layout.blocks
+            distance(later[b], first) <= share * norm(first) for b, first in self.applied.parts()
         )
 
     def _judged_a_step_later(self, first: Result) -> Result:
@@ -143,10 +143,13 @@ class _StepCheck:
         findings = [replace(finding, remark=remark) for finding in result.findings]
         return amended(result, findings=findings) if findings else first
 
-    def _judged(self, later: Array | None) -> Result:
+    def _judged(self, later: Vector | None) -> Result:
         """`later` is what a second step applies, which only helps to explain a failure."""
         __tracebackhide__ = True
-        engine, parts = self.engine, self.layout.unpack(self.applied)
+        engine, parts = (
+            self.engine,
+            LazyArrays(self.layout, lambda block: block.shaped(self.applied[block])),
+        )
         same_draws = engine.share_draws(parts)
         if self.training.latest.by_hand:
             engine.choose_measuring_leaf(parts)
@@ -173,7 +176,7 @@ class _StepCheck:
             return with_idle_rules_judged(judgement, self.options)
         return result
 
-    def _explained(self, result: Result, later: Array | None) -> Result:
+    def _explained(self, result: Result, later: Vector | None) -> Result:
         causes: _Causes = {
             f.input: ("missing", _UNREACHED) for f in result.findings if f.input not in self.reached
         }
@@ -193,7 +196,7 @@ class _StepCheck:
 
         return amended(result, findings=list(map(explain, result.findings)))
 
-    def _as_gradient(self, like: Array) -> Array:
+    def _as_gradient(self, like: Vector) -> Vector:
         return (
             mistakes.up_to_a_factor(self.applied, like)
             if self.training.latest.by_hand
@@ -203,8 +206,8 @@ class _StepCheck:
     def _is_the_tapes(self, names: set[str]) -> bool:
         """Whether the step applies what the loss's own tape gives, which then is at fault."""
         applied, share = self._as_gradient(self.own), limits.allowance(self.eps)
-        spans = (block.span for block in self.layout.blocks if block.name in names)
-        pairs = ((np.nan_to_num(applied[s]), np.nan_to_num(self.own[s])) for s in spans)
+        blocks = (block for block in self.layout.blocks if block.name in names)
+        pairs = ((np.nan_to_num(applied[b]), np.nan_to_num(self.own[b])) for b in blocks)
         return not self.intended and all(norm(a - g) <= share * norm(g) for a, g in pairs)
 
     def _with_culprits(self, result: Result) -> Result:
@@ -222,7 +225,7 @@ class _StepCheck:
             findings=[replace(f, **own) if f.cause == "unknown" else f for f in result.findings],
         )
 
-    def _mistake(self, wrong: list[Block], later: Array | None) -> _Causes:
+    def _mistake(self, wrong: list[Block], later: Vector | None) -> _Causes:
         if not wrong:
             return {}
         share = limits.GOAL * limits.allowance(self.eps)
@@ -231,7 +234,7 @@ class _StepCheck:
                 return {block.name: (cause, explanation) for block in wrong}
         return {}
 
-    def _hypotheses(self, later: Array | None) -> Iterator[mistakes.Hypothesis]:
+    def _hypotheses(self, later: Vector | None) -> Iterator[mistakes.Hypothesis]:
         training, engine = self.training, self.engine
         if later is not None and not self._is_like_the_first(later):
             # Each step adds the right gradient to what the last one applied.
@@ -241,30 +244,28 @@ class _StepCheck:
             others = other_losses(training.model, engine.framework, training.replicas)
             for cause, explanation, loss in others:
                 with training.with_loss(loss):
-                    gradient = self.layout.pack(engine.taped())
+                    gradient = Vector.of_arrays(self.layout, engine.taped())
                 yield cause, explanation, gradient
 
-        def nearby() -> Array:
-            return self._flat(engine.applied([w * (1 + limits.NEARBY_MOVE) for w in engine.point]))
+        def nearby() -> Vector:
+            return self._laid_out(
+                engine.applied([w * (1 + limits.NEARBY_MOVE) for w in engine.point])
+            )
 
         share = limits.allowance(self.eps)
-        yield from mistakes.clippings(self.own, self.applied, self.layout.blocks, nearby, share)
+        yield from mistakes.clippings(self.own, self.applied, nearby, share)
 
     def _idle_weights(self) -> list[str]:
         """Notes on the trainable weights that this step will never train."""
-        x, gradient = self.layout.pack(self.engine.point).copy(), self.applied
-        idle = [
-            b
-            for b in self.layout.blocks
-            if b.name in self.reached and b.size and not gradient[b.span].any()
-        ]
+        point, blocks, gradient = self.engine.point, self.layout.blocks, self.applied
+        idle = [b for b in blocks if b.name in self.reached and b.size and not gradient[b].any()]
         while idle:
-            for span in (block.span for block in self.layout.blocks):
-                x[span] -= gradient[span] * (
-                    limits.NEARBY_MOVE * (peak(x[span]) or 1.0) / (peak(gradient[span]) or 1.0)
-                )
-            gradient = self._flat(self.engine.applied(self.layout.unpack(x.copy())))
-            if idle == (idle := [block for block in idle if not gradient[block.span].any()]):
+            for block in blocks:
+                x, slope = block.flat(point[block.position], self.layout.dtype), gradient[block]
+                rate = limits.NEARBY_MOVE * (peak(x) or 1.0) / (peak(slope) or 1.0)
+                point[block.position] = block.shaped(x - rate * slope)
+            gradient = self._laid_out(self.engine.applied(point))
+            if idle == (idle := [block for block in idle if not gradient[block].any()]):
                 break
         unreached = [
             *self.training.unused,

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from gradcheck import clock, counting, memory
 from gradcheck.counting import Stage
@@ -107,7 +106,10 @@ class _Replay:
         """
         counting.count_runs()
         program, numbers = self._program, self._kernels.numbers
-        in_order = as_soon_as_possible(program.ops, partial(is_a_view, self._wide))
+        gradients = self._wide.derivative_values
+        in_order = as_soon_as_possible(
+            program.ops, lambda op: op.outputs[0] in gradients and is_a_view(self._wide, op)
+        )
         interpreter, wanted = Interpreter(in_order, program.results), set(program.derivatives)
         spent = list[int]()
 

@@ -41,9 +41,10 @@ class Equation:
             self._x64 or width == Width.DOUBLE,
         )
         inputs, outputs = (
-            [widened(v.aval.dtype, width) for v in vs] for vs in (eqn.invars, eqn.outvars)
+            tuple(widened(v.aval.dtype, width) for v in vs) for vs in (eqn.invars, eqn.outvars)
         )
-        kernel, own = in_numpy.kernel_for(eqn.primitive.name, inputs, outputs), self._in_xla(width)
+        kernel = in_numpy.kernel_for(eqn.primitive.name, inputs, outputs)
+        in_xla = functools.cache(lambda: self._in_xla(width))
 
         def run(*given: Any) -> list[Any]:
             if kernel is not None and all(type(tensor) is np.ndarray for tensor in given):
@@ -51,7 +52,7 @@ class Equation:
                 found = found if eqn.primitive.multiple_results else [found]
                 return list(map(np.asarray, found, outputs))
             with jax.enable_x64(x64), failures.NAMING_MEMORY:
-                return list(map(as_tensor, own(*given)))
+                return list(map(as_tensor, in_xla()(*given)))
 
         return run
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -89,7 +90,8 @@ _REDUCING: dict[str, Kernel] = {
 }
 
 
-def kernel_for(name: str, inputs: list[Any], outputs: list[Any]) -> Kernel | None:
+@functools.cache
+def kernel_for(name: str, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> Kernel | None:
     """From the types. Those of 16 bits, and arithmetic on integers, are left to XLA."""
     types = {str(dtype) for dtype in (*inputs, *outputs)}
     if name in _MOVING:

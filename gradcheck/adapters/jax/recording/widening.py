@@ -17,6 +17,7 @@ SCATTERS = {f"scatter-{n}": f"scatter_{n}" for n in ("add", "sub", "mul", "min",
 _SCATTER_OPTIONS = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 
 
+@functools.cache
 def widened(dtype: Any, width: Width) -> Any:
     if not jax.dtypes.issubdtype(dtype, np.inexact) or width == Width.OWN:
         return dtype

@@ -82,13 +82,11 @@ def tensors_in(nest: Any) -> list[Any]:
 
 def refilled(nest: Any, change: Callable[[Any], Any], kind: type = torch.Tensor) -> Any:
     """`nest`, with `change(item)` in the place of each item of that kind."""
-    if isinstance(nest, kind):
-        return change(nest)
     if type(nest) is dict:
         return {key: refilled(item, change, kind) for key, item in nest.items()}
     if type(nest) in (list, tuple):
         return type(nest)([refilled(item, change, kind) for item in nest])
-    return nest
+    return change(nest) if isinstance(nest, kind) else nest
 
 
 def dense(gradient: Any) -> Any:
