@@ -3,7 +3,9 @@
 import functools
 import itertools
 import statistics
+import time
 
+import numpy as np
 import tensorflow as tf
 
 import gradcheck
@@ -23,13 +25,11 @@ def one_pass(x):
 def at_size(shape):
     gradcheck.assert_gradients(layer_norm, normal(8, 512, dtype="float32"))
     x, before = normal(*shape, dtype="float32"), peak_memory()
-    base = seconds(functools.partial(one_pass, tf.constant(x)), 5)
-    passing, extra = (
-        seconds(lambda: gradcheck.assert_gradients(layer_norm, x), 2),
-        peak_memory() - before,
-    )
+    base = seconds(functools.partial(one_pass, tf.constant(x)), 5, time.process_time)
+    passing = seconds(lambda: gradcheck.assert_gradients(layer_norm, x), 3, time.process_time)
+    extra = peak_memory() - before
     faulty = dropped(layer_norm, shape, tuple(n // 2 for n in shape))
-    failing = seconds(lambda: gradcheck.check(faulty, x).findings[0], 1)
+    failing = seconds(lambda: gradcheck.check(faulty, x).findings[0], 1, time.process_time)
     return [
         shape,
         f"{passing:.2f} s",
@@ -56,6 +56,19 @@ def on_small_functions(seed):
     return [f"{statistics.median(column):.2f}" for column in zip(*rows, strict=True)]
 
 
+def leak_through_numpy(seed):
+    """The evaluations that it takes to fail, at twenty points."""
+
+    def evaluations(seed):
+        x = np.random.default_rng(seed).normal(size=(12, 20)).astype("float32")
+        result = gradcheck.check(lambda x: tf.sin(x / x.numpy().std()), x, seed=seed)
+        assert result.verdict == "fail"
+        return result.evaluations
+
+    counts = list(map(evaluations, range(seed, seed + 20)))
+    return ["`sin(x / x.numpy().std())`", f"{statistics.median(counts):.0f}", max(counts)]
+
+
 def run(seed):
     names = ["`check`", "`compute_gradient`", "`check` of a wrong one"]
     yield table(
@@ -66,3 +79,5 @@ def run(seed):
     yield table(
         ["Float32 layer norm", "Check", "Passes", "Extra memory", "Finding one dropped entry"], rows
     )
+    header = ["A leak through NumPy, 240 entries", "Median evaluations", "Most"]
+    yield table(header, [alone(leak_through_numpy, seed)])

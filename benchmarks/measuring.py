@@ -18,14 +18,16 @@ def table(header, rows):
     return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)
 
 
-def timed(action):
-    start = time.perf_counter()
-    return action(), time.perf_counter() - start
+def timed(action, clock=time.perf_counter):
+    start = clock()
+    return action(), clock() - start
 
 
-def seconds(action, repeats=7):
+def seconds(action, repeats=7, clock=time.perf_counter):
     """The median, after one run to warm up unless there is only one."""
-    return statistics.median([timed(action)[1] for _ in range(repeats + (repeats > 1))][-repeats:])
+    return statistics.median(
+        [timed(action, clock)[1] for _ in range(repeats + (repeats > 1))][-repeats:]
+    )
 
 
 def peak_memory():
@@ -48,34 +50,39 @@ def on_every_core(function, tasks):
         return pool.map(function, tasks, 1)
 
 
-def costs(one_pass, check, blame, spoiled, culprit):
+def costs(one_pass, check, blame, spoiled, culprit, weights):
     """A right model's verdict and cost, and those of its blame once `spoiled`, as table cells.
 
-    Memory is this process's peak over its peak after the plain passes.
+    Time is CPU time. Memory is how far this process's peak lies above that of the plain passes.
     """
-    base, tape = seconds(one_pass, 3), peak_memory()
-    result, checking = timed(check)
+    base, tape = seconds(one_pass, 3, time.process_time), peak_memory()
+    result, checking = timed(check, time.process_time)
     after_check = peak_memory()
     with spoiled:
-        blamed, blaming = timed(blame)
-    rounding = "none" if result.rounding is None else f"{result.rounding:.0e}"
+        blamed, blaming = timed(blame, time.process_time)
+    is_named = [culprit(c) for c in blamed.culprits] == [True]
+    extra = [peak - tape for peak in (after_check, peak_memory())]
     return [
+        f"{weights / 1e6:,.1f}",
         f"{result.verdict}, {result.resolution:.0e}",
-        rounding,
+        "none" if result.rounding is None else f"{result.rounding:.0e}",
         f"{checking / base:.0f} ({checking:.1f} s)",
-        "named"
-        if [culprit(c) for c in blamed.culprits] == [True]
-        else f"not named: {blamed.verdict}",
+        "named" if is_named else f"not named: {blamed.verdict}",
         f"{blaming / base:.0f} ({blaming:.1f} s)",
-        f"{after_check / tape:.1f}, {peak_memory() / tape:.1f}",
+        ", ".join(f"{gigabytes:.1f}" for gigabytes in extra),
+        ", ".join(f"{gigabytes * 1e9 / weights:.3g}" for gigabytes in extra)
+        if weights > 2e7
+        else "",
     ]
 
 
 COSTS = [
+    "Million weights",
     "Verdict, resolution",
     "Rounding",
     "Passes",
     "Spoiled layer",
     "Passes with blame",
-    "Memory: check, blame",
+    "Extra GB: check, blame",
+    "Bytes a weight",
 ]

@@ -43,6 +43,7 @@ def measure(build, policy, backend, seed):
         lambda: gradcheck.blame(model, x, **options),
         spoiled_layer(layer, 1.02),
         lambda culprit: culprit.name == layer.name,
+        model.count_params(),
     )
 
 

@@ -74,4 +74,5 @@ def measure(dtype, seed):
         lambda: gradcheck.blame(model, tokens, seed=seed),
         spoiled(model.blocks[depth].linear1),
         lambda culprit: f"blocks.{depth}.linear1" in culprit.detail,
+        sum(weight.numel() for weight in model.parameters()),
     )

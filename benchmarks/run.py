@@ -12,8 +12,8 @@ sys.path.insert(0, str(ROOT / "tests/corpus"))
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 PARTS = [
-    "models", "pretrained", "programs", "verdicts", "cost", "watching", "torch_ops",
-    "jax_functions", "keras_backends",
+    "models", "pretrained", "language_models", "programs", "verdicts", "cost", "watching",
+    "torch_ops", "jax_functions", "keras_backends",
 ]  # fmt: skip
 
 

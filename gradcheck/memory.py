@@ -1,4 +1,4 @@
-"""Says whether a check will fit into memory, and tells when a framework has run out of it."""
+"""Says whether a check will fit into memory, tells when it has run out, and hands some back."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
+from typing import NamedTuple
 
 from gradcheck.errors import first_line
 from gradcheck.frameworks.state import Watch
 
-# The bytes that a check holds at its peak, for each entry.
-_FOR_A_RESULT, _FOR_THE_LARGEST, _FOR_A_LEAF, _FOR_AN_OUTPUT = 14, 40, 48, 100
+# The bytes that a check holds at its peak, for each entry. A leaf has a saved copy and a gradient.
+# The largest tensor is in float64 up to three times over while an op reads it, or twice if frozen.
+_FOR_A_LEAF, _FOR_THE_LARGEST_LEAF, _FOR_THE_LARGEST_FROZEN = 8, 24, 12
+_FOR_A_RESULT, _FOR_THE_LARGEST_RESULT, _FOR_AN_OUTPUT = 14, 40, 80
 _WORTH_ASKING = 1 << 26
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
@@ -63,22 +66,37 @@ def available() -> int:
     return max(min(room), 0)
 
 
-def require_room(
-    watch: Watch,
-    weights: list[int],
-    inputs: list[int],
-    outputs: int,
-    passes: int,
-    batch: int | None,
-) -> None:
-    """`passes` is how many forward passes one recording holds."""
-    fixed = _FOR_A_LEAF * sum(weights)
-    growing = _FOR_A_RESULT * watch.entries * passes + _FOR_THE_LARGEST * watch.largest
-    growing += _FOR_A_LEAF * sum(inputs) + _FOR_AN_OUTPUT * outputs
+class Sizes(NamedTuple):
+    """The numbers of entries in the tensors of a call."""
+
+    weights: list[int]
+    inputs: list[int]  # which grow with the batch
+    frozen: list[int]
+    outputs: int
+
+
+def needed(watch: Watch, sizes: Sizes, passes: int = 1) -> tuple[int, int]:
+    """The bytes that do not depend on the batch size, and those that grow with it.
+
+    `passes` is how many forward passes one recording holds.
+    """
+
+    def for_leaves(leaves: list[int]) -> int:
+        return _FOR_A_LEAF * sum(leaves) + _FOR_THE_LARGEST_LEAF * max(leaves, default=0)
+
+    fixed = for_leaves(sizes.weights) + _FOR_THE_LARGEST_FROZEN * max(sizes.frozen, default=0)
+    results = _FOR_A_RESULT * watch.entries * passes + _FOR_THE_LARGEST_RESULT * watch.largest
+    return fixed, results + for_leaves(sizes.inputs) + _FOR_AN_OUTPUT * sizes.outputs
+
+
+def require_room(watch: Watch, sizes: Sizes, passes: int, batch: int | None) -> None:
+    fixed, growing = needed(watch, sizes, passes)
     if fixed + growing < _WORTH_ASKING or fixed + growing <= (room := available()):
         return
     fitting = int((batch or 0) * (room - fixed) / max(growing, 1) * 0.9)
-    remedy = f"A batch size of {fitting} would fit" if fitting > 0 else "Narrow it with `wrt`"
+    remedy = "Check shorter inputs, or narrow it with `wrt`"
+    if fitting > 0:
+        remedy = f"A batch size of {fitting} would fit"
     raise WillNotFitError(
         f"this check needs about {(fixed + growing) / 1e9:.1f} GB of memory, and "
         f"{room / 1e9:.1f} GB is free. {remedy}"

@@ -8,6 +8,7 @@ the exception arrives once the kernel has returned.
 from __future__ import annotations
 
 import ctypes
+import gc
 import math
 import threading
 import time
@@ -20,12 +21,14 @@ from typing import NamedTuple
 from gradcheck import clock
 
 FAR_LONGER = 32  # a probe that runs this many times as long as usual has left the domain
-# A garbage collection or a compilation may hold a run up for so many seconds more. Once a probe
-# has been ended, the next long one is far more likely to be a loop too.
+# An import or a compilation may hold a run up for so many seconds more. Once a probe has
+# been ended, the next long one is far more likely to be a loop too.
 _HOLD_UP, _HOLD_UP_AFTER_A_LOOP = 2.0, 0.1
 _TIMED_RUNS = 4  # the longest of so many says what is usual; the first may have paid for imports
 _GRACE = 0.5  # seconds past the time limit, in which a tick can still stop the work in good order
 _POLL_SECONDS = 0.02
+# A finaliser can swallow an interrupt, so it is repeated, but not so soon as to hit the clean-up.
+_REPEAT_SECONDS = 1.0
 
 
 class RanTooLongError(ArithmeticError):
@@ -54,6 +57,8 @@ class _Watchdog:
         self.longest_run, self.hold_up = 0.0, _HOLD_UP  # in CPU seconds
         self.limits: _Limits | None = None
         self._verdict: type[BaseException] | None = None  # why it has interrupted this run
+        self._interrupted_at = -math.inf
+        self._collected, self._collecting_since = 0.0, math.inf  # the garbage collector's CPU time
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -62,9 +67,10 @@ class _Watchdog:
         if self._thread is None:
             self._thread = threading.Thread(target=self._watch, name="gradcheck", daemon=True)
             self._thread.start()
+            gc.callbacks.append(self._on_collection)
         try:
             try:
-                self._verdict, self.limits = None, limits
+                self._verdict, self._interrupted_at, self.limits = None, -math.inf, limits
                 yield
             finally:
                 self._stand_down()
@@ -84,21 +90,34 @@ class _Watchdog:
         self._stopped.set()
         if self._thread is not None:
             self._thread.join()
+            gc.callbacks.remove(self._on_collection)
+
+    def cpu_time(self) -> float:
+        """Without that of the garbage collector, which may pause any run for a second."""
+        return min(time.process_time(), self._collecting_since) - self._collected
+
+    def _on_collection(self, phase: str, _: object) -> None:
+        if phase == "start":
+            self._collecting_since = time.process_time()
+        else:
+            self._collected += max(time.process_time() - self._collecting_since, 0.0)
+            self._collecting_since = math.inf
 
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_SECONDS):
             with self._lock:
-                # It interrupts a run once: a second time could land in the clean-up.
-                if self.limits is not None and self._verdict is None:
+                is_due = time.monotonic() >= self._interrupted_at + _REPEAT_SECONDS
+                if self.limits is not None and is_due and self._collecting_since == math.inf:
                     self._interrupt_if_late(self.limits)
 
     def _interrupt_if_late(self, limits: _Limits) -> None:
         if time.monotonic() >= limits.by_the_clock:
             self._verdict = clock.OutOfTime
-        elif time.process_time() >= limits.by_the_cpu:
+        elif self.cpu_time() >= limits.by_the_cpu:
             self._verdict = RanTooLongError
         else:
             return
+        self._interrupted_at = time.monotonic()
         thread, error = ctypes.c_ulong(limits.thread), ctypes.py_object(_Interrupted)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
 
@@ -132,12 +151,12 @@ class RunTimer:
         if (watchdog := _current.get()) is None or watchdog.limits is not None:
             yield
             return
-        start, left = time.process_time(), clock.seconds_left() + _GRACE
+        start, left = watchdog.cpu_time(), clock.seconds_left() + _GRACE
         usual = max(self._latest, default=watchdog.longest_run)
         allowed = FAR_LONGER * usual + watchdog.hold_up if is_probe else math.inf
         limits = _Limits(threading.get_ident(), time.monotonic() + left, start + allowed)
         with watchdog.watching(limits) if min(left, allowed) < math.inf else nullcontext():
             yield
-        self._latest.append(taken := time.process_time() - start)
+        self._latest.append(taken := watchdog.cpu_time() - start)
         if not is_probe:
             watchdog.longest_run = max(watchdog.longest_run, taken)

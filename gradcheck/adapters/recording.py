@@ -37,7 +37,7 @@ class GroupRecorder(Listener, ABC):
         self.open: list[list[Op]] = [[]]  # the bodies that are being filled, the innermost last
         self.drawn = set[int](), set[int]()  # hashes of the forward and the backward pass's draws
         self.overwriter: Op | None = None
-        self.backward_iterates = self.needs_compiling = False  # as `Recording` has them
+        self.backward_iterates = self.has_compiled_parts = False  # as `Recording` has them
 
     @abstractmethod
     def phase(self) -> int:
@@ -123,5 +123,5 @@ class GroupRecorder(Listener, ABC):
         """The whole run, given its outputs and its derivatives, of which some may be None."""
         ends = self.kept(outputs), [t if t is None else self.kept([t])[0] for t in derivatives]
         program = self._numbering.program(self.open[0], vectors, *ends)
-        facts = self.overwriter, self.drawn, self.backward_iterates, self.needs_compiling
+        facts = self.overwriter, self.drawn, self.backward_iterates, self.has_compiled_parts
         return Recording(program, self._numbering.tensors, stands_in, saw_graphs, *facts)

@@ -31,6 +31,7 @@ from gradcheck.frameworks.signatures import LIST_HINT, argument_names, as_call, 
 from gradcheck.frameworks.state import Watch, Weights
 from gradcheck.frameworks.tensors import Named
 from gradcheck.numerics.layout import Array
+from gradcheck.numerics.thresholds import MODEL_TENSORS
 
 LOSS = "added_losses"
 
@@ -269,10 +270,16 @@ class Call(BoundFunction):
 
     def require_room(self, passes: int = 1, watch: Watch | None = None) -> None:
         """Raises before the costly part of a check that will not fit into memory."""
-        sizes = [(leaf.kind, leaf.value.size) for leaf in self.leaves]
-        weights, inputs = ([size for own, size in sizes if own == k] for k in ("weight", "input"))
-        outputs = sum(y.size for y in self.outputs)
-        memory.require_room(watch or self.watch, weights, inputs, outputs, passes, self.batch_size)
+        weights, inputs = (
+            [leaf.value.size for leaf in self.leaves if leaf.kind == kind]
+            for kind in ("weight", "input")
+        )
+        batch, own = self.batch_size, {id(leaf.variable) for leaf in self.leaves}
+        if len(inputs) > MODEL_TENSORS:  # a model's weights, as JAX passes them
+            weights, inputs, batch = weights + inputs, [], None
+        frozen = [self.state.size(v) for key, v in self.state.variables.items() if key not in own]
+        sizes = memory.Sizes(weights, inputs, frozen, sum(y.size for y in self.outputs))
+        memory.require_room(watch or self.watch, sizes, passes, batch)
 
     @property
     def batch_size(self) -> int | None:

@@ -155,7 +155,7 @@ class Engine:
     ) -> tuple[list[Array], list[Array | None]]:
         """The same, with another function in the place of `differentiate`."""
         cotangents = self._vectors(vectors)
-        with self._run(point, "derivatives") as tensors:
+        with self._run(point, "derivatives" if vectors else "values") as tensors:
             outputs, found = run(tensors, cotangents)
             outputs, found = list(outputs), list(found)
             return self._numbers(outputs), self._numbers(found)

@@ -15,8 +15,8 @@ Derivatives = tuple[list[Array], list[Array | None]]
 class Probes:
     """An engine's runs at moved points and under other cotangents, each of which is bounded.
 
-    JAX compiles a loop or a kernel outside `jit` again at every call, and nothing can end a loop
-    that it has compiled. Such a function is compiled once here, with a limit on its iterations.
+    Nothing can end a compiled loop, and JAX compiles a loop or a kernel outside `jit` again at
+    every call. A function with such parts runs in the form that its framework has `for_probes`.
     """
 
     def __init__(
@@ -25,40 +25,40 @@ class Probes:
         vectors: Sequence[Array] = (),
         is_faithful: Callable[[Derivatives], bool] | None = None,
     ) -> None:
-        """It compiles only if `is_faithful` is given, and accepts what that gives for `vectors`."""
+        """That form is used only if `is_faithful` accepts what it gives at the user's point."""
         self.engine, self._vectors, self._is_faithful = engine, vectors, is_faithful
 
     def values(self, point: Sequence[Array]) -> list[Array]:
-        if self._forward is None:
-            with self.engine.probing():
-                return self.engine.values(point)
-        return self.engine.run_with(self._forward, point, [])[0]
+        run = self._forward
+        with self.engine.probing():
+            return self.engine.run_with(run, point, [])[0] if run else self.engine.values(point)
 
     def derivatives(self, point: Sequence[Array], vectors: Sequence[Array]) -> Derivatives:
-        if self._differentiate is None:
-            with self.engine.probing():
+        run = self._differentiate
+        with self.engine.probing():
+            if run is None:
                 return self.engine.derivatives(point, vectors)
-        return self.engine.run_with(self._differentiate, point, vectors)
+            return self.engine.run_with(run, point, vectors)
 
     @cached_property
     def _forward(self) -> Callable[..., Any] | None:
         function, sources = self.engine.function, self.engine.sources
-        return self._compiled(lambda tensors, _: (function(sources(tensors)), []), [])
+        return self._bounded(lambda tensors, _: (function(sources(tensors)), []), [])
 
     @cached_property
     def _differentiate(self) -> Callable[..., Any] | None:
-        return self._compiled(self.engine.differentiate, self._vectors)
+        return self._bounded(lambda *given: self.engine.runner(*given)(*given), self._vectors)
 
-    def _compiled(
+    def _bounded(
         self, run: Callable[..., Any], vectors: Sequence[Array]
     ) -> Callable[..., Any] | None:
-        """None if it needs no compiling, cannot be traced, or then gives something else."""
+        """None if it needs no such form, cannot have one, or then gives something else."""
         if self._is_faithful is None:
             return None
         engine, made = self.engine, list[Callable[..., Any]]()
 
         def first_run(*given: Any) -> Any:
-            made.append(engine.framework.compiled_once(run, *given))
+            made.append(engine.framework.for_probes(run, *given))
             return made[0](*given)
 
         try:

@@ -42,6 +42,16 @@ class Keep(Flag):
     SOURCES = auto()  # each op's source line and layers, and the cotangents that each rule saw
     OPENED = auto()  # the user's compiled functions run as plain ones, so that their ops have lines
     UNROLLED = auto()  # a long loop is recorded op by op too
+    SHORT = (
+        auto()
+    )  # if a compiled loop would have to be unrolled at length, `LongLoopError` is raised
+
+
+class LongLoopError(Exception):
+    """A recording was given up. The real function runs such a loop far faster than a twin would."""
+
+    def __init__(self, ops: int) -> None:
+        self.ops = ops  # recorded until then
 
 
 class BoundCall(Protocol):

@@ -139,8 +139,11 @@ class Framework(Tensors):
         """`engine.differentiate`, compiled by the engine's backend for arguments like these."""
 
     @staticmethod
-    def compiled_once(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-        """For a function whose recording `needs_compiling`. Its loops end where they run too long."""
+    def for_probes(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+        """The function in a form that compiles nothing twice, and whose loops can be ended.
+
+        It is asked for only if a recording `has_compiled_parts`.
+        """
         return function
 
     @staticmethod

@@ -6,6 +6,7 @@ that state back at the end.
 
 from __future__ import annotations
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -179,6 +180,9 @@ class State(ABC):
 
     def saved_value(self, variable: Any) -> Array:
         return nests.to_numpy(self.saved_tensor(variable))
+
+    def size(self, variable: Any) -> int:
+        return math.prod(self.saved_tensor(variable).shape)
 
     def name(self, variable: Any) -> str:
         return str(self._wrappers[id(variable)].path)

@@ -17,6 +17,7 @@ from gradcheck import clock
 from gradcheck.calls.call import BoundFunction, Call
 from gradcheck.calls.engine import Derivative, Engine
 from gradcheck.errors import UsageError
+from gradcheck.frameworks.engine import Keep
 from gradcheck.judge.outcome import Obstacle
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array
@@ -101,7 +102,12 @@ def _judge(
             f"limit of {limits.LARGEST_EXHAUSTIVE:,}: leave it out, or narrow the check with `wrt`"
         )
     engine = Engine(function, options.backend, mode)
-    judgement = judge_derivative(engine, reference, options)
+    judgement = judge_derivative(
+        engine, reference, replace(options, keep=options.keep | Keep.SHORT)
+    )
+    is_unresolved = judgement.result.reason_code in ("noise", "kink")
+    if is_unresolved and judgement.traced and judgement.traced.was_too_long_to_record:
+        judgement = judge_derivative(engine, reference, options)  # only a twin can resolve it
     result, traced = judgement.result, judgement.traced
     if not result.findings or traced is None:
         return judgement

@@ -165,8 +165,8 @@ class Recording:
     # Hashes of the random numbers that the forward and the backward pass drew.
     drawn: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
     backward_iterates: bool = False  # it runs a solver, until that meets a tolerance
-    # The real function is compiled anew at each call, or has a compiled loop that may never end.
-    needs_compiling: bool = False
+    # A part of the real function is compiled anew at each call, or is a loop that may never end.
+    has_compiled_parts: bool = False
 
     @property
     def backward_draws_anew(self) -> bool:

@@ -73,7 +73,9 @@ def _compared_with(point: Sequence[Array], vector: Vector, run: RealRun, first: 
     real, engine = run.problem, run.problem.engine
     try:
         with engine.probing():
-            other = engine.record(point, real.vectors(vector), run.keep & ~Keep.VALUES)
+            other = engine.record(
+                point, real.vectors(vector), run.keep & ~(Keep.VALUES | Keep.SHORT)
+            )
             engine.restore()
         with watchdog.RunTimer().running(is_probe=True):  # it runs the opaque groups again
             proof = compare_recordings(first, other, engine.kernels)

@@ -173,8 +173,8 @@ class RealProblem:
                 found[position] = other
         return self.take(outputs, found)
 
-    def compile_probes(self, vector: Vector, derivative: Vector) -> None:
-        """From now on it is compiled once, if that gives the outputs and this derivative again."""
+    def bound_probes(self, vector: Vector, derivative: Vector) -> None:
+        """Probes are to run in a bounded form, if that gives the outputs and this derivative."""
         y, eps = self.y, self.precision.eps
 
         def is_faithful(run: Derivatives) -> bool:

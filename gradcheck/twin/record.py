@@ -12,7 +12,7 @@ from gradcheck import clock, counting
 from gradcheck.calls.defects import Defect
 from gradcheck.calls.engine import Engine
 from gradcheck.counting import Stage
-from gradcheck.frameworks.engine import Keep
+from gradcheck.frameworks.engine import Keep, LongLoopError
 from gradcheck.frameworks.moved import MovedError
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
@@ -24,6 +24,7 @@ from gradcheck.program.program import Kind, Op, Recording, Tensor, ancestors, de
 from gradcheck.twin.primals import largest_rounding, work_of
 from gradcheck.twin.real import RealProblem
 
+_LONG_LOOP = "judged without a float64 twin, as a loop in a graph is too long to record"
 _OVERWRITES = (
     "the backward pass of '{}' writes over the upstream gradient, which other branches may share"
 )
@@ -66,6 +67,8 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
             return real.engine.record(real.point, real.vectors(vector), keep)
         except MovedError as error:
             notes[:] = [f"judged without a float64 twin, as {error}"]
+        except LongLoopError as error:
+            notes[:], real.work = [_LONG_LOOP], error.ops * limits.OP_OVERHEAD
         except engine.kernels.cannot_run:
             pass
         return None
@@ -89,8 +92,8 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
     else:
         derivative = real.take(*results_of(recording, engine.kernels))
     _learn_from(recording, real)
-    if recording.needs_compiling and real.takes_cotangents:
-        real.compile_probes(vector, derivative)
+    if recording.has_compiled_parts and real.takes_cotangents:
+        real.bound_probes(vector, derivative)
     idle = _idle_rules(recording, engine.kernels) if np.isfinite(real.y).all() else ()
     return RealRun(real, vector, derivative, recording, keep, idle, tuple(notes))
 

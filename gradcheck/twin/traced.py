@@ -81,6 +81,10 @@ class TracedFunction:
         return interpreter.run(known.__getitem__, own.run)
 
     @property
+    def was_too_long_to_record(self) -> bool:
+        return self.program is None and self.real.work > 0
+
+    @property
     def has_long_loops(self) -> bool:
         return self.program is not None and any(op.has(Trait.LOOPS) for op in self.program.forward)
 

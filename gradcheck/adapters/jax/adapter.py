@@ -45,7 +45,7 @@ class Jax(JaxTensors, Framework):
     vjp = staticmethod(autodiff.vjp)
     jvp = staticmethod(autodiff.jvp)
     compiled = staticmethod(autodiff.compiled)
-    compiled_once = staticmethod(loops.compiled_once)
+    for_probes = staticmethod(loops.for_probes)
     record = staticmethod(runs.record)
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)

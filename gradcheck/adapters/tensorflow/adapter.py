@@ -14,7 +14,7 @@ from gradcheck.adapters.tensorflow.binding.draws import HeldDraws, sparing_the_u
 from gradcheck.adapters.tensorflow.binding.op_kinds import GLOBAL_DRAWS, SEEDED_DRAWS
 from gradcheck.adapters.tensorflow.binding.state import TABLES, TensorFlowState
 from gradcheck.adapters.tensorflow.binding.tensors import TensorFlowTensors
-from gradcheck.adapters.tensorflow.recording import recorder
+from gradcheck.adapters.tensorflow.recording import graphs, recorder
 from gradcheck.adapters.tensorflow.recording.intercepting import TensorFlowInterceptor
 from gradcheck.adapters.tensorflow.recording.kernels import KERNELS
 from gradcheck.adapters.tensorflow.running import autodiff, devices
@@ -45,6 +45,7 @@ class TensorFlow(TensorFlowTensors, Framework):
     vjp = staticmethod(autodiff.vjp)
     jvp = staticmethod(autodiff.jvp)
     compiled = staticmethod(autodiff.compiled)
+    for_probes = staticmethod(graphs.interruptible)
     record = staticmethod(recorder.record)
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)

@@ -148,7 +148,7 @@ class _Retracer(Walker[Any]):
         return carried + stacked, left
 
 
-def compiled_once(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+def for_probes(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
     """A function of pytrees like `example`, at which it is traced and first run."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
     bounded, structure = Bounded(closed), jax.tree.structure(shapes)

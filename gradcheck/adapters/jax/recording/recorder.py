@@ -147,7 +147,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
             raise NotImplementedError("a mutable array cannot be recorded")
         equation, traits, work = Equation(eqn), op_kinds.traits(name), 0
         outputs = self._results(equation, inputs, varies)
-        self.needs_compiling |= compiles_at_each_call(eqn) and not self._is_jitted()
+        self.has_compiled_parts |= compiles_at_each_call(eqn) and not self._is_jitted()
         closed = traits & (Trait.ESCAPES | Trait.OPAQUE).value or name.startswith("random_")
         if not varies and (closed or not any(self.described[k].eps for k in outputs)):
             self.data.update(outputs)
@@ -186,7 +186,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
 
     def control_flow(self, eqn: Any, inputs: list[int]) -> list[int]:
         iterates = outline_of(eqn).iterates
-        self.needs_compiling |= iterates or not self._is_jitted()
+        self.has_compiled_parts |= iterates or not self._is_jitted()
         self.backward_iterates |= iterates and bool(self._phase_of(inputs) & Trait.BACKWARD)
         return super().control_flow(eqn, inputs)
 

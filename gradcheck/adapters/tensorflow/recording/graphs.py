@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,12 +26,43 @@ def _functions_of(op: Any) -> list[Any]:
     return [function for attr in attrs for function in private.called_function(op, attr)]
 
 
+def has_a_solver(function: Any, is_a_test: bool = False) -> bool:
+    """Whether a graph has a loop that goes on until some floats pass a test, which may be never."""
+    for op in private.signature_of(function)[0].get_operations():
+        if is_a_test and any(tensor.dtype.is_floating for tensor in op.inputs):
+            return True
+        tests = private.called_function(op, "cond") if op.type in _LOOPS else []
+        if any(has_a_solver(inner, is_a_test or inner in tests) for inner in _functions_of(op)):
+            return True
+    return False
+
+
+def interruptible(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+    """The same function, with its solvers run op by op. Nothing can end a loop inside a graph."""
+    runner = GraphRunner(lambda op, attrs, inputs, run: run(*inputs))
+    is_opened = functools.cache(lambda graph: has_a_solver(graph) and runner.can_run(graph))
+
+    def around(run: Any, graph: Any, *inputs: Any) -> Any:
+        if tf.executing_eagerly() and is_opened(graph):
+            return runner.in_place_of(graph, inputs)
+        return run(graph, *inputs)
+
+    def opened(*given: Any) -> Any:
+        with private.around_graph_runs(around):
+            return function(*given)
+
+    return opened
+
+
 class GraphRunner:
+    """Goes through the ops of a graph in order, and runs each eagerly."""
+
     def __init__(self, run_compiled: RunCompiled) -> None:
         self._run_compiled = run_compiled
         self._kernel = functools.cache(_kernel)
         self._constant = functools.cache(_constant)
         self.op: Any = None  # the one that is running
+        self.on_iteration: Callable[[int], None] = lambda _: None  # takes a loop's count so far
 
     def can_run(self, function: Any) -> bool:
         """An op that applies a function in a way of its own, as a dataset does, stays closed."""
@@ -40,6 +72,13 @@ class GraphRunner:
             else not any("func" in attr.type for attr in op.op_def.attr)
             for op in private.signature_of(function)[0].get_operations()
         )
+
+    def in_place_of(self, function: Any, inputs: Sequence[Any]) -> list[Any]:
+        """What a run of the graph itself would return."""
+        with private.tapes_paused():
+            found = self.call(function, list(map(tf.convert_to_tensor, inputs)))
+            # A tape tells the outputs from the inputs, and from each other, by their identity.
+            return [t if t.dtype == tf.resource else private.identity(t) for t in found]
 
     def call(self, function: Any, inputs: Sequence[Any], compiled: bool = False) -> list[Any]:
         """`inputs` ends with the captured tensors."""
@@ -73,9 +112,11 @@ class GraphRunner:
             known = 0 <= int(inputs[0]) < len(op.get_attr("branches"))
             return call("branches", inputs[1:], int(inputs[0]) if known else -1)
         if op.type in _LOOPS:
-            while call("cond", inputs)[0]:
+            for count in itertools.count():
+                if not call("cond", inputs)[0]:
+                    return inputs
+                self.on_iteration(count)
                 inputs = call("body", inputs)
-            return inputs
         if op.type == "Identity" and op.outputs[0].dtype == tf.resource:
             return inputs
         if op.type == "Const":

@@ -16,14 +16,17 @@ from gradcheck.adapters.tensorflow import private
 from gradcheck.adapters.tensorflow.binding import op_kinds, users_code
 from gradcheck.adapters.tensorflow.binding.tape import dense
 from gradcheck.adapters.tensorflow.recording import groups
+from gradcheck.adapters.tensorflow.recording.graphs import has_a_solver, interruptible
 from gradcheck.adapters.tensorflow.recording.groups import tensors_in
 from gradcheck.adapters.tensorflow.recording.ops import OpRecorder
 from gradcheck.calls.source_lines import calling_line, source_of
 from gradcheck.frameworks.discovery import is_library
-from gradcheck.frameworks.engine import Engine, Keep
+from gradcheck.frameworks.engine import Engine, Keep, LongLoopError
 from gradcheck.frameworks.keras.layers import layer_classes
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.program.program import Kind, Op, Recording, Trait
+
+_MOST_ITERATIONS = 2000  # of a loop in a graph; unrolled, so many take a check some twenty seconds
 
 
 def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -> Recording:
@@ -46,6 +49,12 @@ class _Recorder(OpRecorder):
         super().__init__(keep)
         self.saw_graphs = False
         self._group: Op | None = None  # the innermost one that is running
+        if Keep.SHORT in keep:
+            self.graphs.on_iteration = self._refuse_a_long_loop
+
+    def _refuse_a_long_loop(self, iterations: int) -> None:
+        if iterations > _MOST_ITERATIONS:
+            raise LongLoopError(len(self.values.described))
 
     def listening(self, opens_functions: bool) -> AbstractContextManager[None]:
         hooks = [
@@ -88,7 +97,7 @@ class _Recorder(OpRecorder):
         if self.with_sources and is_library(getattr(f, "__module__", None)):
             source = calling_line() or source
         name, inputs = getattr(f, "__name__", type(f).__name__), self.kept((args, kwargs))
-        rerun = groups.rerun_custom_gradient(f, args, kwargs)
+        rerun = interruptible(groups.rerun_custom_gradient(f, args, kwargs))
         op = Op(name, inputs, (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
         return self.record_group(op, (args, kwargs), proceed)[0]
 
@@ -116,10 +125,8 @@ class _Recorder(OpRecorder):
         self.saw_graphs = True
         if not self.graphs.can_run(function):
             return run(function, *inputs)
-        with private.tapes_paused():
-            found = self.graphs.call(function, list(map(tf.convert_to_tensor, inputs)))
-            # A tape tells the outputs from the inputs, and from each other, by their identity.
-            return [t if t.dtype == tf.resource else private.identity(t) for t in found]
+        self.has_compiled_parts = self.has_compiled_parts or has_a_solver(function)
+        return self.graphs.in_place_of(function, inputs)
 
     def _taped_call(self, put: Any, name: Any, outputs: Any, inputs: Any, backward: Any) -> Any:
         """When a group puts its backward function on the tape, that is wrapped to be recorded."""
@@ -152,7 +159,9 @@ class _Recorder(OpRecorder):
     def _rule(self, owner: Owner, rerun: Any, backward: Any, *cotangents: Any) -> Any:
         if not tf.executing_eagerly():
             return backward(*cotangents)
-        rerun = rerun and groups.with_cotangents_like(cotangents, rerun, len(owner.op.inputs))
+        if rerun is not None:
+            count = len(owner.op.inputs)
+            rerun = interruptible(groups.with_cotangents_like(cotangents, rerun, count))
         found, _ = self.record_rule(
             owner, cotangents, lambda: groups.renewed(backward(*cotangents)), rerun
         )

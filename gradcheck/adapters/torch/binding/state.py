@@ -259,6 +259,9 @@ class TorchState(State):
     def saved_value(self, variable: Any) -> Array:
         return numbers_of(self.saved_tensor(variable))
 
+    def size(self, variable: Any) -> int:
+        return int(variable.numel())
+
     def held(self, variable: Any) -> Any:
         return self._read(variable)
 
