@@ -71,6 +71,12 @@ class _Known:
     )
 
 
+def room_for_a_gradient(inputs: Layout, outputs: Layout) -> int:
+    """A check holds arrays as large as the outputs in any case, and one tensor at a time."""
+    alone = inputs.size if len(inputs.blocks) == 1 else 0
+    return max(limits.LARGEST_KEPT_GRADIENT, outputs.size, alone)
+
+
 class Gradients:
     """The VJPs of one backward pass, under any cotangents."""
 
@@ -80,9 +86,7 @@ class Gradients:
         self._holding: list[_Known] = []  # those that have parts
         fitting = limits.LARGEST_KEPT // max(inputs.size, outputs.size, 1)
         self._most_holding = min(max(fitting, limits.FEWEST_KEPT_VJPS), limits.MOST_KEPT_VJPS)
-        # A check holds arrays as large as the outputs in any case, and one tensor at a time.
-        alone = inputs.size if len(inputs.blocks) == 1 else 0
-        self._room = max(limits.LARGEST_KEPT_GRADIENT, outputs.size, alone)
+        self._room = room_for_a_gradient(inputs, outputs)
 
     @property
     def keeps_whole(self) -> bool:

@@ -59,7 +59,7 @@ class _Pass:
     engine: Engine
     cotangents: list[Array]
     outputs: list[Array]
-    gradients: Vector | None  # None in forward mode
+    gradients: Vector | None  # None in forward mode, or if they have failed already
 
 
 @counting.stage(Stage.AS_GIVEN)

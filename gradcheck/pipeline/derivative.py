@@ -8,6 +8,7 @@ reference, and `with_tested_rtol` compares again. docs/architecture.md lists the
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 
 from gradcheck.calls.defects import UnsupportedError
 from gradcheck.calls.engine import Engine
@@ -53,4 +54,6 @@ def judge_derivative(engine: Engine, reference: Reference | None, options: Optio
     result = conclude(traced, compared, extents, diagnoses, engine.label)
     result = unless_random(result, traced)
     result = with_tested_rtol(result, compared, diagnoses, traced, routes, options)
+    if result.findings:
+        traced = replace(traced, derivative=None)  # `blame` needs its room
     return Judgement(result, engine, compared.outcomes, traced)

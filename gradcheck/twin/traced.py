@@ -41,7 +41,7 @@ class TracedFunction:
 
     real: RealProblem
     vector: Vector  # the cotangent of the first run, or in forward mode its tangent
-    derivative: Vector  # what the real function gave for it
+    derivative: Vector | None  # what the real function gave for it; a failure has no use for it
     program: Program | None  # None if the run could not be recorded
     proof: Proof
     derivative_is_finite: bool

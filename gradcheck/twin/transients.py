@@ -22,9 +22,7 @@ def transient_values(wide: WideProgram) -> dict[int, Op | None]:
     """Each with the op that makes it, or with None if it is a leaf or a constant."""
     program, values = wide.program, wide.program.values
     stored = sorted(wide.given.keys() - set(program.vectors), key=lambda k: values[k].size)
-    # A twin holds its activations in any case, so it can afford one more tensor of their size.
-    computed = (k for op in program.forward if not is_a_view(wide, op) for k in op.outputs)
-    room = max(limits.LARGEST_KEPT_WEIGHTS, max((values[k].size for k in computed), default=0))
+    room = room_for_weights(wide)
     totals = itertools.accumulate(values[k].size for k in stored)
     depths = {k: 0 for k, total in zip(stored, totals, strict=True) if total > room}
     found: dict[int, Op | None] = dict.fromkeys(depths)
@@ -38,6 +36,13 @@ def transient_values(wide: WideProgram) -> dict[int, Op | None]:
             depths.update(dict.fromkeys(op.outputs, depth))
             found.update(dict.fromkeys(op.outputs, op))
     return found
+
+
+def room_for_weights(wide: WideProgram) -> int:
+    """A twin holds its activations in any case, so it can afford one more tensor of their size."""
+    program = wide.program
+    computed = (k for op in program.forward if not is_a_view(wide, op) for k in op.outputs)
+    return max([limits.LARGEST_KEPT_WEIGHTS, *(program.values[k].size for k in computed)])
 
 
 def is_a_view(wide: WideProgram, op: Op) -> bool:
