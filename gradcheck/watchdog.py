@@ -43,7 +43,7 @@ class _Interrupted(BaseException):
 
 
 class _Limits(NamedTuple):
-    """When one run is to be interrupted. A probe's limit is in CPU time, which load cannot stretch."""
+    """When a run is to be interrupted. A probe's limit is in CPU time, which load leaves alone."""
 
     thread: int
     by_the_clock: float

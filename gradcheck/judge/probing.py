@@ -36,7 +36,7 @@ class Task:
     group: list[Block]
     effort: Effort
     retries: int = 0  # how often a disagreement in this group has ended on a kink
-    # Tensors with a gradient of zero that move in the group's first probe, to need none of their own.
+    # Tensors with a gradient of zero that move in the group's probe, and so need none.
     zeros: tuple[Block, ...] = ()
 
 
@@ -46,7 +46,7 @@ class Probing:
     def __init__(
         self, comparator: Comparator, outcomes: Outcomes, still: Flags, ignored: Array
     ) -> None:
-        """`still` flags the input entries that may not move, and `ignored` the outputs to ignore."""
+        """`still` flags the entries that may not move, and `ignored` the outputs to ignore."""
         self.comparator, self.analytic = comparator, comparator.analytic
         self.outcomes, self.still, self.ignored = outcomes, still, ignored
         self.efforts = comparator.numeric.efforts

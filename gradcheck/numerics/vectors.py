@@ -114,7 +114,7 @@ class Vector:
         return self + other * -1.0
 
     def rows(self, which: int | slice) -> Vector:
-        """Some of several vectors that are held as the rows of each part, or else the one itself."""
+        """Some of several vectors that are the rows of each part, or else the one itself."""
         return self.map(lambda _, part: part[which] if part.ndim > 1 else part)
 
     def joined(self) -> Array:

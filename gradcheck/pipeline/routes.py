@@ -35,17 +35,17 @@ def choose_routes(
 ) -> tuple[Route, ...]:
     exhaustive = options.exhaustive
     if exhaustive is None:
-        exhaustive = is_small(traced.real.inputs, traced.real.outputs) and not _is_too_slow(traced)
+        exhaustive = is_small(traced.real.inputs, traced.real.outputs)
+        if traced.proved_twin is None or traced.stops_went_astray:
+            exhaustive &= not _is_slow_to_sweep(traced.real)
     if reference is None:
         return _against_slope(traced, exhaustive)
     return (_against_reference(traced, reference, exhaustive, options.seed),)
 
 
-def _is_too_slow(traced: TracedFunction) -> bool:
+def _is_slow_to_sweep(real: RealProblem) -> bool:
     """With no twin, each entry of a float32 function takes a sweep of some thirty runs."""
-    real = traced.real
-    sweeps = traced.proved_twin is None and real.precision.eps >= EPS32
-    return sweeps and real.inputs.size * real.work > limits.LARGEST_SWEPT_WORK
+    return real.precision.eps >= EPS32 and real.inputs.size * real.work > limits.LARGEST_SWEPT_WORK
 
 
 def _against_slope(traced: TracedFunction, exhaustive: bool) -> tuple[Route, ...]:
@@ -59,6 +59,9 @@ def _against_slope(traced: TracedFunction, exhaustive: bool) -> tuple[Route, ...
         return (Route(MixedProblem(traced.real, twin), exhaustive),)
     # The last resort, for slopes that no one step size resolves. It is too slow to go by entries.
     whole, op_by_op = Route(twin, exhaustive), Route(twin.op_by_op(), exhaustive=False)
+    if traced.stops_went_astray:
+        # The twin would blame a stop for a gap that the real function does not have.
+        return real, whole
     real_can_resolve = exhaustive and not limits.is_half(traced.real.precision.eps)
     if not (twin.plan.has_opaque_ops and real_can_resolve):
         return whole, op_by_op

@@ -42,7 +42,7 @@ class Interpreter:
         return dict(self.stream(given, apply))
 
     def stream(self, given: Callable[[int], T], apply: Apply[T]) -> Iterator[tuple[int, T]]:
-        """The same, with each result as soon as it is made. A value is dropped after its last use."""
+        """Gives each result as soon as it is made. A value is dropped after its last use."""
         values: dict[int, T] = {}
 
         def lookup(k: int) -> T:

@@ -27,7 +27,7 @@ def _is_moved(value: Any) -> bool:
 
 
 def _moved(base: Array, change: Array, step_sizes: Sequence[float]) -> Array:
-    """`base + step_size * change` in float64, for each step size. `change` may have a row for each."""
+    """`base + h * change` in float64, for each step size h. `change` may have a row for each."""
     moved = np.empty((len(step_sizes), base.size), "c16" if base.dtype.kind == "c" else "f8")
     flat, changes, factors = (
         base.ravel(),

@@ -55,6 +55,7 @@ class TracedFunction:
     twin: Twin | None = None  # `blame` gets one even of a recording that is not proved
     analytic: AnalyticDerivative | None = None  # the twin's, under that first cotangent
     mismatch: Mismatch = Mismatch.NONE
+    stops_went_astray: bool = False  # they may do harm in the twin that they do not really do
     rounding: Mapping[Block, Rounding] = field(default_factory=dict)
 
     @property
@@ -70,7 +71,7 @@ class TracedFunction:
     def real_inputs(self, ops: Iterable[Op]) -> dict[int, Tensor]:
         """What some forward ops read in the real run.
 
-        To keep every activation would cost too much, so most are computed again, in their own types.
+        To keep every activation would cost too much, so most are computed again.
         """
         assert self.twin is not None
         wide, wanted = self.twin.wide, {k for op in ops for k in op.inputs}

@@ -21,7 +21,9 @@ _SMALLEST_PART = 1 / 8  # a smaller part of a weight, such as a few rows of a ta
 def transient_values(wide: WideProgram) -> dict[int, Op | None]:
     """Each with the op that makes it, or with None if it is a leaf or a constant."""
     program, values = wide.program, wide.program.values
-    stored = sorted(wide.given.keys() - set(program.vectors), key=lambda k: values[k].size)
+    # A rounding estimate puts errors into the constants of rules, which must then take effect.
+    kept = wide.constants_of_rules.union(program.vectors)
+    stored = sorted(wide.given.keys() - kept, key=lambda k: values[k].size)
     room = room_for_weights(wide)
     totals = itertools.accumulate(values[k].size for k in stored)
     depths = {k: 0 for k, total in zip(stored, totals, strict=True) if total > room}
@@ -59,4 +61,5 @@ def _is_cheap(wide: WideProgram, op: Op) -> bool:
     """A view is, and so is the arithmetic that unpacks a quantised frozen weight."""
     if op.kind != Kind.OP or op in wide.opaque or op.has(Trait.OPAQUE | Trait.CONTRACTS):
         return False
-    return is_a_view(wide, op) or op.outputs[0] not in wide.program.varying
+    is_constant = op.outputs[0] not in wide.program.varying
+    return is_a_view(wide, op) or is_constant and wide.constants_of_rules.isdisjoint(op.inputs)

@@ -23,6 +23,7 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
 from gradcheck.numerics.layout import Block, peak, underflow
 from gradcheck.numerics.vectors import Parts, Vector
+from gradcheck.program.program import Trait
 from gradcheck.program.proof import OTHER_PATH
 from gradcheck.text import short
 from gradcheck.twin.build import BuiltTwin, build_twin
@@ -67,6 +68,7 @@ def validate_twin(
     traced = replace(traced, twin=built.twin, analytic=built.analytic, rounding=_rounding(run, ops))
     if built.derivative_is_finite and not run.derivative_is_finite:
         return replace(traced, mismatch=Mismatch.NOT_FINITE)
+    traced = replace(traced, stops_went_astray=_stops_went_astray(ops, built.twin))
     if not traced.stands_in:
         return traced
     if _values_differ(run, ops, built.twin):
@@ -99,6 +101,33 @@ def _share_of_rounding(ops: ValidatedOps, blocks: list[Block]) -> float:
     if gap <= underflow(np.float32) * math.sqrt(sum(block.size for block in blocks)):
         return 0.0
     return gap / max(math.hypot(*(ops.gaps[block].size for block in blocks)), gap)
+
+
+def _stops_went_astray(ops: ValidatedOps, twin: Twin) -> bool:
+    """Whether a function has stops, and the twin's values contradict a branch that it recorded.
+
+    An adaptive solver stops the gradient of its step size, which does no harm while it accepts
+    only accurate steps. Its twin chooses other step sizes, yet accepts the steps that it accepted.
+    """
+    wide, program = twin.wide, twin.wide.program
+    if twin.primals is None or not any(op.has(Trait.STOPS) for op in program.forward):
+        return False
+    if limits.is_half(program.eps):  # the real function could resolve nothing
+        return False
+    flags = (
+        k for k in ops.choices if program.values[k].dtype == bool and program.values[k].size == 1
+    )
+    tests = [k for k in flags if k in program.varying and k not in wide.derivative_values]
+    if not tests:
+        return False
+    counting.count_runs()
+    try:
+        found = twin.primals.values(tests)
+    except wide.kernels.cannot_run:
+        return False
+    return any(
+        wide.kernels.numbers(found[k]) != wide.kernels.numbers(ops.choices[k]) for k in tests
+    )
 
 
 def _values_differ(run: RealRun, ops: ValidatedOps, twin: Twin) -> bool:

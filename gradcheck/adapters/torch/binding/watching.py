@@ -31,7 +31,8 @@ class Watcher:
         self, known: Container[int], on_read: OnTensor, on_write: OnTensor, on_exposure: OnTensor
     ) -> None:
         """`known` has the ids of variables. The others are called with a tensor from outside,
-        before the op that uses it runs. A tensor is exposed if a kernel or NumPy may write to it."""
+        before the op that uses it runs. A tensor is exposed if a kernel or NumPy may write to it.
+        """
         self._known, self._on_read, self._on_write = known, on_read, on_write
         self._on_exposure = on_exposure
         self.watch = Watch()

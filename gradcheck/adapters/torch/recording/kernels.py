@@ -100,7 +100,7 @@ def _runner(attrs: dict[str, Any], width: Width) -> Run:
 
 
 def _is_large_on_the_host(tensor: Any) -> bool:
-    """NumPy asks for huge pages, and so gets fresh memory for such a tensor several times faster."""
+    """NumPy asks for huge pages, and so gets fresh memory for it several times faster."""
     is_plain = tensor.layout == torch.strided and not tensor.requires_grad
     return bool(
         is_plain and tensor.numel() > LARGEST_KEPT and tensor.is_cpu and tensor.is_contiguous()
