@@ -48,6 +48,7 @@ class _Limits(NamedTuple):
     thread: int
     by_the_clock: float
     by_the_cpu: float
+    not_before: float  # by the clock, since other threads use CPU time too
 
 
 class _Watchdog:
@@ -113,7 +114,7 @@ class _Watchdog:
     def _interrupt_if_late(self, limits: _Limits) -> None:
         if time.monotonic() >= limits.by_the_clock:
             self._verdict = clock.OutOfTime
-        elif self.cpu_time() >= limits.by_the_cpu:
+        elif self.cpu_time() >= limits.by_the_cpu and time.monotonic() >= limits.not_before:
             self._verdict = RanTooLongError
         else:
             return
@@ -154,7 +155,8 @@ class RunTimer:
         start, left = watchdog.cpu_time(), clock.seconds_left() + _GRACE
         usual = max(self._latest, default=watchdog.longest_run)
         allowed = FAR_LONGER * usual + watchdog.hold_up if is_probe else math.inf
-        limits = _Limits(threading.get_ident(), time.monotonic() + left, start + allowed)
+        now = time.monotonic()
+        limits = _Limits(threading.get_ident(), now + left, start + allowed, now + watchdog.hold_up)
         with watchdog.watching(limits) if min(left, allowed) < math.inf else nullcontext():
             yield
         self._latest.append(taken := watchdog.cpu_time() - start)

@@ -25,7 +25,7 @@ FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "torch", "jax"}
 
 # From the bottom. Each may import only from those before it. "" is `gradcheck` itself.
 LAYERS = [
-    *("text", "errors", "clock", "counting", "settings", "report", "results"),
+    *("text", "errors", "clock", "watchdog", "counting", "settings", "report", "results"),
     *("numerics", "program", "frameworks", "memory", "judge", "calls", "twin", "explain"),
     *("adapters", "reproduce", "pipeline", "checks", "registry", "v1", "", "testcase"),
     *("audit", "plugin", "runner", "cli", "__main__"),

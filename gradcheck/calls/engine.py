@@ -19,8 +19,8 @@ from gradcheck.errors import first_line
 from gradcheck.frameworks.discovery import is_library
 from gradcheck.frameworks.engine import Differentiate, Keep, Leaf, Pass
 from gradcheck.frameworks.protocol import Failure
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array
+from gradcheck.numerics.sampling import random_like
 from gradcheck.program.program import Recording
 
 _SHAPE = re.compile(r"shape|dimension|broadcast|size.incompatible|\brank\b", re.IGNORECASE)

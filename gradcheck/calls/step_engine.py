@@ -21,8 +21,8 @@ from gradcheck.frameworks.engine import Pass
 from gradcheck.frameworks.nests import to_numpy, values_of
 from gradcheck.frameworks.training import Training
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, dot, norm, widen
+from gradcheck.numerics.sampling import random_like
 
 
 class StepEngine(Engine):

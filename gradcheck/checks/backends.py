@@ -15,7 +15,7 @@ from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
 from gradcheck.errors import UsageError, require_choices, require_count
 from gradcheck.numerics.compare import Slack, require_slack
-from gradcheck.numerics.directions import random_like
+from gradcheck.numerics.sampling import random_like
 from gradcheck.pipeline.baseline import Baseline, draws_random, inner_eps
 from gradcheck.pipeline.two_runs import tally
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive

@@ -19,8 +19,8 @@ from gradcheck.checks.fresh_process import run_with_op_determinism
 from gradcheck.errors import require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.frameworks.modules import is_module
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
+from gradcheck.numerics.sampling import random_like
 from gradcheck.pipeline.two_runs import Pair, tally
 from gradcheck.results.inconclusive import cannot_run, inconclusive
 from gradcheck.results.result import Finding, Result, Verdict

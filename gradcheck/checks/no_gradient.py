@@ -12,7 +12,7 @@ from gradcheck.calls.bind import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import gradient_slots, or_zeros
 from gradcheck.frameworks.protocol import Failure
-from gradcheck.numerics.directions import random_like
+from gradcheck.numerics.sampling import random_like
 from gradcheck.pipeline.two_runs import Pair, tally
 from gradcheck.results.inconclusive import cannot_run
 from gradcheck.results.result import Result, Verdict, amended

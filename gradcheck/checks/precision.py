@@ -35,9 +35,9 @@ from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.signatures import as_list
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Slack, compare, require_slack
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, peak, widen
 from gradcheck.numerics.noise import jitter, spread
+from gradcheck.numerics.sampling import random_like
 from gradcheck.numerics.vectors import Vector
 from gradcheck.pipeline.conclusion import of_defects
 from gradcheck.pipeline.options import Options

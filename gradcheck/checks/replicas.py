@@ -16,8 +16,8 @@ from gradcheck.checks.facts import described
 from gradcheck.errors import require_choice, require_count
 from gradcheck.frameworks.loading import part_of_tensorflow
 from gradcheck.numerics.compare import Slack, require_slack
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, widen
+from gradcheck.numerics.sampling import random_like
 from gradcheck.pipeline.baseline import Baseline, draws_random, inner_eps
 from gradcheck.pipeline.two_runs import tally
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive

@@ -21,8 +21,8 @@ from gradcheck.frameworks.engine import Leaf
 from gradcheck.frameworks.modules import entry_of, module_of, weights_of
 from gradcheck.frameworks.nests import to_numpy, unwrap
 from gradcheck.numerics.compare import Slack, compare, require_slack
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
+from gradcheck.numerics.sampling import random_like
 from gradcheck.pipeline.baseline import Baseline, inner_eps
 from gradcheck.pipeline.two_runs import Pair, differ, tally, usual_rounding
 from gradcheck.results.inconclusive import RANDOM_REMEDY, cannot_run, inconclusive

@@ -22,8 +22,9 @@ from gradcheck.explain.factors import axis_groups, name_factor
 from gradcheck.explain.patterns import name_patch
 from gradcheck.judge.fault import Diagnosis, Extent
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import power_of_two, signed_weights
+from gradcheck.numerics.directions import power_of_two
 from gradcheck.numerics.layout import Array, Layout, norm, peak
+from gradcheck.numerics.sampling import signed_weights
 
 Prediction = tuple[Array, Array] | None  # values at the sampled entries, and their bounds
 
@@ -125,7 +126,9 @@ class _Hypotheses:
         at_fault = analytic(shown)
         small = limits.SMALL_COTANGENT**2 / peak(shown)
         reversal = -1 / power_of_two(peak(shown))  # to a size near 1, where nothing is flushed
-        gentle = analytic(shown, small if evidence.problem.precision.takes_any_size else 1.0)
+        gentle = analytic(
+            shown, small if evidence.problem.precision.takes_a_tiny_cotangent else 1.0
+        )
         if differs(gentle, at_fault, shown):
             true, bound = evidence.true(shown, self.entries)
             if (np.abs(gentle - true) <= bound).all() and norm(at_fault) < norm(true):

@@ -18,8 +18,9 @@ from gradcheck.judge.reference import usual_rounding
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Ruling, rule
 from gradcheck.numerics.differences import Slope
-from gradcheck.numerics.directions import Direction, Effort, power_of_two, signed_weights
+from gradcheck.numerics.directions import Direction, Effort, power_of_two
 from gradcheck.numerics.layout import Array, Block, norm, peak
+from gradcheck.numerics.sampling import signed_weights
 from gradcheck.numerics.vectors import Vector
 
 

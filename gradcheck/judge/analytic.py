@@ -12,8 +12,8 @@ import numpy as np
 from gradcheck.judge.gradients import Backward, Gradients, Product
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import EPS32, Array, Block, peak, sparse_dot, underflow
+from gradcheck.numerics.sampling import signed_weights
 from gradcheck.numerics.vectors import Flags, Parts, Vector, side_by_side
 
 
@@ -68,9 +68,12 @@ class AnalyticDerivative:
 
         The second shows a rule that is not linear in its cotangent, such as one that clips it.
         """
-        outputs, sizes = self.problem.outputs, (limits.SMALL_COTANGENT, limits.LARGE_COTANGENT)
-        if not self.problem.precision.takes_any_size:
-            sizes = (peak(self.cotangent),) * 2
+        outputs, precision = self.problem.outputs, self.problem.precision
+        usual = peak(self.cotangent)
+        sizes = (
+            limits.SMALL_COTANGENT if precision.takes_a_tiny_cotangent else usual,
+            limits.LARGE_COTANGENT if precision.takes_a_huge_cotangent else usual,
+        )
         # Each gets magnitudes of its own, so that errors which cancel under one show in the other.
         small, large = (weights * signed_weights(rng, weights.size, bits=7) for _ in sizes)
         cotangents = [outputs.rounded(small * sizes[0])]

@@ -13,8 +13,8 @@ from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.fault import Diagnosis, Extent, Fault
 from gradcheck.judge.probe import Probe, Trial
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import weights_by_value
 from gradcheck.numerics.layout import EPS32, Block, finite, peak, thinned
+from gradcheck.numerics.sampling import weights_by_value
 from gradcheck.numerics.vectors import Flags, Vector, side_by_side
 
 _TIES = (

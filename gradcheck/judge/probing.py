@@ -9,7 +9,7 @@ probed again with more step sizes, or in smaller parts.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -86,39 +86,25 @@ class Probing:
 
     def _do(self, task: Task) -> list[Task]:
         """Probes one group, and returns the tasks that follow from that."""
-        zeros, alone = (
-            [b for b in task.zeros if self._is_open(b) and b not in self.still],
-            replace(task, zeros=()),
-        )
+        zeros = [block for block in task.zeros if self._is_open(block) and block not in self.still]
         first = self._probe(task, at_random(self.comparator, task.group, self.still), zeros)
+        without_zeros = replace(task, zeros=())
         if zeros and (first.crosses_a_kink or not first.usable.all()):
-            return [alone]
+            return [without_zeros]
         zero = task.group[0] in self.analytic.zero_gradients
         if zero and self._nothing_moves(first):
             return []
         if self.kinks is None and first.crosses_a_kink and self._hold_kinks_still():
             return [task]
         cotangents = self._cotangents(first)
-        # Custom rules are compared with the built-in ones once in any case, as that shows more.
-        tried = None
-        if self.comparator.problem.has_custom_rules and not self._compared_with_built_in:
-            self._compared_with_built_in, tried = True, cotangents[0]
-            if self._finds_faults_by_built_in_rules(first, tried):
-                return [task]
         aligned = functools.cache(lambda k: along_gradient(first, cotangents[k], self.still))
-        if len(task.group) > 1 and not zero:
-            aligned(len(cotangents) - 1)  # several tensors mostly need it, and now it costs no run
-        trials, failed = self._first_failure(first.trials(cotangents))
-        if (
-            failed
-            and failed.cotangent is not tried
-            and self._finds_faults_by_built_in_rules(first, failed.cotangent)
-        ):
+        if (tried := self._first_trials(first, cotangents, aligned)) is None:
             return [task]
+        trials, failed = tried
         if zeros and failed:
-            return [alone]
+            return [without_zeros]
         self._note_zeros(zeros, trials[0])
-        task, compared = alone, first.usable
+        task, compared = without_zeros, first.usable
         settled = compared.all() and any(trial.resolves_each_tensor for trial in trials)
         if not (failed or zero or settled):
             more, compared = self._second_direction(task, trials, aligned(len(trials) - 1))
@@ -128,6 +114,26 @@ class Probing:
             return further
         self._credit(task.group, trials, ~compared)
         return self._sharpen(task, ~compared)
+
+    def _first_trials(
+        self, probe: Probe, cotangents: list[Array], aligned: Callable[[int], Direction]
+    ) -> tuple[list[Trial], Trial | None] | None:
+        """As `_first_failure` gives them, or None if the built-in rules have shown faults.
+
+        `aligned` makes the direction along the gradient's signs, for one of the cotangents.
+        """
+        tried = None
+        if self.comparator.problem.has_custom_rules and not self._compared_with_built_in:
+            self._compared_with_built_in, tried = True, cotangents[0]  # once in any case
+            if self._finds_faults_by_built_in_rules(probe, tried):
+                return None
+        if len(probe.blocks) > 1 and probe.blocks[0] not in self.analytic.zero_gradients:
+            aligned(len(cotangents) - 1)  # several tensors mostly need it, and now it costs no run
+        trials, failed = self._first_failure(probe.trials(cotangents))
+        if failed is None or failed.cotangent is tried:
+            return trials, failed
+        has_faults = self._finds_faults_by_built_in_rules(probe, failed.cotangent)
+        return None if has_faults else (trials, failed)
 
     def _probe(self, task: Task, direction: Direction, zeros: Sequence[Block] = ()) -> Probe:
         probe = Probe(self.comparator, task.group, direction, task.effort, zeros)

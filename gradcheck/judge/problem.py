@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import Scales
 from gradcheck.numerics.function import Function
 from gradcheck.numerics.layout import EPS32, Array, Block, Layout
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.vectors import Parts, Vector
 
 
@@ -33,9 +33,14 @@ class Precision:
         return max(limits.rounding_of_a_sum(self._narrowest), self.constants)
 
     @property
-    def takes_any_size(self) -> bool:
-        """Whether a cotangent may be tiny or huge. 16 bits lack the range for that."""
+    def takes_a_tiny_cotangent(self) -> bool:
+        """16 bits lack the range for one, and a solver would stop before it has begun."""
         return not (self.iterates or limits.is_half(self.eps))
+
+    @property
+    def takes_a_huge_cotangent(self) -> bool:
+        """A solver lacks the digits to meet its tolerance under one, unless it runs in float64."""
+        return self.eps < EPS32 or self.takes_a_tiny_cotangent
 
     @property
     def _narrowest(self) -> float:

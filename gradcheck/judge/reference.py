@@ -21,8 +21,8 @@ from gradcheck.judge.problem import Problem
 from gradcheck.judge.zero import is_zero
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Comparison, Ruling, compare
-from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array, Block, dot, only, peak, some_of
+from gradcheck.numerics.sampling import signed_weights
 from gradcheck.numerics.vectors import Flags, Vector, side_by_side
 
 _ALL_OUTPUTS = "these values are for an upstream gradient on all outputs at once"

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradcheck.errors import require_tolerance
-from gradcheck.numerics.directions import huge_entries
 from gradcheck.numerics.layout import CHUNK, Array, chunks, finite, is_inexact, peak, thinned, widen
+from gradcheck.numerics.scales import huge_entries
 
 
 class Ruling(Enum):

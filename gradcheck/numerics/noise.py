@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradcheck.numerics.directions import huge_entries, signed_weights
 from gradcheck.numerics.layout import Array, widen
+from gradcheck.numerics.sampling import signed_weights
+from gradcheck.numerics.scales import huge_entries
 
 
 def jitter(values: Array, amount: float, rng: np.random.Generator) -> Array:

@@ -15,9 +15,10 @@ import numpy as np
 
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.differences import Slope, Sweep, Windows
-from gradcheck.numerics.directions import Direction, Effort, Scales, StepSizes
+from gradcheck.numerics.directions import Direction, Effort, StepSizes
 from gradcheck.numerics.function import Function
 from gradcheck.numerics.layout import CHUNK, EPS32, Array, Block, dot, norm, peak
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.smoothness import is_smooth, is_too_rough, slopes_add
 from gradcheck.numerics.staircases import hidden_noise
 from gradcheck.numerics.vectors import Flags, Vector

@@ -26,8 +26,8 @@ from gradcheck.errors import first_line
 from gradcheck.frameworks.engine import Leaf
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Slack
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import EPS32, Array, epsilon
+from gradcheck.numerics.sampling import random_like
 from gradcheck.numerics.vectors import Vector
 from gradcheck.pipeline.baseline import Baseline, Run, inner_eps
 from gradcheck.pipeline.options import Judgement, Options

@@ -17,8 +17,8 @@ from gradcheck.judge.judge import judge
 from gradcheck.judge.outcome import Obstacle, Outcome, Outcomes
 from gradcheck.judge.reference import judge_against
 from gradcheck.numerics.compare import Ruling
-from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array, Block
+from gradcheck.numerics.sampling import signed_weights
 from gradcheck.pipeline.options import Options
 from gradcheck.pipeline.routes import Route
 from gradcheck.twin.traced import TracedFunction

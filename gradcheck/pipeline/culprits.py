@@ -22,8 +22,8 @@ from gradcheck.explain.imbalances import Imbalances, balanced_tangent, measure_i
 from gradcheck.explain.origins import origin_of_non_finite
 from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array
+from gradcheck.numerics.sampling import signed_weights
 from gradcheck.numerics.vectors import Flags
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws

@@ -201,17 +201,15 @@ class _Matcher:
 
 
 def _differ_in_repeats(op: Op, other: Op) -> bool:
-    """A branch, such as one that clips, runs some op a few times more. A loop repeats its test too.
+    """Whether two runs of a rule make the same comparison a different number of times.
 
-    The test is an op that makes a flag or a number for Python, and so leads to no result.
+    Nested branches may add a test or two.
     """
     tests = [
         Counter(each.name for each in flatten(group.body) if each.has(Trait.CHOOSES))
         for group in (op, other)
     ]
-    return any(
-        count != tests[1][name] and min(count, tests[1][name]) for name, count in tests[0].items()
-    )
+    return any(abs(tests[0][name] - tests[1][name]) > 2 for name in tests[0] & tests[1])
 
 
 def _without_sizes(attr: object) -> object:

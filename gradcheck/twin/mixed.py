@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from gradcheck.judge.problem import Problem
-from gradcheck.numerics.directions import Scales
 from gradcheck.numerics.function import Function
 from gradcheck.numerics.layout import Array, Block, finite
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.vectors import Parts, Vector
 
 

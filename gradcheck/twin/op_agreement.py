@@ -16,9 +16,9 @@ import numpy as np
 
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import local_scale
-from gradcheck.numerics.directions import signed_weights
 from gradcheck.numerics.layout import Array, norm, peak, thinned, widen
 from gradcheck.numerics.noise import jitter
+from gradcheck.numerics.sampling import signed_weights
 from gradcheck.program.kernels import Width
 from gradcheck.program.program import Kind, Op, Tensor, Trait
 from gradcheck.twin.wide_program import WideProgram

@@ -12,9 +12,11 @@ import numpy as np
 
 from gradcheck import clock
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import Effort, Scales, signed_weights
+from gradcheck.numerics.directions import Effort
 from gradcheck.numerics.function import RealFunction
 from gradcheck.numerics.layout import Array, Layout, norm, peak, widen
+from gradcheck.numerics.sampling import signed_weights
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.slopes import Differences
 from gradcheck.numerics.vectors import Vector
 from gradcheck.program.program import Op, Tensor

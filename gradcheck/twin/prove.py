@@ -15,8 +15,8 @@ from gradcheck import counting, watchdog
 from gradcheck.counting import Stage
 from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import random_vector
 from gradcheck.numerics.layout import Array
+from gradcheck.numerics.sampling import random_vector
 from gradcheck.numerics.vectors import Vector
 from gradcheck.program.program import Kind, Program, Recording, walk, with_opaque_groups
 from gradcheck.program.proof import OTHER_PATH, Proof, compare_recordings
@@ -60,28 +60,29 @@ def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Ge
     for factor in _cotangent_factors(recording.program, real.precision.iterates):
         weights = random_vector(real.vector_layout, rng)
         vector = weights.map(lambda block, part: np.abs(part) * run.vector[block]) * -factor
-        proof = proof.merged(_compared_with(moved, vector, run, recording))
-        if proof.iterates and not real.precision.iterates:
+        try:
+            found = _compared_with(moved, vector, run, recording)
+            is_a_solver = found.iterates and factor < 1  # it stops early under a tiny cotangent
+        except real.engine.kernels.cannot_run as error:
+            found = OTHER_PATH
+            is_a_solver = isinstance(error, watchdog.RanTooLongError) and factor > 1
+        if is_a_solver:
             real.precision = replace(real.precision, iterates=True)
             return _proof_at(size, run, recording, rng)
-        if not proof.same_path:
+        if not (proof := proof.merged(found)).same_path:
             break
     return proof
 
 
 def _compared_with(point: Sequence[Array], vector: Vector, run: RealRun, first: Recording) -> Proof:
-    real, engine = run.problem, run.problem.engine
+    engine, keep = run.problem.engine, run.keep & ~(Keep.VALUES | Keep.SHORT)
     try:
         with engine.probing():
-            other = engine.record(
-                point, real.vectors(vector), run.keep & ~(Keep.VALUES | Keep.SHORT)
-            )
-            engine.restore()
-        with watchdog.RunTimer().running(is_probe=True):  # it runs the opaque groups again
-            proof = compare_recordings(first, other, engine.kernels)
-    except engine.kernels.cannot_run as error:
+            other = engine.record(point, run.problem.vectors(vector), keep)
+    finally:
         engine.restore()
-        return replace(OTHER_PATH, iterates=isinstance(error, watchdog.RanTooLongError))
+    with watchdog.RunTimer().running(is_probe=True):  # it runs the opaque groups again
+        proof = compare_recordings(first, other, engine.kernels)
     other.tensors.clear()  # its recorder may live on until the next garbage collection
     return proof
 

@@ -17,9 +17,10 @@ from gradcheck.calls.probes import Derivatives, Probes
 from gradcheck.judge.problem import Precision
 from gradcheck.judge.recurrence import gap_beyond_rounding
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import Scales, random_vector
 from gradcheck.numerics.function import Function, RealFunction
 from gradcheck.numerics.layout import Array, Block, Layout, finite, norm, sparse_dot, widen
+from gradcheck.numerics.sampling import random_vector
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.vectors import LazyArrays, Parts, Vector, undefined
 
 

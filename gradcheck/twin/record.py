@@ -16,8 +16,9 @@ from gradcheck.frameworks.engine import Keep, LongLoopError
 from gradcheck.frameworks.moved import MovedError
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import power_of_two, random_vector
+from gradcheck.numerics.directions import power_of_two
 from gradcheck.numerics.layout import Array, extreme
+from gradcheck.numerics.sampling import random_vector
 from gradcheck.numerics.vectors import Vector
 from gradcheck.program.kernels import Kernels
 from gradcheck.program.program import Kind, Op, Recording, Tensor, ancestors, descendants, walk

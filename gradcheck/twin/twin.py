@@ -18,9 +18,9 @@ import numpy as np
 from gradcheck import counting
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import Scales
 from gradcheck.numerics.function import Function, RealFunction
 from gradcheck.numerics.layout import EPS32, EPS64, Array, Block, finite, peak
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.vectors import Parts, Vector, undefined
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width

@@ -10,9 +10,10 @@ from gradcheck.judge.judge import judge
 from gradcheck.judge.outcome import Outcomes
 from gradcheck.judge.problem import Precision
 from gradcheck.numerics.compare import Slack
-from gradcheck.numerics.directions import Scales, signed_weights
 from gradcheck.numerics.function import RealFunction
 from gradcheck.numerics.layout import Layout, epsilon
+from gradcheck.numerics.sampling import signed_weights
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.vectors import Vector, undefined
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

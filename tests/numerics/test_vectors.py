@@ -5,8 +5,9 @@ import pytest
 
 from gradcheck.numerics import compare as comparing
 from gradcheck.numerics import layout, vectors
-from gradcheck.numerics.directions import Scales, signed_weights, weights_by_value
 from gradcheck.numerics.layout import Layout
+from gradcheck.numerics.sampling import signed_weights, weights_by_value
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.vectors import Vector, side_by_side
 from inputs import normal
 

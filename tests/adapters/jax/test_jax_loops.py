@@ -199,6 +199,19 @@ def test_a_solver_in_a_backward_pass_gets_a_usual_cotangent(factor, verdict):
     assert gradcheck.check(solve, B).verdict == verdict
 
 
+def test_a_rule_that_clips_is_still_found_beside_a_solver():
+    @jax.custom_vjp
+    def third(b):
+        return b / 3
+
+    def backward(_, dy):
+        clipped = jnp.clip(dy, -4, 4)
+        return (iterate(lambda x: clipped - 3 * x, 0 * dy),)
+
+    third.defvjp(lambda b: (b / 3, None), backward)
+    assert [finding.cause for finding in gradcheck.check(third, B).findings] == ["upstream"]
+
+
 @pytest.mark.parametrize("factor, fails", [(1.0, False), (1.5, True)])
 def test_a_solver_that_never_converges_at_a_probe_is_ended(factor, fails):
     def fixed_point(p):

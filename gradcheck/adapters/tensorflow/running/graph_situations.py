@@ -21,8 +21,8 @@ from gradcheck.calls.situations import Arrays, NotApplicableError, Situation
 from gradcheck.errors import first_line
 from gradcheck.frameworks.keras.layers import is_layer
 from gradcheck.frameworks.nests import to_numpy
-from gradcheck.numerics.directions import random_like
 from gradcheck.numerics.layout import Array
+from gradcheck.numerics.sampling import random_like
 
 
 def _require_repeatable(setup: Setup) -> None:

@@ -17,8 +17,9 @@ from gradcheck.calls.engine import Engine, sources_of
 from gradcheck.calls.runs import Slot, gradient_slots, or_zeros
 from gradcheck.calls.situations import Arrays, NotApplicableError, Situation
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.directions import Scales, random_like
 from gradcheck.numerics.layout import Array, Layout, widen
+from gradcheck.numerics.sampling import random_like
+from gradcheck.numerics.scales import Scales
 from gradcheck.numerics.vectors import Vector
 
 
