@@ -56,9 +56,7 @@ class Engine:
         self.kernels = self.framework.kernels
         self.wanted: list[int] | None = None
         self._is_probing = False
-        self._timers = defaultdict[str, watchdog.RunTimer](
-            watchdog.RunTimer
-        )  # for each kind of run
+        self._timers = defaultdict[str, watchdog.RunTimer](watchdog.RunTimer)  # by kind of run
         self._compiled: Callable[..., Any] | None = None
 
     @property

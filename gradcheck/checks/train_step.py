@@ -146,10 +146,8 @@ class _StepCheck:
     def _judged(self, later: Vector | None) -> Result:
         """`later` is what a second step applies, which only helps to explain a failure."""
         __tracebackhide__ = True
-        engine, parts = (
-            self.engine,
-            LazyArrays(self.layout, lambda block: block.shaped(self.applied[block])),
-        )
+        engine = self.engine
+        parts = LazyArrays(self.layout, lambda block: block.shaped(self.applied[block]))
         same_draws = engine.share_draws(parts)
         if self.training.latest.by_hand:
             engine.choose_measuring_leaf(parts)

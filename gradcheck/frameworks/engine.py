@@ -42,9 +42,7 @@ class Keep(Flag):
     SOURCES = auto()  # each op's source line and layers, and the cotangents that each rule saw
     OPENED = auto()  # the user's compiled functions run as plain ones, so that their ops have lines
     UNROLLED = auto()  # a long loop is recorded op by op too
-    SHORT = (
-        auto()
-    )  # if a compiled loop would have to be unrolled at length, `LongLoopError` is raised
+    SHORT = auto()  # a compiled loop that is too long to unroll raises `LongLoopError`
 
 
 class LongLoopError(Exception):

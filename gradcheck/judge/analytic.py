@@ -12,7 +12,7 @@ import numpy as np
 from gradcheck.judge.gradients import Backward, Gradients, Product
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS32, Array, Block, peak, sparse_dot, underflow
+from gradcheck.numerics.layout import EPS32, Array, Block, finite, peak, sparse_dot, underflow
 from gradcheck.numerics.sampling import signed_weights
 from gradcheck.numerics.vectors import Flags, Parts, Vector, side_by_side
 
@@ -127,9 +127,7 @@ class AnalyticDerivative:
             parts = self.gradients.backward(self.cotangent * factor, blocks)
             return ((block, part / factor) for block, part in parts)
         share = limits.FEW_ULPS * problem.precision.eps
-        move = problem.x.map(
-            lambda _, x: np.nan_to_num(x.astype(float), posinf=0, neginf=0) * share
-        )
+        move = problem.x.map(lambda _, x: finite(x.astype(float)) * share)
         return problem.moved(move).vjp(self.cotangent, blocks)
 
     @property

@@ -28,9 +28,8 @@ class Interpreter:
         self.results, self._transient = dict.fromkeys(results), transient
         self.ops = ancestors(ops, self.results, {*known, *transient})
         self._last_use = {k: op for op in self.ops for k in (*op.outputs, *op.inputs)}
-        self.spent: dict[Op, list[int]] = {
-            op: [] for op in self.ops
-        }  # what each is the last to use
+        # The values that each op is the last to use.
+        self.spent: dict[Op, list[int]] = {op: [] for op in self.ops}
         for k, op in self._last_use.items():
             self.spent[op].append(k)
         made = {k for op in self.ops for k in op.outputs}

@@ -132,10 +132,8 @@ class Ledger:
                     continue
                 for one, other in _in_pieces(cotangent, tangent):
                     size += sign * dot(one, other)
-                    scale, length = (
-                        math.hypot(scale, norm(one * other)),
-                        math.hypot(length, norm(one)),
-                    )
+                    scale = math.hypot(scale, norm(one * other))
+                    length = math.hypot(length, norm(one))
                 source, weight, length = self._source(value), weight + length, 0.0
                 step_size = step_size or self._step_sizes.get(source, 0.0)
                 magnitude = max(magnitude, self._magnitude(source))
@@ -185,9 +183,8 @@ class Ledger:
         if tangent is None or not views:
             return tangent
         tensor = self._wide.cast(self._kernels.tensor(tangent), value, Width.DOUBLE)
-        for op, output in reversed(
-            views
-        ):  # a view is linear, so it takes a tangent as it does a value
+        # A view is linear, so it maps a tangent just as it maps a value.
+        for op, output in reversed(views):
             inputs = [tensor if k in self._program.varying else self._value(k) for k in op.inputs]
             tensor = self._wide.run(op, inputs)[op.outputs.index(output)]
         return self._kernels.numbers(tensor)

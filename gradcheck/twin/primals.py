@@ -69,10 +69,8 @@ class Plan:
         self.forward = Interpreter(in_order, program.outputs)
         backward = (op for op in wide.live if op.outputs[0] in wide.derivative_values)
         self._backward = as_soon_as_possible(backward, partial(is_a_view, wide))
-        self._derivatives, self._forwards = (
-            dict[Positions, Interpreter](),
-            dict[Positions, Interpreter](),
-        )
+        self._derivatives: dict[Positions, Interpreter] = {}
+        self._forwards: dict[Positions, Interpreter] = {}
         read = {k for op in (*wide.live, *filter(None, transient.values())) for k in op.inputs}
         constants = read.union(program.results) - program.varying - transient.keys()
         folding = Interpreter(
@@ -114,9 +112,8 @@ class Plan:
         leaf."""
         if (position := self.wide.program.leaves.get(value)) is None:
             return None
-        if (block := self.inputs.blocks[position]) not in tangent or not (
-            part := tangent[block]
-        ).any():
+        block = self.inputs.blocks[position]
+        if block not in tangent or not (part := tangent[block]).any():
             return None
         part = np.ascontiguousarray(part, np.float64).view("c16") if block.width == 2 else part
         return part.reshape(part.shape[:-1] + block.shape)

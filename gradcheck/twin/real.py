@@ -35,10 +35,8 @@ class RealProblem:
         self.inputs = Layout((v.name, v.value.shape, v.value.dtype) for v in engine.leaves)
         self.outputs = Layout((name, y.shape, y.dtype) for name, y in engine.outputs)
         self.point: Sequence[Array] = engine.point
-        self.x, self.takes_cotangents = (
-            Vector.of_arrays(self.inputs, self.point),
-            engine.takes_cotangents,
-        )
+        self.x = Vector.of_arrays(self.inputs, self.point)
+        self.takes_cotangents = engine.takes_cotangents
         # An infinite output, such as a masked logit, has no slope. It reads as zero.
         self.masked = np.flatnonzero(np.isinf(self.outputs.pack([y for _, y in engine.outputs])))
         self.precision = Precision(max(self.inputs.eps, self.outputs.eps), 0.0)

@@ -73,7 +73,7 @@ def validate_twin(
         return traced
     if _values_differ(run, ops, built.twin):
         return replace(traced, mismatch=Mismatch.VALUES, proof=OTHER_PATH)
-    gaps = {b: gaps.difference for b, gaps in ops.gaps.items() if gaps.difference is not None}
+    gaps = {b: gap.difference for b, gap in ops.gaps.items() if gap.difference is not None}
     if gaps and _gap_recurs(run, Vector.of(real.derivative_layout, gaps), built.twin):
         return replace(traced, mismatch=Mismatch.DERIVATIVE)
     largest = max((gaps.from_real for gaps in ops.gaps.values()), default=0.0)

@@ -35,11 +35,8 @@ class Equation:
         return "Equation"  # its parameters cannot follow from values, so a proof need not see them
 
     def runner(self, width: Width) -> Run:
-        eqn, params, x64 = (
-            self.eqn,
-            widened_params(self.eqn, width),
-            self._x64 or width == Width.DOUBLE,
-        )
+        eqn, params = self.eqn, widened_params(self.eqn, width)
+        x64 = self._x64 or width == Width.DOUBLE
         inputs, outputs = (
             tuple(widened(v.aval.dtype, width) for v in vs) for vs in (eqn.invars, eqn.outvars)
         )

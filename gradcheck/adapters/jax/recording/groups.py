@@ -17,9 +17,8 @@ from gradcheck.adapters.jax.recording.outline import outline_of
 from gradcheck.adapters.jax.recording.tracing import traced
 from gradcheck.program.kernels import Width
 
-Traces = dict[
-    tuple[Any, ...], Any
-]  # the jaxprs that hold at any point, for all of an engine's runs
+# The jaxprs that hold at any point, for all of an engine's runs.
+Traces = dict[tuple[Any, ...], Any]
 
 
 class Rerun:

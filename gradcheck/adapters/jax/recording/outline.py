@@ -27,7 +27,7 @@ class Outline(NamedTuple):
     largest: int  # of its results
     traits: int
     iterates: bool  # it has a `while`
-    # A 16-bit constant or a mutable array must be seen by the recorder, and so rules compiling out.
+    # The recorder must see each 16-bit value and mutable array, so such a loop is not compiled.
     must_be_unrolled: bool
 
     @property

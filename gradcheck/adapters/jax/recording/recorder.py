@@ -69,9 +69,9 @@ def _sum(one: Any, other: Any) -> list[Any]:
 def _type_and_eps(dtype: Any) -> tuple[Any, float]:
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         return None, 0.0
-    return dtype, float(jax.dtypes.finfo(dtype).eps) if jax.dtypes.issubdtype(
-        dtype, np.inexact
-    ) else 0.0
+    if jax.dtypes.issubdtype(dtype, np.inexact):
+        return dtype, float(jax.dtypes.finfo(dtype).eps)
+    return dtype, 0.0
 
 
 class Recorder(GroupRecorder, Walker[int], Numbering):
