@@ -102,6 +102,7 @@ def test_few_weights_are_in_float64_at_once(xp, spoiled, monkeypatch):
 
 def test_no_array_holds_all_the_weights():
     """NumPy's memory can be traced, and in PyTorch it has the judge's arrays, not the model's."""
+    assert gradcheck.check(*network(dialect("torch"), 2, 4))  # so that no lazy import is counted
     fn, args = network(dialect("torch"), 2 * DEPTH, WIDTH)
     tracemalloc.start()
     try:
