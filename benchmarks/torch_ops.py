@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 import gradcheck
 from measuring import on_every_core, table, timed
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+STRIDED = "float32, not contiguous"
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, STRIDED: torch.float32}
 SAMPLES, LARGEST = 2, 2000  # for each op and type; entries
 PEER = "`torch.autograd.gradcheck`"
 
@@ -91,9 +92,20 @@ def is_confirmed(fn, tensors):
     return not (own - exact).norm() <= exact.norm() / 4
 
 
-def samples_of(op, dtype, seed):
+def channels_last(tensor):
+    """Its second axis becomes the innermost, as in channels-last memory or a transposed matrix."""
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim < 2 or tensor.layout != torch.strided:
+        return tensor
+    moved = tensor.detach().movedim(min(1, tensor.ndim - 2), -1).contiguous()
+    return moved.movedim(-1, min(1, tensor.ndim - 2)).requires_grad_(tensor.requires_grad)
+
+
+def samples_of(op, name, seed):
     torch.manual_seed(seed)
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=True))
+    samples = list(op.sample_inputs("cpu", DTYPES[name], requires_grad=True))
+    if name == STRIDED:
+        with_gaps = [sample.noncontiguous() for sample in samples]
+        samples = with_gaps + [sample.transform(channels_last) for sample in samples]
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
     found = (as_function(op, samples[k]) for k in order)
     found = (pair for pair in found if 0 < sum(tensor.numel() for tensor in pair[1]) <= LARGEST)
@@ -104,7 +116,7 @@ def judge(task):
     warnings.simplefilter("ignore")
     number, name, seed = task
     op, counts, real, ratios = op_db[number], Counter(), set(), []
-    for fn, tensors in samples_of(op, DTYPES[name], seed):
+    for fn, tensors in samples_of(op, name, seed):
         check = functools.partial(gradcheck.check, args=tensors, seed=seed, time_limit=20)
         try:
             result, ours = timed(functools.partial(check, fn))

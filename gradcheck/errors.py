@@ -63,3 +63,8 @@ def first_line(error: BaseException, limit: int = 300) -> str:
         if text.startswith(noise) and "}}" in text[:400]:
             text = text.split("}}", 1)[1].strip()
     return f"{type(error).__name__}: {text[:limit]}{'...' if len(text) > limit else ''}"
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name}={value!r} is unknown: use True or False")

@@ -70,7 +70,7 @@ class GroupRecorder(Listener, ABC):
             result, outputs = self.run_group(op, given, proceed)
         finally:
             self.open.pop()
-        traits = self.phase()
+        traits = op.traits | self.phase()
         if op.kind == Kind.CUSTOM_GRADIENT:
             traits |= Trait.CUSTOM_RULE.value
         op = replace(op, outputs=tuple(outputs), body=tuple(body), traits=traits)

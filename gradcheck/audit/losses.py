@@ -31,7 +31,7 @@ def gamma_sample(op: Any, **seeding: Any) -> Any:
         density = tf.exp((a - 1) * tf.math.log(x) - x - tf.math.lgamma(a))
         return -alpha * by_alpha / (12 * step_size) / density
 
-    return {"fn": sample, "reference": reference, "dtypes": "float64"}
+    return {"fn": sample, "reference": reference, "compare_values": False, "dtypes": "float64"}
 
 
 def truncated_normal(mean: Any, deviation: Any) -> Any:

@@ -26,8 +26,8 @@ def bounds(x: Any, value: float) -> Any:
     return tf.fill(tf.shape(x), value)
 
 
-STRAIGHT: dict[str, Any] = {"reference": identity}
-CLIPPED: dict[str, Any] = {"reference": clipped, "dtypes": SINGLE}
+STRAIGHT: dict[str, Any] = {"reference": identity, "compare_values": False}
+CLIPPED: dict[str, Any] = {"reference": clipped, "compare_values": False, "dtypes": SINGLE}
 register_op("fake_quant_args", lambda x: quantization.fake_quant_with_min_max_args(x, -1, 2), VECTOR, **CLIPPED)
 register_op("fake_quant_vars", lambda x: quantization.fake_quant_with_min_max_vars(x, -1, 2), VECTOR, **CLIPPED)
 register_op(

@@ -6,6 +6,7 @@ before it and after it is still judged.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ class Cut(BoundFunction):
         self.interceptor = call.framework.interceptor_class(call, items)
         self.sites: list[Site] = []
         self._results: list[Any] = []
+        self._free: list[list[bool]] = []  # for each site, which of its results are new inputs
         self._own_leaves, self.added = list(call.leaves), list[Leaf]()
         _run(call, self.interceptor, self._first_call)
         self.leaves = self._own_leaves + self.added
@@ -58,6 +60,11 @@ class Cut(BoundFunction):
     def names(self) -> list[str]:
         """Of the ops that were cut out, each once."""
         return list(dict.fromkeys(site.names[0] for site in self.sites))
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether anything but stops was cut out."""
+        return any(STOP not in site.names for site in self.sites)
 
     def _floats(self, nest: Any) -> list[Any]:
         found = (leaf for _, leaf in nests.leaves(nest, "") if nests.is_float(leaf))
@@ -79,13 +86,19 @@ class Cut(BoundFunction):
         result, framework = proceed(), self.root.framework
         kept = self._with_floats(result, lambda t: framework.tensor(framework.numbers(t), t))
         self._results[-1] = [kept]
-        if STOP in site.names:  # its result is a constant, and no new input
-            return result
-        for tensor in self._floats(kept):
+        # A result that gets no gradient, as under `no_grad`, is a constant and no new input.
+        self._free.append([self._gets_a_gradient(site, t) for t in self._floats(result)])
+        for tensor in itertools.compress(self._floats(kept), self._free[-1]):
             name = f"output({self._title(len(self.sites) - 1)})"
             name += "'" * sum(leaf.name.rstrip("'") == name for leaf in self.added)
             self.added.append(Leaf(name, nests.to_numpy(tensor), None, name, tensor))
         return result
+
+    def _gets_a_gradient(self, site: Site, result: Any) -> bool:
+        framework = self.root.framework
+        if STOP in site.names:
+            return False
+        return not framework.marks_inputs or framework.needs_gradient(result)
 
     def _title(self, number: int) -> str:
         name = self.sites[number].names[0]
@@ -101,11 +114,14 @@ class Cut(BoundFunction):
                 return proceed()
             if count >= len(self.sites) or site.names != self.sites[count].names:
                 raise ValueError("the intended ops are not those of the first run")
-            inputs = enumerate(map(self.root.framework.renewed, self._floats(arguments)))
-            taken.extend((f"input({self._title(count)})" + "'" * k, t) for k, t in inputs)
-            (result,), count = self._results[count], count + 1
-            stops, handed = STOP in site.names, self.root.framework.as_argument
-            return self._with_floats(result, lambda old: handed(old if stops else next(fed)))
+            (result,), free, title = self._results[count], self._free[count], self._title(count)
+            count, framework = count + 1, self.root.framework
+            inputs = enumerate(map(framework.renewed, self._floats(arguments)))
+            taken.extend((f"input({title})" + "'" * k, t) for k, t in inputs)
+            is_free = iter(free)
+            return self._with_floats(
+                result, lambda old: framework.as_argument(next(fed) if next(is_free) else old)
+            )
 
         named = self.interceptor(sources[: len(self._own_leaves)], around) + taken
         self.output_names = self.output_names or [name for name, _ in named]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
@@ -34,3 +35,8 @@ def calling_line() -> str | None:
     """The innermost line of the user's code on the stack, unless gradcheck's call is nearer."""
     frame = next((f for f in frames() if not is_library(f.f_globals.get("__name__"))), None)
     return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def is_installed(source: str | None) -> bool:
+    """Whether a "file:line" lies in an installed package, or is unknown."""
+    return not source or not {"site-packages", "dist-packages"}.isdisjoint(PurePath(source).parts)

@@ -10,7 +10,13 @@ import numpy as np
 from gradcheck.calls.bind import bind
 from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
-from gradcheck.errors import UsageError, require_callable, require_choices, require_count
+from gradcheck.errors import (
+    UsageError,
+    require_callable,
+    require_choices,
+    require_count,
+    require_flag,
+)
 from gradcheck.numerics.compare import require_slack
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
@@ -30,6 +36,7 @@ def check(
     modes: Sequence[str] = ("reverse",),
     backend: str = "eager",
     reference: Any = None,
+    compare_values: bool = True,
     intended: Any = None,
     exhaustive: bool | None = None,
     rtol: float | None = None,
@@ -46,7 +53,7 @@ def check(
     """
     __tracebackhide__ = True
     options = order, modes, backend, reference, intended, exhaustive, rtol, atol, seed, framework
-    return _checked(False, fn, args, kwargs, wrt, variables, *options)
+    return _checked(False, fn, args, kwargs, wrt, variables, *options, compare_values)
 
 
 def assert_gradients(fn: Any, args: Any = (), **options: Any) -> Result:
@@ -84,8 +91,10 @@ def _checked(
     atol: float | None = None,
     seed: int = 0,
     framework: str | None = None,
+    compare_values: bool = True,
 ) -> Result:
     __tracebackhide__ = True
+    require_flag("compare_values", compare_values)
     require_count("order", order, 1)
     require_count("seed", seed, 0)
     if exhaustive not in (None, True, False):
@@ -93,7 +102,8 @@ def _checked(
     if reference is not None:
         require_callable("reference", reference)
     modes = require_choices("modes", modes, MODES)
-    options = Options(order, modes, backend, exhaustive, require_slack(rtol, atol), seed)
+    slack = require_slack(rtol, atol)
+    options = Options(order, modes, backend, exhaustive, slack, seed, compare_values)
     bound = bind(fn, args, kwargs, wrt, variables, True, framework=framework, backends=[backend])
     with bound as call, np.errstate(all="ignore"):
         call.require_leaves()

@@ -97,7 +97,7 @@ class _Hypotheses:
                 "random_mask",
                 (
                     "the backward pass draws other random numbers than the forward pass did "
-                    "(dropout inside keras.remat or tf.recompute_grad?)"
+                    "(dropout in a block that is computed again?)"
                 ),
             )
         return None

@@ -13,13 +13,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradcheck import counting
 from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.directions import power_of_two
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.vectors import Flags, Vector
-from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.program import Kind, Op, Program, Trait, ancestors, flatten, walk
 from gradcheck.twin.ledger import Imbalance, Ledger
 from gradcheck.twin.twin import Twin
@@ -32,7 +30,7 @@ class Imbalances:
     units: list[tuple[Op, Op]]  # as `units_of` gives them
     of: dict[Op, Imbalance]
     largest_term: float  # of any op's ⟨cotangent, tangent⟩; 0 if nothing flowed at all
-    idle: frozenset[Op]  # custom gradients and graphs that no cotangent reached
+    idle: frozenset[Op]  # custom gradients and graphs on which this reading is silent
     harmless: frozenset[Op] = frozenset()  # stops whose imbalances cancel each other
 
     def suspects(self) -> list[tuple[Op, Op]]:
@@ -73,26 +71,37 @@ def measure_imbalances(twin: Twin, cotangent: Array, tangent: Vector | None) -> 
         of_groups[group] = imbalance
         if imbalance.scale or imbalance.not_finite:
             reached.add(group)
-    return replace(found, of=of_ops | of_groups, idle=groups - reached, harmless=harmless)
+    idle = groups - reached | _with_inputs_off_the_path(twin.wide.program, groups)
+    return replace(found, of=of_ops | of_groups, idle=idle, harmless=harmless)
+
+
+def _with_inputs_off_the_path(program: Program, groups: frozenset[Op]) -> set[Op]:
+    """An input that leads to no output has no tangent, so a gradient for it shows no imbalance.
+
+    That is how a rule injects the gradient of a side loss.
+    """
+    on_the_path = {k for op in program.forward for k in op.outputs}.union(program.leaves)
+    rules = (op for op in walk(program.body) if op.input_cotangents)
+    injecting = {
+        rule.rule_of
+        for rule in rules
+        if not on_the_path.issuperset(program.floats(k for k, _ in rule.input_cotangents))
+    }
+    return {group for group in groups if not injecting.isdisjoint(group.outputs)}
 
 
 def _of_recorded_rules(
     twin: Twin, ledger: Ledger, cotangent: Array, groups: frozenset[Op]
 ) -> list[tuple[Op, Imbalance]]:
     """The ledger runs only built-in rules. A custom rule's cotangents come from its recording."""
-    program, primals, wide = twin.wide.program, twin.primals, twin.wide
-    assert primals is not None
-    forward, given = set(program.forward), twin.given(Vector.split(twin.outputs, cotangent))
+    program, wide = twin.wide.program, twin.wide
+    forward = set(program.forward)
     rules = [op for op in walk(program.body) if op.output_cotangents]
     if not (rules := [rule for rule in rules if forward.isdisjoint(flatten([rule]))]):
         return []
     wanted = (k for rule in rules for _, k in rule.output_cotangents + rule.input_cotangents)
-    backward = [op for op in program.ops if op.outputs[0] in wide.derivative_values]
-    interpreter, transient = Interpreter(backward, wanted), twin.plan.transient
-    counting.count_runs()
     try:
-        held = primals.values(interpreter.needs - wide.derivative_values - transient.keys())
-        values = interpreter.run(lambda k: held[k] if k in held else given(k), wide.run)
+        values = twin.backward_values(cotangent, wanted)
     except wide.kernels.cannot_run:
         return []
     owners, found = {k: group for group in groups for k in group.outputs}, []

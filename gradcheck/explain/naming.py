@@ -10,7 +10,7 @@ from gradcheck.calls.call import Call
 from gradcheck.calls.source_lines import source_of
 from gradcheck.frameworks import modules
 from gradcheck.frameworks.keras.layers import is_layer
-from gradcheck.frameworks.protocol import STOP
+from gradcheck.frameworks.protocol import CHECKPOINT, STOP
 from gradcheck.program.program import Kind, Op, Recording, Trait, flatten, walk
 from gradcheck.results.result import Culprit, Result
 
@@ -20,6 +20,10 @@ _CLOSED = {
     Kind.RULE: "its backward pass leaves {}",
     Kind.OP: "it is a compiled op",
 }
+_REENTRANT = (
+    "it is reentrant and none of its inputs needs a gradient, so the weights in its block get "
+    "none: pass use_reentrant=False"
+)
 
 
 def path_of(call: Call, op: Op) -> str:
@@ -66,6 +70,8 @@ def of_result(call: Call, op: Op, blamed: Op, result: Result) -> Culprit:
         why += f" (it could not be opened, as {closed})"
     if op is not blamed:
         why = f"its own gradient is differentiated here, and in op '{op.name}' {why}"
+    if op.name == CHECKPOINT and op.has(Trait.STOPS):
+        return Culprit(op.name, op.source, "op", finding.cause, _REENTRANT)
     culprit = of_op(call, blamed, finding.cause, why)
     reverses = op.kind == Kind.CUSTOM_GRADIENT and finding.cause == "sign"
     if op is blamed and (op.has(Trait.STOPS) or looks_deliberate(op) or reverses):

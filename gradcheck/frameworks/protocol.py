@@ -25,6 +25,7 @@ from gradcheck.program.kernels import Kernels
 from gradcheck.program.program import Recording, Tensor
 
 STOP = "stop_gradient"  # the item of `intended` that stands for every stop
+CHECKPOINT = "checkpoint"  # that for a checkpoint which hands its block no gradient
 PADDING = "padding_idx"  # and that for the row of an embedding which is defined to get no gradient
 
 
@@ -58,6 +59,8 @@ class Framework(Tensors):
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
     atoms: tuple[type, ...] = ()  # the types that discovery need not look inside
     samplers: tuple[str, ...] = ()  # ops whose gradient holds a quantile fixed, and not a seed
+    # How a block that is computed again comes to draw the same numbers.
+    random_state_advice = "draw them outside the block, or from a seed or key that it is passed"
     passes_weights = False  # a run is handed its weights' values, and does not read variables
     nests_forward_mode = True
     marks_inputs = False  # each tensor says itself whether it needs a gradient

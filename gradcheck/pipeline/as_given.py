@@ -31,9 +31,9 @@ from gradcheck.numerics.sampling import random_like
 from gradcheck.numerics.vectors import Vector
 from gradcheck.pipeline.baseline import Baseline, Run, inner_eps
 from gradcheck.pipeline.options import Judgement, Options
-from gradcheck.pipeline.two_runs import tally
+from gradcheck.pipeline.two_runs import failure_of, tally
 from gradcheck.results.inconclusive import inconclusive
-from gradcheck.results.result import Finding, Result, Verdict
+from gradcheck.results.result import Finding, Result
 from gradcheck.text import listing
 from gradcheck.twin.real import RealProblem, conformed
 from gradcheck.twin.record import first_vector
@@ -211,7 +211,7 @@ class _Comparison:
         self, kind: str, leaves: list[Leaf], findings: list[Finding]
     ) -> Result | None:
         remark = f"the {kind} changes when the call runs {self._difference(leaves)}"
-        return _failure([replace(finding, remark=remark) for finding in findings])
+        return failure_of([replace(finding, remark=remark) for finding in findings])
 
     def _if_it_raises(self, leaves: list[Leaf], error: Exception) -> Result | None:
         """A forward pass may need what the check adds, as when it differentiates by its input."""
@@ -229,7 +229,7 @@ class _Comparison:
             error=np.inf,
             remark=f"it runs only {self._difference(leaves)}",
         )
-        return _failure([finding])
+        return failure_of([finding])
 
     def _difference(self, leaves: list[Leaf]) -> str:
         """How the judged run was changed, in words."""
@@ -237,7 +237,7 @@ class _Comparison:
         if others := [f"'{leaf.name}'" for leaf in self._call.leaves if leaf not in leaves]:
             changes = [f"with a gradient for {listing(others)} too"]
         if self._is_cut:
-            changes.append("with nothing compiled or checkpointed, as `intended` needs it")
+            changes.append("op by op, as `intended` needs it")
         return " and ".join(changes)
 
     def _given_values(self) -> list[Array] | None:
@@ -271,7 +271,7 @@ class _Comparison:
             differentiated = engine.derivatives(engine.point, judged.cotangents)[0]
         if changed := self._against(differentiated, self._plain_values):
             labels = "differentiated", "plain"
-            return _failure(
+            return failure_of(
                 [replace(f, cause="value", explanation=_VALUE, labels=labels) for f in changed]
             )
         worst = findings[0]
@@ -329,12 +329,3 @@ class _Comparison:
         own = self._options.slack
         slack = Slack(own.rtol + limits.allowance(min(baseline.eps, EPS32)), own.atol)
         return tally(found, ("as given", "as judged"), slack, baseline.eps).findings
-
-
-def _failure(findings: list[Finding]) -> Result | None:
-    if not findings:
-        return None
-    worst = findings[0]
-    return Result(
-        verdict=Verdict.FAIL, findings=findings, error=worst.error, tolerance=worst.tolerance
-    )

@@ -7,7 +7,7 @@ cause, which is clearer for one op than for a whole model.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +16,10 @@ import numpy as np
 from gradcheck import clock, counting
 from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
+from gradcheck.calls.source_lines import is_installed
 from gradcheck.counting import Stage
 from gradcheck.explain import naming
+from gradcheck.explain.backward_only import checkpoints_that_redraw, hooks_that_change
 from gradcheck.explain.imbalances import Imbalances, balanced_tangent, measure_imbalances, units_of
 from gradcheck.explain.origins import origin_of_non_finite
 from gradcheck.frameworks.engine import Keep
@@ -35,7 +37,7 @@ from gradcheck.pipeline.single_ops import (
     traced_with_sources,
 )
 from gradcheck.program.program import Kind, Op, Tensor, Trait, flatten
-from gradcheck.results.result import Condition, Culprit, Result, amended, met
+from gradcheck.results.result import Condition, Culprit, Finding, Result, amended, met
 from gradcheck.twin.traced import TracedFunction
 from gradcheck.twin.twin import Twin
 
@@ -50,7 +52,7 @@ class Blamed:
     by_depth: list[dict[str, Any]] | None = None
 
 
-def with_culprits(judgement: Judgement, options: Options, has_reference: bool = False) -> Result:
+def with_culprits(judgement: Judgement, options: Options) -> Result:
     """The judgement's result with its culprits. If time or memory runs out, the verdict stays."""
     result, call = judgement.result, judgement.engine.function.root
     clock.doing("looking for the culprit")
@@ -66,7 +68,7 @@ def with_culprits(judgement: Judgement, options: Options, has_reference: bool = 
     except call.framework.out_of_memory:
         return amended(result, notes=[*result.notes, "memory ran out before a culprit was found"])
     culprits, details = blamed.culprits, dict(result.details)
-    if has_reference and judgement.engine.function is call:
+    if judgement.has_a_reference:
         # The reference says what a surrogate is to give, so any other culprit is likelier.
         culprits = [culprit for culprit in culprits if not culprit.intended] or culprits
     if blamed.by_depth is not None:
@@ -88,6 +90,12 @@ def _origin_of_non_finite_value(call: Call) -> list[Culprit]:
 def find_culprits(judgement: Judgement, options: Options) -> Blamed:
     """A failure always gets a culprit: if no op, then a leak, or else the whole function."""
     call, findings = judgement.engine.function.root, judgement.result.findings
+    if judgement.cut is not None:  # what is listed is named only if nothing else is wrong
+        others = Judgement(judgement.result, Engine(judgement.cut))
+        if (
+            blamed := _search(traced_with_sources(others, options.seed), others, options)[0]
+        ).culprits:
+            return blamed
     traced = traced_with_sources(judgement, options.seed)
     blamed, why = _search(traced, judgement, options)
     if not blamed.culprits and traced is not None and traced.has_long_loops:
@@ -95,6 +103,8 @@ def find_culprits(judgement: Judgement, options: Options) -> Blamed:
         blamed, why = _search(traced, judgement, options)
     if blamed.culprits or not findings:
         return blamed
+    if traced is not None and (culprits := checkpoints_that_redraw(call, traced)):
+        return replace(blamed, culprits=culprits)
     if traced is not None and traced.proof.leak is not None:
         return replace(
             blamed, culprits=[naming.of_leak(call, traced.proof.leak, findings[0].cause)]
@@ -114,6 +124,15 @@ def _search(
     return localiser.run(judgement), localiser.why_none()
 
 
+def _outermost_rules(ops: Iterable[Op]) -> Iterator[Op]:
+    """The user's own custom gradients among some ops and their bodies."""
+    for op in ops:
+        if op.kind == Kind.CUSTOM_GRADIENT and not is_installed(op.source):
+            yield op
+        else:
+            yield from _outermost_rules(op.body)
+
+
 class _Localiser:
     """Goes through the suspects of one twin, and remembers which ops it has checked already."""
 
@@ -121,8 +140,8 @@ class _Localiser:
         self._call, self._traced, self._twin, self._options = call, traced, twin, options
         self._program, self._rng = twin.wide.program, np.random.default_rng(options.seed)
         self._used = set(self._program.outputs).union(*(op.inputs for op in self._program.forward))
-        self._found: dict[Op, Culprit] = {}  # by the op that takes the blame
-        self._by_line: dict[Any, Culprit | None] = {}
+        self._found: dict[Op, list[Culprit]] = {}  # by the op that takes the blame
+        self._by_line: dict[Any, list[Culprit]] = {}
         self._checked: set[Op] = set()
         self._not_runnable: list[Op] = []
         self._inputs: dict[int, Tensor] = {}  # of the ops that are being checked alone
@@ -144,8 +163,14 @@ class _Localiser:
             self._check_every_op(as_asked)
         in_order = (blamed for _, blamed in units_of(self._program) if blamed in self._found)
         # A loop gives the same culprit many times. Two layers that share a line are two culprits.
-        distinct = {(*map(id, op.layers[-1:]), self._found[op]): self._found[op] for op in in_order}
-        return Blamed(list(distinct.values()), self._by_depth(first) if first else [])
+        distinct = {(*map(id, op.layers[-1:]), c): c for op in in_order for c in self._found[op]}
+        culprits = list(distinct.values()) or self._hooks(judgement.result.findings)
+        return Blamed(culprits, self._by_depth(first) if first else [])
+
+    def _hooks(self, findings: list[Finding]) -> list[Culprit]:
+        if not findings:
+            return []
+        return hooks_that_change(self._twin, self._showing_a_clip(findings[0]), findings[0].cause)
 
     def _readings(self, judgement: Judgement) -> Iterator[Imbalances]:
         """Readings of the ledger, of which each is needed only if the ones before named nothing."""
@@ -165,10 +190,13 @@ class _Localiser:
         cotangent = self._cotangent(findings[0].upstream)
         tangent = balanced_tangent(analytic, on_kinks, self._rng)
         yield measure_imbalances(twin, cotangent, tangent)
-        not_linear = findings[0].cause == "upstream"
-        cotangent = self._cotangent(limits.LARGE_COTANGENT if not_linear else findings[0].upstream)
+        cotangent = self._showing_a_clip(findings[0])
         tangent = balanced_tangent(analytic, Flags(), self._rng)
         yield measure_imbalances(twin.op_by_op(), cotangent, tangent)
+
+    def _showing_a_clip(self, finding: Finding) -> Array:
+        not_linear = finding.cause == "upstream"
+        return self._cotangent(limits.LARGE_COTANGENT if not_linear else finding.upstream)
 
     def _cotangent(self, size: float) -> Array:
         weights = signed_weights(self._rng, self._twin.outputs.size)
@@ -182,24 +210,44 @@ class _Localiser:
             return
         # Within a layer, an op that a loop runs many times needs to fail only once.
         line = as_written(op) if op.layers else op
-        if self._by_line.get(line) is None:
-            self._by_line[line] = self._as_culprit(op, blamed, imbalances)
+        if not self._by_line.get(line):
+            self._by_line[line] = self._as_culprits(op, blamed, imbalances)
         if imbalances.largest_term:  # a reading with no tangents leaves it to the next one
             self._checked.add(op)
-        if (culprit := self._by_line[line]) is not None:
-            self._found[blamed] = culprit
+        if culprits := self._by_line[line]:
+            self._found[blamed] = culprits
 
-    def _as_culprit(self, op: Op, blamed: Op, imbalances: Imbalances) -> Culprit | None:
+    def _as_culprits(self, op: Op, blamed: Op, imbalances: Imbalances) -> list[Culprit]:
         if op in imbalances.of and imbalances.of[op].not_finite:
             why = "the gradient first stops being finite here"
-            return naming.of_op(self._call, blamed, "non_finite", why)
+            return self._rules_inside(op) or [naming.of_op(self._call, blamed, "non_finite", why)]
         result = self._alone(op, self._options.plain)
         if result is not None and result.findings:
-            return naming.of_result(self._call, op, blamed, result)
+            return self._rules_inside(op) or [naming.of_result(self._call, op, blamed, result)]
         if op not in imbalances.idle and self._captures_a_tensor(op):
             why = "it uses a tensor that is not among its arguments, which so gets no gradient"
-            return naming.of_op(self._call, op, "missing", why)
-        return None
+            return [naming.of_op(self._call, op, "missing", why)]
+        return []
+
+    def _rules_inside(self, outer: Op) -> list[Culprit]:
+        """A solver has a rule of its own, which runs the rules in the function that it is given.
+
+        Those of installed packages are a part of the solver. A surrogate inside the user's own
+        rule is no cause either, as that rule was written to replace it.
+        """
+        calls: dict[Any, list[Op]] = {}
+        for op in _outermost_rules(outer.body):
+            calls.setdefault(as_written(op), []).append(op)
+        found = list[Culprit]()
+        for ops in calls.values():
+            for op in dict.fromkeys([ops[0], ops[-1]]):  # the first may be at a start of zeros
+                self._inputs |= self._traced.real_inputs([op])
+                if (result := self._alone(op, self._options.plain)) is not None and result.findings:
+                    found += self._rules_inside(op) or [
+                        naming.of_result(self._call, op, op, result)
+                    ]
+                    break
+        return [culprit for culprit in found if is_installed(outer.source) or not culprit.intended]
 
     def _alone(self, op: Op, options: Options) -> Result | None:
         inputs, floats = [self._inputs[k] for k in op.inputs], self._program.floats(op.inputs)
@@ -227,7 +275,7 @@ class _Localiser:
                 continue
             result = self._alone(op, options)
             if result is not None and result.findings and self._alone(op, options.plain):
-                self._found[op] = naming.of_result(self._call, op, op, result)
+                self._found[op] = [naming.of_result(self._call, op, op, result)]
 
     def why_none(self) -> str:
         """Why no op was named."""

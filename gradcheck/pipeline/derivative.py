@@ -56,4 +56,5 @@ def judge_derivative(engine: Engine, reference: Reference | None, options: Optio
     result = with_tested_rtol(result, compared, diagnoses, traced, routes, options)
     if result.findings:
         traced = replace(traced, derivative=None)  # `blame` needs its room
-    return Judgement(result, engine, compared.outcomes, traced)
+    by_slope, eps = routes[0].standard is None, max(traced.real.precision.eps, routes[0].other_eps)
+    return Judgement(result, engine, compared.outcomes, traced, by_slope, eps)

@@ -80,7 +80,7 @@ def _explained(
 ) -> Result:
     if reference is not None:
         if blaming:
-            return with_culprits(judgement, options, has_reference=True)
+            return with_culprits(judgement, options)
         return judgement.result
     if judgement.result:
         return with_idle_rules_judged(judgement, options)

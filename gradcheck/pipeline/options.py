@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradcheck.calls.call import BoundFunction
 from gradcheck.calls.engine import Engine
 from gradcheck.frameworks.engine import Keep
 from gradcheck.judge.outcome import Outcome
@@ -23,6 +24,7 @@ class Options:
     exhaustive: bool | None = None
     slack: Slack = field(default_factory=Slack)
     seed: int = 0
+    compare_values: bool = True  # with those of a reference
     keep: Keep = Keep.VALUES  # what a recording is to hold; `blame` needs more
 
     @property
@@ -46,3 +48,7 @@ class Judgement:
     engine: Engine
     outcomes: tuple[Outcome, ...] = ()
     traced: TracedFunction | None = None
+    by_slope: bool = True  # the standard was a slope, and not the gradient of a reference
+    eps: float = 0.0  # of the narrowest arithmetic in the function and its reference
+    has_a_reference: bool = False  # the user's
+    cut: BoundFunction | None = None  # beside a reference: the call without what `intended` lists

@@ -131,7 +131,9 @@ def _next_order(
 ) -> tuple[BoundFunction, Reference | None]:
     """The derivative of a function, and that of its reference, as the next ones to judge."""
     how = mode, options.backend, options.seed, _kinks(function, judgements)
-    if reference is None or reference.by_slope:  # such a reference has no derivative
+    if reference is None or all(
+        each.by_slope for each in judgements
+    ):  # such a reference has no derivative
         return Derivative(function, *how), None
     return Derivative(function, *how), Reference(
         Engine(Derivative(reference.engine.function, *how))

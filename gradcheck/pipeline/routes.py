@@ -15,6 +15,7 @@ from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32
 from gradcheck.pipeline.options import Options, Reference
+from gradcheck.program.program import Kind, Trait, flatten
 from gradcheck.twin.mixed import MixedProblem
 from gradcheck.twin.real import RealProblem
 from gradcheck.twin.traced import Mismatch, TracedFunction
@@ -28,6 +29,7 @@ class Route:
     problem: Problem
     exhaustive: bool  # each input entry is moved alone; otherwise the problem is probed
     standard: Problem | None = None  # if set, its gradient takes the place of finite differences
+    other_eps: float = 0.0  # of the narrowest arithmetic in a reference
 
 
 def choose_routes(
@@ -82,19 +84,30 @@ def _against_reference(
         return Route(MixedProblem(own, RealProblem(reference.engine)), exhaustive)
     other = _traced_reference(reference, seed)
     standard = other.proved_twin or other.real
-    if other.proof.leak is not None:
+    eps = other.real.precision.eps
+    if other.proof.leak is not None or _calls_python(other):
         # A part of it goes through NumPy, so its own gradient misses that part.
-        return Route(MixedProblem(own, standard), exhaustive)
-    return Route(own, exhaustive=False, standard=standard)
+        return Route(MixedProblem(own, standard), exhaustive, other_eps=eps)
+    if other.real.defects:
+        raise _unusable(next(iter(other.real.defects.values())).explanation)
+    return Route(own, exhaustive=False, standard=standard, other_eps=eps)
+
+
+def _calls_python(traced: TracedFunction) -> bool:
+    """Whether a value passes through a callback, such as `tf.numpy_function`, with no rule."""
+    if (program := traced.program) is None:
+        return False
+    forward = set(program.forward)
+    outside_rules = flatten(op for op in program.body if op.kind != Kind.CUSTOM_GRADIENT)
+    return any(op in forward and op.has(Trait.OPAQUE) for op in outside_rules)
 
 
 def _traced_reference(reference: Reference, seed: int) -> TracedFunction:
     try:
-        traced = trace(reference.engine, seed)
+        return trace(reference.engine, seed)
     except UnsupportedError as error:
-        why = str(error)
-    else:
-        if not traced.real.defects:
-            return traced
-        why = next(iter(traced.real.defects.values())).explanation
-    raise UsageError(f"reference has no usable gradient ({why}): pass one that has")
+        raise _unusable(str(error)) from error
+
+
+def _unusable(why: str) -> UsageError:
+    return UsageError(f"reference has no usable gradient ({why}): pass one that has")

@@ -10,19 +10,17 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from gradcheck.calls.call import Call
 from gradcheck.calls.counterparts import as_reference
 from gradcheck.calls.cuts import to_cut, without_intended, without_own_surrogates
 from gradcheck.calls.engine import Engine
-from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import epsilon, norm
 from gradcheck.pipeline.conclusion import SURROGATE_HINT
+from gradcheck.pipeline.listed_rules import faults_of_listed_rules
 from gradcheck.pipeline.options import Judgement, Options, Reference
 from gradcheck.pipeline.orders import combined, judge_orders
+from gradcheck.pipeline.reference_values import values_against
+from gradcheck.results.merging import merge
 from gradcheck.results.result import amended
-from gradcheck.text import short
 
 _SHARED = "the reference has this fault too, so it was judged by its slope"
 
@@ -36,6 +34,8 @@ def against_slope(call: Call, intended: Any, options: Options) -> Judgement:
     # Ops can be cut only out of an eager run. A compiled run must then give the eager gradient.
     cut = without_intended(call, intended)
     judgements = judge_orders(cut, None, replace(options, backend="eager"))
+    if all(each.result for each in judgements):
+        judgements += faults_of_listed_rules(cut, options)
     if options.backend != "eager" and not _have_failed(judgements):
         judgements += judge_orders(call, Reference(Engine(call)), options)
     judgement, added = combined(judgements), {leaf.name for leaf in cut.added}
@@ -51,11 +51,20 @@ def against_reference(call: Call, reference: Any, intended: Any, options: Option
     call.require_room(options.order)
     with as_reference(call, reference) as (other, in_numpy):
         judgement = combined(_judge_parts(call, other, in_numpy, intended, options))
-        names = without_intended(call, intended).names if to_cut(call, intended) else []
-        notes = [note for note in judgement.result.notes if note != SURROGATE_HINT]
-        notes += _gap_in_values(call, other)
+        cut = without_intended(call, intended) if to_cut(call, intended) else None
+        result = judgement.result
+        if (
+            options.compare_values
+            and (gap := values_against(judgement, other, options)) is not None
+        ):
+            result = merge([gap, result])
     call.evaluations += other.evaluations
-    return replace(judgement, result=amended(judgement.result, notes=notes, intended=names))
+    notes = [note for note in result.notes if note != SURROGATE_HINT]
+    result = amended(result, notes=notes, intended=cut.names if cut else [])
+    is_whole = judgement.engine.function is call
+    return replace(
+        judgement, result=result, has_a_reference=is_whole, cut=cut if is_whole else None
+    )
 
 
 def _judge_parts(
@@ -71,7 +80,7 @@ def _judge_parts(
         reference.leaves = [other for own, other in pairs if own not in unread]
         if call.leaves:
             judgements += judge_orders(call, Reference(Engine(reference), in_numpy), options)
-        if call.leaves and not in_numpy and not _have_failed(judgements):
+        if not all(each.by_slope for each in judgements) and not _have_failed(judgements):
             finite = all(each.traced.derivative_is_finite for each in judgements if each.traced)
             judgements += _shared_faults(call, reference, intended, options, finite)
         call.leaves = unread
@@ -107,17 +116,3 @@ def _shared_faults(
             result = amended(each.result, findings=findings, right=[], zero=[])
             failed.append(replace(each, result=result))
     return failed
-
-
-def _gap_in_values(call: Call, reference: Call) -> list[str]:
-    """A note on the first output in which the two functions differ by more than rounding."""
-    for name, own, other in zip(call.output_names, call.outputs, reference.outputs, strict=True):
-        one, two = (
-            np.nan_to_num(np.ravel(y).astype(complex), posinf=0, neginf=0) for y in (own, other)
-        )
-        gap, size = norm(np.abs(one - two)), max(norm(np.abs(one)), norm(np.abs(two)))
-        rounding = limits.rounding_of_a_run(max(map(epsilon, (own.dtype, other.dtype))))
-        if gap > max(rounding, limits.ALLOWANCE_32) * size:
-            share = short(gap / size, 1)
-            return [f"the reference's values differ: '{name}' by {share} of its size"]
-    return []

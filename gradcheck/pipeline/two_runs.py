@@ -108,6 +108,16 @@ def tally(
     return Result(verdict=Verdict.PASS, **fields)
 
 
+def failure_of(findings: list[Finding]) -> Result | None:
+    """A result with these findings alone, the worst first. None if there is none."""
+    if not findings:
+        return None
+    worst = findings[0]
+    return Result(
+        verdict=Verdict.FAIL, findings=findings, error=worst.error, tolerance=worst.tolerance
+    )
+
+
 def _tensor(pair: Pair) -> Slot:
     return Slot(pair.slot.name, pair.slot.kind)
 

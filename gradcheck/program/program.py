@@ -67,6 +67,7 @@ class Trait(IntFlag):
     CUSTOM_RULE = auto()  # its gradient is the user's choice
     BACKWARD = auto()  # ran as a part of a backward pass
     REPLAYS = auto()  # a forward op that a checkpoint runs again
+    HOOK = auto()  # a rule that belongs to no op, and may replace the gradients that it is handed
     LOOPS = auto()  # a loop that is too long to unroll, and is compiled whole
     SCRATCH = auto()  # its last output is a workspace, whose layout differs between its kernels
 

@@ -255,7 +255,7 @@ def _check(case: Case, fn: Any, args: Arguments, kwargs: Any, overrides: dict[st
         options["reference"] = subject(
             op.reference, op.inputs, case.dtype, args, seed, kwargs, op.framework
         )
-    options["intended"] = op.intended
+    options |= {"intended": op.intended, "compare_values": op.compare_values}
     if case.check == "contexts":
         slack = require_slack(options.get("rtol"), options.get("atol"))
         given = (
@@ -267,7 +267,8 @@ def _check(case: Case, fn: Any, args: Arguments, kwargs: Any, overrides: dict[st
             op.contexts is None,
         )
         contexts = op.contexts or QUICK_CONTEXTS
-        return judge_contexts(fn, args, contexts, Options(slack=slack, seed=seed), *given)
+        chosen = Options(slack=slack, seed=seed, compare_values=op.compare_values)
+        return judge_contexts(fn, args, contexts, chosen, *given)
     if case.order > 1:
         options |= {"order": case.order, "modes": case.modes}
     elif case.check.endswith("forward"):

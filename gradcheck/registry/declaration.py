@@ -16,6 +16,7 @@ from gradcheck.errors import (
     require_choice,
     require_choices,
     require_count,
+    require_flag,
     require_tolerance,
 )
 from gradcheck.frameworks.discovery import packages_used
@@ -118,6 +119,7 @@ class Op:
     contexts: tuple[str, ...] | None
     intended: tuple[Any, ...] = ()
     framework: str = "tensorflow"
+    compare_values: bool = True
 
 
 @overload
@@ -135,6 +137,7 @@ def register(  # type: ignore[misc]
     modes: Names = None,
     no_gradient: Any = (),
     reference: Any = None,
+    compare_values: bool = True,
     tolerance: Any = None,
     known_faults: Any = (),
     examples: int | None = None,
@@ -160,6 +163,7 @@ def register(  # type: ignore[misc]
             require_count("order", order, 1)
             if reference is not None:
                 require_callable("reference", reference)
+            require_flag("compare_values", compare_values)
             if examples is not None:
                 require_count("examples", examples, 0)
             op = Op(
@@ -186,6 +190,7 @@ def register(  # type: ignore[misc]
                 framework_of(
                     framework, fn, (inputs if isinstance(inputs, list | tuple) else (), kwargs)
                 ),
+                compare_values,
             )
             require_installed(op.framework)
             _require_meaning(op)

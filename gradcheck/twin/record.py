@@ -50,6 +50,7 @@ class RealRun:
     keep: Keep
     idle_rules: tuple[IdleRule, ...] = ()
     notes: tuple[str, ...] = ()
+    redrawn: frozenset[int] = frozenset()  # the random values that only the backward pass drew
 
     @cached_property
     def derivative_is_finite(self) -> bool:
@@ -96,7 +97,8 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
     if recording.has_compiled_parts and real.takes_cotangents:
         real.bound_probes(vector, derivative)
     idle = _idle_rules(recording, engine.kernels) if np.isfinite(real.y).all() else ()
-    return RealRun(real, vector, derivative, recording, keep, idle, tuple(notes))
+    redrawn = _redrawn(recording, engine.kernels)
+    return RealRun(real, vector, derivative, recording, keep, idle, tuple(notes), redrawn)
 
 
 def first_vector(real: RealProblem, seed: int) -> Vector:
@@ -143,6 +145,16 @@ def _learn_from(recording: Recording, real: RealProblem) -> None:
     real.largest_rounding = largest_rounding(program, program.eps, complete=False)
     real.work = work_of(program)
     real.backward_draws_anew = recording.backward_draws_anew
+
+
+def _redrawn(recording: Recording, kernels: Kernels) -> frozenset[int]:
+    if not recording.backward_draws_anew:
+        return frozenset()
+    new, program = recording.drawn[1] - recording.drawn[0], recording.program
+    held = (k for k in program.data if k in recording.tensors and program.values[k].dtype)
+    return frozenset(
+        k for k in held if hash(kernels.numbers(recording.tensors[k]).tobytes()) in new
+    )
 
 
 def _idle_rules(recording: Recording, kernels: Kernels) -> tuple[IdleRule, ...]:

@@ -52,6 +52,7 @@ class TracedFunction:
     tensors: Mapping[int, Tensor]  # the real inputs of groups and opaque ops, if it has sources
     has_sources: bool  # its ops have the source lines and layers that `blame` needs
     notes: tuple[str, ...]
+    redrawn: frozenset[int]  # the random values that only the backward pass drew
     twin: Twin | None = None  # `blame` gets one even of a recording that is not proved
     analytic: AnalyticDerivative | None = None  # the twin's, under that first cotangent
     mismatch: Mismatch = Mismatch.NONE

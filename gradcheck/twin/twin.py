@@ -9,7 +9,7 @@ type the real function runs in.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -119,6 +119,17 @@ class Twin:
             return wide.cast(self._kernels.tensor(block.shaped(vector[block])), value, wide.width)
 
         return lookup
+
+    def backward_values(self, cotangent: Array, wanted: Iterable[int]) -> dict[int, Tensor]:
+        """Any values of the recorded backward pass, under this cotangent."""
+        wide, given = self.wide, self.given(Vector.split(self.outputs, cotangent))
+        assert self.primals is not None
+        backward = [op for op in self._program.ops if op.outputs[0] in wide.derivative_values]
+        interpreter = Interpreter(backward, wanted)
+        counting.count_runs()
+        needed = interpreter.needs - wide.derivative_values - self.plan.transient.keys()
+        held = self.primals.values(needed)
+        return interpreter.run(lambda k: held[k] if k in held else given(k), wide.run)
 
     def derivative(self, vector: Vector, blocks: Sequence[Block]) -> Parts:
         """Some tensors of the VJP or the JVP that is under test."""

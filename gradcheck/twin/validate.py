@@ -62,6 +62,7 @@ def validate_twin(
         tensors=ops.tensors if ops else {},
         has_sources=ops is not None and Keep.SOURCES in run.keep,
         notes=run.notes,
+        redrawn=run.redrawn,
     )
     if ops is None or built is None:
         return traced
@@ -79,9 +80,9 @@ def validate_twin(
     largest = max((gaps.from_real for gaps in ops.gaps.values()), default=0.0)
     if largest > built.twin.precision.allowance:
         note = (
-            "the compiled run rounds otherwise than its ops do one by one, which moves a "
-            f"gradient by {short(largest, 1)} of its size. That gap does not recur at nearby "
-            "points, as a fault of the compiler would"
+            "the real run rounds otherwise than its ops do one by one, which moves a gradient by "
+            f"{short(largest, 1)} of its size. That gap does not recur at nearby points, as a "
+            "fault would"
         )
         return replace(traced, notes=(*traced.notes, note))
     return traced

@@ -23,6 +23,8 @@ T = TypeVar("T")
 CUSTOM = ("custom_vjp_call", "custom_jvp_call", "custom_linear_solve")
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _CUSTOM_GRADIENT = "custom_gradient.<locals>."
+_EQUINOX_WRAPPERS = ("fn_wrapped", "fn_wrapper")
+RULE = "rule"  # the name in a signature that goes by the place of the rule alone
 _REACH = 12  # how many references lie between an equation and the user's function
 
 
@@ -89,15 +91,15 @@ def _signed(function: Any) -> tuple[str, str]:
     return name, f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
 
-def _behind_custom_gradient(item: Any) -> Any:
-    """`jax.custom_gradient` keeps the user's function in a closure alone."""
+def _closed_over(item: Any, qualified_name: str, variable: str) -> Any:
+    """A wrapper keeps the user's function in a closure alone. This finds it behind `item`."""
     level = [item]
     for _ in range(_REACH):
         for each in level:
-            if _CUSTOM_GRADIENT in str(getattr(each, "__qualname__", "")) and (
-                isinstance(each, types.FunctionType) and "fun" in each.__code__.co_freevars
+            if qualified_name in str(getattr(each, "__qualname__", "")) and (
+                isinstance(each, types.FunctionType) and variable in each.__code__.co_freevars
             ):
-                return inspect.getclosurevars(each).nonlocals["fun"]
+                return inspect.getclosurevars(each).nonlocals[variable]
         level = [
             part
             for each in level
@@ -111,6 +113,31 @@ def _behind_custom_gradient(item: Any) -> Any:
     return None
 
 
+def _behind_custom_gradient(item: Any) -> Any:
+    return _closed_over(item, _CUSTOM_GRADIENT, "fun")
+
+
+def _behind_equinox(rule: Any) -> Any:
+    """The rule that was given to `filter_custom_vjp` or `filter_custom_jvp`, from its wrapper."""
+    if (owner := _closed_over(rule, "fn_bwd_wrapped", "self")) is not None:
+        found = owner.fn_bwd
+    else:
+        found = _closed_over(rule, "fn_jvp_wrapper", "fn_jvp")
+    if isinstance(found, types.FunctionType) and found.__name__ in ("_fn_bwd", "_fn_jvp"):
+        return inspect.getclosurevars(found).nonlocals[found.__name__[1:]]  # from `defvjp`
+    return found
+
+
+def _called_by_wrapper(closed: Any, wrapper: str) -> str | None:
+    """The name of the function that a traced wrapper called, if that ran any primitive."""
+    for eqn in closed.jaxpr.eqns:
+        names = [name.rpartition(".")[2] for _, _, name in frames_of(eqn)]
+        if wrapper in names[1:]:
+            return names[names.index(wrapper, 1) - 1]
+    return None
+
+
+@functools.lru_cache(1 << 10)
 def custom_rule_of(eqn: Any) -> tuple[str, str, str]:
     """Of an equation in CUSTOM: its function's name and place, and the place of its rule."""
     if "call_jaxpr" not in eqn.params:
@@ -120,6 +147,11 @@ def custom_rule_of(eqn: Any) -> tuple[str, str, str]:
         name, source = _signed(own)
         return name, source, source
     rule = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
+    if name in _EQUINOX_WRAPPERS and (own := _behind_equinox(rule)):
+        rule_name, source = _signed(own)
+        if (owner := _closed_over(rule, "fn_bwd_wrapped", "self")) is not None:
+            return _signed(owner.fn)[0], source, source
+        return _called_by_wrapper(eqn.params["call_jaxpr"], name) or rule_name, source, source
     return name, source, rule.debug_info.func_src_info.partition(" at ")[2]
 
 
@@ -133,6 +165,9 @@ def signature_of_custom(item: Any) -> tuple[str, str] | None:
     """The name and the "file:line" under which `custom_rule_of` knows a function."""
     if (own := custom_gradient_body(item)) is not None:
         return _signed(own)
+    if type(item).__name__ in ("filter_custom_vjp", "filter_custom_jvp"):
+        rule = item.fn.jvp if isinstance(item.fn, jax.custom_jvp) else item.fn_wrapped.bwd
+        return RULE, _signed(_behind_equinox(rule))[1]
     return _signed(item.fun) if isinstance(item, jax.custom_vjp | jax.custom_jvp) else None
 
 

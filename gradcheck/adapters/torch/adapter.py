@@ -45,6 +45,7 @@ class Torch(TorchTensors, Framework):
     name, title = "torch", "PyTorch"
     out_of_memory = (MemoryError, torch.OutOfMemoryError)
     samplers = private.SAMPLERS
+    random_state_advice = "leave `preserve_rng_state` on, and draw from the global generator"
     atoms = (torch.Generator, torch.dtype)
     nests_forward_mode, marks_inputs = False, True
 

@@ -22,15 +22,6 @@ OP_TYPES = (torch._ops.OpOverload,)
 PLAIN_MODULE = dict(vars(torch.nn.Module()))
 _GENERATED = "GeneratedBackwardFor_"
 SAMPLERS = ("_standard_gamma", "_Dirichlet")  # an op, and a custom function
-# Ops whose gradient is not their slope on purpose, each with the function of `torch` that runs it.
-SURROGATE_OPS = {
-    "_standard_gamma": "_standard_gamma",
-    "fake_quantize_per_tensor_affine_cachemask": "fake_quantize_per_tensor_affine",
-    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": "fake_quantize_per_tensor_affine",
-    "fake_quantize_per_channel_affine_cachemask": "fake_quantize_per_channel_affine",
-    "_fake_quantize_learnable_per_tensor_affine": "_fake_quantize_learnable_per_tensor_affine",
-    "_fake_quantize_learnable_per_channel_affine": "_fake_quantize_learnable_per_channel_affine",
-}
 
 
 class _BetweenOps(_python_dispatch.TorchDispatchMode):
@@ -94,12 +85,21 @@ def _routed(op: Any) -> tuple[torch.library.Library, ContextVar[Around | None]]:
     library, original = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(op, key)
     handler = ContextVar[Around | None](str(op), default=None)
 
-    def kernel(keys: Any, *args: Any) -> Any:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         run, around = functools.partial(original.call_boxed, keys), handler.get()
-        return run(*args) if around is None else around(run, *args)
+        return run(*args, **kwargs) if around is None else around(run, *args, **kwargs)
 
     library.impl(op, kernel, key, with_keyset=True)
     return library, handler
+
+
+def ops_named(name: str) -> list[Any]:
+    """The overloads of one of PyTorch's own ops that its dispatcher knows, if there is such."""
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    return [op for op in overloads if torch._C._dispatch_has_kernel(op.name())]
 
 
 def around_uncompiled_ops(around: Around) -> AbstractContextManager[Any]:
@@ -171,6 +171,29 @@ def version_of(tensor: Any) -> int:
 def hooks_on(tensor: Any) -> tuple[Any, Any]:
     """Those on its gradient, and those that run once it is accumulated. Each is a dict or None."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def replace_hooks_on(tensor: Any, replacement: Callable[[Any], Any]) -> None:
+    """Each hook on its gradient becomes `replacement(hook)`, until the state is put back."""
+    hooks = tensor._backward_hooks or {}
+    hooks.update({key: replacement(hook) for key, hook in hooks.items()})
+
+
+@contextmanager
+def replacing_module_hooks(replacement: Callable[[Any], Any]) -> Iterator[None]:
+    """The same for the backward hooks of each module that is called in here."""
+
+    def before(read: Any, module: Any) -> list[Any]:
+        return list(map(replacement, read(module)))
+
+    def after(read: Any, module: Any) -> list[list[Any]]:
+        return [list(map(replacement, hooks)) for hooks in read(module)]
+
+    with (
+        patched(torch.nn.Module, "_get_backward_pre_hooks", before),
+        patched(torch.nn.Module, "_get_backward_hooks", after),
+    ):
+        yield
 
 
 def next_node_number() -> int:

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from gradcheck.adapters.intercepting import Interceptor
 from gradcheck.adapters.jax import failures, private
@@ -27,6 +28,11 @@ from gradcheck.frameworks.protocol import STOP, Site
 from gradcheck.frameworks.tensors import Named
 
 _END_OF_LAYER = re.compile(r"gradcheck_end_(\d+)")
+
+
+def _site_of(eqn: Any) -> Site:
+    name, source, _ = private.custom_rule_of(eqn)
+    return Site((name, f"{name} at {source}", f"{private.RULE} at {source}"), code=source)
 
 
 class JaxInterceptor(Interceptor, Walker[Any]):
@@ -102,8 +108,20 @@ class JaxInterceptor(Interceptor, Walker[Any]):
         return list(self.offer(site, shown, proceed))
 
     def custom(self, eqn: Any, inputs: list[Any]) -> list[Any]:
-        name, source, _ = private.custom_rule_of(eqn)
-        return self._passed(Site((name, f"{name} at {source}"), code=source), eqn, inputs, inputs)
+        site = _site_of(eqn)
+        if self._names.isdisjoint(site.names) and self._holds_a_listed_rule(eqn):
+            # A solver's rule would hide it. That rule still runs in the call as it was given.
+            return super().custom(eqn, inputs)
+        return self._passed(site, eqn, inputs, inputs)
+
+    def _holds_a_listed_rule(self, eqn: Any) -> bool:
+        inside = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
+        return any(
+            inner.primitive.name in private.CUSTOM
+            and not self._names.isdisjoint(_site_of(inner).names)
+            or self._holds_a_listed_rule(inner)
+            for inner in (inside if self._names else ())
+        )
 
     def apply(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         name = eqn.primitive.name

@@ -40,6 +40,7 @@ from gradcheck.adapters.jax.recording.walking import (
 )
 from gradcheck.adapters.jax.recording.widening import is_a_copy, widened
 from gradcheck.adapters.recording import GroupRecorder, Owner, Pairs
+from gradcheck.calls.source_lines import is_installed
 from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics.layout import widen
 from gradcheck.program.kernels import Width
@@ -191,9 +192,15 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         return super().control_flow(eqn, inputs)
 
     def long_loop(self, eqn: Any, inputs: list[int]) -> list[int]:
-        """The ends of a scan show its ops and rules, which are then validated and can be blamed."""
-        is_plain = eqn.primitive.name == "scan" and not outline_of(eqn).iterates
-        if is_plain and eqn.params["length"] > 2 and not self._in_backward:
+        """The ends of a loop show its ops and rules, which are then validated and can be blamed."""
+        if self._in_backward:
+            return self.whole_loop(eqn, inputs)
+        outline = outline_of(eqn)
+        hides_a_rule = self.with_sources and outline.traits & Trait.CUSTOM_RULE.value
+        if eqn.primitive.name == "while":
+            if hides_a_rule:
+                return self.while_with_open_start(eqn, inputs)
+        elif eqn.params["length"] > 2 and (hides_a_rule or not outline.iterates):
             return self.scan_with_open_ends(eqn, inputs)
         return self.whole_loop(eqn, inputs)
 
@@ -237,9 +244,14 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
 
     def custom(self, eqn: Any, inputs: list[int]) -> list[int]:
         proceed = functools.partial(super().custom, eqn, inputs)
-        if self._in_backward or len(self.open) > 1 or self.active.isdisjoint(inputs):
+        is_nested = len(self.open) > 1
+        if self._in_backward or not is_nested and self.active.isdisjoint(inputs):
+            return proceed()
+        if is_nested and (not self.with_sources or self.varying.isdisjoint(inputs)):
             return proceed()
         name, _, defined_at = private.custom_rule_of(eqn)
+        if is_nested and is_installed(defined_at):  # `blame` looks there for the user's rules alone
+            return proceed()
         source = defined_at if is_the_users(defined_at) else None
         rerun = Rerun(rules.equation_alone(eqn), self._traces, (eqn,), self._given(inputs))
         op = Op(name, tuple(inputs), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gradcheck.adapters.torch import private
-from gradcheck.adapters.torch.binding.memory import region_of, whole
+from gradcheck.adapters.torch.binding.memory import Region, region_of, whole
 
 # A slice is copied with this many entries around it, or with as many as it spans if that is more.
 # A batch that is cut from a whole data set must not bring all of that along.
@@ -31,6 +31,18 @@ def laid_out(tensor: Any, like: Any, device: torch.device | None = None) -> Any:
         return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
     options = {"dtype": tensor.dtype, "device": device}
     return torch.empty_strided(like.shape, like.stride(), **options).copy_(tensor)
+
+
+def with_strides(tensor: Any, region: Region | None) -> Any:
+    """The tensor itself if it has the strides of `region` or cannot take them, and else a copy."""
+    if region is None or not private.has_memory(tensor) or tensor.shape != region.shape:
+        return tensor
+    axes = zip(tensor.shape, tensor.stride(), region.strides, strict=True)
+    if all(size == 1 or own == wanted for size, own, wanted in axes):
+        return tensor
+    with private.tracing_paused():
+        like = torch.empty_strided(region.shape, region.strides, device="meta")
+    return laid_out(tensor, like, tensor.device)
 
 
 def in_place_of(tensor: Any, like: Any) -> Any:

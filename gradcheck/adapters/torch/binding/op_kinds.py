@@ -76,6 +76,13 @@ def reads_padding_row(op: Any, args: Any) -> bool:
 
 
 @functools.cache
+def may_go_by_strides(op: Any) -> bool:
+    """Those that work entry by entry, or only move entries, surely do not."""
+    is_plain = torch.Tag.pointwise in op.tags or private.signature_of(op).is_view
+    return not (is_plain or traits(op) & (Trait.EXACT | Trait.CASTS).value)
+
+
+@functools.cache
 def traits(op: Any) -> int:
     name = private.signature_of(op).name.removesuffix("_")
     foreign = op.namespace not in ("aten", "prims")

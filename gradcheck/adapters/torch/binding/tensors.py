@@ -184,7 +184,8 @@ class TorchTensors(Tensors):
         return attributes(nest, copy.copy) if is_distribution else None
 
     def renewed(self, tensor: Any) -> Any:
-        return tensor.clone()
+        with torch.enable_grad():  # or else the copy would be one more stop
+            return tensor.clone()
 
     def as_argument(self, tensor: Any, watched: bool | None = None, like: Any = None) -> Any:
         """Always a copy, as autograd refuses an in-place op on a leaf."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.checkpoint import CheckpointFunction
 
 from gradcheck.adapters.torch import private
-from gradcheck.adapters.torch.binding.copies import laid_out
+from gradcheck.adapters.torch.binding.copies import with_strides
 from gradcheck.adapters.torch.binding.memory import Region, region_of
 from gradcheck.adapters.torch.binding.settings import Autocast
 from gradcheck.adapters.torch.binding.tensors import is_inexact, refilled, tensors_in
@@ -36,7 +35,7 @@ class Slot:
 
 def described(function: Any, args: Sequence[Any]) -> Described | None:
     """None for those of PyTorch that only hand on the gradients of what they run."""
-    if function is CheckpointFunction or function.__module__.startswith("torch.nn.modules"):
+    if function.__module__.startswith("torch.nn.modules"):
         return None
     if (op := private.custom_op_behind(function)) is not None:
         return Described(op[0], op[1] or function, op[1] and source_of(op[1]))
@@ -61,10 +60,7 @@ def _filled(slots: Any, tensors: Sequence[Any], tracked: bool = False) -> Any:
         tensor = next(rest).to(slot.device)
         if tracked and slot.requires_grad and is_inexact(tensor.dtype):
             tensor = private.alias(tensor).requires_grad_()
-        if slot.region is None or slot.region.shape != tensor.shape:
-            return tensor.clone()
-        like = torch.empty_strided(slot.region.shape, slot.region.strides, device="meta")
-        return laid_out(tensor, like, slot.device)
+        return with_strides(tensor.clone(), slot.region)
 
     return refilled(slots, fill, Slot)
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from gradcheck.adapters.listening import Listener
 from gradcheck.adapters.torch import private
@@ -41,21 +42,27 @@ class TorchListener(Listener, ABC):
 
     @abstractmethod
     def on_custom_function(
-        self, function: Any, found: Described, args: Any, kwargs: Any, proceed: Callable[[], Any]
+        self, function: Any, found: Described, args: Any, kwargs: Any, proceed: Callable[..., Any]
     ) -> Any:
-        """`function` is a subclass of `torch.autograd.Function`."""
+        """`function` is a subclass of `torch.autograd.Function`, and `proceed` applies it."""
+
+    def after_checkpoint(self, result: Any) -> Any:
+        """Takes what a reentrant checkpoint gives, and must return it."""
+        return result
 
     @abstractmethod
     def on_hook(self, register: Any, tensor: Any, hook: Any) -> Any:
         """It must return the handle of a hook on `tensor`."""
 
     def _around_function(self, apply: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        def proceed() -> Any:
+        def proceed(*args: Any, **kwargs: Any) -> Any:
             with self.setting("in_custom_function", True):
                 return apply(function, *args, **kwargs)
 
+        if function is CheckpointFunction:
+            return self.after_checkpoint(proceed(*args, **kwargs))
         if (found := described(function, args)) is None or private.in_func_transform():
-            return proceed()
+            return proceed(*args, **kwargs)
         return self.on_custom_function(function, found, args, kwargs, proceed)
 
     def _around_hook(self, register: Any, tensor: Any, hook: Any) -> Any:

@@ -13,7 +13,8 @@ import torch
 
 from gradcheck.adapters.torch import failures, private
 from gradcheck.adapters.torch.binding import op_kinds
-from gradcheck.adapters.torch.binding.memory import own_view
+from gradcheck.adapters.torch.binding.copies import with_strides
+from gradcheck.adapters.torch.binding.memory import own_view, region_of
 from gradcheck.adapters.torch.binding.tensors import (
     is_inexact,
     numbers_of,
@@ -49,6 +50,23 @@ class Out(_Input):
         return Out(tuple(tensor.shape) if shaped else (0,), tensor.dtype, tensor.device)
 
 
+class Layouts:
+    """The strides that an op's inputs really had.
+
+    A kernel may go by them, and its backward pass by the same test: a determinant factors the
+    transpose of a contiguous matrix. The twin's own copies and moves are contiguous.
+    """
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._regions = [region_of(t) if private.has_memory(t) else None for t in tensors]
+
+    def __repr__(self) -> str:
+        return "Layouts"  # they follow from the shapes, so a proof need not see them
+
+    def restored(self, tensors: Sequence[Any]) -> list[Any]:
+        return list(map(with_strides, tensors, self._regions))
+
+
 def _widened(width: Width, dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128 if width == Width.DOUBLE else dtype
@@ -61,6 +79,7 @@ def _runner(attrs: dict[str, Any], width: Width) -> Run:
     template = refilled((attrs["args"], attrs["kwargs"]), widened, torch.dtype)
     devices, streams = attrs.get("devices"), attrs.get("streams")
     types = list(map(widened, attrs.get("types", ())))
+    layouts = attrs.get("layouts")
     is_op = isinstance(op, private.OP_TYPES)
     may_write = is_op and (private.signature_of(op).written or "batch_norm" in op.name())
 
@@ -87,12 +106,7 @@ def _runner(attrs: dict[str, Any], width: Width) -> Run:
         if devices:
             inputs = tuple(t.to(device) for t, device in zip(inputs, devices, strict=True))
         with failures.NAMING_MEMORY, streams.resumed() if streams else nullcontext():
-            try:
-                found = run(inputs)
-            except RuntimeError:  # a kernel may insist on the layout that its caller gave it
-                if all(t.layout != torch.strided or t.is_contiguous() for t in inputs):
-                    raise
-                found = run([t.contiguous() if t.layout == torch.strided else t for t in inputs])
+            found = run(layouts.restored(inputs) if layouts else inputs)
         # With no float to go by, an op computes in the default type.
         return [t.to(dtype) for t, dtype in zip(found, types, strict=True)] if types else found
 

@@ -17,11 +17,12 @@ from gradcheck.adapters.torch.binding.memory import Gathering, Region, own_view,
 from gradcheck.adapters.torch.binding.state import TorchState
 from gradcheck.adapters.torch.binding.tensors import numbers_of, refilled, tensors_in
 from gradcheck.adapters.torch.recording.hooks import TorchListener
-from gradcheck.adapters.torch.recording.kernels import INPUT, Out
+from gradcheck.adapters.torch.recording.kernels import INPUT, Layouts, Out
 from gradcheck.adapters.torch.recording.rewritten import rewritten
 from gradcheck.adapters.torch.recording.values import Buffer, Piece, Values
 from gradcheck.calls.source_lines import calling_line
 from gradcheck.frameworks.engine import Keep
+from gradcheck.frameworks.protocol import CHECKPOINT
 from gradcheck.program.program import Kind, Op, Trait
 
 _COPY = (Trait.EXACT | Trait.COPIES).value
@@ -110,6 +111,12 @@ class OpRecorder(GroupRecorder, TorchListener):
         if keep:
             self.values.keep(tensor, number)
         return number
+
+    def after_checkpoint(self, result: Any) -> Any:
+        """If none of its inputs needs a gradient, its results are cut from the weights inside."""
+        for tensor in tensors_in(result):
+            self._cuts[tensor] = self._here(CHECKPOINT)
+        return result
 
     def copy(self, tensor: Any, number: int) -> int:
         return self._plain(self._here("alias"), own_view, [number], tensor, _COPY)
@@ -215,6 +222,7 @@ class OpRecorder(GroupRecorder, TorchListener):
                 "args": refilled(own_args, lambda _: INPUT),
                 "kwargs": refilled(own_kwargs, lambda _: INPUT),
                 "devices": [] if all(t.is_cpu for t in read) else [t.device for t in read],
+                "layouts": Layouts(read) if op_kinds.may_go_by_strides(op) else None,
                 "streams": streams if drew else None,
                 "types": [] if reads_floats else [t.dtype for t in outputs],
             }

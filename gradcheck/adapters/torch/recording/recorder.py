@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from gradcheck.frameworks.engine import Engine, Keep
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.signatures import name_of
 from gradcheck.program.kernels import Run
-from gradcheck.program.program import Kind, Op, Recording, flatten
+from gradcheck.program.program import Kind, Op, Recording, Trait, flatten
 
 
 def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -> Recording:
@@ -32,6 +33,8 @@ def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -
     numbered = tuple(values.new(vector, keep=True, made=True) for vector in vectors)
     values.varying.update(numbered)
     recorder.has_hooked_leaves = any(private.hooks_on(t)[0] for t in engine.sources(tensors))
+    for source in engine.sources(tensors) if recorder.with_sources else ():
+        private.replace_hooks_on(source, recorder.recorded_hook)
     with recorder.listening():
         outputs, derivatives = engine.differentiate(tensors, vectors)
     # While its ops are listened to, PyTorch compiles nothing and takes other formulas for some.
@@ -54,6 +57,8 @@ class _Recorder(OpRecorder):
             patched(torch.Tensor, "numpy", self._numpy),
             *(patched(torch, name, self._literal) for name in ("tensor", "as_tensor")),
         ]
+        if self.with_sources:
+            hooks.append(private.replacing_module_hooks(self.recorded_hook))
         return all_of([*hooks, self.hooks(with_modules=self.with_sources)])
 
     def kept(self, nest: Any) -> tuple[int, ...]:
@@ -116,7 +121,7 @@ class _Recorder(OpRecorder):
         found: groups.Described,
         args: Any,
         kwargs: Any,
-        proceed: Callable[[], Any],
+        proceed: Callable[..., Any],
     ) -> Any:
         rerun = groups.Rerun(function.apply, args, kwargs)
         is_the_users = not is_library(getattr(found.subject, "__module__", None))
@@ -124,7 +129,7 @@ class _Recorder(OpRecorder):
         with private.tracing_paused():
             inputs = tuple(self.input(t, keep=True) for t in tensors_in((args, kwargs)))
         op = Op(found.name, inputs, (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
-        result, op = self.record_group(op, (args, kwargs), proceed)
+        result, op = self.record_group(op, (args, kwargs), lambda: proceed(*args, **kwargs))
         if (context := groups.context_of(tensors_in(result))) is not None:
             results = result if isinstance(result, tuple) else [result]
             owner = Owner(op, _numbered(results, op.outputs), _numbered(args, op.inputs))
@@ -149,7 +154,7 @@ class _Recorder(OpRecorder):
     def on_hook(self, register: Any, tensor: Any, hook: Any) -> Any:
         """A hook is recorded as the rule of a custom gradient that leaves its tensor as it is."""
         if tensor.is_leaf:
-            return register(tensor, hook)
+            return register(tensor, self.recorded_hook(hook) if self.with_sources else hook)
         rerun, source = groups.hooked(hook), source_of(hook)
         op = Op(
             name_of(hook), self.kept(tensor), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source
@@ -165,6 +170,28 @@ class _Recorder(OpRecorder):
             return self._rule(owner, (gradient,), backward, lambda _, g: [changed(g.clone())])
 
         return register(tensor, recorded)
+
+    def recorded_hook(self, hook: Any) -> Any:
+        """The hook of a leaf or a module, which has no op in the forward pass to belong to.
+
+        Its ops become a rule of their own, from the gradients that it may replace to its results.
+        """
+        rule = Op(name_of(hook), (), (), Kind.RULE, source=source_of(hook), layers=self.layers)
+
+        @functools.wraps(hook)
+        def recorded(*given: Any) -> Any:
+            gradients = given[0] if len(given) == 1 else given[1]  # a module's hook gets it first
+            inputs, results = self.kept(gradients), []
+
+            def proceed() -> Any:
+                results.append(refilled(hook(*given), torch.clone))
+                return gradients if results[0] is None else results[0]
+
+            traits = Trait.HOOK.value
+            self.record_group(replace(rule, inputs=inputs, traits=traits), (), proceed)
+            return results[0]
+
+        return recorded
 
     def _numpy(self, numpy: Any, tensor: Any, force: bool = False) -> Any:
         """NumPy shares the tensor's memory, and so may write to it."""
