@@ -21,7 +21,7 @@ from gradcheck.frameworks.engine import Differentiate, Keep, Leaf, Pass
 from gradcheck.frameworks.protocol import Failure
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.sampling import random_like
-from gradcheck.program.program import Recording
+from gradcheck.program.program import Recording, RuleCall
 
 _SHAPE = re.compile(r"shape|dimension|broadcast|size.incompatible|\brank\b", re.IGNORECASE)
 _DTYPE = re.compile(r"dtype(?!=variant)|expected to be a \w+ tensor|has type \w+", re.IGNORECASE)
@@ -162,6 +162,11 @@ class Engine:
         """The same run, as a program."""
         with self._run(point, "recording") as tensors:
             return self.framework.record(self, tensors, self._vectors(vectors), keep)
+
+    def hidden_rules(self) -> list[RuleCall]:
+        """As the framework gives them, at the user's point."""
+        with self._run(self.point, "hidden rules") as tensors:
+            return self.framework.hidden_rules(self, tensors)
 
     def runner(self, tensors: list[Any], vectors: list[Any]) -> Callable[..., Any]:
         if self.backend != "eager" and self._compiled is None:

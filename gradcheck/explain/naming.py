@@ -33,7 +33,7 @@ def path_of(call: Call, op: Op) -> str:
 
 def why_closed(call: Call, op: Op) -> str | None:
     """Why `blame` cannot look inside an op, if it cannot."""
-    closed = op.has(Trait.FOREIGN) if op.kind == Kind.OP else not op.body or op.kind == Kind.GRAPH
+    closed = op.has(Trait.FOREIGN if op.kind == Kind.OP else Trait.OPAQUE) or op.kind == Kind.GRAPH
     return _CLOSED[op.kind].format(call.framework.title) if closed else None
 
 

@@ -22,7 +22,7 @@ from gradcheck.frameworks.tensors import Named, Tensors
 from gradcheck.frameworks.training import Training
 from gradcheck.numerics.layout import Array
 from gradcheck.program.kernels import Kernels
-from gradcheck.program.program import Recording, Tensor
+from gradcheck.program.program import Recording, RuleCall, Tensor
 
 STOP = "stop_gradient"  # the item of `intended` that stands for every stop
 CHECKPOINT = "checkpoint"  # that for a checkpoint which hands its block no gradient
@@ -155,6 +155,11 @@ class Framework(Tensors):
         engine: Engine, tensors: list[Tensor], vectors: list[Tensor], keep: Keep
     ) -> Recording:
         """Runs the engine once, and gives that run as a program."""
+
+    @staticmethod
+    def hidden_rules(engine: Engine, tensors: list[Tensor]) -> list[RuleCall]:
+        """Calls of the user's custom gradients in a forward pass, if a recording may hide those."""
+        return []
 
     @staticmethod
     @abstractmethod

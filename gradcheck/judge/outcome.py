@@ -38,6 +38,9 @@ class Agreement:
     tolerance: float = 0.0
     scale: float = 0.0
     largest_error: float = 0.0  # of any comparison, however far from failing
+    # The smallest relative error in one typical entry that would have shown. It is known only
+    # where just sums of entries were compared.
+    in_one_entry: float | None = None
 
     def including(self, comparison: Comparison, floor: float) -> Agreement:
         """With one more comparison, in which errors below `floor` were not followed up."""
@@ -111,6 +114,10 @@ class Outcome:
     def credited(self, comparison: Comparison, floor: float = 0.0) -> Outcome:
         """With one more comparison that found no fault."""
         return replace(self, agreement=self.agreement.including(comparison, floor))
+
+    def resolving_one_entry(self, resolution: float) -> Outcome:
+        best = min(resolution, self.agreement.in_one_entry or math.inf)
+        return replace(self, agreement=replace(self.agreement, in_one_entry=best))
 
     def leaving_out(self, flags: Array, obstacle: Obstacle) -> Outcome:
         """With more entries that were not compared. The first obstacle stays the reason."""

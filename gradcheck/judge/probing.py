@@ -9,6 +9,7 @@ probed again with more step sizes, or in smaller parts.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -304,6 +305,7 @@ class Probing:
                     scale=self.analytic.sensitivities[block],
                 )
                 self.outcomes.put(self.outcomes[block].credited(comparison, floor))
+            self._credit_single_entries(trial)
         probe, count = trials[0].probe, int(np.count_nonzero(lost))
         if len(group) == 1 or group[0] in self.analytic.zero_gradients:
             self._bound_slopes(probe)
@@ -313,6 +315,17 @@ class Probing:
                 kinked = self.ignored.any() or probe.crosses_a_kink
                 left_out = replace(left_out, obstacle=Obstacle.KINK if kinked else Obstacle.NOISE)
             self.outcomes.put(replace(outcome, left_out=left_out))
+
+    def _credit_single_entries(self, trial: Trial) -> None:
+        """With no built-in rules to compare with, one wrong entry shows only if it moves the sum."""
+        if not (closed := self.comparator.problem.closed_entries):
+            return
+        tangent = trial.probe.direction.tangent
+        products = self.analytic.gradients.products(trial.cotangent, tangent)
+        hidden = limits.DECISIVE * trial.bound + trial.gap + trial.slack
+        for block in (block for block in trial.probe.blocks if products[block].scatter):
+            term = products[block].scatter / math.sqrt(min(block.size, closed))
+            self.outcomes.put(self.outcomes[block].resolving_one_entry(hidden / term))
 
     def _sharpen(self, task: Task, lost: Array) -> list[Task]:
         """Further tasks for the tensors that agree, but not yet at a fine enough resolution."""

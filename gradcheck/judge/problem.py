@@ -63,6 +63,9 @@ class Problem(Protocol):
     # False for a training step, whose gradient is given. A cotangent then only multiplies it.
     takes_cotangents: bool
     has_custom_rules: bool  # whether `built_in_vjp` may differ from the derivative under test
+    # How many entries pass through a rule that `built_in_vjp` cannot stand in for. Of those, a
+    # probe sees only a sum.
+    closed_entries: float
 
     @property
     def scales(self) -> Scales:

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, Block, distance, dot, finite, norm
+from gradcheck.numerics.layout import Array, Block, chunks, distance, dot, finite, norm, peak
 from gradcheck.numerics.vectors import Parts, Vector
 
 
@@ -26,6 +26,23 @@ def gap_beyond_rounding(found: Array, expected: Array, rounding: float, eps: flo
     gap, size = distance(found, expected), max(norm(found), norm(expected))
     share = min(limits.rounding_of_a_run(eps), limits.WORST_RESOLUTION)
     return gap / size if gap > share * size + limits.NOISE_MARGIN * rounding else 0.0
+
+
+def stray_entries(found: Array, expected: Array, exact: Array, eps: float) -> Array:
+    """Flags the entries in which two gradients differ by more than any entry is rounded.
+
+    A norm would hide a few of them. `exact` is the value of `expected` in float64.
+    """
+    spans = list(chunks(found.size))
+    rounding = max((peak(expected[span] - exact[span]) for span in spans), default=0.0)
+    share, stray = (
+        max(limits.rounding_of_a_run(eps), limits.WORST_RESOLUTION),
+        np.zeros(found.size, bool),
+    )
+    floor = limits.NOISE_MARGIN * rounding + limits.rounding_of_a_sum(eps) * peak(expected)
+    for span in spans:
+        stray[span] = np.abs(found[span] - expected[span]) > share * np.abs(expected[span]) + floor
+    return stray
 
 
 def recurs(

@@ -206,9 +206,12 @@ class Differences:
         while (more := hidden_noise(windows, change, function.largest_rounding)) > noise:
             windows = Windows(sweep, noise := more)
         value, bound = windows.best()
-        smooth = is_smooth(windows, value, bound, function.largest_rounding)
-        smooth &= not is_too_rough(windows, direction.unit)
         gap = abs(analytic - value[0]) if np.isfinite(analytic) else abs(value[0])
+        # A bend that is far smaller than the gap cannot be its cause. The error of an opaque op's
+        # slope looks like one.
+        least_bend = gap * limits.NEGLIGIBLE if np.isfinite(analytic) else 0.0
+        smooth = is_smooth(windows, value, bound, function.largest_rounding, least_bend)
+        smooth &= not is_too_rough(windows, direction.unit)
         telling = windows.bound[:, 0] <= max(gap * limits.NEGLIGIBLE, bound[0])
         step_size = sweep.step_sizes[int(np.flatnonzero(telling).max(initial=0)) + 2]
         return Reading(Slope(value, bound, smooth), step_size, _curve(sweep))

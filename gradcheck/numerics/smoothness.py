@@ -17,15 +17,20 @@ from gradcheck.numerics.layout import Array, peak
 from gradcheck.numerics.vectors import Vector
 
 
-def is_smooth(windows: Windows, value: Array, bound: Array, largest_rounding: float) -> Array:
-    """Flags the outputs that have a derivative at the point, as far as the sweep shows."""
+def is_smooth(
+    windows: Windows, value: Array, bound: Array, largest_rounding: float, least_bend: float = 0.0
+) -> Array:
+    """Flags the outputs that have a derivative at the point, as far as the sweep shows.
+
+    One-sided slopes that differ by less than `least_bend` make no kink.
+    """
     if len(windows.sweep.step_sizes) < limits.SHORTEST_SWEEP_FOR_KINKS:
         return np.asarray(np.isfinite(bound))
     singular = _is_singular(windows, value, bound, min(largest_rounding, limits.TINY_JUMP))
-    return np.asarray(np.isfinite(bound) & ~_bends(windows) & ~singular)
+    return np.asarray(np.isfinite(bound) & ~_bends(windows, least_bend) & ~singular)
 
 
-def _bends(windows: Windows) -> Array:
+def _bends(windows: Windows, least: float) -> Array:
     """Flags a kink: the gap between the one-sided slopes stays as the step size shrinks."""
     gap, size = windows.gap, np.abs(windows.gap)
     noise = np.maximum(finer_noise(windows.odd_noise), windows.floor)
@@ -33,6 +38,7 @@ def _bends(windows: Windows) -> Array:
     low, high = with_finer(np.maximum, gap - slack), with_finer(np.minimum, gap + slack)
     leeway = 2 * limits.STEADY * size
     lasts = (gap + leeway >= low) & (gap - leeway <= high) & (size > 2 * slack)
+    lasts &= size > least * windows.sweep.step_sizes[0]
     steady = np.abs(np.diff(gap, axis=0)) < limits.STEADY * size[:-1]
     return np.asarray((steady[1:] & steady[:-1] & lasts[:-2]).any(axis=0))
 

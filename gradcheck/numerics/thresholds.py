@@ -61,6 +61,7 @@ JITTERED_RUNS = 16  # enough for one of them to cross a kink that lies within ro
 OVERFLOW_HEADROOM = 16  # a slope within this factor of its type's limit may overflow on the way
 # A mask such as -1e9 stands this far above its neighbours, and is at least this large itself.
 MASK_GAP, MASK_SIZE = 2.0**8, 2.0**10
+MODERATE_MASK = 2.0**7  # masks as well as any, and costs a score beside it only seven bits
 
 
 def rounding_of_a_sum(eps: float) -> float:
@@ -71,6 +72,16 @@ def rounding_of_a_sum(eps: float) -> float:
 def rounding_of_a_run(eps: float) -> float:
     """The relative difference between two runs that is allowed whatever was measured."""
     return eps * (RUN_ULPS_16 if is_half(eps) else RUN_ULPS)
+
+
+# A row of an op's result is lost if it is off by this many ulps of its largest entry, and by this
+# many ulps of a typical entry of the whole result.
+LOST_ROW_ULPS, FAINTEST_ROW_ULPS = 64, 8
+
+
+def lost_share(eps: float) -> float:
+    """The share of a row that one op may lose: at least what a pass resolves, at most a quarter."""
+    return min(max(LOST_ROW_ULPS * eps, WORST_RESOLUTION), LOST / 2)
 
 
 # Comparing two runs

@@ -1,7 +1,8 @@
 """The `conclude` stage: turns the outcomes of all tensors into one result with a verdict.
 
 One wrong tensor fails the check. Otherwise one unresolved tensor makes it inconclusive, and so does
-a model whose every gradient is zero, or a gradient that is mostly rounding. Anything else passes.
+a model whose every gradient is zero, or a gradient that has lost half of itself, or a row,
+to rounding. Anything else passes.
 """
 
 from __future__ import annotations
@@ -49,6 +50,11 @@ def conclude(
     fields = _figures(traced, outcomes, right, findings)
     fields |= {"exhaustive": compared.exhaustive, "zero": [o.block.name for o in zero]}
     fields["resolution"] = max((o.agreement.resolution for o in right + unresolved), default=0.0)
+    if (one := max((o.agreement.in_one_entry or 0.0 for o in right), default=0.0)) > fields[
+        "resolution"
+    ]:
+        fields["resolution"] = one
+        fields["notes"].append(reasons.ONLY_SUMS.format(short(one, 1)))
     if findings:
         return _failure(real, outcomes, findings, fields)
     if late := [o.block.name for o in unresolved if o.left_out.obstacle == Obstacle.TIME]:
@@ -61,9 +67,8 @@ def conclude(
         return inconclusive(*reasons.why_unresolved(traced, first), **fields)
     if zero and not right and _should_have_a_slope(real):
         return inconclusive("noise", reasons.FLAT_MODEL, **{**fields, "resolution": math.inf})
-    if (fields["rounding"] or 0.0) >= limits.LOST:
-        shares = _rounding(traced, right)
-        worst = max(shares, key=shares.__getitem__)
+    if lost := _lost_to_rounding(traced, right):
+        worst = max(lost, key=lambda block: traced.rounding[block].share)
         return inconclusive("noise", reasons.digits_lost(traced, worst), **fields)
     return Result(verdict=Verdict.PASS, **fields)
 
@@ -139,6 +144,12 @@ def _rounding(traced: TracedFunction, outcomes: Sequence[Outcome]) -> dict[Block
     if traced.real.forward_mode:  # the derivative's tensors are then the outputs
         return shares if live else {}
     return {block: share for block, share in shares.items() if block in live}
+
+
+def _lost_to_rounding(traced: TracedFunction, right: list[Outcome]) -> list[Block]:
+    """The tensors of the derivative of which half is rounding, or for which an op loses a row."""
+    shares = _rounding(traced, right) if traced.proved_twin else {}
+    return [b for b, share in shares.items() if share >= limits.LOST or traced.rounding[b].loss]
 
 
 def _failure(

@@ -7,8 +7,9 @@ cause, which is clearer for one op than for a whole model.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ import numpy as np
 from gradcheck import clock, counting
 from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
-from gradcheck.calls.source_lines import is_installed
 from gradcheck.counting import Stage
 from gradcheck.explain import naming
 from gradcheck.explain.backward_only import checkpoints_that_redraw, hooks_that_change
@@ -27,6 +27,7 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.sampling import signed_weights
 from gradcheck.numerics.vectors import Flags
+from gradcheck.pipeline.inner_rules import wrong_hidden_rules, wrong_rules_in
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws
 from gradcheck.pipeline.single_ops import (
@@ -105,6 +106,10 @@ def find_culprits(judgement: Judgement, options: Options) -> Blamed:
         return blamed
     if traced is not None and (culprits := checkpoints_that_redraw(call, traced)):
         return replace(blamed, culprits=culprits)
+    if traced is None or traced.twin is None or judgement.engine.mode == "forward":
+        alone = replace(options.plain, modes=(judgement.engine.mode,))
+        if culprits := wrong_hidden_rules(judgement.engine.function, alone):
+            return replace(blamed, culprits=culprits)
     if traced is not None and traced.proof.leak is not None:
         return replace(
             blamed, culprits=[naming.of_leak(call, traced.proof.leak, findings[0].cause)]
@@ -122,15 +127,6 @@ def _search(
         return Blamed([]), "its ops could not be run again, so its parts could not be opened"
     localiser = _Localiser(judgement.engine.function.root, traced, traced.twin, options)
     return localiser.run(judgement), localiser.why_none()
-
-
-def _outermost_rules(ops: Iterable[Op]) -> Iterator[Op]:
-    """The user's own custom gradients among some ops and their bodies."""
-    for op in ops:
-        if op.kind == Kind.CUSTOM_GRADIENT and not is_installed(op.source):
-            yield op
-        else:
-            yield from _outermost_rules(op.body)
 
 
 class _Localiser:
@@ -221,6 +217,8 @@ class _Localiser:
         if op in imbalances.of and imbalances.of[op].not_finite:
             why = "the gradient first stops being finite here"
             return self._rules_inside(op) or [naming.of_op(self._call, blamed, "non_finite", why)]
+        if op.has(Trait.PACKAGED) and imbalances.is_significant(op) and self._hidden_rules:
+            return self._hidden_rules  # which spares the check of a whole solver
         result = self._alone(op, self._options.plain)
         if result is not None and result.findings:
             return self._rules_inside(op) or [naming.of_result(self._call, op, blamed, result)]
@@ -229,25 +227,14 @@ class _Localiser:
             return [naming.of_op(self._call, op, "missing", why)]
         return []
 
-    def _rules_inside(self, outer: Op) -> list[Culprit]:
-        """A solver has a rule of its own, which runs the rules in the function that it is given.
+    def _rules_inside(self, op: Op) -> list[Culprit]:
+        if op.has(Trait.PACKAGED):
+            return self._hidden_rules
+        return wrong_rules_in(op, self._traced, self._options.plain)
 
-        Those of installed packages are a part of the solver. A surrogate inside the user's own
-        rule is no cause either, as that rule was written to replace it.
-        """
-        calls: dict[Any, list[Op]] = {}
-        for op in _outermost_rules(outer.body):
-            calls.setdefault(as_written(op), []).append(op)
-        found = list[Culprit]()
-        for ops in calls.values():
-            for op in dict.fromkeys([ops[0], ops[-1]]):  # the first may be at a start of zeros
-                self._inputs |= self._traced.real_inputs([op])
-                if (result := self._alone(op, self._options.plain)) is not None and result.findings:
-                    found += self._rules_inside(op) or [
-                        naming.of_result(self._call, op, op, result)
-                    ]
-                    break
-        return [culprit for culprit in found if is_installed(outer.source) or not culprit.intended]
+    @cached_property
+    def _hidden_rules(self) -> list[Culprit]:
+        return wrong_hidden_rules(self._traced.real.engine.function, self._options.plain)
 
     def _alone(self, op: Op, options: Options) -> Result | None:
         inputs, floats = [self._inputs[k] for k in op.inputs], self._program.floats(op.inputs)

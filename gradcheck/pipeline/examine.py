@@ -12,6 +12,7 @@ from gradcheck.frameworks.signatures import as_list
 from gradcheck.pipeline.as_given import compare_with_given
 from gradcheck.pipeline.changed_values import culprits_of_departure
 from gradcheck.pipeline.culprits import with_culprits
+from gradcheck.pipeline.cut_off import with_integer_cuts
 from gradcheck.pipeline.idle_rules import with_idle_rules_judged
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.standards import against_reference, against_slope
@@ -34,7 +35,8 @@ def examine(
     except OutOfTime:
         departure = out_of_time("the call was not run as it was given")
     if departure is None or judgement.result.findings and not departure.findings:
-        return _explained(judgement, reference, intended, options, blaming)
+        result = _explained(judgement, reference, intended, options, blaming)
+        return with_integer_cuts(result, judgement, options, blaming)
     if (closer := _judged_as_given(call, departure, reference, intended, options)) is not None:
         return _explained(closer, reference, intended, options, blaming)
     result = merge([departure, judgement.result])

@@ -13,10 +13,10 @@ from gradcheck.explain import naming
 from gradcheck.numerics import thresholds as limits
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.single_ops import as_written, judge_alone, traced_with_sources
+from gradcheck.program.program import RuleCall
 from gradcheck.results.inconclusive import out_of_time
 from gradcheck.results.merging import merge
 from gradcheck.results.result import Culprit, Result, amended, with_script
-from gradcheck.twin.record import IdleRule
 
 _ALONE = "only zeros reach this rule here, so it was judged alone, on its own input"
 
@@ -40,7 +40,7 @@ def with_idle_rules_judged(judgement: Judgement, options: Options) -> Result:
     return amended(merge([judgement.result, *others]), culprits=culprits)
 
 
-def _idle_rules(judgement: Judgement, seed: int) -> list[IdleRule]:
+def _idle_rules(judgement: Judgement, seed: int) -> list[RuleCall]:
     traced = judgement.traced
     if traced is None or traced.real.forward_mode or traced.program is None:
         return []

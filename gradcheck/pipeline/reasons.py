@@ -19,6 +19,10 @@ FLAT_MODEL = (
     "An output may have saturated, or the activations vanish: rescale the inputs, check the "
     "logits, or in inference mode fit the batch-norm statistics to one batch"
 )
+ONLY_SUMS = (
+    "a part could not be opened, so only sums of entries were compared: one wrong entry alone "
+    "would have shown above {} of a typical entry"
+)
 _LISTED = 8  # of the entries that were left out
 _WHY_LEFT_OUT = {Obstacle.KINK: "on a kink, jump or domain edge", Obstacle.NON_FINITE: "not finite"}
 
@@ -66,11 +70,18 @@ def _remedy_for_noise(traced: TracedFunction) -> str:
 
 def digits_lost(traced: TracedFunction, block: Block) -> str:
     """The reason where the twin passes, and the real gradient is mostly rounding."""
-    share, origin = traced.rounding[block]
+    share, origin, loss = traced.rounding[block]
     where = f" The digits are lost in op '{origin.name}'." if origin else ""
     remedy = (
         "float32, and ask `check_precision` what 16 bits lose" if traced.half_type else "float64"
     )
+    if loss is not None:
+        what = f"{loss.op.kind.replace('_', ' ')} '{loss.op.name}'"
+        how = f", as op '{loss.overflow.name}' overflows" if loss.overflow else ""
+        return (
+            f"the rules are right, but {what} loses {loss.share:.0%} of a row of the gradient on "
+            f"its way to '{block.name}'{how}. Compute that part in {remedy}"
+        )
     return (
         f"the rules are right, but rounding takes {share:.0%} of the gradient to "
         f"'{block.name}'.{where} Compute that part in {remedy}"

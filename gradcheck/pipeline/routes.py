@@ -58,7 +58,7 @@ def _against_slope(traced: TracedFunction, exhaustive: bool) -> tuple[Route, ...
     if traced.mismatch != Mismatch.NONE:
         # The twin's derivative is not the one that really ran. So the real one is judged, and the
         # twin supplies only the slope.
-        return (Route(MixedProblem(traced.real, twin), exhaustive),)
+        return (Route(MixedProblem(traced.real, twin, is_its_twin=True), exhaustive),)
     # The last resort, for slopes that no one step size resolves. It is too slow to go by entries.
     whole, op_by_op = Route(twin, exhaustive), Route(twin.op_by_op(), exhaustive=False)
     if traced.stops_went_astray:

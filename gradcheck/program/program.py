@@ -67,6 +67,7 @@ class Trait(IntFlag):
     CUSTOM_RULE = auto()  # its gradient is the user's choice
     BACKWARD = auto()  # ran as a part of a backward pass
     REPLAYS = auto()  # a forward op that a checkpoint runs again
+    PACKAGED = auto()  # a custom gradient of an installed package, which may run the user's rules
     HOOK = auto()  # a rule that belongs to no op, and may replace the gradients that it is handed
     LOOPS = auto()  # a loop that is too long to unroll, and is compiled whole
     SCRATCH = auto()  # its last output is a workspace, whose layout differs between its kernels
@@ -173,6 +174,14 @@ class Recording:
     def backward_draws_anew(self) -> bool:
         forward, backward = self.drawn
         return bool(backward - forward)
+
+
+class RuleCall(NamedTuple):
+    """One call of a custom gradient, with all that it takes to judge that alone."""
+
+    op: Op
+    inputs: list[Tensor]
+    varying: list[bool]  # for each input, whether it depends on a leaf
 
 
 def flatten(ops: Iterable[Op]) -> Iterator[Op]:

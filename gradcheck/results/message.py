@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gradcheck.text import listing, printable, short, subscript
 
 if TYPE_CHECKING:
-    from gradcheck.results.result import Finding, Result
+    from gradcheck.results.result import Culprit, Finding, Result
 
 _MOST_FINDINGS = 6
 
@@ -20,10 +20,7 @@ def format_result(result: Result) -> str:
     lines = [f"{result.verdict.upper()}  {result.name}  {setting}"]
     if result.reason:
         lines.append(f"  {result.reason_code}: {result.reason}")
-    for culprit in result.culprits:
-        place = f" at {culprit.source}" if culprit.source else ""
-        kind = culprit.kind.replace("_", " ")
-        lines.append(f"  culprit  {kind} '{culprit.path or culprit.name}'{place}: {culprit.detail}")
+    lines += [f"  culprit  {format_culprit(culprit)}" for culprit in result.culprits]
     for finding in result.findings[:_MOST_FINDINGS]:
         lines += _format_finding(finding)
     if rest := result.findings[_MOST_FINDINGS:]:
@@ -47,6 +44,12 @@ def format_result(result: Result) -> str:
     if not result:
         lines.append(f"  reproduce with seed={result.seed}")
     return "\n".join(map(printable, lines))
+
+
+def format_culprit(culprit: Culprit) -> str:
+    place = f" at {culprit.source}" if culprit.source else ""
+    kind = culprit.kind.replace("_", " ")
+    return f"{kind} '{culprit.path or culprit.name}'{place}: {culprit.detail}"
 
 
 def _format_finding(finding: Finding) -> list[str]:

@@ -40,6 +40,7 @@ def build_twin(run: RealRun, proved: Proved, ops: ValidatedOps | None) -> BuiltT
         return built
     program, given = without_choices(wide.program), wide.given | ops.choices
     with_real_choices = WideProgram(program, wide.kernels, given, wide.width, wide.opaque)
+    with_real_choices.inner_eps = wide.inner_eps
     return _attempt(with_real_choices, run, proved.safe_move)
 
 

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradcheck.judge.recurrence import gap_beyond_rounding
+from gradcheck.judge.recurrence import gap_beyond_rounding, stray_entries
 from gradcheck.numerics.layout import Array, Block, distance, finite, norm
 from gradcheck.twin.real import conform, without
 from gradcheck.twin.record import RealRun
@@ -27,6 +27,7 @@ class Gaps:
     # If the recorded run only stands in for the real one, and they differ by more than rounding:
     from_real: float = 0.0  # as a share of its size
     difference: Array | None = None  # the real value less the recorded one
+    is_closer: bool = False  # the real run loses far less, as a fused kernel may
 
 
 def measure_gaps(
@@ -59,8 +60,12 @@ def _gaps(
         return gaps
     if np.array_equal(found := run.derivative[block], recorded):
         return gaps
+    if (own := distance(found, exact)) < rounding / 2:
+        gaps = Gaps(size, own, is_closer=True)
     if not math.isfinite(rounding):
         rounding = distance(finite(recorded), finite(exact))
-    if not (share := gap_beyond_rounding(found, recorded, rounding, real.precision.eps)):
-        return gaps
-    return Gaps(gaps.size, gaps.rounding, share, found - recorded)
+    if share := gap_beyond_rounding(found, recorded, rounding, real.precision.eps):
+        return replace(gaps, from_real=share, difference=found - recorded)
+    if (stray := stray_entries(found, recorded, exact, real.precision.eps)).any():
+        return replace(gaps, difference=np.where(stray, found - recorded, 0))
+    return gaps

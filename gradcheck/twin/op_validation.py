@@ -12,7 +12,9 @@ between that gradient and the real one becomes `Result.rounding`.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from gradcheck import clock, counting, memory
 from gradcheck.counting import Stage
@@ -24,6 +26,9 @@ from gradcheck.program.kernels import Width
 from gradcheck.program.ordering import as_soon_as_possible
 from gradcheck.program.program import Kind, Op, Program, Tensor, Trait, ancestors, descendants, walk
 from gradcheck.twin.gaps import Gaps, measure_gaps
+from gradcheck.twin.inner_precision import inner_eps, is_closed
+from gradcheck.twin.lost_rows import Loss, LostRows
+from gradcheck.twin.masks import with_moderate_masks
 from gradcheck.twin.op_agreement import Fit, OpAgreement, may_widen
 from gradcheck.twin.prove import Proved
 from gradcheck.twin.record import RealRun
@@ -39,6 +44,8 @@ class ValidatedOps:
     y: Array  # the recorded outputs
     gaps: dict[Block, Gaps]  # for each tensor of the derivative
     digits_lost_in: tuple[Op | None, ...]  # for each derivative, the op where its rounding starts
+    losses: tuple[Loss | None, ...]  # for each derivative, an op before it that loses a row
+    masked_rows: int  # of a softmax, which a mask covers whole
     choices: dict[int, Tensor]  # the flags and indices of the real run
     tensors: dict[int, Tensor]  # the inputs of groups and opaque ops, if `blame` asked for them
 
@@ -54,6 +61,7 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
         return None
     clock.doing("running it in float64")
     kernels, tensors = real.engine.kernels, recording.tensors
+    program, masked_rows = with_moderate_masks(program, tensors, kernels)
     y = real.packed([kernels.numbers(tensors[k]) for k in program.outputs])
     made = {k for op in program.ops for k in op.outputs}
     given = {k: tensor for k, tensor in tensors.items() if k not in made}
@@ -71,7 +79,13 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     finally:
         tensors.clear()
         memory.release(entries)
-    return ValidatedOps(wide, y, gaps, replay.origins_of_rounding(), choices, inputs)
+    real.precision = replace(
+        real.precision, eps=max([real.precision.eps, *wide.inner_eps.values()])
+    )
+    losses = tuple(replay.lost_rows.behind.get(-1 if k is None else k) for k in program.derivatives)
+    return ValidatedOps(
+        wide, y, gaps, replay.origins_of_rounding(), losses, masked_rows, choices, inputs
+    )
 
 
 def _backward_ops(program: Program, takes_cotangents: bool) -> set[Op]:
@@ -98,6 +112,9 @@ class _Replay:
         self._program, self._kernels = wide.program, wide.kernels
         self._agreement = OpAgreement(wide, real)
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
+        self._inner_eps: dict[tuple[object, ...], float] = {}
+        self.lost_rows = LostRows(wide, real)
+        self._overflowed: set[int] = set()  # the forward values that hold an infinity
 
     def derivatives(self) -> Iterator[tuple[int, Array, Array]]:
         """Each value of the derivative as it was recorded, and in float64.
@@ -115,7 +132,8 @@ class _Replay:
 
         def apply(op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
             while spent:  # only now, as the results of the last op were still to be compared
-                self._real.pop(spent.pop(), None)
+                if (k := spent.pop()) not in self.lost_rows.needed:
+                    self._real.pop(k, None)
             spent.extend(interpreter.spent[op])
             return self._apply(op, carried)
 
@@ -144,19 +162,53 @@ class _Replay:
         return self._wide.cast(self._real[value], value, Width.DOUBLE)
 
     def _apply(self, op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
+        found = self._validated(op, carried)
+        if is_closed(op) and op.outputs[0] in self._program.varying:
+            self._measure_precision(op)
+        return found
+
+    def _measure_precision(self, op: Op) -> None:
+        """Each kernel is measured once, however many layers run it."""
+        key = op.name, op.kind, *(self._program.values[k].dtype for k in op.inputs)
+        if key not in self._inner_eps:
+            inputs = [self._real[k] for k in op.inputs]
+            self._inner_eps[key] = inner_eps(self._wide, op, inputs)
+        if eps := self._inner_eps[key]:
+            self._wide.opaque.setdefault(op, Width.OWN)
+            self._wide.inner_eps[op] = eps
+
+    def _validated(self, op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
         values = self._program.values
         # An op that rounds nothing, or already ran in float64, needs no check.
         trusted = op.has(Trait.EXACT) or max(values[k].eps for k in op.inputs + op.outputs) <= EPS64
         # A list of tensors cannot be cast later, so it is carried in float64 from the start.
         makes_a_list = any(values[k].dtype is None for k in op.outputs)
-        if op not in self._backward and not makes_a_list:
+        if op not in self._backward and not makes_a_list and not self._meets_an_overflow(op):
             if not trusted:
                 self._choose_width(op, carried)
             return [None] * len(op.outputs)
         found = self._in_float64(op, carried, trusted)
         if op in self._backward:
             self._note_rounding(op, found, trusted)
+        if not makes_a_list:
+            self.lost_rows.note(op, found, trusted)
         return found
+
+    def _meets_an_overflow(self, op: Op) -> bool:
+        """A forward op hands on its float64 result if it gives or reads an infinity in float16.
+
+        Or else a row that the forward pass has lost, as in `rsqrt(mean(x * x))`, would look exact.
+        """
+        values, numbers = self._program.values, self._kernels.numbers
+        reads_one = not self._overflowed.isdisjoint(op.inputs)
+        if op.outputs[0] not in self._program.varying:
+            return False
+        suspects = (
+            k for k in op.outputs if values[k].dtype == np.float16 or reads_one and values[k].eps
+        )
+        infinite = {k for k in suspects if np.isinf(numbers(self._real[k])).any()}
+        self._overflowed |= infinite
+        return reads_one or bool(infinite)
 
     def _in_float64(self, op: Op, carried: list[Tensor | None], trusted: bool) -> list[Tensor]:
         inputs, found = list(map(self._widened, op.inputs, carried)), None

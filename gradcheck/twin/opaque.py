@@ -57,7 +57,8 @@ def difference_opaque_op(
         return np.concatenate([np.zeros(0), *parts])
 
     rng, here = np.random.default_rng(0), flat([primals[j] for j in pairs])
-    function = RealFunction(evaluate, y, outputs, max(inputs.eps, outputs.eps))
+    inner = wide.inner_eps.get(op, 0.0)
+    function = RealFunction(evaluate, y, outputs, max(inputs.eps, outputs.eps, inner))
     numeric = Differences(function, Scales(x), rng)
     up, down = (flat([pair[side] for pair in pairs.values()]) - here for side in (0, -1))
     paired = any(len(pair) > 1 for pair in pairs.values())

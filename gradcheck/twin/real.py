@@ -6,6 +6,7 @@ It is judged where there is no twin, and it is what a twin is validated against.
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -28,7 +29,7 @@ class RealProblem:
     """Runs the user's function through an engine, each time that the judge asks for anything."""
 
     has_custom_rules = True  # that cannot be ruled out without a recording
-    safe_move = limits.NEARBY_MOVE
+    safe_move, closed_entries = limits.NEARBY_MOVE, math.inf
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.forward_mode = engine, engine.mode == "forward"

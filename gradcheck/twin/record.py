@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +20,15 @@ from gradcheck.numerics.layout import Array, extreme
 from gradcheck.numerics.sampling import random_vector
 from gradcheck.numerics.vectors import Vector
 from gradcheck.program.kernels import Kernels
-from gradcheck.program.program import Kind, Op, Recording, Tensor, ancestors, descendants, walk
+from gradcheck.program.program import (
+    Kind,
+    Op,
+    Recording,
+    RuleCall,
+    ancestors,
+    descendants,
+    walk,
+)
 from gradcheck.twin.primals import largest_rounding, work_of
 from gradcheck.twin.real import RealProblem
 
@@ -29,14 +36,6 @@ _LONG_LOOP = "judged without a float64 twin, as a loop in a graph is too long to
 _OVERWRITES = (
     "the backward pass of '{}' writes over the upstream gradient, which other branches may share"
 )
-
-
-class IdleRule(NamedTuple):
-    """A custom gradient whose rule got a cotangent of zeros, so that this run did not test it."""
-
-    op: Op
-    inputs: list[Tensor]
-    varying: list[bool]  # for each input, whether it depends on a leaf
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +47,7 @@ class RealRun:
     derivative: Vector  # the VJP or JVP of `vector`
     recording: Recording | None  # None if the framework could not record the run
     keep: Keep
-    idle_rules: tuple[IdleRule, ...] = ()
+    idle_rules: tuple[RuleCall, ...] = ()  # they got a cotangent of zeros, so were not tested
     notes: tuple[str, ...] = ()
     redrawn: frozenset[int] = frozenset()  # the random values that only the backward pass drew
 
@@ -157,7 +156,7 @@ def _redrawn(recording: Recording, kernels: Kernels) -> frozenset[int]:
     )
 
 
-def _idle_rules(recording: Recording, kernels: Kernels) -> tuple[IdleRule, ...]:
+def _idle_rules(recording: Recording, kernels: Kernels) -> tuple[RuleCall, ...]:
     program, tensors = recording.program, recording.tensors
 
     def got_only_zeros(rule: Op) -> bool:
@@ -167,7 +166,7 @@ def _idle_rules(recording: Recording, kernels: Kernels) -> tuple[IdleRule, ...]:
     ops = list(walk(program.body))
     idle = {rule.rule_of for rule in ops if got_only_zeros(rule)}
     return tuple(
-        IdleRule(
+        RuleCall(
             op, [tensors[k] for k in op.inputs], [bool(program.floats([k])) for k in op.inputs]
         )
         for op in ops

@@ -6,14 +6,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from gradcheck import counting
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS64, Array
+from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.program import Op, Tensor, Trait
-from gradcheck.twin.primals import Plan
+from gradcheck.twin.primals import Plan, Primals
 from gradcheck.twin.wide_program import WideProgram
+
+
+class Sides(NamedTuple):
+    """What decides on which side of each kink a point lies."""
+
+    choices: dict[int, Tensor]  # flags and indices
+    # Flags on the entries in which terms cancel exactly, as in 4t - 2 at 0.5. A kernel behind them
+    # may take a sign, and no flag shows that.
+    zeros: dict[int, Array]
+
+    @classmethod
+    def at(cls, primals: Primals) -> Sides:
+        plan, sides = primals.plan, cls({}, {})
+        wide, values = plan.wide, plan.wide.program.values
+        made = (k for op in wide.live for k in op.outputs if k not in wide.derivative_values)
+        rounding = (op for op in wide.program.forward if not op.has(Trait.EXACT | Trait.CASTS))
+        wanted = [k for k in made if values[k].is_choice]
+        wanted += [k for op in rounding for k in op.outputs if values[k].eps]
+        counting.count_runs()
+        interpreter = Interpreter(wide.live, wanted, transient=plan.transient)
+        for k, tensor in interpreter.stream(primals.value, wide.run):
+            if values[k].is_choice:
+                sides.choices[k] = tensor
+            elif (zeros := wide.kernels.numbers(tensor) == 0).any():
+                sides.zeros[k] = zeros
+        return sides
 
 
 class RoundingNoise:
@@ -28,13 +57,13 @@ class RoundingNoise:
         plan: Plan,
         rng: np.random.Generator,
         leaf_ulps: float,
-        choices: dict[int, Tensor],
+        sides: Sides,
     ) -> None:
         """If `leaf_ulps` is not 0, each entry of a leaf moves on its own, by that many ulps.
 
-        The flags and indices in `choices` stay as they are, since crossing a kink is not rounding.
+        The `sides` stay as they are, since crossing a kink is not rounding.
         """
-        self._wide, self._rng, self._leaf_ulps, self._choices = plan.wide, rng, leaf_ulps, choices
+        self._wide, self._rng, self._leaf_ulps, self._sides = plan.wide, rng, leaf_ulps, sides
         program = plan.wide.program
         self._forward = set(program.forward)
         # A large leaf reaches most ops as a view, which is not computed in this run.
@@ -51,13 +80,19 @@ class RoundingNoise:
             if op in wide.opaque and op not in self._forward:  # its own type must see the move
                 inputs[j] = self._moved(inputs[j], k, eps, self._rng_for(k))
         made = zip(op.outputs, wide.run(op, inputs), strict=True)
-        found = [self._choices.get(k, tensor) for k, tensor in made]
+        found = [self._on_its_side(k, tensor) for k, tensor in made]
         if op.has(Trait.EXACT | Trait.CASTS):
             return found
         return [
             t if j and self._is_a_mask(t, k) else self._moved(t, k, eps, self._rng_for(k))
             for j, (t, k) in enumerate(zip(found, op.outputs, strict=True))
         ]
+
+    def _on_its_side(self, value: int, tensor: Tensor) -> Tensor:
+        if (zeros := self._sides.zeros.get(value)) is None:
+            return self._sides.choices.get(value, tensor)
+        numbers = self._wide.kernels.numbers(tensor)
+        return self._wide.kernels.tensor(np.where(zeros, 0, numbers))
 
     def _is_a_mask(self, tensor: Tensor, value: int) -> bool:
         """A kernel may save flags for its backward pass as floats, beside its first result."""

@@ -12,10 +12,10 @@ from gradcheck.judge.analytic import AnalyticDerivative
 from gradcheck.numerics.layout import Block
 from gradcheck.numerics.vectors import Vector
 from gradcheck.program.interpreter import Interpreter
-from gradcheck.program.program import Op, Program, Tensor, Trait
+from gradcheck.program.program import Op, Program, RuleCall, Tensor, Trait
 from gradcheck.program.proof import Proof
+from gradcheck.twin.lost_rows import Loss
 from gradcheck.twin.real import RealProblem
-from gradcheck.twin.record import IdleRule
 from gradcheck.twin.twin import Twin
 
 
@@ -33,6 +33,7 @@ class Rounding(NamedTuple):
 
     share: float  # of that tensor's size
     origin: Op | None  # the op from which on most of it is lost
+    loss: Loss | None = None  # an op on its way that loses a row
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,7 @@ class TracedFunction:
     has_zero_gradient: bool  # in one tensor at least
     stands_in: bool  # the recorded run was not the real one itself
     saw_graphs: bool  # it ran compiled functions, whose ops have no source lines
-    idle_rules: tuple[IdleRule, ...]
+    idle_rules: tuple[RuleCall, ...]
     tensors: Mapping[int, Tensor]  # the real inputs of groups and opaque ops, if it has sources
     has_sources: bool  # its ops have the source lines and layers that `blame` needs
     notes: tuple[str, ...]

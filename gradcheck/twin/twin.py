@@ -26,12 +26,13 @@ from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
 from gradcheck.program.program import Kind, Op, Tensor, Trait, walk
 from gradcheck.twin.built_in_rules import built_in_gradients
+from gradcheck.twin.inner_precision import is_closed
 from gradcheck.twin.ledger import absorbed_slope
 from gradcheck.twin.op_by_op import OpByOpRun
 from gradcheck.twin.perturbed import PerturbedRun
 from gradcheck.twin.primals import Plan, Primals
 from gradcheck.twin.real import RealProblem, conform, without
-from gradcheck.twin.rounding import ConstantNoise, RoundingNoise
+from gradcheck.twin.rounding import ConstantNoise, RoundingNoise, Sides
 from gradcheck.twin.wide_program import WideProgram
 
 Apply = Callable[[Op, list[Tensor]], Sequence[Tensor]]
@@ -63,6 +64,8 @@ class Twin:
             op.has(Trait.CUSTOM_RULE) or op.kind == Kind.RULE for op in walk(wide.program.body)
         )
         self.has_custom_rules = any(custom) or not self.takes_cotangents
+        closed = (k for op in self._program.forward if is_closed(op) for k in op.inputs)
+        self.closed_entries: float = max((self._program.values[k].size for k in closed), default=0)
 
     @property
     def y(self) -> Array:
@@ -205,7 +208,8 @@ class Twin:
         if self.forward_mode:
             vector, weights = weights, vector
         wanted = self.plan.derivative_values(tuple(block.position for block in weights.blocks))
-        rng, choices, transient = np.random.default_rng(0), self._choices(), self.plan.transient
+        rng, transient = np.random.default_rng(0), self.plan.transient
+        sides = Sides.at(self.primals) if self.primals else Sides({}, {})
         live, every = (
             Interpreter(ops, wanted, transient=transient)
             for ops in (self.wide.live, self._program.ops)
@@ -216,7 +220,7 @@ class Twin:
             return weights.dot((block, finite(part)) for block, part in disturbed)
 
         def rounded_anew(leaf_ulps: float = 0.0) -> float:
-            return slope(live, RoundingNoise(self.plan, rng, leaf_ulps, choices))
+            return slope(live, RoundingNoise(self.plan, rng, leaf_ulps, sides))
 
         runs = limits.ROUNDING_RUNS_COSTLY if self.plan.costly else limits.ROUNDING_RUNS
         found = [rounded_anew() for _ in range(runs)]
@@ -230,18 +234,6 @@ class Twin:
             slopes = (slope(every, ConstantNoise(self.wide, rng)) for _ in range(runs))
             estimate += max(abs(other - found[0]) for other in slopes)
         return estimate
-
-    def _choices(self) -> dict[int, Tensor]:
-        """The flags and indices that the forward pass computes at this point."""
-        wide = self.wide
-        made = (k for op in wide.live for k in op.outputs if k not in wide.derivative_values)
-        wanted = [k for k in made if self._program.values[k].is_choice]
-        if self.primals is None or not wanted:
-            return {}
-        counting.count_runs()
-        return Interpreter(wide.live, wanted, transient=self.plan.transient).run(
-            self.primals.value, wide.run
-        )
 
     def faintest_activation(self) -> float:
         """The smallest peak among the results of matmuls and convolutions, apart from zero."""

@@ -33,6 +33,11 @@ from gradcheck.twin.record import RealRun, record
 from gradcheck.twin.traced import Mismatch, Rounding, TracedFunction
 from gradcheck.twin.twin import Twin
 
+_MASKED_ROWS = (
+    "a mask covers {} rows of a softmax whole, and their scores are lost in it. Those rows were "
+    "judged under a smaller mask; keep them out of the loss"
+)
+
 
 def trace(engine: Engine, seed: int, keep: Keep = Keep.VALUES) -> TracedFunction:
     """The stages up to this one, for a function that is needed but is not to be judged."""
@@ -67,6 +72,8 @@ def validate_twin(
     if ops is None or built is None:
         return traced
     traced = replace(traced, twin=built.twin, analytic=built.analytic, rounding=_rounding(run, ops))
+    if ops.masked_rows:
+        traced = replace(traced, notes=(*traced.notes, _MASKED_ROWS.format(ops.masked_rows)))
     if built.derivative_is_finite and not run.derivative_is_finite:
         return replace(traced, mismatch=Mismatch.NOT_FINITE)
     traced = replace(traced, stops_went_astray=_stops_went_astray(ops, built.twin))
@@ -90,9 +97,11 @@ def validate_twin(
 
 def _rounding(run: RealRun, ops: ValidatedOps) -> dict[Block, Rounding]:
     found, blocks = {}, run.problem.derivative_layout.blocks
-    for block, origin in zip(blocks, ops.digits_lost_in, strict=True):
+    for block, origin, loss in zip(blocks, ops.digits_lost_in, ops.losses, strict=True):
         together = blocks if run.problem.forward_mode else [block]
-        found[block] = Rounding(_share_of_rounding(ops, together), origin)
+        found[block] = Rounding(
+            _share_of_rounding(ops, together), origin, None if ops.gaps[block].is_closer else loss
+        )
     return found
 
 

@@ -28,6 +28,7 @@ class WideProgram:
         """`given` holds the leaves and the constants, as the real run had them."""
         self.program, self.kernels, self.given, self.width = program, kernels, given, width
         self.opaque = dict(opaque or {})  # the ops that cannot run in `width`, each with its own
+        self.inner_eps: dict[Op, float] = {}  # of those among them that are narrower inside
         self._runs: dict[tuple[Op, Width], Run] = {}
 
     def in_own_types(self) -> WideProgram:
@@ -63,7 +64,8 @@ class WideProgram:
         """That of the type that an op runs in."""
         own = max(self.program.values[k].eps for k in (*op.inputs, *op.outputs))
         width = self.opaque.get(op, self.width)
-        return min(own, {Width.OWN: own, Width.SINGLE: EPS32, Width.DOUBLE: EPS64}[width])
+        outer = min(own, {Width.OWN: own, Width.SINGLE: EPS32, Width.DOUBLE: EPS64}[width])
+        return max(outer, self.inner_eps.get(op, 0.0))
 
     @cached_property
     def live(self) -> list[Op]:

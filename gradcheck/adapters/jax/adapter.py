@@ -14,6 +14,7 @@ from gradcheck.adapters.jax.binding.modules import nnx_variable_classes
 from gradcheck.adapters.jax.binding.state import MODULES, JaxState
 from gradcheck.adapters.jax.binding.tensors import JaxTensors, in_64_bits, is_wide, lies_in
 from gradcheck.adapters.jax.recording import loops, runs
+from gradcheck.adapters.jax.recording.hidden_rules import hidden_rules
 from gradcheck.adapters.jax.recording.intercepting import JaxInterceptor
 from gradcheck.adapters.jax.recording.kernels import KERNELS
 from gradcheck.adapters.jax.running import autodiff
@@ -47,6 +48,7 @@ class Jax(JaxTensors, Framework):
     compiled = staticmethod(autodiff.compiled)
     for_probes = staticmethod(loops.for_probes)
     record = staticmethod(runs.record)
+    hidden_rules = staticmethod(hidden_rules)
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)
 

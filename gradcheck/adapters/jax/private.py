@@ -24,6 +24,7 @@ CUSTOM = ("custom_vjp_call", "custom_jvp_call", "custom_linear_solve")
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _CUSTOM_GRADIENT = "custom_gradient.<locals>."
 _EQUINOX_WRAPPERS = ("fn_wrapped", "fn_wrapper")
+_EQUINOX_RULES = ("fn_bwd_wrapped", "fn_jvp_wrapper")
 RULE = "rule"  # the name in a signature that goes by the place of the rule alone
 _REACH = 12  # how many references lie between an equation and the user's function
 
@@ -166,9 +167,21 @@ def signature_of_custom(item: Any) -> tuple[str, str] | None:
     if (own := custom_gradient_body(item)) is not None:
         return _signed(own)
     if type(item).__name__ in ("filter_custom_vjp", "filter_custom_jvp"):
-        rule = item.fn.jvp if isinstance(item.fn, jax.custom_jvp) else item.fn_wrapped.bwd
-        return RULE, _signed(_behind_equinox(rule))[1]
+        return RULE, place_of_rule(getattr(item, "fn_wrapped", item.fn))
     return _signed(item.fun) if isinstance(item, jax.custom_vjp | jax.custom_jvp) else None
+
+
+def place_of_rule(function: Any) -> str:
+    """The "file:line" of the rule of a `custom_jvp` or a `custom_vjp`, behind any wrapper."""
+    rule = function.jvp if isinstance(function, jax.custom_jvp) else function.bwd
+    name, source = _signed(rule)
+    if name in _EQUINOX_RULES:
+        return _signed(_behind_equinox(rule))[1]
+    if _CUSTOM_GRADIENT in str(getattr(rule, "__qualname__", "")):
+        return _signed(_behind_custom_gradient(function.fwd))[1]
+    if name == "jvp" and "jvps" in (known := inspect.getclosurevars(rule).nonlocals):  # `defjvps`
+        return _signed(next(filter(None, known["jvps"])))[1]
+    return source
 
 
 def inputs_read(closed: Any) -> list[bool]:

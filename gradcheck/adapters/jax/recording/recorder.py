@@ -90,6 +90,8 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         self._derivative_values: set[int] = set()
         self._types: list[jax.ShapeDtypeStruct] = []
         self._tape: list[_Taped] = []
+        self._forward_ops: dict[tuple[Any, ...], list[int]] = {}  # outputs, by name and inputs
+        self._originals: dict[int, int] = {}  # for a value, the first that was computed alike
         self._layers, self._traces, self._exact_literals = layers, traces, exact_literals
         self._in_backward, self._wide_literals = False, iter(list[Any]())
 
@@ -134,13 +136,20 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
             return op
         return replace(op, source=op.source or self.line, layers=self._layers.within(self.scopes))
 
-    def _phase_of(self, inputs: Sequence[int]) -> int:
+    def _phase_of_an_op(self) -> int:
         if not self._in_backward:
             traced_backward = not self.active and "transpose(" in self.scopes
             return Trait.BACKWARD.value if traced_backward else 0
-        return (
-            Trait.REPLAYS if self._derivative_values.isdisjoint(inputs) else Trait.BACKWARD
-        ).value
+        return Trait.BACKWARD.value
+
+    def _repeats_the_forward_pass(self, name: str, inputs: list[int], outputs: list[int]) -> bool:
+        """Each rule is traced with its forward op. That part is no work of the backward pass."""
+        key = name, *(self._originals.get(k, k) if k in self.varying else None for k in inputs)
+        if not self._in_backward:
+            self._forward_ops.setdefault(key, outputs)
+        originals = self._forward_ops.get(key, ())
+        self._originals.update(zip(outputs, originals, strict=False))
+        return self._in_backward and bool(originals)
 
     def apply(self, eqn: Any, inputs: list[int]) -> list[int]:
         name, varies = eqn.primitive.name, not self.varying.isdisjoint(inputs)
@@ -162,7 +171,10 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         if name in CONTROL_FLOW:
             outline = outline_of(eqn)
             traits, work = outline.traits | (Trait.LOOPS | Trait.JUMPS).value, outline.work
-        traits |= self._phase_of(inputs)
+        if self._repeats_the_forward_pass(name, inputs, outputs):
+            traits |= Trait.REPLAYS.value
+        else:
+            traits |= self._phase_of_an_op()
         if is_an_explicit_stop(eqn):
             traits |= _STOP
         ends, attrs = (tuple(inputs), tuple(outputs)), {"equation": equation}
@@ -186,21 +198,17 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         return any(eqn.primitive.name == "jit" for eqn, _ in self.path)
 
     def control_flow(self, eqn: Any, inputs: list[int]) -> list[int]:
-        iterates = outline_of(eqn).iterates
+        iterates, is_backward = outline_of(eqn).iterates, bool(self._phase_of_an_op())
+        if self._in_backward:  # a loop that no cotangent enters only repeats the forward pass
+            is_backward = not self._derivative_values.isdisjoint(inputs)
         self.has_compiled_parts |= iterates or not self._is_jitted()
-        self.backward_iterates |= iterates and bool(self._phase_of(inputs) & Trait.BACKWARD)
+        self.backward_iterates |= iterates and is_backward
         return super().control_flow(eqn, inputs)
 
     def long_loop(self, eqn: Any, inputs: list[int]) -> list[int]:
-        """The ends of a loop show its ops and rules, which are then validated and can be blamed."""
-        if self._in_backward:
-            return self.whole_loop(eqn, inputs)
-        outline = outline_of(eqn)
-        hides_a_rule = self.with_sources and outline.traits & Trait.CUSTOM_RULE.value
-        if eqn.primitive.name == "while":
-            if hides_a_rule:
-                return self.while_with_open_start(eqn, inputs)
-        elif eqn.params["length"] > 2 and (hides_a_rule or not outline.iterates):
+        """The ends of a scan show its ops and rules, which are then validated and can be blamed."""
+        is_plain = eqn.primitive.name == "scan" and not outline_of(eqn).iterates
+        if is_plain and eqn.params["length"] > 2 and not self._in_backward:
             return self.scan_with_open_ends(eqn, inputs)
         return self.whole_loop(eqn, inputs)
 
@@ -244,17 +252,14 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
 
     def custom(self, eqn: Any, inputs: list[int]) -> list[int]:
         proceed = functools.partial(super().custom, eqn, inputs)
-        is_nested = len(self.open) > 1
-        if self._in_backward or not is_nested and self.active.isdisjoint(inputs):
-            return proceed()
-        if is_nested and (not self.with_sources or self.varying.isdisjoint(inputs)):
+        if self._in_backward or len(self.open) > 1 or self.active.isdisjoint(inputs):
             return proceed()
         name, _, defined_at = private.custom_rule_of(eqn)
-        if is_nested and is_installed(defined_at):  # `blame` looks there for the user's rules alone
-            return proceed()
         source = defined_at if is_the_users(defined_at) else None
         rerun = Rerun(rules.equation_alone(eqn), self._traces, (eqn,), self._given(inputs))
         op = Op(name, tuple(inputs), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
+        if is_installed(defined_at):
+            op = replace(op, traits=Trait.PACKAGED.value)
         op = self.record_group(self._placed(op), inputs, proceed)[1]
         self._put_on_tape(op)
         return list(op.outputs)
@@ -298,7 +303,13 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
             used,
         )
         types = tuple(map(self.type_of, given))
-        jaxpr = rule(types, jax.enable_x64.value)
+        try:
+            jaxpr = rule(types, jax.enable_x64.value)
+        except failures.CANNOT_RUN:
+            # JAX passes over an op that only symbolic zeros reach. Here those are real zeros.
+            if any(numbers_of(self.tensors[g]).any() for _, g in output_cotangents):
+                raise
+            return []
         self._wide_literals = iter(_as_written(jaxpr, rule, types))
         found = self.walk(jaxpr, given, False)
         self._wide_literals = iter(())

@@ -190,15 +190,6 @@ class Walker(ABC, Generic[T]):
             self._iterated += len(params["body_jaxpr"].eqns)
         return carried
 
-    def while_with_open_start(self, eqn: Any, inputs: list[T]) -> list[T]:
-        """Unrolls the first iteration, and applies the rest as one equation."""
-        params = eqn.params
-        of_test, of_body, carried = private.parts_of_while(params, inputs)
-        is_batched = bool(params["cond_jaxpr"].out_avals[0].shape)
-        if not is_batched and self.decide(self.walk(params["cond_jaxpr"], of_test + carried)[0]):
-            carried = self.walk(params["body_jaxpr"], of_body + carried)
-        return self.whole_loop(eqn, of_test + of_body + carried)
-
     def _scan(self, params: dict[str, Any], inputs: list[T]) -> list[T]:
         fixed, carried, arrays = private.parts_of_scan(params, inputs)
         order, count = slice(None, None, -1 if params["reverse"] else 1), len(carried)

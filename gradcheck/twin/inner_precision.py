@@ -1,0 +1,66 @@
+"""Measures the precision in which a closed op computes, which its types need not show.
+
+A fused kernel takes float64, and works in float32 inside. To find that out, its inputs are scaled
+in a few even steps of about one ulp of the narrower type. Over so short a way a smooth function is
+a cubic, so the fourth difference of the results is their rounding.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import EPS32, Array, thinned, widen
+from gradcheck.program.kernels import Width
+from gradcheck.program.program import Kind, Op, Tensor, Trait
+from gradcheck.twin.wide_program import WideProgram
+
+_EPS_16 = (2.0**-7, 2.0**-10)  # of bfloat16 and float16
+_UNEVEN = (math.sqrt(5) - 1) / 2  # in ulps: a step that no two scaled inputs round alike after
+
+
+def is_closed(op: Op) -> bool:
+    """Whether its arithmetic is out of sight, in Python or in a kernel of the user's."""
+    return op.kind != Kind.OP or op.has(Trait.FOREIGN)
+
+
+def inner_eps(wide: WideProgram, op: Op, inputs: list[Tensor]) -> float:
+    """That of a narrower type than the op runs in, if its results are rounded so. Else 0."""
+    width, own = wide.opaque.get(op, Width.DOUBLE), wide.eps_of(op)
+    noise = functools.partial(_noise, wide, op, wide.narrowed(op, inputs, width), width)
+    # In a forward op, stairs as coarse as 16 bits may be a quantiser's. A rule is linear.
+    for eps in (*(_EPS_16 if op.kind == Kind.RULE else ()), EPS32):
+        if eps > own and eps / limits.FEW_ULPS <= (found := noise(eps)) <= limits.RUN_ULPS * eps:
+            # Curvature would grow with the step, and an ill-conditioned op is noisy at any step.
+            is_flat = noise(limits.FEW_ULPS * eps) <= limits.SUM_ULPS * found
+            if is_flat and noise(limits.FEW_ULPS * own) <= limits.NEGLIGIBLE * found:
+                return eps
+    return 0.0
+
+
+def _noise(wide: WideProgram, op: Op, inputs: list[Tensor], width: Width, step: float) -> float:
+    """The fourth difference of a typical entry as a share of it, in the noisiest output."""
+    kernels, program = wide.kernels, wide.program
+    moving, floats = program.floats(op.inputs), [program.values[k].eps > 0 for k in op.outputs]
+
+    def results(number: int) -> list[Array]:
+        def scaled(value: int, tensor: Tensor) -> Tensor:
+            if value not in moving:
+                return tensor
+            x = kernels.numbers(tensor)
+            return kernels.tensor(np.asarray(widen(x) * (1 + number * step * _UNEVEN), x.dtype))
+
+        found = wide.prepared(op, width)(*map(scaled, op.inputs, inputs))
+        kept = (tensor for tensor, is_float in zip(found, floats, strict=True) if is_float)
+        return [widen(thinned(np.ravel(kernels.numbers(tensor)))) for tensor in kept]
+
+    try:
+        outputs = list(map(np.array, zip(*map(results, range(1, 6)), strict=True)))
+    except kernels.cannot_run:
+        return 0.0
+    shares = (np.abs(np.diff(rows, 4, axis=0)[0] / rows[0]) for rows in outputs)
+    usable = (share[np.isfinite(share)] for share in shares)
+    return max((float(np.median(share)) for share in usable if share.size), default=0.0)
