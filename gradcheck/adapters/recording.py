@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 from gradcheck import clock
 from gradcheck.adapters.listening import Listener
+from gradcheck.calls.source_lines import is_installed
+from gradcheck.frameworks.engine import Engine, Keep
 from gradcheck.program.kernels import Run
 from gradcheck.program.numbering import Numbering
-from gradcheck.program.program import Kind, Op, Recording, Trait
+from gradcheck.program.program import Kind, Op, Recording, RuleCall, Tensor, Trait, walk
 
 Pairs = tuple[tuple[int, int], ...]  # values, each with the value that holds its cotangent
 
@@ -73,6 +75,8 @@ class GroupRecorder(Listener, ABC):
         traits = op.traits | self.phase()
         if op.kind == Kind.CUSTOM_GRADIENT:
             traits |= Trait.CUSTOM_RULE.value
+            if any(inner.kind == Kind.CUSTOM_GRADIENT for inner in body):
+                traits |= Trait.HOLDS_RULES.value
         op = replace(op, outputs=tuple(outputs), body=tuple(body), traits=traits)
         self.open[-1].append(op := replace(op, layers=op.layers or self.layers))
         return result, op
@@ -125,3 +129,20 @@ class GroupRecorder(Listener, ABC):
         program = self._numbering.program(self.open[0], vectors, *ends)
         facts = self.overwriter, self.drawn, self.backward_iterates, self.has_compiled_parts
         return Recording(program, self._numbering.tensors, stands_in, saw_graphs, *facts)
+
+
+def nested_rules(
+    record: Callable[..., Recording], engine: Engine, tensors: list[Tensor]
+) -> list[RuleCall]:
+    """`Framework.hidden_rules`, for a framework whose `record` sees every custom gradient."""
+    recording, lines = (
+        record(engine, tensors, [], Keep.SOURCES | Keep.OPENED),
+        dict[Any, list[Op]](),
+    )
+    program = recording.program
+    for outer in (op for op in walk(program.body) if op.has(Trait.HOLDS_RULES)):
+        for op in outer.body:
+            if op.kind == Kind.CUSTOM_GRADIENT and not is_installed(op.source):
+                lines.setdefault((op.name, op.source), []).append(op)
+    ends = (op for ops in lines.values() for op in dict.fromkeys([ops[-1], ops[0]]))
+    return [recording.call_of(op) for op in ends]

@@ -157,9 +157,12 @@ class Framework(Tensors):
         """Runs the engine once, and gives that run as a program."""
 
     @staticmethod
+    @abstractmethod
     def hidden_rules(engine: Engine, tensors: list[Tensor]) -> list[RuleCall]:
-        """Calls of the user's custom gradients in a forward pass, if a recording may hide those."""
-        return []
+        """The last and the first call of each of the user's custom gradients that lies in another.
+
+        A solver often starts at zero, where a wrong rule may not show.
+        """
 
     @staticmethod
     @abstractmethod

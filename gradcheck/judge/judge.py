@@ -14,7 +14,7 @@ import numpy as np
 from gradcheck.judge.columns import judge_columns
 from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.fault import Diagnosis, Extent, Fault
-from gradcheck.judge.kinks import fault_along_ties
+from gradcheck.judge.kinks import judge_along_ties
 from gradcheck.judge.non_finite import judge_non_finite
 from gradcheck.judge.outcome import Obstacle, Outcome, Outcomes
 from gradcheck.judge.probing import Probing
@@ -113,12 +113,15 @@ def _judge_at_kinks(comparator: Comparator, outcomes: Outcomes, exhaustive: bool
     kinked = [b for b, outcome in outcomes.items() if outcome.left_out.obstacle == Obstacle.KINK]
     if not kinked:
         return
-    if (fault := fault_along_ties(comparator, list(outcomes))) is not None:
+    fault, ties_agree = judge_along_ties(comparator, list(outcomes))
+    if fault is not None:
         outcomes.put(outcomes[comparator.problem.inputs.find(fault.entry)].with_fault(fault))
         return
     some_agree = any(outcome.ruling == Ruling.AGREES for outcome in outcomes.values())
     if exhaustive:  # a table names just the entries that it left out, so the rest is enough
         kinked = [b for b in kinked if some_agree and outcomes[b].ruling != Ruling.AGREES]
+    else:  # in a quantised image, every entry may be equal to one that lies on a kink
+        some_agree |= ties_agree
     if kinked:
         with outcomes.only(kinked) as pending:
             _judge_beside(comparator.nearby(), pending, some_agree)

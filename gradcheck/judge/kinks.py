@@ -50,23 +50,26 @@ def _just_beside(comparator: Comparator, move: Vector) -> Comparator:
     return comparator.moved(move * size)
 
 
-def fault_along_ties(comparator: Comparator, blocks: list[Block]) -> Fault | None:
+def judge_along_ties(comparator: Comparator, blocks: list[Block]) -> tuple[Fault | None, bool]:
     """Probes two directions that keep equal entries equal: a random one, and scaling the input.
 
     Along those, every choice of side gives the same slope. A rule that gives another one has taken
-    no side, as when it hands the whole gradient to each of two maxima.
+    no side, as when it hands the whole gradient to each of two maxima. Gives that fault, and
+    whether a direction has sharply agreed.
     """
     problem, salt = comparator.problem, int(comparator.rng.integers(1 << 64, dtype=np.uint64))
     x = Vector(problem.inputs, blocks, lambda block: finite(problem.x[block]))
     by_value = x.map(lambda block, part: weights_by_value(part, salt) * problem.scales.units(block))
+    agrees = False
     for tangent in (by_value, x):
         direction = problem.scales.along(tangent)
         probe = Probe(comparator, blocks, direction, comparator.numeric.efforts[0])
         trial = probe.trial(comparator.cotangent * probe.weights())
         allowed = limits.DECISIVE * (trial.bound + comparator.allowance * trial.scale) + trial.slack
         if trial.gap > allowed and not probe.crosses_a_kink and (fault := _confirmed(trial)):
-            return fault
-    return None
+            return fault, False
+        agrees |= trial.is_sharp and not trial.disagrees and not probe.crosses_a_kink
+    return None, agrees
 
 
 def _confirmed(trial: Trial) -> Fault | None:

@@ -317,7 +317,7 @@ class Probing:
             self.outcomes.put(replace(outcome, left_out=left_out))
 
     def _credit_single_entries(self, trial: Trial) -> None:
-        """With no built-in rules to compare with, one wrong entry shows only if it moves the sum."""
+        """With no built-in rules to compare with, a wrong entry shows only through the sum."""
         if not (closed := self.comparator.problem.closed_entries):
             return
         tangent = trial.probe.direction.tangent

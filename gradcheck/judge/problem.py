@@ -21,11 +21,19 @@ class Precision:
     constants: float  # the relative error of the constants in its code, such as 1/3 in bfloat16
     # The backward pass runs a solver, whose tolerance is absolute and suits a usual cotangent.
     iterates: bool = False
+    # The outputs are a derivative that a solver gave. It is only as exact as the allowance, so a
+    # slope that moves it by less says nothing: it is what the solver has left of a zero.
+    differentiates_a_solver: bool = False
 
     @property
     def allowance(self) -> float:
         """The relative error that is never held against an entry."""
         return max(limits.allowance(self._narrowest), self.constants)
+
+    @property
+    def of_outputs(self) -> float:
+        """The share of the outputs by which a tensor may move them, and still have no slope."""
+        return self.allowance if self.differentiates_a_solver else 0.0
 
     @property
     def beside_neighbours(self) -> float:

@@ -20,7 +20,7 @@ from gradcheck.judge.fault import Fault
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare
 from gradcheck.numerics.directions import Direction
-from gradcheck.numerics.layout import EPS32, EPS64, Array, peak
+from gradcheck.numerics.layout import EPS32, EPS64, Array, norm, peak
 from gradcheck.numerics.vectors import Flags, Vector
 
 _SEVERAL_OUTPUTS = "it shows only with an upstream gradient on several outputs at once"
@@ -87,6 +87,7 @@ def measure_again(
     value, bound = float(slope.value[0]), float(slope.bound[0])
     tolerance = float(slope.tolerance(comparator.allowance)[0]) + known
     tolerance += comparator.analytic.underflow * tangent.peak
+    tolerance += _left_by_a_solver(comparator, cotangent, direction)
     terms = 0.0
     if comparator.slack.atol:
         terms = float(np.abs(cotangent).sum() * sum(np.abs(p).sum() for _, p in tangent.parts()))
@@ -110,6 +111,15 @@ def measure_again(
 
     tied = numeric.is_tie(direction, cotangent, reading, analytic, without_gradient)
     return replace(found, on_a_kink=tied and not _is_wrong_despite_the_tie(found, tangent))
+
+
+def _left_by_a_solver(comparator: Comparator, cotangent: Array, direction: Direction) -> float:
+    """The slope that counts as none. One entry gets only its share of that of its tensor."""
+    problem = comparator.problem
+    if not (share := problem.precision.of_outputs):
+        return 0.0
+    entries = 1 if direction.entry is None else problem.inputs.find(direction.entry).size
+    return share * peak(problem.y) * norm(cotangent) / direction.unit / math.sqrt(entries)
 
 
 def _built_in_rules_agree(found: Remeasurement, tangent: Vector) -> bool:

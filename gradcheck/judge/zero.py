@@ -9,7 +9,7 @@ from __future__ import annotations
 from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.outcome import Outcome
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS32, peak
+from gradcheck.numerics.layout import EPS32, norm, peak
 
 
 def is_zero(comparator: Comparator, outcome: Outcome) -> bool:
@@ -21,6 +21,9 @@ def is_zero(comparator: Comparator, outcome: Outcome) -> bool:
 def is_negligible(comparator: Comparator, outcome: Outcome) -> bool:
     """The same for a gradient that is not zero, yet too faint for any step size to show."""
     block, eps = outcome.block, comparator.problem.precision.eps
+    left_by_a_solver = comparator.problem.precision.of_outputs
+    if left_by_a_solver and outcome.slope.at_most <= left_by_a_solver * norm(comparator.problem.y):
+        return True
     alone = limits.ZERO_ALONE * comparator.problem.scales.of(block).typical
     beside = max(_largest_sensitivity(comparator), alone * peak(comparator.cotangent))
     share = max(limits.rounding_of_a_run(eps), limits.FAINT)

@@ -30,21 +30,26 @@ def measure_columns(numeric: Differences, block: Block, among: Array, precision:
         column = np.where(flat, peak(size), size.max(axis=0, initial=0.0))
         row = size.max(axis=1, keepdims=True, initial=0.0)
         scale = np.where(size > 0, np.minimum(row, column), column)
-        sharp = (table.bound * units <= precision * scale).all(axis=0)
+        # More step sizes would not give a slope on a kink. They may, within the domain's edge.
+        on_a_kink = ~table.smooth & np.isfinite(table.bound)
+        sharp = (on_a_kink | (table.bound * units <= precision * scale)).all(axis=0)
         if effort == Effort.SINGLE:  # what is flat at one tiny step size may be a staircase
             sharp &= ~flat
         pending &= ~sharp
         idle = pending & flat
-        if effort == Effort.QUICK and idle.sum() > 1 and not _moves_anything(numeric, block, idle):
+        if effort <= Effort.QUICK and idle.sum() > 1 and not _has_a_slope(numeric, block, idle):
             pending &= ~idle
         if not pending.any():
             break
     return table
 
 
-def _moves_anything(numeric: Differences, block: Block, among: Array) -> bool:
-    """One sweep for all the entries that seem to have no effect costs less than one for each."""
+def _has_a_slope(numeric: Differences, block: Block, among: Array) -> bool:
+    """One sweep for all the entries that seem to have no effect costs less than one for each.
+
+    A jump further out, as where a suppressed entry overtakes its neighbour, is no slope.
+    """
     scales = numeric.scales
     direction = scales.along(scales.random(numeric.rng, [block], {block: ~among}))
     slope = numeric.slopes(direction, numeric.efforts[-1])
-    return bool(slope.swing or slope.value.any() or not slope.smooth.all())
+    return bool((slope.smooth & (np.abs(slope.value) > slope.tolerance())).any())

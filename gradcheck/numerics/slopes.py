@@ -19,7 +19,7 @@ from gradcheck.numerics.directions import Direction, Effort, StepSizes
 from gradcheck.numerics.function import Function
 from gradcheck.numerics.layout import CHUNK, EPS32, Array, Block, dot, norm, peak
 from gradcheck.numerics.scales import Scales
-from gradcheck.numerics.smoothness import is_smooth, is_too_rough, slopes_add
+from gradcheck.numerics.smoothness import is_plainly_kinked, is_smooth, is_too_rough, slopes_add
 from gradcheck.numerics.staircases import hidden_noise
 from gradcheck.numerics.vectors import Flags, Vector
 
@@ -136,6 +136,12 @@ class Differences:
                 flat = (part.up[-1] == 0) & (part.down[-1] == 0)
                 bound = np.fmax(bound, flat * np.abs(windows.value[0]))
             smooth = is_smooth(windows, value, bound, function.largest_rounding)
+            if (
+                effort == Effort.QUICK
+                and function.eps < EPS32
+                and not function.has_inner_differences
+            ):
+                smooth &= ~is_plainly_kinked(part, function.largest_rounding)
             parts.append((value, bound, smooth))
         near = np.array(sweep.step_sizes) <= 2 * direction.unit
         swing = max(peak(sweep.up[near]), peak(sweep.down[near]))

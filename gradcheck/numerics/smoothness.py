@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.differences import Windows, finer_noise, with_finer
+from gradcheck.numerics.differences import Sweep, Windows, finer_noise, with_finer
 from gradcheck.numerics.layout import Array, peak
 from gradcheck.numerics.vectors import Vector
 
@@ -28,6 +28,21 @@ def is_smooth(
         return np.asarray(np.isfinite(bound))
     singular = _is_singular(windows, value, bound, min(largest_rounding, limits.TINY_JUMP))
     return np.asarray(np.isfinite(bound) & ~_bends(windows, least_bend) & ~singular)
+
+
+def is_plainly_kinked(sweep: Sweep, largest_rounding: float) -> Array:
+    """Flags the outputs that bend or jump alike at the coarsest and the finest step size.
+
+    In float64 those lie so far apart that neither curvature nor noise can do that.
+    """
+    coarse, fine = (sweep.up[row] + sweep.down[row] for row in (0, -1))
+    size, ratio = np.abs(fine), sweep.step_sizes[-1] / sweep.step_sizes[0]
+    bends = np.abs(coarse * ratio - fine) < limits.NEGLIGIBLE * size
+    bends &= size > limits.JUMP_ULPS * sweep.eps * sweep.magnitudes
+    bends &= size > limits.SHARP * np.abs(sweep.up[-1] - sweep.down[-1])
+    jumps = np.abs(coarse - fine) < limits.NEGLIGIBLE * size
+    jumps &= size > min(largest_rounding, limits.TINY_JUMP) * peak(sweep.magnitudes)
+    return np.asarray(bends | jumps)
 
 
 def _bends(windows: Windows, least: float) -> Array:

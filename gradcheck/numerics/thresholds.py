@@ -170,6 +170,7 @@ COSTLY_WORK = 1 << 22  # a function that computes more entries in one run gets n
 OP_OVERHEAD = 1 << 13  # what launching an op costs, in such entries
 # With no twin, entries are swept one by one while their number times that work stays below this.
 LARGEST_SWEPT_WORK = 1 << 28
+LARGEST_TABLED_WORK = 1 << 30  # the same in a twin, where an entry takes only two runs
 MODEL_TENSORS = 8  # a function of more tensors is a model, in which one fault spoils many of them
 MOST_REFERENCE_ROWS = 512  # VJPs or JVPs that are spent on building a whole Jacobian
 # Each of these limits how many wrong tensors get an expensive treatment of their own.

@@ -27,7 +27,7 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.sampling import signed_weights
 from gradcheck.numerics.vectors import Flags
-from gradcheck.pipeline.inner_rules import wrong_hidden_rules, wrong_rules_in
+from gradcheck.pipeline.inner_rules import wrong_hidden_rules
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws
 from gradcheck.pipeline.single_ops import (
@@ -214,11 +214,11 @@ class _Localiser:
             self._found[blamed] = culprits
 
     def _as_culprits(self, op: Op, blamed: Op, imbalances: Imbalances) -> list[Culprit]:
+        if imbalances.is_significant(op) and (inner := self._rules_inside(op)):
+            return inner  # which spares the check of a whole solver
         if op in imbalances.of and imbalances.of[op].not_finite:
             why = "the gradient first stops being finite here"
-            return self._rules_inside(op) or [naming.of_op(self._call, blamed, "non_finite", why)]
-        if op.has(Trait.PACKAGED) and imbalances.is_significant(op) and self._hidden_rules:
-            return self._hidden_rules  # which spares the check of a whole solver
+            return [naming.of_op(self._call, blamed, "non_finite", why)]
         result = self._alone(op, self._options.plain)
         if result is not None and result.findings:
             return self._rules_inside(op) or [naming.of_result(self._call, op, blamed, result)]
@@ -228,9 +228,7 @@ class _Localiser:
         return []
 
     def _rules_inside(self, op: Op) -> list[Culprit]:
-        if op.has(Trait.PACKAGED):
-            return self._hidden_rules
-        return wrong_rules_in(op, self._traced, self._options.plain)
+        return self._hidden_rules if op.has(Trait.HOLDS_RULES) else []
 
     @cached_property
     def _hidden_rules(self) -> list[Culprit]:

@@ -40,7 +40,12 @@ def faults_of_listed_rules(cut: Cut, options: Options) -> list[Judgement]:
             continue
         rule, defect = _first_unusable_rule(run.recording, engine.kernels)
         if defects := run.problem.defects or _spoiled_leaves(run, defect):
-            run.problem.defects, worst = defects, next(iter(defects.values()))
+            # An op with no rule at all raises too, and no slope is measured here to excuse it.
+            run.problem.defects = {
+                k: replace(each, cause="error") if each.cause == "missing" else each
+                for k, each in defects.items()
+            }
+            worst = next(iter(run.problem.defects.values()))
             rule = rule or Op(listing(cut.names), (), ())
             culprit = naming.of_op(cut.root, rule, worst.cause, worst.explanation)
             result = of_defects(run.problem, engine.label)

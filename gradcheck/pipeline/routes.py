@@ -38,16 +38,23 @@ def choose_routes(
     exhaustive = options.exhaustive
     if exhaustive is None:
         exhaustive = is_small(traced.real.inputs, traced.real.outputs)
-        if traced.proved_twin is None or traced.stops_went_astray:
-            exhaustive &= not _is_slow_to_sweep(traced.real)
+        exhaustive &= not _is_slow_by_entries(traced)
     if reference is None:
         return _against_slope(traced, exhaustive)
     return (_against_reference(traced, reference, exhaustive, options.seed),)
 
 
-def _is_slow_to_sweep(real: RealProblem) -> bool:
-    """With no twin, each entry of a float32 function takes a sweep of some thirty runs."""
-    return real.precision.eps >= EPS32 and real.inputs.size * real.work > limits.LARGEST_SWEPT_WORK
+def _is_slow_by_entries(traced: TracedFunction) -> bool:
+    """With no twin, each entry of a float32 function takes a sweep of some thirty runs.
+
+    In a twin it takes two. There the built-in rules show single entries too, if all ops are open.
+    """
+    real, twin = traced.real, traced.proved_twin
+    work = real.inputs.size * real.work
+    if twin is None or traced.stops_went_astray:
+        return real.precision.eps >= EPS32 and work > limits.LARGEST_SWEPT_WORK
+    has_rules = not (twin.closed_entries or twin.forward_mode)
+    return has_rules and work > limits.LARGEST_TABLED_WORK
 
 
 def _against_slope(traced: TracedFunction, exhaustive: bool) -> tuple[Route, ...]:

@@ -7,6 +7,7 @@ unrolled or else is one op. Each tensor of the run is a value, which goes by its
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntFlag, StrEnum, auto
@@ -67,7 +68,7 @@ class Trait(IntFlag):
     CUSTOM_RULE = auto()  # its gradient is the user's choice
     BACKWARD = auto()  # ran as a part of a backward pass
     REPLAYS = auto()  # a forward op that a checkpoint runs again
-    PACKAGED = auto()  # a custom gradient of an installed package, which may run the user's rules
+    HOLDS_RULES = auto()  # a custom gradient inside which the user's own may run, as in a solver
     HOOK = auto()  # a rule that belongs to no op, and may replace the gradients that it is handed
     LOOPS = auto()  # a loop that is too long to unroll, and is compiled whole
     SCRATCH = auto()  # its last output is a workspace, whose layout differs between its kernels
@@ -149,6 +150,14 @@ class Program:
     def uses_float16(self) -> bool:
         return any(value.dtype == np.float16 for value in self.values)
 
+    @cached_property
+    def has_a_solver(self) -> bool:
+        """Whether it tests a value again and again, as a loop does that runs to a tolerance."""
+        ops = [op for op in self.ops if op.outputs[0] in self.varying]
+        tests = (op for op in ops if op.has(Trait.CHOOSES) and self.values[op.outputs[0]].size == 1)
+        counts = Counter(op.name for op in tests)
+        return max(counts.values(), default=0) > 1 or any(op.has(Trait.LOOPS) for op in ops)
+
     def floats(self, values: Iterable[int]) -> list[int]:
         """The floats among `values` that vary, each once."""
         return [k for k in dict.fromkeys(values) if self.values[k].eps and k in self.varying]
@@ -174,6 +183,11 @@ class Recording:
     def backward_draws_anew(self) -> bool:
         forward, backward = self.drawn
         return bool(backward - forward)
+
+    def call_of(self, rule: Op) -> RuleCall:
+        """For a custom gradient, whose inputs every recording holds."""
+        varying = [bool(self.program.floats([k])) for k in rule.inputs]
+        return RuleCall(rule, [self.tensors[k] for k in rule.inputs], varying)
 
 
 class RuleCall(NamedTuple):

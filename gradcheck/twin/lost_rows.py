@@ -46,12 +46,15 @@ class LostRows:
         self._rule_of = {op: rule for rule in reversed(rules) for op in flatten(rule.body)}
         self._owner_of = {rule: owners[rule.rule_of or 0] for rule in rules}
         self._inner: dict[int, tuple[int, Op]] = {}  # values, each with its maker and that's place
+        self._coefficients: set[Op] = set()
         self.needed: set[int] = set()  # the real values that an op may be run on again
         self.behind: dict[int, Loss] = {}  # by value: the first loss that it stems from
 
-    def note(self, op: Op, found: list[Tensor], is_exact: bool) -> None:
+    def note(self, op: Op, found: list[Tensor], is_exact: bool, is_coefficient: bool) -> None:
+        """A coefficient's op counts only together with the op that applies it to a cotangent."""
         rule = self._rule_of.get(op)
-        is_coefficient = op.outputs[0] not in self._wide.derivative_values
+        if is_coefficient:
+            self._coefficients.add(op)
         if rule is not None or is_coefficient:
             self._inner.update(dict.fromkeys(op.outputs, (len(self._inner), op)))
             self.needed.update(op.inputs + op.outputs)
@@ -94,9 +97,10 @@ class LostRows:
         """In the order that they ran."""
         rule, places, pending = self._rule_of.get(op), {op: math.inf}, list(op.inputs)
         while pending:
-            place, maker = self._inner.get(value := pending.pop(), (0, op))
-            is_coefficient = value not in self._wide.derivative_values
-            if maker not in places and (is_coefficient or self._rule_of[maker] is rule):
+            place, maker = self._inner.get(pending.pop(), (0, op))
+            if maker in places:
+                continue
+            if maker in self._coefficients or self._rule_of[maker] is rule:
                 places[maker] = place
                 pending += maker.inputs
         return sorted(places, key=places.__getitem__)

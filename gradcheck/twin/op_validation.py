@@ -69,7 +69,7 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     closed = (op for op in walk(program.body) if op.kind != Kind.OP or op.has(Trait.OPAQUE))
     inputs = {k: tensors[k] for op in closed for k in op.inputs if Keep.SOURCES in run.keep}
     wide = WideProgram(program, kernels, given, Width.DOUBLE)
-    replay = _Replay(wide, tensors, _backward_ops(program, real.takes_cotangents))
+    replay = _Replay(wide, tensors, real.takes_cotangents)
     entries = sum(value.size for value in program.values)
     memory.release(entries)  # what the proof took
     try:
@@ -107,8 +107,9 @@ class _Replay:
     only when an op needs it.
     """
 
-    def __init__(self, wide: WideProgram, real: dict[int, Tensor], backward: set[Op]) -> None:
-        self._wide, self._real, self._backward = wide, real, backward
+    def __init__(self, wide: WideProgram, real: dict[int, Tensor], takes_cotangents: bool) -> None:
+        self._wide, self._real, self._takes_cotangents = wide, real, takes_cotangents
+        self._backward = _backward_ops(wide.program, takes_cotangents)
         self._program, self._kernels = wide.program, wide.kernels
         self._agreement = OpAgreement(wide, real)
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
@@ -183,7 +184,8 @@ class _Replay:
         trusted = op.has(Trait.EXACT) or max(values[k].eps for k in op.inputs + op.outputs) <= EPS64
         # A list of tensors cannot be cast later, so it is carried in float64 from the start.
         makes_a_list = any(values[k].dtype is None for k in op.outputs)
-        if op not in self._backward and not makes_a_list and not self._meets_an_overflow(op):
+        overflows = self._meets_an_overflow(op)
+        if op not in self._backward and not makes_a_list and not overflows:
             if not trusted:
                 self._choose_width(op, carried)
             return [None] * len(op.outputs)
@@ -191,7 +193,10 @@ class _Replay:
         if op in self._backward:
             self._note_rounding(op, found, trusted)
         if not makes_a_list:
-            self.lost_rows.note(op, found, trusted)
+            # The backward pass of a training step starts from a constant, and not from a cotangent.
+            has_a_cotangent = op.outputs[0] in self._wide.derivative_values
+            is_coefficient = not has_a_cotangent and (self._takes_cotangents or overflows)
+            self.lost_rows.note(op, found, trusted, is_coefficient)
         return found
 
     def _meets_an_overflow(self, op: Op) -> bool:

@@ -131,6 +131,8 @@ class PerturbedRun:
         moved = [each if _is_moved(each) else None for each in inputs]
         if op in self._wide.opaque:
             primals = list(map(self.primals.value, op.inputs + op.outputs))
+            if not self._program.floats(op.outputs):  # it only chooses, and keeps to its choice
+                return [[tensor] * count for tensor in primals[len(inputs) :]]
             pairs = ([m and m[k : k + 2] for m in moved] for k in range(0, count, 2))
             rows = [difference_opaque_op(self._wide, op, primals, pair) for pair in pairs]
             return [list(itertools.chain(*each))[:count] for each in zip(*rows, strict=True)]

@@ -58,7 +58,7 @@ class Plan:
         self.largest = max([*sizes, *(block.size for block in inputs.blocks), 1])
         self.keeps_all = sum(sizes) + inputs.size <= limits.LARGEST_KEPT
         self.costly = work_of(program) + inputs.size > limits.COSTLY_WORK
-        opaque = [wide.eps_of(op) for op in program.forward if op in wide.opaque]
+        opaque = wide.opaque_eps(program.forward)
         # A staircase with stairs finer than float32 emulates rounding. A coarser one is real, even
         # if 16 bits would hide it.
         eps = min(program.eps, EPS32) if wide.width == Width.DOUBLE else program.eps

@@ -138,9 +138,9 @@ def _learn_from(recording: Recording, real: RealProblem) -> None:
     program = recording.program
     if recording.overwriter is not None:
         real.defects[0] = Defect("overwritten", _OVERWRITES.format(recording.overwriter.name))
-    real.precision = Precision(
-        max(real.precision.eps, program.eps), 0.0, recording.backward_iterates
-    )
+    eps = max(real.precision.eps, program.eps)
+    differentiates_a_solver = real.engine.order > 0 and program.has_a_solver
+    real.precision = Precision(eps, 0.0, recording.backward_iterates, differentiates_a_solver)
     real.largest_rounding = largest_rounding(program, program.eps, complete=False)
     real.work = work_of(program)
     real.backward_draws_anew = recording.backward_draws_anew
@@ -166,9 +166,7 @@ def _idle_rules(recording: Recording, kernels: Kernels) -> tuple[RuleCall, ...]:
     ops = list(walk(program.body))
     idle = {rule.rule_of for rule in ops if got_only_zeros(rule)}
     return tuple(
-        RuleCall(
-            op, [tensors[k] for k in op.inputs], [bool(program.floats([k])) for k in op.inputs]
-        )
+        recording.call_of(op)
         for op in ops
         if op.kind == Kind.CUSTOM_GRADIENT and not idle.isdisjoint(op.outputs)
     )

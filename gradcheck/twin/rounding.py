@@ -89,7 +89,8 @@ class RoundingNoise:
         ]
 
     def _on_its_side(self, value: int, tensor: Tensor) -> Tensor:
-        if (zeros := self._sides.zeros.get(value)) is None:
+        # The effect of many ulps is scaled down afterwards, and so is that of a kink they cross.
+        if self._leaf_ulps or (zeros := self._sides.zeros.get(value)) is None:
             return self._sides.choices.get(value, tensor)
         numbers = self._wide.kernels.numbers(tensor)
         return self._wide.kernels.tensor(np.where(zeros, 0, numbers))

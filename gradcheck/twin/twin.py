@@ -11,12 +11,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from gradcheck import counting
-from gradcheck.judge.problem import Precision
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.function import Function, RealFunction
 from gradcheck.numerics.layout import EPS32, EPS64, Array, Block, finite, peak
@@ -56,10 +56,10 @@ class Twin:
         self.primals: Primals | None = Primals(self.plan)  # None outside the domain
         self._shift: Vector | None = None  # from the user's point
         self._run_class = PerturbedRun
-        opaque = [wide.eps_of(op) for op in wide.live if op in wide.opaque]
+        opaque = wide.opaque_eps(wide.live)
         rounded = [self._program.values[k].eps / 2 for k in wide.rounded_constants]
         constants = max([min(self._program.eps, EPS32), *rounded])
-        self.precision = Precision(max([EPS64, *opaque]), constants, real.precision.iterates)
+        self.precision = replace(real.precision, eps=max([EPS64, *opaque]), constants=constants)
         custom = (
             op.has(Trait.CUSTOM_RULE) or op.kind == Kind.RULE for op in walk(wide.program.body)
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -66,6 +66,11 @@ class WideProgram:
         width = self.opaque.get(op, self.width)
         outer = min(own, {Width.OWN: own, Width.SINGLE: EPS32, Width.DOUBLE: EPS64}[width])
         return max(outer, self.inner_eps.get(op, 0.0))
+
+    def opaque_eps(self, ops: Iterable[Op]) -> list[float]:
+        """Of each opaque op among these that gives floats. Indices are not rounded."""
+        opaque = (op for op in ops if op in self.opaque)
+        return [self.eps_of(op) for op in opaque if self.program.floats(op.outputs)]
 
     @cached_property
     def live(self) -> list[Op]:

@@ -1,6 +1,7 @@
 """What `check` takes, and the rules of its verdict."""
 
 import collections
+import functools
 import pickle
 
 import keras
@@ -139,9 +140,10 @@ def test_stop_gradient_fails_and_a_reference_excuses_it():
 
     result = check(straight_through, X)
     assert result.verdict == "fail" and "reference=" in str(result)
-    assert check(straight_through, X, reference=tf.identity)
-    assert causes(check(straight_through, X, reference=lambda x: -x)) == {"x": "sign"}
-    assert check(straight_through, X, reference=tf.tanh).verdict == "fail"
+    against = functools.partial(check, straight_through, X, compare_values=False)
+    assert against(reference=tf.identity)
+    assert causes(against(reference=lambda x: -x)) == {"x": "sign"}
+    assert against(reference=tf.tanh).verdict == "fail"
 
 
 def test_entries_on_a_kink_are_left_out_and_the_rest_is_judged():

@@ -35,6 +35,7 @@ class NumpyProblem:
 
     backward_draws_anew = False
     has_custom_rules = takes_cotangents = True
+    closed_entries = 0
     safe_move = 2.0**-5
 
     def __init__(self, fn, rule, x, tensors=1, built_in=None, forward_mode=False):

@@ -102,9 +102,9 @@ def test_a_reference():
     def straight_through(x):
         return x + tf.stop_gradient(tf.round(x) - x)
 
-    assert set(verdicts(straight_through, inputs=VECTOR, reference=tf.identity).values()) == {
-        "pass"
-    }
+    options = {"inputs": VECTOR, "reference": tf.identity}
+    assert set(verdicts(straight_through, compare_values=False, **options).values()) == {"pass"}
+    assert "fail" in verdicts(straight_through, **options).values()
 
 
 @pytest.mark.parametrize("factor", [1, 1.001])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from gradcheck.adapters.recording import nested_rules
 from gradcheck.adapters.tensorflow import failures, private
 from gradcheck.adapters.tensorflow.binding.draws import HeldDraws, sparing_the_users_streams
 from gradcheck.adapters.tensorflow.binding.op_kinds import GLOBAL_DRAWS, SEEDED_DRAWS
@@ -47,6 +49,7 @@ class TensorFlow(TensorFlowTensors, Framework):
     compiled = staticmethod(autodiff.compiled)
     for_probes = staticmethod(graphs.interruptible)
     record = staticmethod(recorder.record)
+    hidden_rules = staticmethod(functools.partial(nested_rules, recorder.record))
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)
 

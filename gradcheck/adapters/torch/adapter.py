@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from gradcheck import clock
+from gradcheck.adapters.recording import nested_rules
 from gradcheck.adapters.torch import failures, private
 from gradcheck.adapters.torch.binding import settings
 from gradcheck.adapters.torch.binding.copies import with_hooks
@@ -56,6 +58,7 @@ class Torch(TorchTensors, Framework):
     jvp = staticmethod(autodiff.jvp)
     compiled = staticmethod(autodiff.compiled)
     record = staticmethod(recorder.record)
+    hidden_rules = staticmethod(functools.partial(nested_rules, recorder.record))
     failure_of = staticmethod(failures.failure_of)
     project = staticmethod(structures.project)
 

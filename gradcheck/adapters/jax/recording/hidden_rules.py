@@ -25,7 +25,7 @@ _TRACE = jax.make_user_context(None)
 
 
 def hidden_rules(engine: Engine, tensors: list[Any]) -> list[RuleCall]:
-    """The first and the last call of each rule: a solver often starts at zero."""
+    """Here that is any rule of the user's, as the trace does not tell where it lies."""
     first, last = dict[str, Any](), dict[str, Any]()
 
     def around(run: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
