@@ -59,6 +59,7 @@ class Framework(Tensors):
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
     atoms: tuple[type, ...] = ()  # the types that discovery need not look inside
     samplers: tuple[str, ...] = ()  # ops whose gradient holds a quantile fixed, and not a seed
+    checkpoints: tuple[str, ...] = ()  # its own custom gradients that compute a block again
     # How a block that is computed again comes to draw the same numbers.
     random_state_advice = "draw them outside the block, or from a seed or key that it is passed"
     passes_weights = False  # a run is handed its weights' values, and does not read variables

@@ -7,6 +7,7 @@ on kinks get a second look. Last, a tensor that is still unresolved may turn out
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,7 @@ from gradcheck.judge.table import judge_tables
 from gradcheck.judge.zero import is_negligible, is_zero
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import Ruling
-from gradcheck.numerics.layout import Array, Block, Layout
+from gradcheck.numerics.layout import EPS32, Array, Block, Layout
 from gradcheck.numerics.vectors import Flags
 
 
@@ -124,19 +125,29 @@ def _judge_at_kinks(comparator: Comparator, outcomes: Outcomes, exhaustive: bool
         some_agree |= ties_agree
     if kinked:
         with outcomes.only(kinked) as pending:
-            _judge_beside(comparator.nearby(), pending, some_agree)
+            _judge_beside(comparator, pending, some_agree)
 
 
-def _judge_beside(nearby: Comparator, outcomes: Outcomes, some_agree: bool) -> None:
+def _probed_at(nearby: Comparator, blocks: Iterable[Block]) -> Outcomes:
+    """None of them, if that point lies outside the domain."""
+    problem = nearby.problem
+    if not np.isfinite(problem.y).all() or nearby.analytic.non_finite:
+        return Outcomes()
+    there = Outcomes.blank(blocks)
+    Probing(nearby, there, problem.scales.non_finite, np.zeros(problem.outputs.size, bool)).run()
+    return there
+
+
+def _judge_beside(comparator: Comparator, outcomes: Outcomes, some_agree: bool) -> None:
     """Probes at a point beside the kinks. A fault there is a fault.
 
     Agreement there counts only if something was compared at the user's own point too.
     """
-    problem = nearby.problem
-    if not np.isfinite(problem.y).all() or nearby.analytic.non_finite:
-        return
-    there = Outcomes.blank(outcomes)
-    Probing(nearby, there, problem.scales.non_finite, np.zeros(problem.outputs.size, bool)).run()
+    there = _probed_at(nearby := comparator.nearby(), outcomes)
+    if there.faults and comparator.numeric.function.eps >= EPS32:
+        # The kinks now lie closer than the step sizes of float32 can tell, and may mimic a fault.
+        # They would hardly do so at a second point too.
+        there = _probed_at(nearby := comparator.nearby(), outcomes)
     for block, found in there.items():
         here = outcomes[block].left_out
         all_on_kinks = here.entries is not None and bool(here.entries.all())

@@ -1,7 +1,8 @@
 """Judges the custom rules that a passing check did not exercise.
 
 A rule that got a cotangent of zeros, as behind a head that starts at zero, gives zeros whether it
-is right or wrong. It would show its fault only once training has begun, so it is judged alone.
+is right or wrong. It would show its fault only once training has begun, so it is judged alone. So
+is a rule beside a solver, which was spared the huge cotangent that shows a clip.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from gradcheck.results.inconclusive import out_of_time
 from gradcheck.results.merging import merge
 from gradcheck.results.result import Culprit, Result, amended, with_script
 
-_ALONE = "only zeros reach this rule here, so it was judged alone, on its own input"
+_ALONE = "this call does not exercise the rule in full, so it was judged alone, on its own input"
 
 
 def with_idle_rules_judged(judgement: Judgement, options: Options) -> Result:
@@ -34,7 +35,7 @@ def with_idle_rules_judged(judgement: Judgement, options: Options) -> Result:
                 failure = amended(alone, findings=[finding], right=[], zero=[])
                 others.append(with_script(failure, None))
     except OutOfTime:
-        others.append(out_of_time("a custom rule that met only zeros was not judged alone"))
+        others.append(out_of_time("a custom rule that this call does not exercise was not judged"))
     if not others:
         return judgement.result
     return amended(merge([judgement.result, *others]), culprits=culprits)

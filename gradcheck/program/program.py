@@ -150,10 +150,9 @@ class Program:
     def uses_float16(self) -> bool:
         return any(value.dtype == np.float16 for value in self.values)
 
-    @cached_property
-    def has_a_solver(self) -> bool:
-        """Whether it tests a value again and again, as a loop does that runs to a tolerance."""
-        ops = [op for op in self.ops if op.outputs[0] in self.varying]
+    def iterates(self, ops: Iterable[Op]) -> bool:
+        """Whether these ops test a value again and again, as a solver tests its tolerance."""
+        ops = [op for op in ops if op.outputs[0] in self.varying]
         tests = (op for op in ops if op.has(Trait.CHOOSES) and self.values[op.outputs[0]].size == 1)
         counts = Counter(op.name for op in tests)
         return max(counts.values(), default=0) > 1 or any(op.has(Trait.LOOPS) for op in ops)

@@ -18,7 +18,10 @@ from gradcheck.program.kernels import Width
 from gradcheck.program.program import Kind, Op, Tensor, Trait
 from gradcheck.twin.wide_program import WideProgram
 
-_EPS_16 = (2.0**-7, 2.0**-10)  # of bfloat16 and float16
+# The eps of each type, with the least noise that shows it. One rounding gives about an ulp, and a
+# few roundings in float16 give half an ulp of bfloat16.
+_IN_16_BITS = {2.0**-7: 0.6 * 2.0**-7, 2.0**-10: 2.0**-10 / 4}
+_IN_32_BITS = {EPS32: EPS32 / 4}
 _UNEVEN = (math.sqrt(5) - 1) / 2  # in ulps: a step that no two scaled inputs round alike after
 
 
@@ -32,8 +35,8 @@ def inner_eps(wide: WideProgram, op: Op, inputs: list[Tensor]) -> float:
     width, own = wide.opaque.get(op, Width.DOUBLE), wide.eps_of(op)
     noise = functools.partial(_noise, wide, op, wide.narrowed(op, inputs, width), width)
     # In a forward op, stairs as coarse as 16 bits may be a quantiser's. A rule is linear.
-    for eps in (*(_EPS_16 if op.kind == Kind.RULE else ()), EPS32):
-        if eps > own and eps / limits.FEW_ULPS <= (found := noise(eps)) <= limits.RUN_ULPS * eps:
+    for eps, least in (_IN_16_BITS | _IN_32_BITS if op.kind == Kind.RULE else _IN_32_BITS).items():
+        if eps > own and least <= (found := noise(eps)) <= limits.RUN_ULPS * eps:
             # Curvature would grow with the step, and an ill-conditioned op is noisy at any step.
             is_flat = noise(limits.FEW_ULPS * eps) <= limits.SUM_ULPS * found
             if is_flat and noise(limits.FEW_ULPS * own) <= limits.NEGLIGIBLE * found:

@@ -113,6 +113,7 @@ class _Replay:
         self._program, self._kernels = wide.program, wide.kernels
         self._agreement = OpAgreement(wide, real)
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
+        self._closed: dict[int | None, Op] = {}  # by their first outputs
         self._inner_eps: dict[tuple[object, ...], float] = {}
         self.lost_rows = LostRows(wide, real)
         self._overflowed: set[int] = set()  # the forward values that hold an infinity
@@ -170,13 +171,16 @@ class _Replay:
 
     def _measure_precision(self, op: Op) -> None:
         """Each kernel is measured once, however many layers run it."""
+        self._closed[op.outputs[0]] = op
         key = op.name, op.kind, *(self._program.values[k].dtype for k in op.inputs)
         if key not in self._inner_eps:
             inputs = [self._real[k] for k in op.inputs]
             self._inner_eps[key] = inner_eps(self._wide, op, inputs)
         if eps := self._inner_eps[key]:
-            self._wide.opaque.setdefault(op, Width.OWN)
-            self._wide.inner_eps[op] = eps
+            # Where a rule computes in 16 bits, so does its forward op, which cannot show that.
+            for each in filter(None, (op, self._closed.get(op.rule_of))):
+                self._wide.opaque.setdefault(each, Width.OWN)
+                self._wide.inner_eps[each] = max(eps, self._wide.inner_eps.get(each, 0.0))
 
     def _validated(self, op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
         values = self._program.values

@@ -18,7 +18,16 @@ from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.sampling import random_vector
 from gradcheck.numerics.vectors import Vector
-from gradcheck.program.program import Kind, Program, Recording, walk, with_opaque_groups
+from gradcheck.program.program import (
+    Kind,
+    Program,
+    Recording,
+    RuleCall,
+    Trait,
+    flatten,
+    walk,
+    with_opaque_groups,
+)
 from gradcheck.program.proof import OTHER_PATH, Proof, compare_recordings
 from gradcheck.twin.record import RealRun
 
@@ -30,6 +39,7 @@ class Proved:
     proof: Proof = OTHER_PATH
     safe_move: float = 0.0  # the size of the move under which the function ran the same ops
     program: Program | None = None  # with its opaque groups closed; None if it is of no use
+    spared: tuple[RuleCall, ...] = ()  # rules that got no huge cotangent, as a solver ran beside
 
 
 @counting.stage(Stage.PROVE)
@@ -51,7 +61,18 @@ def prove(run: RealRun) -> Proved:
     if not proof.complete and Keep.SOURCES not in run.keep:
         return Proved(proof, safe_move)
     closed = replace(program, body=with_opaque_groups(program.body, proof.opaque))
-    return Proved(proof, safe_move, closed)
+    spared = _beside_a_solver(recording) if run.problem.precision.iterates else ()
+    return Proved(proof, safe_move, closed, spared)
+
+
+def _beside_a_solver(recording: Recording) -> tuple[RuleCall, ...]:
+    """Such a rule may clip behind a Python `if`, which only a check of its own would show."""
+    program = recording.program
+    rules = (op for op in program.body if op.kind == Kind.RULE)
+    plain = {rule.rule_of for rule in rules if not program.iterates(flatten(rule.body))}
+    owners = (op for op in program.body if op.kind == Kind.CUSTOM_GRADIENT)
+    chosen = (op for op in owners if not op.has(Trait.HOLDS_RULES) and plain & set(op.outputs))
+    return tuple(map(recording.call_of, chosen))
 
 
 def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Generator) -> Proof:

@@ -101,7 +101,12 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
 
 
 def first_vector(real: RealProblem, seed: int) -> Vector:
-    """A cotangent with no zeros, or in forward mode such a tangent."""
+    """A cotangent with no zeros, or in forward mode such a tangent.
+
+    A loss gets -1. It then rounds just as it does in training, yet a rule cannot ignore it.
+    """
+    if not real.forward_mode and real.outputs.size == 1:
+        return Vector.split(real.outputs, np.full(1, -1, real.outputs.dtype))
     return random_vector(real.vector_layout, np.random.default_rng(seed), bits=7)
 
 
@@ -139,7 +144,7 @@ def _learn_from(recording: Recording, real: RealProblem) -> None:
     if recording.overwriter is not None:
         real.defects[0] = Defect("overwritten", _OVERWRITES.format(recording.overwriter.name))
     eps = max(real.precision.eps, program.eps)
-    differentiates_a_solver = real.engine.order > 0 and program.has_a_solver
+    differentiates_a_solver = real.engine.order > 0 and program.iterates(program.ops)
     real.precision = Precision(eps, 0.0, recording.backward_iterates, differentiates_a_solver)
     real.largest_rounding = largest_rounding(program, program.eps, complete=False)
     real.work = work_of(program)

@@ -63,7 +63,7 @@ def validate_twin(
         has_zero_gradient=any(not run.derivative[b].any() for b in real.derivative_layout.blocks),
         stands_in=recording is not None and recording.stands_in,
         saw_graphs=recording is not None and recording.saw_graphs,
-        idle_rules=run.idle_rules,
+        idle_rules=run.idle_rules + proved.spared,
         tensors=ops.tensors if ops else {},
         has_sources=ops is not None and Keep.SOURCES in run.keep,
         notes=run.notes,

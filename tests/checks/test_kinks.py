@@ -238,11 +238,12 @@ def test_a_custom_rule_may_take_the_other_side_of_its_kink(body, passes):
     assert check(lambda x: scaled(rectifier, 1.01)(x) @ mixing, x).verdict == "fail"
 
 
-def test_many_ties_under_a_sum_with_no_recording_are_not_taken_for_such_a_fault():
+@pytest.mark.parametrize("seed", [1, 32])
+def test_many_ties_under_a_sum_with_no_recording_are_not_taken_for_such_a_fault(seed):
     x = normal(2, 12, 12, 3, dtype="float32") * (normal(2, 12, 12, 1, seed=5) > -0.5)
     mixing = normal(12, 5, dtype="float32")
 
     def loss(x):
         return tf.reduce_sum(tf.sin(tf.reshape(tf.sort(x), [-1, 12]) @ mixing))
 
-    assert check(unrecorded(loss), x.ravel(), seed=1).verdict == "pass"
+    assert check(unrecorded(loss), x.ravel(), seed=seed).verdict == "pass"

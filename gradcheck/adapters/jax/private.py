@@ -67,6 +67,11 @@ def bind(primitive: Any, params: dict[str, Any], *inputs: Any) -> list[Any]:
     return list(found) if primitive.multiple_results else [found]
 
 
+def is_third_party(primitive: Any) -> bool:
+    implementation = getattr(primitive.impl, "func", primitive.impl)
+    return not str(getattr(implementation, "__module__", "")).startswith("jax.")
+
+
 def frames_of(eqn: Any) -> Iterator[tuple[str, int, str]]:
     """The file, line and function of each, from the innermost."""
     if traceback := eqn.source_info.traceback:

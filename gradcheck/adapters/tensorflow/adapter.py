@@ -38,6 +38,7 @@ class TensorFlow(TensorFlowTensors, Framework):
 
     name, title = "tensorflow", "TensorFlow"
     out_of_memory = failures.OUT_OF_MEMORY
+    checkpoints = ("inner",)  # of `tf.recompute_grad`, which `keras.remat` calls
     samplers = ("StatelessRandomGammaV2", "StatelessRandomGammaV3")
     atoms = (tf.Variable, *TABLES, tf.Tensor, tf.Operation, tf.TensorShape, tf.DType)
 

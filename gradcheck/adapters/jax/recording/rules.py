@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradcheck.adapters.jax import private
 from gradcheck.adapters.jax.binding.tensors import sharded_as
@@ -30,7 +31,13 @@ def kinds_of(eqn: Any) -> tuple[Any, ...]:
 
 def bound(primitive: Any, params: dict[str, Any], kinds: Sequence[Any]) -> Callable[..., Any]:
     """A primitive, for inputs that have lost their shardings on the way through NumPy."""
-    return lambda *inputs: private.bind(primitive, params, *map(sharded_as, inputs, kinds))
+
+    def run(*inputs: Any) -> Any:
+        if private.is_third_party(primitive):  # its code may use what only JAX's arrays have
+            inputs = tuple(jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in inputs)
+        return private.bind(primitive, params, *map(sharded_as, inputs, kinds))
+
+    return run
 
 
 def equation_alone(eqn: Any) -> Callable[..., Any]:
