@@ -1,5 +1,6 @@
 """The samples of PyTorch's own operator table, each as it is and with a planted fault."""
 
+import contextlib
 import functools
 import itertools
 import statistics
@@ -100,12 +101,20 @@ def channels_last(tensor):
     return moved.movedim(-1, min(1, tensor.ndim - 2)).requires_grad_(tensor.requires_grad)
 
 
+def in_other_layouts(op, samples):
+    """With gaps, and with channels last, as far as the op takes that."""
+    layouts = (lambda s: s.noncontiguous(), lambda s: s.transform(channels_last))
+    for lay_out, sample in itertools.product(layouts, samples):
+        with contextlib.suppress(RuntimeError):
+            as_function(op, changed := lay_out(sample))
+            yield changed
+
+
 def samples_of(op, name, seed):
     torch.manual_seed(seed)
     samples = list(op.sample_inputs("cpu", DTYPES[name], requires_grad=True))
     if name == STRIDED:
-        with_gaps = [sample.noncontiguous() for sample in samples]
-        samples = with_gaps + [sample.transform(channels_last) for sample in samples]
+        samples = list(in_other_layouts(op, samples))
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
     found = (as_function(op, samples[k]) for k in order)
     found = (pair for pair in found if 0 < sum(tensor.numel() for tensor in pair[1]) <= LARGEST)

@@ -20,7 +20,7 @@ SWITCHES = {
     ),
     "one direction": (probe.Trial, "resolves_each_tensor", False),
     "built-in rules": (built_in, "matches_probe", lambda *_: False),
-    "one sweep for flat entries": (columns, "_moves_anything", lambda *_: True),
+    "one sweep for flat entries": (columns, "_has_a_slope", lambda *_: True),
     "probing first": (slopes.Differences, "is_expensive", False),
     "measuring columns again": (table._Table, "_measure_columns_again", lambda *_: None),
 }

@@ -106,14 +106,16 @@ class LostRows:
         return sorted(places, key=places.__getitem__)
 
     def _run(self, ops: list[Op], value: int, rng: np.random.Generator | None = None) -> Array:
-        """In float64, from the real inputs. With `rng`, each of their entries is an ulp off."""
+        """In float64, from the real inputs. With `rng`, those that vary are an ulp off."""
         wide = self._wide
 
         def given(k: int) -> Tensor:
             tensor = wide.cast(self._real[k], k, Width.DOUBLE)
-            if rng is None or not (eps := self._values[k].eps):
+            if rng is None or not wide.program.floats([k]):
                 return tensor
-            return wide.kernels.tensor(jitter(wide.kernels.numbers(tensor), eps, rng))
+            return wide.kernels.tensor(
+                jitter(wide.kernels.numbers(tensor), self._values[k].eps, rng)
+            )
 
         return wide.kernels.numbers(Interpreter(ops, [value]).run(given, wide.run)[value])
 

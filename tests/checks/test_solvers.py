@@ -9,6 +9,7 @@ import tensorflow as tf
 import torch
 
 import gradcheck
+from dialects import dialect
 from gradcheck import watchdog
 from gradcheck.adapters.tensorflow.recording import recorder
 from inputs import normal
@@ -146,3 +147,22 @@ def test_it_is_unrolled_after_all_if_that_resolves_nothing(monkeypatch):
     x = tf.constant(normal(3), "bfloat16")
     result = gradcheck.check(relaxation(1.0, 60), x)
     assert result and result.rounding is not None
+
+
+@pytest.mark.parametrize("limit, verdict", [(float("inf"), "pass"), (100.0, "fail")])
+def test_a_rule_that_clips_behind_an_if_beside_a_solver(limit, verdict):
+    d = dialect("torch")
+
+    def iterating(_, dy, x):
+        dx = dy
+        while (dy + dx / 2 - dx).abs().max() > 1e-6:
+            dx = dy + dx / 2
+        return dx
+
+    def clipping(pull, dy, x):
+        return pull(dy / dy.norm() * limit if dy.norm() > limit else dy)
+
+    double, sine = d.with_backward(lambda x: 2 * x, iterating), d.with_backward(d.sin, clipping)
+    assert (
+        gradcheck.check(lambda x: double(sine(x)), d.array(normal(4), "float32")).verdict == verdict
+    )

@@ -139,3 +139,13 @@ def test_wrt_and_intended_take_the_parts_of_a_model():
     result = gradcheck.assert_gradients(model, batch, wrt=["model.layers.1.mlp"])
     assert [name.split(".")[-2] for name in result.right] == ["gate_proj", "up_proj", "down_proj"]
     assert gradcheck.assert_gradients(model, batch, intended=[model.model.layers[0].mlp]).intended
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_batch_that_is_padded_on_the_left(attention):
+    config = transformers.LlamaConfig(**SIZES, attn_implementation=attention)
+    model, batch = transformers.LlamaForCausalLM(config), padded_text()
+    batch = {name: tensor.flip(1) for name, tensor in batch.items()}
+    assert gradcheck.check(model, batch)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, y: Steeper.apply(y))
+    assert [culprit.name for culprit in gradcheck.blame(model, batch).culprits] == ["Steeper"]

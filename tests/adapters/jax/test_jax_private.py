@@ -67,3 +67,19 @@ def test_a_transformation_shows_its_function():
 def test_a_jaxpr_shows_which_inputs_it_reads():
     jaxpr = jax.make_jaxpr(lambda a, b, c: (jnp.sin(a), c))(1.0, 2.0, 3.0)
     assert private.inputs_read(jaxpr) == [True, False, True]
+
+
+def test_a_custom_function_shows_the_place_of_its_rule():
+    place = f"{__file__}:{halve.__code__.co_firstlineno}"
+    backward, forward, partial = jax.custom_vjp(jnp.sin), *map(jax.custom_jvp, [jnp.sin] * 2)
+    backward.defvjp(jnp.sin, halve)
+    forward.defjvp(halve)
+    partial.defjvps(halve)
+    functions = backward, forward, partial, jax.custom_gradient(halve)
+    assert list(map(private.place_of_rule, functions)) == [place] * 4
+
+
+def test_a_primitive_shows_whose_it_is():
+    own = jax.extend.core.Primitive("own")
+    own.def_impl(halve)
+    assert private.is_third_party(own) and not private.is_third_party(jax.lax.sin_p)

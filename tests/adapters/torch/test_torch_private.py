@@ -162,3 +162,19 @@ def test_an_op_is_routed_above_autograd_in_one_thread_and_for_a_while():
     with routed, ThreadPoolExecutor(1) as pool:
         assert (look_up(), pool.submit(look_up).result()) == (2, 1)
     assert look_up() == 1
+
+
+def test_an_op_is_found_by_its_name():
+    assert torch.ops.aten.sin.default in private.ops_named("sin")
+    assert private.ops_named("no_such_op") == private.ops_named("name") == []
+
+
+def test_the_hooks_of_a_tensor_and_of_a_module_can_be_replaced():
+    x, layer = torch.ones(1, requires_grad=True), nn.Identity()
+    x.register_hook(torch.neg)
+    layer.register_full_backward_hook(lambda *_: None)
+    layer.register_full_backward_pre_hook(lambda *_: None)
+    private.replace_hooks_on(x, lambda _: lambda gradient: 2 * gradient)
+    with private.replacing_module_hooks(lambda _: lambda module, given, *rest: (3 * given[0],)):
+        y = layer(x)
+    assert torch.autograd.grad(y, x)[0].item() == 18

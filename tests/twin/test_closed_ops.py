@@ -1,0 +1,61 @@
+"""Kernels that no recorder can open: their precision, and single wrong entries behind them."""
+
+import numpy as np
+import pytest
+import torch
+
+from gradcheck import check
+from inputs import normal
+
+
+def closed_tanh(inner="float32", factors=1.0):
+    """Computes in the type `inner`, whatever it is given."""
+
+    def apply(formula, *tensors):
+        found = formula(*(t.detach().numpy().astype(inner) for t in tensors))
+        return torch.from_numpy(found.astype(inner)).to(tensors[0].dtype)
+
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return apply(np.tanh, x)
+
+        @staticmethod
+        def backward(context, dy):
+            return apply(lambda x, dy: factors * dy / np.cosh(x) ** 2, *context.saved_tensors, dy)
+
+    return Tanh.apply
+
+
+@pytest.mark.parametrize("reference", [None, torch.tanh], ids=["slope", "reference"])
+@pytest.mark.parametrize("size", [8, 3000])
+def test_float32_inside_float64_is_measured(size, reference):
+    x = torch.tensor(normal(size))
+    assert check(closed_tanh(), x, reference=reference)
+    assert check(closed_tanh(factors=1.003), x, reference=reference).verdict == "fail"
+    assert check(closed_tanh("float64", 1 + 1e-5), x, reference=reference).verdict == "fail"
+
+
+def test_float16_inside_is_no_false_alarm():
+    x = torch.tensor(normal(3000, dtype="float32"))
+    assert check(closed_tanh("float16"), x, reference=torch.tanh)
+    assert check(closed_tanh("float16", 1.1), x, reference=torch.tanh).verdict == "fail"
+
+
+def test_one_dropped_entry_is_no_kink():
+    x, factors = torch.tensor(normal(100_003, dtype="float32")), np.ones(100_003)
+    x[-1], factors[-1] = 0.4, 0
+    result = check(lambda x: closed_tanh(factors=factors)(x).square().mean(), x)
+    assert result.findings[0].input_index == (100_002,)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_resolution_says_which_single_entry_would_have_shown(seed):
+    x, factors = torch.tensor(normal(5000, dtype="float32", seed=seed)), np.ones(5000)
+    x[17] = 0.7
+    right = check(closed_tanh(), x, seed=seed)
+    assert right and "one wrong entry alone" in str(right)
+    factors[17] += right.resolution
+    assert check(closed_tanh(factors=factors), x, seed=seed).verdict == "fail"
+    assert "one wrong entry" not in str(check(torch.tanh, x))
