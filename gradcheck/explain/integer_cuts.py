@@ -19,8 +19,7 @@ def integer_cuts(program: Program, positions: Iterable[int]) -> dict[Op, list[in
     cuts = [
         op
         for op in program.forward
-        if program.floats(op.inputs) and not _reads_only_a_shape(op)
-        if any(values[k].is_choice for k in op.outputs)
+        if program.floats(op.inputs) and any(values[k].is_choice for k in op.outputs)
     ]
     found: dict[Op, list[int]] = {}
     for position in positions:
@@ -30,7 +29,3 @@ def integer_cuts(program: Program, positions: Iterable[int]) -> dict[Op, list[in
             if cut := next((op for op in cuts if not reached.isdisjoint(op.inputs)), None):
                 found.setdefault(cut, []).append(position)
     return found
-
-
-def _reads_only_a_shape(op: Op) -> bool:
-    return op.name in ("Shape", "ShapeN", "Size", "Rank")

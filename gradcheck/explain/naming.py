@@ -88,7 +88,8 @@ def of_leak(call: Call, op: Op, cause: str) -> Culprit:
     else:
         why = (
             f"it takes a value that left {call.framework.title}, through NumPy, Python or a "
-            "variable, so no gradient goes back; the part that computed it could not be opened"
+            "variable, so no gradient goes back; the part that computed it could not be opened. If "
+            "that is deliberate, stop the gradient before the value leaves, and list that stop"
         )
     return of_op(call, op, cause, why)
 

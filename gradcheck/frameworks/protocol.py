@@ -25,7 +25,7 @@ from gradcheck.program.kernels import Kernels
 from gradcheck.program.program import Recording, RuleCall, Tensor
 
 STOP = "stop_gradient"  # the item of `intended` that stands for every stop
-CHECKPOINT = "checkpoint"  # that for a checkpoint which hands its block no gradient
+CHECKPOINT = "checkpoint"  # that for every checkpoint, which computes a block again
 PADDING = "padding_idx"  # and that for the row of an embedding which is defined to get no gradient
 
 

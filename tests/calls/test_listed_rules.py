@@ -71,3 +71,16 @@ def test_an_op_that_writes_in_place_can_be_listed(item):
         return y.exp()
 
     assert check(fn, X, intended=[item]).intended == ["sin_"] and check(fn, X, intended=[item])
+
+
+def test_a_gradient_that_is_taken_without_its_graph_is_a_stop():
+    def penalty(x):
+        return x * torch.autograd.grad(x.sin().sum(), x)[0]
+
+    assert [culprit.name for culprit in blame(penalty, X).culprits] == ["grad"]
+    assert check(penalty, X, intended=["grad"]) and check(penalty, X, intended=["stop_gradient"])
+
+
+def test_a_value_that_leaves_behind_a_stop():
+    assert "list that stop" in str(blame(lambda x: x * x.sum().item(), X))
+    assert check(lambda x: x * x.detach().sum().item(), X, intended=["stop_gradient"])

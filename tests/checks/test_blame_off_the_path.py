@@ -88,10 +88,13 @@ def test_a_checkpoint_that_draws_anew(reentrant):
     assert names(result) == ["checkpoint"] and __file__ in result.culprits[0].source
     assert "preserve_rng_state" in str(result) and "keras" not in str(result)
     assert check(model, (X.clone().requires_grad_(), True))
+    assert check(model, (X.clone().requires_grad_(), False), intended=["checkpoint"])
 
 
 def test_the_same_in_tensorflow():
-    result = blame(tf.recompute_grad(lambda x: tf.nn.dropout(x, 0.5)), normal(30))
+    block = tf.recompute_grad(lambda x: tf.nn.dropout(x, 0.5))
+    assert check(block, normal(30), intended=["checkpoint"])
+    result = blame(block, normal(30))
     assert names(result) == ["checkpoint"] and __file__ in result.culprits[0].source
 
 

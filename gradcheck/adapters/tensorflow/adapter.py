@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gradcheck.adapters.recording import nested_rules
 from gradcheck.adapters.tensorflow import failures, private
+from gradcheck.adapters.tensorflow.binding import op_kinds
 from gradcheck.adapters.tensorflow.binding.draws import HeldDraws, sparing_the_users_streams
 from gradcheck.adapters.tensorflow.binding.op_kinds import GLOBAL_DRAWS, SEEDED_DRAWS
 from gradcheck.adapters.tensorflow.binding.state import TABLES, TensorFlowState
@@ -38,7 +39,7 @@ class TensorFlow(TensorFlowTensors, Framework):
 
     name, title = "tensorflow", "TensorFlow"
     out_of_memory = failures.OUT_OF_MEMORY
-    checkpoints = ("inner",)  # of `tf.recompute_grad`, which `keras.remat` calls
+    checkpoints = op_kinds.CHECKPOINTS
     samplers = ("StatelessRandomGammaV2", "StatelessRandomGammaV3")
     atoms = (tf.Variable, *TABLES, tf.Tensor, tf.Operation, tf.TensorShape, tf.DType)
 

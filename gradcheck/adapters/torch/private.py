@@ -98,6 +98,8 @@ def ops_named(name: str) -> list[Any]:
     packet = getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return []
+    if torch._C._should_allow_numbers_as_tensors(name):  # plain arithmetic, which cannot be routed
+        return []
     overloads = (getattr(packet, overload) for overload in packet.overloads())
     return [op for op in overloads if torch._C._dispatch_has_kernel(op.name())]
 
@@ -130,9 +132,13 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
-def keeping_activations() -> AbstractContextManager[None]:
+def keeping_activations(unless: Callable[[], bool] = lambda: False) -> AbstractContextManager[None]:
     """A checkpoint that is not reentrant then saves what a plain call does, and runs once."""
-    return patched(torch.utils.checkpoint, "_checkpoint_hook", lambda *_: nullcontext())
+
+    def around(hook: Any, *args: Any) -> Any:
+        return hook(*args) if unless() else nullcontext()
+
+    return patched(torch.utils.checkpoint, "_checkpoint_hook", around)
 
 
 def tracing_paused() -> AbstractContextManager[Any]:

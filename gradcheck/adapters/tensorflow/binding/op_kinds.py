@@ -13,6 +13,7 @@ from gradcheck.program.program import Trait
 READ_NO_VALUES = frozenset(
     ["Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"]
 )
+CHECKPOINTS = ("inner",)  # the custom gradient of `tf.recompute_grad`, which `keras.remat` calls
 # They hand a value on, and no gradient back.
 STOP_GRADIENTS = frozenset({"StopGradient", "PreventGradient"})
 # A CPU runs some layouts and groupings of these only under XLA.

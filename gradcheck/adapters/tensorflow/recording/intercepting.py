@@ -15,7 +15,7 @@ from gradcheck.adapters.tensorflow.binding.users_code import functions_opened
 from gradcheck.adapters.tensorflow.recording.hooks import TensorFlowListener
 from gradcheck.frameworks.engine import BoundCall
 from gradcheck.frameworks.keras.layers import layer_classes
-from gradcheck.frameworks.protocol import Site
+from gradcheck.frameworks.protocol import CHECKPOINT, Site
 from gradcheck.frameworks.signatures import name_of
 from gradcheck.frameworks.tensors import Named
 
@@ -40,7 +40,8 @@ class TensorFlowInterceptor(Interceptor, TensorFlowListener):
         return super().on_module(arguments, proceed) if tf.executing_eagerly() else proceed()
 
     def on_custom_gradient(self, f: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
-        site = Site((name_of(f),), f, getattr(f, "__code__", type(f)))
+        names = (CHECKPOINT, name) if (name := name_of(f)) in op_kinds.CHECKPOINTS else (name,)
+        site = Site(names, f, getattr(f, "__code__", type(f)))
         return self.offer(site, (args, kwargs), proceed)
 
     def around_op(self, run: Any, context: Any, op_type: str, name: Any, *arguments: Any) -> Any:

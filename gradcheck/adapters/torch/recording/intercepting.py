@@ -21,6 +21,12 @@ from gradcheck.frameworks.protocol import CHECKPOINT, PADDING, STOP, Site
 from gradcheck.frameworks.signatures import name_of
 from gradcheck.frameworks.tensors import Named
 
+_CHECKPOINT = Site((CHECKPOINT,))
+
+
+def _without_checkpoint(_: Any, __: Any, block: Any, ___: bool, *args: Any) -> Any:
+    return block(*args)
+
 
 def _no_hook(*_: Any) -> None:
     return None
@@ -35,13 +41,15 @@ class TorchInterceptor(Interceptor, TorchListener):
         names = [name for name in map(private.name_of_op, self.items) if name is not None]
         names += [item for item in self.items if isinstance(item, str)]
         listed = [op for name in set(names) - ALIASES for op in private.ops_named(name)]
+        reentrant = self._listed_checkpoint if CHECKPOINT in names else _without_checkpoint
         hooks = [
             patched(torch.Tensor, "detach", self._detach),
             patched(torch, "detach", self._detach),
             patched(torch.Tensor, "data", self._data),
+            patched(torch.autograd, "grad", self._gradient),
             # A backward pass that ran a block again would run the ops that are cut out, too.
-            private.keeping_activations(),
-            patched(CheckpointFunction, "apply", self._reentrant_checkpoint),
+            private.keeping_activations(lambda: CHECKPOINT in names and self._is_kept(_CHECKPOINT)),
+            patched(CheckpointFunction, "apply", reentrant),
             private.replacing_module_hooks(self._unless_cut),
             *(private.above_autograd(op, functools.partial(self._op, op)) for op in listed),
         ]
@@ -77,17 +85,18 @@ class TorchInterceptor(Interceptor, TorchListener):
 
     def _unless_cut(self, hook: Any) -> Any:
         """A hook that is cut out does nothing, so the gradient is the slope again."""
-        kept, own = [], inspect.unwrap(hook)
+        own = inspect.unwrap(hook)
         site = Site((name_of(own),), own, getattr(own, "__code__", None))
-        self.offer(site, (), lambda: kept.append(hook))
-        return kept[0] if kept else _no_hook
+        return hook if self._is_kept(site) else _no_hook
 
-    def _reentrant_checkpoint(self, _: Any, __: Any, block: Any, ___: bool, *args: Any) -> Any:
-        """If none of its inputs needs a gradient, it hands none to the weights in its block."""
-        if any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args):
-            return block(*args)
-        result = block(*args)
-        return self.offer(Site((CHECKPOINT,)), (), lambda: refilled(result, private.alias))
+    def _is_kept(self, site: Site) -> bool:
+        """Offers what acts on the backward pass alone."""
+        kept = list[Site]()
+        self.offer(site, (), lambda: kept.append(site))
+        return bool(kept)
+
+    def _listed_checkpoint(self, apply: Any, *args: Any) -> Any:
+        return self.offer(_CHECKPOINT, args[3:], lambda: apply(*args))
 
     def around_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         signature = private.signature_of(op)
@@ -135,6 +144,12 @@ class TorchInterceptor(Interceptor, TorchListener):
         if not tensor.requires_grad or not private.has_memory(tensor):
             return detach(tensor)
         return self.offer_stop("detach", lambda: detach(tensor))
+
+    def _gradient(self, grad: Any, *args: Any, **kwargs: Any) -> Any:
+        """Without `create_graph`, a gradient that the function takes is cut from its inputs."""
+        if inspect.signature(grad).bind(*args, **kwargs).arguments.get("create_graph"):
+            return grad(*args, **kwargs)
+        return self.offer_stop("grad", lambda: grad(*args, **kwargs))
 
     def _data(self, read: Any, tensor: Any) -> Any:
         """Code writes to a weight through its `.data`, so that is no stop."""
