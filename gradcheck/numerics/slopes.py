@@ -248,6 +248,10 @@ class Differences:
             # A move away from zero can be so tiny that an iterative kernel ignores it.
             step_sizes.add(max(step_size, direction.unit * 2.0 ** limits.PAIR_EXPONENTS[0]))
         others = list(self._others(direction, without_gradient))
+        if self.function.has_inner_differences:
+            # An opaque op's error grows with all that moves, and is as steady as a tie.
+            joint = max(abs(change(other, [step_size])[0]) for other in others) / step_size
+            threshold = max(threshold, limits.ALLOWANCE_32 * joint)
         return not all(slopes_add(change, tangent, others, t, threshold) for t in step_sizes)
 
     def _others(

@@ -50,12 +50,13 @@ def test_one_dropped_entry_is_no_kink():
     assert result.findings[0].input_index == (100_002,)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_resolution_says_which_single_entry_would_have_shown(seed):
+@pytest.mark.parametrize("after", [lambda y: y, lambda y: y.sin().sum()], ids=["all", "sum"])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_resolution_says_which_single_entry_would_have_shown(seed, after):
     x, factors = torch.tensor(normal(5000, dtype="float32", seed=seed)), np.ones(5000)
     x[17] = 0.7
-    right = check(closed_tanh(), x, seed=seed)
+    right = check(lambda x: after(closed_tanh()(x)), x, seed=seed)
     assert right and "one wrong entry alone" in str(right)
     factors[17] += right.resolution
-    assert check(closed_tanh(factors=factors), x, seed=seed).verdict == "fail"
+    assert check(lambda x: after(closed_tanh(factors=factors)(x)), x, seed=seed).verdict == "fail"
     assert "one wrong entry" not in str(check(torch.tanh, x))
