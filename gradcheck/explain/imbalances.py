@@ -151,7 +151,6 @@ def units_of(program: Program) -> list[tuple[Op, Op]]:
     also for the ops of a rule that is itself differentiated.
     """
     forward, found = set(program.forward), list[tuple[Op, Op]]()
-    owners = {k: s for s in walk(program.body) if s.kind == Kind.CUSTOM_GRADIENT for k in s.outputs}
     readers: dict[int, list[Op]] = {}
     for op in program.forward:
         for k in op.inputs:
@@ -161,7 +160,7 @@ def units_of(program: Program) -> list[tuple[Op, Op]]:
         for op in ops:
             inside = [inner for inner in flatten([op]) if inner in forward]
             if inside and op.kind == Kind.RULE and op.body:
-                visit(op.body, owners.get(op.rule_of or -1, owner))
+                visit(op.body, program.owners.get(op.rule_of, owner))
             elif inside:
                 found.append((op, owner or op if op.kind == Kind.OP else op))
             if inside and op.kind == Kind.CUSTOM_GRADIENT and op.body:

@@ -19,7 +19,7 @@ from gradcheck.pipeline.conclusion import of_defects
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws
 from gradcheck.program.kernels import Kernels
-from gradcheck.program.program import Kind, Op, Recording, walk
+from gradcheck.program.program import Op, Recording, walk
 from gradcheck.results.result import amended
 from gradcheck.text import listing
 from gradcheck.twin.record import RealRun, record
@@ -71,15 +71,14 @@ def _first_unusable_rule(
     """The custom gradient whose rule is the first to go wrong, and how."""
     if recording is None:
         return None, None
-    ops, values = list(walk(recording.program.body)), recording.program.values
-    owners = {k: op for op in ops if op.kind == Kind.CUSTOM_GRADIENT for k in op.outputs}
+    owners, values = recording.program.owners, recording.program.values
 
     def are_finite(pairs: tuple[tuple[int, int], ...]) -> bool:
         held = (recording.tensors[k] for _, k in pairs if values[k].eps)
         return all(np.isfinite(kernels.numbers(tensor)).all() for tensor in held)
 
-    for rule in (op for op in ops if op.rule_of in owners):
-        owner = owners[rule.rule_of or 0]
+    for rule in (op for op in walk(recording.program.body) if op.rule_of in owners):
+        owner = owners[rule.rule_of]
         for value, gradient in rule.input_cotangents:
             shapes = values[gradient].shape, values[value].shape
             if value in recording.program.varying and shapes[0] != shapes[1]:

@@ -53,10 +53,8 @@ def against_reference(call: Call, reference: Any, intended: Any, options: Option
         judgement = combined(_judge_parts(call, other, in_numpy, intended, options))
         cut = without_intended(call, intended) if to_cut(call, intended) else None
         result = judgement.result
-        if (
-            options.compare_values
-            and (gap := values_against(judgement, other, options)) is not None
-        ):
+        gap = values_against(judgement, other, options) if options.compare_values else None
+        if gap is not None:
             result = merge([gap, result])
     call.evaluations += other.evaluations
     notes = [note for note in result.notes if note != SURROGATE_HINT]

@@ -150,6 +150,12 @@ class Program:
     def uses_float16(self) -> bool:
         return any(value.dtype == np.float16 for value in self.values)
 
+    @cached_property
+    def owners(self) -> dict[int | None, Op]:
+        """Each custom gradient, by its outputs, and so by the `rule_of` of its rule."""
+        groups = (op for op in walk(self.body) if op.kind == Kind.CUSTOM_GRADIENT)
+        return {k: op for op in groups for k in op.outputs}
+
     def iterates(self, ops: Iterable[Op]) -> bool:
         """Whether these ops test a value again and again, as a solver tests its tolerance."""
         ops = [op for op in ops if op.outputs[0] in self.varying]

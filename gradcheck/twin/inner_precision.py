@@ -30,7 +30,18 @@ def is_closed(op: Op) -> bool:
     return op.kind != Kind.OP or op.has(Trait.FOREIGN)
 
 
-def inner_eps(wide: WideProgram, op: Op, inputs: list[Tensor]) -> float:
+def measure_precision(wide: WideProgram, op: Op, inputs: list[Tensor]) -> None:
+    """Makes a closed op opaque if it is narrower inside, and notes its precision in `wide`."""
+    if not (eps := _inner_eps(wide, op, inputs)):
+        return
+    # Where a rule computes in 16 bits, so does its forward op, which cannot show that.
+    owner = wide.program.owners.get(op.rule_of)
+    for each in (op,) if owner is None or owner.body else (op, owner):
+        wide.opaque.setdefault(each, Width.OWN)
+        wide.inner_eps[each] = max(eps, wide.inner_eps.get(each, 0.0))
+
+
+def _inner_eps(wide: WideProgram, op: Op, inputs: list[Tensor]) -> float:
     """That of a narrower type than the op runs in, if its results are rounded so. Else 0."""
     width, own = wide.opaque.get(op, Width.DOUBLE), wide.eps_of(op)
     noise = functools.partial(_noise, wide, op, wide.narrowed(op, inputs, width), width)

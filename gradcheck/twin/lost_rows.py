@@ -22,7 +22,7 @@ from gradcheck.numerics.layout import CHUNK, EPS64, Array, finite, norm, thinned
 from gradcheck.numerics.noise import jitter
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
-from gradcheck.program.program import Kind, Op, Tensor, flatten, walk
+from gradcheck.program.program import Op, Tensor, flatten, walk
 from gradcheck.twin.wide_program import WideProgram
 
 
@@ -39,13 +39,12 @@ class LostRows:
 
     def __init__(self, wide: WideProgram, real: dict[int, Tensor]) -> None:
         self._wide, self._real, self._values = wide, real, wide.program.values
-        ops = list(walk(wide.program.body))
-        owners = {k: op for op in ops if op.kind == Kind.CUSTOM_GRADIENT for k in op.outputs}
-        rules = [op for op in ops if op.rule_of in owners]
+        rules = [op for op in walk(wide.program.body) if op.rule_of in wide.program.owners]
         # A rule that runs inside another belongs to the outer one, which comes first.
         self._rule_of = {op: rule for rule in reversed(rules) for op in flatten(rule.body)}
-        self._owner_of = {rule: owners[rule.rule_of or 0] for rule in rules}
-        self._inner: dict[int, tuple[int, Op]] = {}  # values, each with its maker and that's place
+        self._inner: dict[
+            int, tuple[int, Op]
+        ] = {}  # values, each with its maker's place, and its maker
         self._coefficients: set[Op] = set()
         self.needed: set[int] = set()  # the real values that an op may be run on again
         self.behind: dict[int, Loss] = {}  # by value: the first loss that it stems from
@@ -85,8 +84,9 @@ class LostRows:
         except kernels.cannot_run:
             return None
         share = _worst_share(real, exact, eps, overflow is not None, np.fmax(*moved))
-        rule = self._rule_of.get(op)
-        return Loss(self._owner_of[rule] if rule else op, share, overflow) if share else None
+        if (rule := self._rule_of.get(op)) is not None:
+            op = self._wide.program.owners[rule.rule_of]
+        return Loss(op, share, overflow) if share else None
 
     def _overflows(self, op: Op) -> bool:
         numbers = self._wide.kernels.numbers

@@ -6,7 +6,8 @@ the twin runs it in the widest type that does agree. That way, a kernel that is 
 own type is wrong in the twin too.
 
 The same pass carries the backward pass through in float64, from the real activations. The gap
-between that gradient and the real one becomes `Result.rounding`.
+between that gradient and the real one becomes `Result.rounding`, and `lost_rows.py` looks at it op
+by op.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from gradcheck.program.kernels import Width
 from gradcheck.program.ordering import as_soon_as_possible
 from gradcheck.program.program import Kind, Op, Program, Tensor, Trait, ancestors, descendants, walk
 from gradcheck.twin.gaps import Gaps, measure_gaps
-from gradcheck.twin.inner_precision import inner_eps, is_closed
+from gradcheck.twin.inner_precision import is_closed, measure_precision
 from gradcheck.twin.lost_rows import Loss, LostRows
 from gradcheck.twin.masks import with_moderate_masks
 from gradcheck.twin.op_agreement import Fit, OpAgreement, may_widen
@@ -79,9 +80,8 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     finally:
         tensors.clear()
         memory.release(entries)
-    real.precision = replace(
-        real.precision, eps=max([real.precision.eps, *wide.inner_eps.values()])
-    )
+    eps = max([real.precision.eps, *wide.inner_eps.values()])
+    real.precision = replace(real.precision, eps=eps)
     losses = tuple(replay.lost_rows.behind.get(-1 if k is None else k) for k in program.derivatives)
     return ValidatedOps(
         wide, y, gaps, replay.origins_of_rounding(), losses, masked_rows, choices, inputs
@@ -113,8 +113,6 @@ class _Replay:
         self._program, self._kernels = wide.program, wide.kernels
         self._agreement = OpAgreement(wide, real)
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
-        self._closed: dict[int | None, Op] = {}  # by their first outputs
-        self._inner_eps: dict[tuple[object, ...], float] = {}
         self.lost_rows = LostRows(wide, real)
         self._overflowed: set[int] = set()  # the forward values that hold an infinity
 
@@ -166,21 +164,8 @@ class _Replay:
     def _apply(self, op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
         found = self._validated(op, carried)
         if is_closed(op) and op.outputs[0] in self._program.varying:
-            self._measure_precision(op)
+            measure_precision(self._wide, op, [self._real[k] for k in op.inputs])
         return found
-
-    def _measure_precision(self, op: Op) -> None:
-        """Each kernel is measured once, however many layers run it."""
-        self._closed[op.outputs[0]] = op
-        key = op.name, op.kind, *(self._program.values[k].dtype for k in op.inputs)
-        if key not in self._inner_eps:
-            inputs = [self._real[k] for k in op.inputs]
-            self._inner_eps[key] = inner_eps(self._wide, op, inputs)
-        if eps := self._inner_eps[key]:
-            # Where a rule computes in 16 bits, so does its forward op, which cannot show that.
-            for each in filter(None, (op, self._closed.get(op.rule_of))):
-                self._wide.opaque.setdefault(each, Width.OWN)
-                self._wide.inner_eps[each] = max(eps, self._wide.inner_eps.get(each, 0.0))
 
     def _validated(self, op: Op, carried: list[Tensor | None]) -> Sequence[Tensor | None]:
         values = self._program.values
@@ -210,11 +195,8 @@ class _Replay:
         """
         values, numbers = self._program.values, self._kernels.numbers
         reads_one = not self._overflowed.isdisjoint(op.inputs)
-        if op.outputs[0] not in self._program.varying:
-            return False
-        suspects = (
-            k for k in op.outputs if values[k].dtype == np.float16 or reads_one and values[k].eps
-        )
+        floats = self._program.floats(op.outputs)
+        suspects = (k for k in floats if reads_one or values[k].dtype == np.float16)
         infinite = {k for k in suspects if np.isinf(numbers(self._real[k])).any()}
         self._overflowed |= infinite
         return reads_one or bool(infinite)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dialects import dialect
 from gradcheck import blame, check
+from in_jax import tanh_with_slope_times
 from inputs import normal
 
 X = torch.tensor(normal(3, 4, dtype="float32"))
@@ -102,15 +103,6 @@ def test_a_rule_inside_a_checkpoint_of_tensorflow():
     wrong = dialect("tensorflow").scaled(tf.sin, 0.9)
     result = blame(tf.recompute_grad(lambda x: wrong(2 * x) ** 2), normal(4))
     assert names(result) == names(blame(wrong, normal(4)))
-
-
-def tanh_with_slope_times(factor):
-    @jax.custom_jvp
-    def squash(x):
-        return jnp.tanh(x)
-
-    squash.defjvp(lambda x, dx: (jnp.tanh(x[0]), factor * dx[0] / jnp.cosh(x[0]) ** 2))
-    return squash
 
 
 @pytest.mark.parametrize("factor, culprits", [(1.0, []), (0.8, ["squash"])])

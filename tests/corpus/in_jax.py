@@ -67,4 +67,13 @@ class Jax(Dialect):
         return jax.image.resize(x, (len(x), *size, x.shape[-1]), "bilinear")
 
 
+def tanh_with_slope_times(factor):
+    @jax.custom_jvp
+    def squash(x):
+        return jnp.tanh(x)
+
+    squash.defjvp(lambda x, dx: (jnp.tanh(x[0]), factor * dx[0] / jnp.cosh(x[0]) ** 2))
+    return squash
+
+
 DIALECT = Jax()

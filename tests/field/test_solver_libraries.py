@@ -7,6 +7,7 @@ import torch
 
 import gradcheck
 from dialects import dialect
+from in_jax import tanh_with_slope_times
 from inputs import normal
 
 REASON = "`make field` installs it"
@@ -57,15 +58,6 @@ def test_diffrax_without_jit(factor, verdict):
     assert gradcheck.check(solve, args).verdict == verdict
 
 
-def tanh_with_slope_times(factor):
-    @jax.custom_jvp
-    def squash(x):
-        return jnp.tanh(x)
-
-    squash.defjvp(lambda x, dx: (jnp.tanh(x[0]), factor * dx[0] / jnp.cosh(x[0]) ** 2))
-    return squash
-
-
 def by_diffrax(adjoint):
     def solve(squash, y):
         term = diffrax.ODETerm(lambda _, y, __: squash(y))
@@ -102,7 +94,7 @@ def test_a_rule_inside_a_solver_is_named(solver, factor, culprits):
     result = gradcheck.blame(jax.jit(lambda y: SOLVERS[solver](squash, y)), jnp.array([0.3, -0.6]))
     assert [culprit.name for culprit in result.culprits] == culprits
     assert bool(result) == (not culprits)
-    assert all(__file__ in culprit.source for culprit in result.culprits)
+    assert all("in_jax.py" in culprit.source for culprit in result.culprits)
 
 
 @pytest.mark.parametrize("solver", ["checkpointed", "newton"])

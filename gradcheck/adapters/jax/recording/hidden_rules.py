@@ -20,8 +20,11 @@ from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.numerics.layout import is_inexact
 from gradcheck.program.program import Kind, Op, RuleCall
 
-# `jit` traces a function again for each value of this.
-_TRACE = jax.make_user_context(None)
+
+@functools.cache
+def _trace_context() -> Any:
+    """`jit` traces a function again for each value of this."""
+    return jax.make_user_context(None)
 
 
 def hidden_rules(engine: Engine, tensors: list[Any]) -> list[RuleCall]:
@@ -41,7 +44,7 @@ def hidden_rules(engine: Engine, tensors: list[Any]) -> list[RuleCall]:
         return run(function, *args, **kwargs)
 
     hooks = [patched(kind, "__call__", around) for kind in (jax.custom_jvp, jax.custom_vjp)]
-    with all_of(hooks), _TRACE(object()):
+    with all_of(hooks), _trace_context()(object()):
         engine.function(engine.sources(tensors))
         jax.effects_barrier()
     calls = (each for place in first for each in (last[place], first[place]))
