@@ -38,9 +38,7 @@ def build_twin(run: RealRun, proved: Proved, ops: ValidatedOps | None) -> BuiltT
     wide = ops.wide
     if built := _attempt(wide, run, proved.safe_move):
         return built
-    program, given = without_choices(wide.program), wide.given | ops.choices
-    with_real_choices = WideProgram(program, wide.kernels, given, wide.width, wide.opaque)
-    with_real_choices.inner_eps = wide.inner_eps
+    with_real_choices = wide.as_program(without_choices(wide.program), ops.choices)
     return _attempt(with_real_choices, run, proved.safe_move)
 
 

@@ -10,58 +10,90 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, widen
+from gradcheck.numerics.layout import Array, peak, widen
+from gradcheck.numerics.scales import huge_entries
 from gradcheck.program.kernels import Kernels
 from gradcheck.program.program import Op, Program, Tensor, Trait, descendants
+
+_ADDING = ("sub", "addmm", "baddbmm")  # besides plain sums; the last two add their first input
+_VIEWS = Trait.REARRANGES | Trait.CASTS | Trait.COPIES
+
+
+class Moderated(NamedTuple):
+    """A program whose twin is to read smaller masks than the real run did."""
+
+    program: Program  # a mask that is a constant has a new value there
+    leaves: dict[int, Array]  # a mask that is itself being checked, in its own type
+    rows: int  # the most that one mask covers
 
 
 def with_moderate_masks(
     program: Program, tensors: dict[int, Tensor], kernels: Kernels
-) -> tuple[Program, int]:
-    """The program, and the most rows that one mask covers. The new constants join `tensors`."""
-    values, written, changed, most = list(program.values), dict(program.written), {}, 0
-    moderate: dict[int, int] = {}
-    for op in program.ops:
-        if (mask := _constant_term(op, program)) is None:
-            continue
+) -> Moderated:
+    """The new constants join `tensors`."""
+    values, written, most = list(program.values), dict(program.written), 0
+    constants, leaves, changed = dict[int, int](), dict[int, Array](), dict[Op, Op]()
+    for op, mask in _terms(program):
         numbers = kernels.numbers(tensors[mask])
-        if not (rows := _rows_covered(numbers, kernels.numbers(tensors[op.outputs[0]]))):
+        # A leaf counts only if it has usual entries too. Else it is data that happens to be large.
+        is_large = (
+            huge_entries(numbers).any()
+            if mask in program.leaves
+            else peak(numbers) >= limits.MASK_SIZE
+        )
+        if not is_large:
             continue
-        if not _reaches_a_softmax(op, program):
+        rows = _rows_covered(kernels.numbers(tensors[op.outputs[0]]))
+        if not rows or not _reaches_a_softmax(op, program):
             continue
-        if mask not in moderate:
-            moderate[mask], exact = len(values), widen(numbers)
+        most = max(most, rows)
+        if mask in program.leaves:
+            leaves[mask] = _moderate(numbers).astype(numbers.dtype)
+            continue
+        if mask not in constants:
+            constants[mask] = new = len(values)
             values.append(values[mask])
-            tensors[moderate[mask]] = tensors[mask]
-            is_huge = np.isfinite(exact) & (exact <= -limits.MASK_SIZE)
-            written[moderate[mask]] = np.where(is_huge, -limits.MODERATE_MASK, exact)
-        inputs = tuple(moderate[mask] if k == mask else k for k in op.inputs)
-        changed[op], most = replace(op, inputs=inputs), max(most, rows)
-    if not changed:
-        return program, 0
+            tensors[new], written[new] = tensors[mask], _moderate(numbers)
+        changed[op] = replace(op, inputs=tuple(constants.get(k, k) for k in op.inputs))
 
     def rebuilt(ops: Iterable[Op]) -> Iterator[Op]:
         for op in ops:
             yield replace(op, body=tuple(rebuilt(op.body))) if op.body else changed.get(op, op)
 
-    return replace(program, body=tuple(rebuilt(program.body)), values=values, written=written), most
+    if changed:
+        body = tuple(rebuilt(program.body))
+        program = replace(program, body=body, values=values, written=written)
+    return Moderated(program, leaves, most)
 
 
-def _constant_term(op: Op, program: Program) -> int | None:
-    """Of a sum of a real constant and a value that varies."""
-    if not op.has(Trait.ADDS) or op.has(Trait.BACKWARD) or len(program.floats(op.inputs)) != 1:
-        return None
-    constants = (k for k in op.inputs if k not in program.varying and program.values[k].eps)
-    return next((k for k in constants if program.values[k].dtype not in ("c8", "c16")), None)
+def _moderate(mask: Array) -> Array:
+    exact = widen(mask)
+    is_huge = np.isfinite(exact) & (np.abs(exact) >= limits.MASK_SIZE)
+    return np.where(is_huge, np.copysign(limits.MODERATE_MASK, exact), exact)
 
 
-def _rows_covered(mask: Array, total: Array) -> int:
+def _terms(program: Program) -> Iterator[tuple[Op, int]]:
+    """Each sum that varies, with each of its real terms that is a constant or a view of a leaf."""
+    sources = {k: k for k in program.leaves}
+    for op in (op for op in program.ops if not op.has(Trait.BACKWARD)):
+        if op.has(_VIEWS) and op.inputs and op.inputs[0] in sources:
+            sources.update(dict.fromkeys(op.outputs, sources[op.inputs[0]]))
+        adds = op.has(Trait.ADDS) or op.name.lower() in _ADDING
+        for k in op.inputs[: 1 if op.has(Trait.CONTRACTS) else 2] if adds else ():
+            is_real = program.values[k].eps and program.values[k].dtype not in ("c8", "c16")
+            others = program.floats(other for other in op.inputs if other != k)
+            if is_real and others and (k in sources or k not in program.varying):
+                yield op, sources.get(k, k)
+
+
+def _rows_covered(total: Array) -> int:
     """A row of minus infinity has no softmax at all, and does not count."""
-    if not total.ndim or not total.size or not mask.min() <= -limits.MASK_SIZE:
+    if not total.ndim or not total.size:
         return 0
     largest = widen(total.max(axis=-1))
     return int(np.count_nonzero(np.isfinite(largest) & (largest <= -limits.MASK_SIZE / 2)))

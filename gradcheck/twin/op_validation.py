@@ -62,7 +62,7 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
         return None
     clock.doing("running it in float64")
     kernels, tensors = real.engine.kernels, recording.tensors
-    program, masked_rows = with_moderate_masks(program, tensors, kernels)
+    program, masks, masked_rows = with_moderate_masks(program, tensors, kernels)
     y = real.packed([kernels.numbers(tensors[k]) for k in program.outputs])
     made = {k for op in program.ops for k in op.outputs}
     given = {k: tensor for k, tensor in tensors.items() if k not in made}
@@ -70,6 +70,7 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     closed = (op for op in walk(program.body) if op.kind != Kind.OP or op.has(Trait.OPAQUE))
     inputs = {k: tensors[k] for op in closed for k in op.inputs if Keep.SOURCES in run.keep}
     wide = WideProgram(program, kernels, given, Width.DOUBLE)
+    wide.replace_leaves(masks)
     replay = _Replay(wide, tensors, real.takes_cotangents)
     entries = sum(value.size for value in program.values)
     memory.release(entries)  # what the proof took

@@ -53,6 +53,10 @@ class Twin:
         self.plan = Plan(wide, real.inputs, real.outputs, real.masked)
         self.inputs, self.outputs = real.inputs, self.plan.outputs
         self.x, self.scales = real.x, real.scales
+        if replaced := wide.replaced_leaves:
+            point = [replaced.get(position, array) for position, array in enumerate(real.point)]
+            self.x = Vector.of_arrays(real.inputs, point)
+            self.scales = Scales(self.x)
         self.primals: Primals | None = Primals(self.plan)  # None outside the domain
         self._shift: Vector | None = None  # from the user's point
         self._run_class = PerturbedRun

@@ -29,7 +29,21 @@ class WideProgram:
         self.program, self.kernels, self.given, self.width = program, kernels, given, width
         self.opaque = dict(opaque or {})  # the ops that cannot run in `width`, each with its own
         self.inner_eps: dict[Op, float] = {}  # of those among them that are narrower inside
+        self.replaced_leaves: dict[int, Array] = {}  # by position, if they are not the user's
         self._runs: dict[tuple[Op, Width], Run] = {}
+
+    def replace_leaves(self, arrays: Mapping[int, Array]) -> None:
+        """Puts the twin at another point than the real run."""
+        self.given |= {k: self.kernels.tensor(array) for k, array in arrays.items()}
+        self.replaced_leaves |= {self.program.leaves[k]: array for k, array in arrays.items()}
+
+    def as_program(self, program: Program, constants: Mapping[int, Tensor]) -> WideProgram:
+        """For another form of the same program, in which some more values are constants."""
+        other = WideProgram(
+            program, self.kernels, {**self.given, **constants}, self.width, self.opaque
+        )
+        other.inner_eps, other.replaced_leaves = self.inner_eps, self.replaced_leaves
+        return other
 
     def in_own_types(self) -> WideProgram:
         """The recorded ops without widening, which repeat the recorded run."""

@@ -35,6 +35,21 @@ def test_left_padding(d, size, factor, verdict):
     assert not result or cost(result) < 40
 
 
+@right_and_wrong
+@pytest.mark.parametrize("how", ["multi_head", "subtracted", "checked_too"])
+def test_other_ways_to_apply_such_a_mask(how, factor, verdict):
+    mask, attention = torch.zeros(6, 6), torch.nn.MultiheadAttention(8, 2)
+    mask[:2] = torch.finfo(torch.float32).min
+    ways = {
+        "multi_head": lambda x: attention(x, x, x, attn_mask=mask)[0],
+        "subtracted": lambda x: (x @ x.T / 4 - 1e30 * (mask < 0)).softmax(-1) @ x,
+        "checked_too": lambda x, mask: (x @ x.T / 4 + mask[None]).softmax(-1) @ x,
+    }
+    args = torch.tensor(normal(6, 8, dtype="float32")), *[mask][: how == "checked_too"]
+    result = check(lambda *args: dialect("torch").steeper(ways[how](*args), factor), args)
+    assert result.verdict == verdict and (not result or cost(result) < 2000)
+
+
 def test_a_large_constant_that_is_no_mask_stays():
     d = dialect("torch")
     clipped = d.with_backward(lambda x: 2 * x, lambda _, dy, x: 2 * dy * (x > -1000))

@@ -8,6 +8,8 @@ function is traced anew, with a callback before each rule that reports its argum
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -27,6 +29,12 @@ def _trace_context() -> Any:
     return jax.make_user_context(None)
 
 
+def around_custom_functions(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Routes each call through `around(run, function, *args)`, inside a cached `jit` too."""
+    hooks = [patched(kind, "__call__", around) for kind in (jax.custom_jvp, jax.custom_vjp)]
+    return all_of([*hooks, _trace_context()(object())])
+
+
 def hidden_rules(engine: Engine, tensors: list[Any]) -> list[RuleCall]:
     """Here that is any rule of the user's, as the trace does not tell where it lies."""
     first, last = dict[str, Any](), dict[str, Any]()
@@ -43,8 +51,7 @@ def hidden_rules(engine: Engine, tensors: list[Any]) -> list[RuleCall]:
             jax.debug.callback(report, *filter(_is_array, leaves))
         return run(function, *args, **kwargs)
 
-    hooks = [patched(kind, "__call__", around) for kind in (jax.custom_jvp, jax.custom_vjp)]
-    with all_of(hooks), _trace_context()(object()):
+    with around_custom_functions(around):
         engine.function(engine.sources(tensors))
         jax.effects_barrier()
     calls = (each for place in first for each in (last[place], first[place]))

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jax.extend.core import jaxprs_in_params
 from gradcheck.adapters.intercepting import Interceptor
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding.tensors import is_key
+from gradcheck.adapters.jax.recording.hidden_rules import around_custom_functions
 from gradcheck.adapters.jax.recording.tracing import traced
 from gradcheck.adapters.jax.recording.walking import Walker, is_an_explicit_stop
 from gradcheck.errors import UsageError, first_line
@@ -24,15 +26,26 @@ from gradcheck.frameworks import nests
 from gradcheck.frameworks.engine import BoundCall
 from gradcheck.frameworks.keras.layers import around_layers
 from gradcheck.frameworks.loading import load
+from gradcheck.frameworks.patching import all_of
 from gradcheck.frameworks.protocol import STOP, Site
 from gradcheck.frameworks.tensors import Named
 
+_LISTED_RULE = re.compile(r"gradcheck_listed_(\d+)")
 _END_OF_LAYER = re.compile(r"gradcheck_end_(\d+)")
 
 
+def _site(name: str, source: str, rule_source: str) -> Site:
+    return Site((name, f"{name} at {source}", f"{private.RULE} at {rule_source}"), code=source)
+
+
 def _site_of(eqn: Any) -> Site:
-    name, source, _ = private.custom_rule_of(eqn)
-    return Site((name, f"{name} at {source}", f"{private.RULE} at {source}"), code=source)
+    return _site(*private.custom_rule_of(eqn))
+
+
+def _equations_in(eqn: Any) -> Iterator[Any]:
+    for inner in (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns):
+        yield inner
+        yield from _equations_in(inner)
 
 
 class JaxInterceptor(Interceptor, Walker[Any]):
@@ -45,6 +58,7 @@ class JaxInterceptor(Interceptor, Walker[Any]):
         self._jaxpr: Any = None
         self._outputs: list[str] = []
         self._ends: list[tuple[Site, int]] = []  # each call of a layer, with its number of inputs
+        self._listed: list[Site] = []  # each call of a listed rule, as it was traced
         self._decisions: list[int] = []  # of the last run that had values
 
     def run(self, sources: Sequence[Any]) -> Named:
@@ -64,7 +78,8 @@ class JaxInterceptor(Interceptor, Walker[Any]):
             return [tensor for _, tensor in named]
 
         try:
-            with around_layers(self.around_module):
+            marks = [around_custom_functions(self._marked)] if self._names - {STOP} else []
+            with around_layers(self.around_module), all_of(marks):
                 return traced(run, sources)[0]
         except failures.NEEDS_VALUES as error:
             if not self.items:
@@ -75,6 +90,16 @@ class JaxInterceptor(Interceptor, Walker[Any]):
             ) from error
         finally:
             self.call.state.restore()
+
+    def _marked(self, run: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """A listed rule gets a scope, which stays on its equations if JAX expands the rule."""
+        name, source = private.signature_of_custom(function) or ("", "")
+        site = _site(name, source, private.place_of_rule(function))
+        if self._names.isdisjoint(site.names):
+            return run(function, *args, **kwargs)
+        self._listed.append(site)
+        with jax.named_scope(f"gradcheck_listed_{len(self._listed) - 1}"):
+            return run(function, *args, **kwargs)
 
     def on_module(self, arguments: Any, proceed: Callable[[], Any]) -> Any:
         """Passes a layer's floats through one equation, which the walk then finds."""
@@ -109,19 +134,19 @@ class JaxInterceptor(Interceptor, Walker[Any]):
 
     def custom(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         site = _site_of(eqn)
-        if self._names.isdisjoint(site.names) and self._holds_a_listed_rule(eqn):
+        inside = list(_equations_in(eqn)) if self._names - {STOP} else []
+        if not self._names.isdisjoint(site.names):
+            return self._passed(site, eqn, inputs, inputs)
+        rules = (_site_of(inner) for inner in inside if inner.primitive.name in private.CUSTOM)
+        if any(not self._names.isdisjoint(rule.names) for rule in rules):
             # A solver's rule would hide it. That rule still runs in the call as it was given.
             return super().custom(eqn, inputs)
+        marks = (_LISTED_RULE.search(private.scopes_of(inner)) for inner in inside)
+        if mark := next(filter(None, marks), None):
+            # The solver has differentiated the listed rule away, so it goes with it.
+            names = self._listed[int(mark[1])].names
+            site = replace(site, names=(f"{site.names[0]}, which runs {names[0]}", *names))
         return self._passed(site, eqn, inputs, inputs)
-
-    def _holds_a_listed_rule(self, eqn: Any) -> bool:
-        inside = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
-        return any(
-            inner.primitive.name in private.CUSTOM
-            and not self._names.isdisjoint(_site_of(inner).names)
-            or self._holds_a_listed_rule(inner)
-            for inner in (inside if self._names else ())
-        )
 
     def apply(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         name = eqn.primitive.name
