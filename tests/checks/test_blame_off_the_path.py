@@ -144,6 +144,12 @@ def test_a_cast_to_integers_that_cuts_off_every_weight():
         assert "painter" in result.reason and "'Cast'" in result.reason
 
 
+@pytest.mark.parametrize("name", ["round", "sign"])
+def test_whole_numbers_in_a_float_type_cut_them_off_too(name):
+    layer = nn.Linear(4, 2)
+    assert f"op '{name}'" in check(lambda: getattr(torch, name)(layer(X))).reason
+
+
 def test_one_that_cuts_off_some_weights_is_named_in_a_pass():
     chooser, table = nn.Linear(4, 5), nn.Embedding(5, 2)
     result = check(lambda: table(chooser(X).argmax(-1)))

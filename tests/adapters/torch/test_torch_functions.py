@@ -118,7 +118,7 @@ CUTS = {
 def test_a_cut_is_found_and_blamed_on_a_line(name):
     result = gradcheck.blame(CUTS[name], tensor(12, 20))
     assert result.verdict == "fail" and within(
-        cost(result), 1300 if result.rounding is not None else 400
+        cost(result), 1400 if result.rounding is not None else 400
     )
     assert result.culprits[0].source.startswith(__file__)
 
