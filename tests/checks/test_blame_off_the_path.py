@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dialects import dialect
-from gradcheck import blame, check
+from gradcheck import UsageError, blame, check
 from in_jax import tanh_with_slope_times
 from inputs import normal
 
@@ -97,6 +97,16 @@ def test_the_same_in_tensorflow():
     assert check(block, normal(30), intended=["checkpoint"])
     result = blame(block, normal(30))
     assert names(result) == ["checkpoint"] and __file__ in result.culprits[0].source
+
+
+def test_a_rule_with_the_name_of_tensorflows_checkpoint_is_no_checkpoint():
+    @tf.custom_gradient
+    def inner(x):
+        return tf.sin(x), lambda upstream: upstream
+
+    assert check(lambda x: inner(x) ** 2, normal(4), intended=[inner]).intended == ["inner"]
+    with pytest.raises(UsageError, match="'checkpoint', which matches no op that ran"):
+        check(lambda x: inner(x) ** 2, normal(4), intended=["checkpoint"])
 
 
 def test_a_rule_inside_a_checkpoint_of_tensorflow():

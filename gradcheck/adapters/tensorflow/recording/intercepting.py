@@ -19,6 +19,8 @@ from gradcheck.frameworks.protocol import CHECKPOINT, Site
 from gradcheck.frameworks.signatures import name_of
 from gradcheck.frameworks.tensors import Named
 
+_RECOMPUTES = tf.recompute_grad.__module__
+
 
 class TensorFlowInterceptor(Interceptor, TensorFlowListener):
     """The user's `tf.function`s run eagerly under it, so that it sees inside them."""
@@ -40,8 +42,10 @@ class TensorFlowInterceptor(Interceptor, TensorFlowListener):
         return super().on_module(arguments, proceed) if tf.executing_eagerly() else proceed()
 
     def on_custom_gradient(self, f: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
-        names = (CHECKPOINT, name) if (name := name_of(f)) in op_kinds.CHECKPOINTS else (name,)
-        site = Site(names, f, getattr(f, "__code__", type(f)))
+        names = [name_of(f)]
+        if names[0] in op_kinds.CHECKPOINTS and getattr(f, "__module__", "") == _RECOMPUTES:
+            names.insert(0, CHECKPOINT)
+        site = Site(tuple(names), f, getattr(f, "__code__", type(f)))
         return self.offer(site, (args, kwargs), proceed)
 
     def around_op(self, run: Any, context: Any, op_type: str, name: Any, *arguments: Any) -> Any:
