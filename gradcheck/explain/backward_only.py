@@ -64,10 +64,12 @@ def checkpoints_that_redraw(call: Call, traced: TracedFunction) -> list[Culprit]
 
 def _first_run_of(again: Op, program: Program) -> Op:
     """The same op in the forward pass, where the user's line is on the stack."""
+    if again.source:
+        return again
     layer = [*map(id, again.layers[-1:])]
     alike = (
         op
         for op in program.ops
         if op.name == again.name and op.source and [*map(id, op.layers[-1:])] == layer
     )
-    return again if again.source else next(alike, again)
+    return next(alike, again)

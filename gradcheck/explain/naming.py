@@ -63,6 +63,8 @@ def of_op(call: Call, op: Op, cause: str, why: str) -> Culprit:
 def of_result(call: Call, op: Op, blamed: Op, result: Result) -> Culprit:
     """`result` is that of `op` alone, which is `blamed` or a part of it."""
     finding = result.findings[0]
+    if op.name == CHECKPOINT and op.has(Trait.STOPS):
+        return Culprit(op.name, op.source, "op", finding.cause, _REENTRANT)
     why = finding.explanation or "autodiff disagrees with finite differences"
     if rtol := result.details.get("suggested_rtol"):
         why += f"; alone it passes with rtol={rtol:g}"
@@ -70,8 +72,6 @@ def of_result(call: Call, op: Op, blamed: Op, result: Result) -> Culprit:
         why += f" (it could not be opened, as {closed})"
     if op is not blamed:
         why = f"its own gradient is differentiated here, and in op '{op.name}' {why}"
-    if op.name == CHECKPOINT and op.has(Trait.STOPS):
-        return Culprit(op.name, op.source, "op", finding.cause, _REENTRANT)
     culprit = of_op(call, blamed, finding.cause, why)
     reverses = op.kind == Kind.CUSTOM_GRADIENT and finding.cause == "sign"
     if op is blamed and (op.has(Trait.STOPS) or looks_deliberate(op) or reverses):

@@ -50,11 +50,10 @@ def conclude(
     fields = _figures(traced, outcomes, right, findings)
     fields |= {"exhaustive": compared.exhaustive, "zero": [o.block.name for o in zero]}
     fields["resolution"] = max((o.agreement.resolution for o in right + unresolved), default=0.0)
-    if (one := max((o.agreement.in_one_entry or 0.0 for o in right), default=0.0)) > fields[
-        "resolution"
-    ]:
-        fields["resolution"] = one
-        fields["notes"].append(reasons.ONLY_SUMS.format(short(one, 1)))
+    in_one_entry = max((o.agreement.in_one_entry or 0.0 for o in right), default=0.0)
+    if in_one_entry > fields["resolution"]:
+        fields["resolution"] = in_one_entry
+        fields["notes"].append(reasons.ONLY_SUMS.format(short(in_one_entry, 1)))
     if findings:
         return _failure(real, outcomes, findings, fields)
     if late := [o.block.name for o in unresolved if o.left_out.obstacle == Obstacle.TIME]:

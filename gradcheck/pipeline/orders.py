@@ -131,9 +131,8 @@ def _next_order(
 ) -> tuple[BoundFunction, Reference | None]:
     """The derivative of a function, and that of its reference, as the next ones to judge."""
     how = mode, options.backend, options.seed, _kinks(function, judgements)
-    if reference is None or all(
-        each.by_slope for each in judgements
-    ):  # such a reference has no derivative
+    # If the reference's slope stood in for its gradient, there is no gradient to differentiate.
+    if reference is None or all(each.by_slope for each in judgements):
         return Derivative(function, *how), None
     return Derivative(function, *how), Reference(
         Engine(Derivative(reference.engine.function, *how))

@@ -22,7 +22,8 @@ from gradcheck.twin.wide_program import WideProgram
 # few roundings in float16 give half an ulp of bfloat16.
 _IN_16_BITS = {2.0**-7: 0.6 * 2.0**-7, 2.0**-10: 2.0**-10 / 4}
 _IN_32_BITS = {EPS32: EPS32 / 4}
-_UNEVEN = (math.sqrt(5) - 1) / 2  # in ulps: a step that no two scaled inputs round alike after
+# The step in ulps. It is irrational, so that the rounding errors of the steps do not repeat.
+_UNEVEN = (math.sqrt(5) - 1) / 2
 
 
 def is_closed(op: Op) -> bool:

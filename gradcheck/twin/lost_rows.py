@@ -35,16 +35,15 @@ class Loss(NamedTuple):
 
 
 class LostRows:
-    """Is shown each op of a replay with its float64 results, and follows the losses among them."""
+    """Finds the ops of a replay that lose a row to rounding, and the values that depend on them."""
 
     def __init__(self, wide: WideProgram, real: dict[int, Tensor]) -> None:
         self._wide, self._real, self._values = wide, real, wide.program.values
         rules = [op for op in walk(wide.program.body) if op.rule_of in wide.program.owners]
         # A rule that runs inside another belongs to the outer one, which comes first.
         self._rule_of = {op: rule for rule in reversed(rules) for op in flatten(rule.body)}
-        self._inner: dict[
-            int, tuple[int, Op]
-        ] = {}  # values, each with its maker's place, and its maker
+        # For a value inside a rule, or a coefficient: when its op ran, and that op.
+        self._inner: dict[int, tuple[int, Op]] = {}
         self._coefficients: set[Op] = set()
         self.needed: set[int] = set()  # the real values that an op may be run on again
         self.behind: dict[int, Loss] = {}  # by value: the first loss that it stems from

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from gradcheck.adapters.jax import failures, private
+from gradcheck.adapters.jax.binding.tensors import is_key
 from gradcheck.calls.source_lines import is_installed
 from gradcheck.frameworks.engine import Engine
 from gradcheck.frameworks.patching import all_of, patched
@@ -36,7 +37,7 @@ def around_custom_functions(around: Callable[..., Any]) -> AbstractContextManage
 
 
 def hidden_rules(engine: Engine, tensors: list[Any]) -> list[RuleCall]:
-    """Here that is any rule of the user's, as the trace does not tell where it lies."""
+    """The last and first call of each of the user's rules: any of them may be hidden."""
     first, last = dict[str, Any](), dict[str, Any]()
 
     def around(run: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,9 +60,7 @@ def hidden_rules(engine: Engine, tensors: list[Any]) -> list[RuleCall]:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and not jax.dtypes.issubdtype(
-        leaf.dtype, jax.dtypes.prng_key
-    )
+    return isinstance(leaf, jax.Array) and not is_key(leaf)
 
 
 def _called(function: Any, structure: Any, leaves: list[Any], *arrays: Any) -> list[Any]:

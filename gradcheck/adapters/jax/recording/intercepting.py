@@ -134,9 +134,9 @@ class JaxInterceptor(Interceptor, Walker[Any]):
 
     def custom(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         site = _site_of(eqn)
-        inside = list(_equations_in(eqn)) if self._names - {STOP} else []
-        if not self._names.isdisjoint(site.names):
+        if self._names <= {STOP} or not self._names.isdisjoint(site.names):
             return self._passed(site, eqn, inputs, inputs)
+        inside = list(_equations_in(eqn))
         rules = (_site_of(inner) for inner in inside if inner.primitive.name in private.CUSTOM)
         if any(not self._names.isdisjoint(rule.names) for rule in rules):
             # A solver's rule would hide it. That rule still runs in the call as it was given.

@@ -258,7 +258,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         source = defined_at if is_the_users(defined_at) else None
         rerun = Rerun(rules.equation_alone(eqn), self._traces, (eqn,), self._given(inputs))
         op = Op(name, tuple(inputs), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
-        if is_installed(defined_at):  # whether it does, its jaxpr need not show
+        if is_installed(defined_at):  # a library's rule may run the user's, unseen in its jaxpr
             op = replace(op, traits=Trait.HOLDS_RULES.value)
         op = self.record_group(self._placed(op), inputs, proceed)[1]
         self._put_on_tape(op)

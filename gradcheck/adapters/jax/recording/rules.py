@@ -31,9 +31,10 @@ def kinds_of(eqn: Any) -> tuple[Any, ...]:
 
 def bound(primitive: Any, params: dict[str, Any], kinds: Sequence[Any]) -> Callable[..., Any]:
     """A primitive, for inputs that have lost their shardings on the way through NumPy."""
+    is_third_party = private.is_third_party(primitive)
 
     def run(*inputs: Any) -> Any:
-        if private.is_third_party(primitive):  # its code may use what only JAX's arrays have
+        if is_third_party:  # its code may use what only JAX's arrays have
             inputs = tuple(jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in inputs)
         return private.bind(primitive, params, *map(sharded_as, inputs, kinds))
 

@@ -35,7 +35,7 @@ def _no_hook(*_: Any) -> None:
 class TorchInterceptor(Interceptor, TorchListener):
     """A stop is a `detach`, a read of `.data`, or a tensor that enters an op under `no_grad`."""
 
-    _is_busy = False  # with an op that is listed, or with a cut: the ops of these are not offered
+    _is_busy = False  # while one op is handled, the ops that this runs are not intercepted
 
     def run(self, sources: Sequence[Any]) -> Named:
         names = [name for name in map(private.name_of_op, self.items) if name is not None]
