@@ -56,9 +56,11 @@ class Localiser:
         self._checked: set[Op] = set()
         self._not_runnable: list[Op] = []
         self._inputs: dict[int, Tensor] = {}  # of the ops that are being checked alone
+        self._whole_raised = False
 
     def run(self, judgement: Judgement) -> Blamed:
         first, options = None, self._options
+        self._whole_raised = any(each.cause == "error" for each in judgement.result.findings)
         for imbalances in self._readings(judgement):
             first = first or imbalances
             suspects = imbalances.suspects()
@@ -136,6 +138,10 @@ class Localiser:
             return [naming.of_op(self._call, blamed, "non_finite", why)]
         result = self._alone(op, self._options.plain)
         if result is not None and result.findings:
+            if result.findings[0].cause == "error" and not self._whole_raised:
+                # Alone, every input gets a tangent. A rule may refuse one that the call stops.
+                self._not_runnable.append(op)
+                return self._rules_inside(op)
             return self._rules_inside(op) or [naming.of_result(self._call, op, blamed, result)]
         if op not in imbalances.idle and self._captures_a_tensor(op):
             why = "it uses a tensor that is not among its arguments, which so gets no gradient"

@@ -14,6 +14,7 @@ REASON = "`make field` installs it"
 torchdiffeq = pytest.importorskip("torchdiffeq", reason=REASON)
 diffrax = pytest.importorskip("diffrax", reason=REASON)
 optimistix = pytest.importorskip("optimistix", reason=REASON)
+lineax = pytest.importorskip("lineax", reason=REASON)  # optimistix depends on it
 equinox = pytest.importorskip("equinox", reason=REASON)
 
 right_and_wrong = pytest.mark.parametrize("factor, verdict", [(1.0, "pass"), (1.05, "fail")])
@@ -102,6 +103,19 @@ def test_and_can_be_listed(solver):
     squash = tanh_with_slope_times(0.8)
     y = jnp.array([0.3, -0.6])
     assert gradcheck.check(lambda y: SOLVERS[solver](squash, y), y, intended=["squash"])
+
+
+@pytest.mark.parametrize("factor, culprits", [(1.0, []), (0.95, ["squash"])])
+def test_an_op_that_raises_only_when_alone_is_no_culprit(factor, culprits):
+    squash = tanh_with_slope_times(factor)
+
+    def solve(matrix, y):
+        operator = lineax.MatrixLinearOperator(squash(matrix) + 3 * jnp.eye(3))
+        return lineax.linear_solve(operator, y).value
+
+    result = gradcheck.blame(solve, (jnp.float32(normal(3, 3)), jnp.float32(normal(3))))
+    assert [culprit.name for culprit in result.culprits] == culprits
+    assert bool(result) == (not culprits)
 
 
 def test_a_rule_inside_the_adjoint_of_torchdiffeq_is_named():
