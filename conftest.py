@@ -1,5 +1,6 @@
 """Set-up for the project's own tests."""
 
+import importlib.util
 import os
 import random
 import sys
@@ -17,7 +18,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other 
 
 pytest_plugins = ["pytester", "costs"]
 
-gradcheck.use_logical_cpus(2)  # before any test module runs an op
+if importlib.util.find_spec("tensorflow"):  # a machine with a GPU often has the others alone
+    gradcheck.use_logical_cpus(2)  # before any test module runs an op
 
 
 def seed_weights():
