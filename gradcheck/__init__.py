@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gradcheck.checks.reversible import check_reversible
     from gradcheck.checks.train_step import check_train_step
     from gradcheck.checks.values import check_values
+    from gradcheck.checks.watch import watch
     from gradcheck.errors import UsageError
     from gradcheck.registry.declaration import KnownFault, Tolerance, register
     from gradcheck.registry.search import search
@@ -53,6 +54,7 @@ _MODULES = {
     "checks.replicas": ["check_replicas"],
     "checks.reversible": ["check_reversible"],
     "checks.values": ["check_values"],
+    "checks.watch": ["watch"],
     "errors": ["UsageError"],
     "registry.declaration": ["KnownFault", "Tolerance", "register"],
     "registry.search": ["search"],
@@ -101,6 +103,7 @@ __all__ = [
     "search",
     "use_logical_cpus",
     "v1",
+    "watch",
 ]
 
 

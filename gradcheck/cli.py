@@ -1,4 +1,4 @@
-"""The `gradcheck` command. It leaves the checks to worker processes, which may crash."""
+"""The `gradcheck` command. But for `watch`, it leaves the checks to worker processes."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose, epilog=_STATUSES)
 
     run = command("run", "run tests and registered ops; with no PATH, the shipped suites")
+    watch = command("watch", "run a training script unchanged, and judge one of its updates")
     listing = command("list", "list what `run` would run")
     report = command("report", "merge reports, and render them")
     diff = command("diff", "list what changed between two reports")
@@ -71,6 +72,12 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--examples", metavar="N", type=_count, help="examples for each search")
         sub.add_argument("--time-limit", metavar="SECONDS", type=float, help="for each check")
         sub.add_argument("-q", "--quiet", action="store_true", help="no line for each passing case")
+    watch.add_argument("--skip", metavar="N", type=_count, default=1, help="updates to let go by")
+    watch.add_argument("--intended", metavar="NAME", action="append", help="may be given again")
+    watch.add_argument("--time-limit", metavar="SECONDS", type=float, help="for the judging")
+    watch.add_argument("--report", metavar="DIR", help="write report.json, .html and .md here")
+    watch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG ...]")
+    watch.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG ...]")
     run.add_argument("--coverage", action="store_true", help="list your gradients that never ran")
     report.add_argument("reports", nargs="+", metavar="REPORT.json")
     report.add_argument("--out", required=True, metavar="DIR")
@@ -107,6 +114,10 @@ def _dispatch(options: argparse.Namespace) -> int:
         state = "" if merged["complete"] else " (incomplete)"
         print(f"{totals(merged)}{state}\nreport: {Path(options.out, 'report.html')}")
         return 0
+    if options.command == "watch":
+        from gradcheck.watching import watch_program  # it imports NumPy and all of the core
+
+        return watch_program(options)
     if options.command == "scripts":
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         from gradcheck.audit.scripts import write_scripts  # TensorFlow is slow to import

@@ -73,6 +73,25 @@ def doing(what: str) -> None:
         clock.doing = what
 
 
+@contextmanager
+def part(title: str) -> Iterator[None]:
+    """Names one of several like parts of a check, on its progress line."""
+    if (clock := _running.get()) is None:
+        yield
+        return
+    before, clock.title = clock.title, f"{clock.title}, {title}"
+    try:
+        yield
+    finally:
+        clock.title = before
+
+
+def say(line: str) -> None:
+    """Shows a line of progress on a terminal, while no check is running."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        print(f"\r\x1b[K{printable(line)[:79]}\r", end="", file=sys.stderr, flush=True)
+
+
 def tick() -> None:
     """Marks a place at which work can stop in good order."""
     if (clock := _running.get()) is None:

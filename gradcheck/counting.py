@@ -25,6 +25,7 @@ class Stage(StrEnum):
     LOCALISE = "localise"
     DIAGNOSE = "diagnose"
     AS_GIVEN = "as_given"
+    UPDATE = "update"  # the gradients that are compared with what an optimizer gets
     BLAME = "blame"
     OP_ALONE = "op_alone"  # all the runs of single ops, which cost far less than the function's
 

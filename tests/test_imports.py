@@ -26,9 +26,19 @@ FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "torch", "jax"}
 # From the bottom. Each may import only from those before it. "" is `gradcheck` itself.
 LAYERS = [
     *("text", "errors", "clock", "watchdog", "counting", "settings", "report", "results"),
-    *("numerics", "program", "frameworks", "memory", "judge", "calls", "twin", "explain"),
-    *("adapters", "reproduce", "pipeline", "checks", "registry", "v1", "", "testcase"),
-    *("audit", "plugin", "runner", "cli", "__main__"),
+    *(
+        "numerics",
+        "program",
+        "frameworks",
+        "memory",
+        "judge",
+        "calls",
+        "observing",
+        "twin",
+        "explain",
+    ),
+    *("adapters", "reproduce", "pipeline", "training", "checks", "registry", "v1", "", "testcase"),
+    *("audit", "plugin", "runner", "watching", "cli", "__main__"),
 ]
 
 

@@ -41,6 +41,9 @@ class Arguments:
             for path, item in nests.leaves(value, name):
                 self._adopt(name, path, item)
 
+    def leaf_at(self, path: str) -> Leaf | None:
+        return self.tensors[path][0] if path in self.tensors else None
+
     def _adopt(self, argument: str, path: str, value: Any) -> None:
         nests.require_order(path, value)
         if nests.unusable_kind(value):

@@ -149,35 +149,42 @@ def to_cut(call: Call, intended: Any) -> list[Any]:
 
 def without_intended(call: Call, intended: Any) -> Cut:
     __tracebackhide__ = True
-    items, every, matched = as_list(intended), to_cut(call, intended), set[int]()
+    items, every = as_list(intended), to_cut(call, intended)
 
     def chosen(site: Site) -> bool:
         return any(_names(call, item, site) for item in every)
 
     cut = Cut(call, chosen, every)
     if not all(any(_names(call, item, site) for site in cut.sites) for item in items):
-        for site in sites_of(call, cut):  # an item may lie inside another
-            matched.update(k for k, item in enumerate(items) if _names(call, item, site))
-        for item in (item for k, item in enumerate(items) if k not in matched):
-            name = (
-                item if isinstance(item, str) else (title_of if is_module(item) else name_of)(item)
-            )
-            raise UsageError(
-                f"intended names {name!r}, which matches no op that ran: list 'stop_gradient', "
-                "custom-gradient functions, layers, or names as `blame` prints them"
-            )
+        matched = matching(call, items)  # an item may lie inside another
+        for item in (item for item in items if not any(item is each for each in matched)):
+            refuse_unmatched(item)
     return cut
 
 
-def sites_of(call: Call, like: Cut | None = None) -> list[Site]:
-    """Every stop and custom gradient that a call runs, and what else `like` looks out for."""
+def refuse_unmatched(item: Any) -> None:
+    name = item if isinstance(item, str) else (title_of if is_module(item) else name_of)(item)
+    raise UsageError(
+        f"intended names {name!r}, which matches no op that ran: list 'stop_gradient', "
+        "custom-gradient functions, layers, or names as `blame` prints them"
+    )
+
+
+def matching(call: Call, items: Sequence[Any]) -> list[Any]:
+    """Those of the items of `intended` that stand for something which this call runs."""
+    sites = sites_of(call, call.framework.interceptor_class(call, items)) if items else []
+    return [item for item in items if any(_names(call, item, site) for site in sites)]
+
+
+def sites_of(call: Call, interceptor: Interceptor | None = None) -> list[Site]:
+    """Every stop and custom gradient that a call runs, and what else `interceptor` looks out for."""
     found: list[Site] = []
 
     def note(site: Site, arguments: Any, proceed: Callable[[], Any]) -> Any:
         found.append(site)
         return proceed()
 
-    _run(call, like.interceptor if like else call.framework.interceptor_class(call, ()), note)
+    _run(call, interceptor or call.framework.interceptor_class(call, ()), note)
     return found
 
 

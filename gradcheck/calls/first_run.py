@@ -140,7 +140,7 @@ def _watched_run(call: Call) -> tuple[Named, Any]:
     state = call.state
     call.count_evaluation()
     if state.streams:  # later runs get the random numbers of this one
-        call.draws = call.framework.new_draws()
+        call.draws = call.framework.draws_class()
     with _guards(call), call.holding_draws(), watchdog.RunTimer().running(is_probe=False):
         (outputs, returned), call.watch = state.watched(lambda: call.run(()))
     call.outputs = [np.array(nests.to_numpy(tensor)) for _, tensor in outputs]

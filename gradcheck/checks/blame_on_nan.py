@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from gradcheck.adapters.tensorflow.running.watching import StopAtNonFinite
-from gradcheck.calls.steps import bound_loss, training_of
+from gradcheck.calls.batches import as_fit_takes
+from gradcheck.calls.bind import bind
 from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
-from gradcheck.errors import UsageError
-from gradcheck.frameworks.loading import keras_backend
-from gradcheck.frameworks.training import Training, unpacked
+from gradcheck.errors import UsageError, first_line
+from gradcheck.frameworks.keras import models
+from gradcheck.frameworks.loading import keras_backend, load
+from gradcheck.frameworks.signatures import name_of
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
 from gradcheck.results.inconclusive import inconclusive
@@ -41,20 +45,30 @@ class BlameOnNaN(StopAtNonFinite):
         self.result = None
 
     def on_stop(self) -> None:
-        self.result = _blame_batch(training_of(self.model, unpacked(self.batch), None))
+        self.result = _blame_batch(self.model, self.batch)
         print(f"\ngradcheck stopped training at step {self.step}, and undid that step:")
         print(self.result)
 
 
 @announced
-def _blame_batch(training: Training) -> Result:
-    facts = {"name": training.name, "args": (), "check": "blame"}
+def _blame_batch(model: Any, batch: Any) -> Result:
+    facts = {"name": name_of(model), "args": (), "check": "blame"}
+    parts = as_fit_takes(models.unpacked(batch), model, load("tensorflow"))
+
+    def loss() -> Any:
+        return models.compiled_loss(model, *parts)
+
     try:
-        with bound_loss(training) as call, np.errstate(all="ignore"):
+        with bind(loss, (), own_stream=True) as call, np.errstate(all="ignore"):
+            call.drop_losses("")
+            call.notes.clear()
+            call.output_names, call.model, call.name = ["loss"], model, name_of(model)
             call.require_leaves()
             result = examine(call, None, None, Options(), blaming=True)
-    except UsageError as error:
-        return inconclusive("unsupported", f"the step's loss cannot be run alone: {error}", **facts)
+    except (ValueError, NotImplementedError) as error:  # it has no loss, or no `call`
+        return inconclusive(
+            "unsupported", f"the step's loss cannot be run alone: {first_line(error)}", **facts
+        )
     causes = [c.cause for c in result.culprits] + [f.cause for f in result.findings]
     if "non_finite" not in causes:
         result = amended(result, notes=[*result.notes, _ELSEWHERE])

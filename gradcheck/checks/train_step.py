@@ -1,55 +1,43 @@
-"""`check_train_step`: the gradients that reach the optimizer, against the slope of the loss."""
+"""`check_train_step`: `watch` on one step, which gradcheck calls itself and then undoes."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from gradcheck import clock
-from gradcheck.calls.step_engine import LossEngine, StepEngine
-from gradcheck.calls.steps import bound_step, training_of
+from gradcheck.calls import batches
+from gradcheck.calls.choice import framework_of
 from gradcheck.checks.announcing import announced
-from gradcheck.checks.facts import described
-from gradcheck.errors import require_callable, require_count
-from gradcheck.explain import training as mistakes
-from gradcheck.frameworks.keras.models import other_losses
-from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, Block, Layout, distance, norm, peak
-from gradcheck.numerics.vectors import LazyArrays, Vector
-from gradcheck.pipeline.conclusion import SURROGATE_HINT
-from gradcheck.pipeline.culprits import with_culprits
-from gradcheck.pipeline.derivative import judge_derivative
-from gradcheck.pipeline.examine import examine
-from gradcheck.pipeline.idle_rules import with_idle_rules_judged
-from gradcheck.pipeline.options import Judgement, Options, Reference
-from gradcheck.pipeline.surrogates import samplers_behind, with_surrogates_named
-from gradcheck.results.inconclusive import inconclusive, out_of_time
-from gradcheck.results.merging import merge
-from gradcheck.results.result import Condition, Finding, Result, amended, met
-from gradcheck.text import listing
+from gradcheck.errors import UsageError, require_callable, require_count
+from gradcheck.frameworks.discovery import reach_of
+from gradcheck.frameworks.keras import models
+from gradcheck.frameworks.keras.layers import is_layer
+from gradcheck.frameworks.loading import load
+from gradcheck.frameworks.modules import is_module
+from gradcheck.frameworks.protocol import Framework
+from gradcheck.frameworks.signatures import as_call, name_of
+from gradcheck.frameworks.state import State
+from gradcheck.observing.attaching import attached_to
+from gradcheck.observing.events import Step, Update
+from gradcheck.observing.observer import Observer
+from gradcheck.results.result import Result, amended
+from gradcheck.training.choosing import Chooser
+from gradcheck.training.request import Request
+from gradcheck.training.verdict import Judge, refusal
 
-_OTHER_DRAWS = (
-    "the step draws other random numbers than the loss does, as dropout does on micro-batches. "
-    "Pass as `loss` a function that calls the model as the step does"
-)
-_NOT_CLEARED = (
-    "a sum of gradients is never cleared, so each step applies those of the earlier steps again"
-)
-_UNREACHED = "this weight never reaches the optimizer, or its gradient is None"
-_Causes = dict[str, tuple[str, str]]  # by a weight's name
+_MOST_CALLS = 256  # of a step that accumulates, before it must have updated
+_IDLE_CALLS = 2  # of one that has not even differentiated anything
 
 
 @announced
 def check_train_step(
     model: Any,
-    x: Any,
+    x: Any = None,
     y: Any = None,
     *,
+    args: Any = None,
     sample_weight: Any = None,
     loss: Callable[[], Any] | None = None,
     wrt: Any = None,
@@ -59,218 +47,126 @@ def check_train_step(
     time_limit: float | None = None,
     framework: str | None = None,
 ) -> Result:
-    """Runs a training step, and judges the gradients that reach its optimizers.
+    """Calls a training step until its optimizers update, and judges what they are handed.
 
-    `model` is a compiled Keras model, or a function that is called as `step(x, y)` or `step(x)`.
-    The gradients must be the slope of `loss()`, or else of the model's compiled loss or of what
-    the function returns. `wrt` names the weights that this loss trains. `clip` declares clipping
-    that the step does by hand: it takes the list of gradients, and returns them clipped. Weights,
-    optimizers and counters are left as they were.
+    `model` is a compiled Keras model, or a function that is called as `step(x, y)`, `step(x)` or
+    `step(*args)`. A loader in the place of a batch gives one for each call. Each gradient must be the
+    slope of its loss, and reach the optimizer. That loss must be `loss()`, or else the model's
+    compiled loss, or the one that the function returns, if there is such. `wrt` narrows the weights.
+    `clip` declares clipping that the step does by hand: it takes the list of gradients, and returns
+    them clipped. Weights, optimizers and counters are left as they were.
     """
     __tracebackhide__ = True
     require_count("seed", seed, 0)
     for name, given in (("loss", loss), ("clip", clip)):
         if given is not None:
             require_callable(name, given)
-    training = training_of(model, (x, y, sample_weight), loss, framework)
-    with bound_step(training, wrt, clip) as (engine, applied), np.errstate(all="ignore"):
-        result = _StepCheck(engine, applied, intended, Options(seed=seed)).verdict()
-    notes = [note for note in result.notes if note != SURROGATE_HINT]
-    if training.latest.repeated:
-        notes.append("of several updates of one weight, the first was compared")
-    if training.latest.by_hand:
-        notes.append("the update was compared up to one positive factor")
-    details = {key: value for key, value in result.details.items() if key != "suggested_rtol"}
-    facts = {"name": training.name, "args": (), "check": "train_step", "seed": seed}
-    return described(amended(result, notes=notes, details=details), engine.call, **facts)
+    step = _Step(model, (x, y, sample_weight), args, framework)
+    state = step.framework.state_class()
+    step.framework.require_eager()
+    state.add_reach(reach := reach_of(step.framework, model, step.arguments, loss))
+    state.hold_streams()
+    try:
+        with attached_to(step.framework.name) as observer, observer.outside_the_loop():
+            observer.surroundings = reach.objects
+            updates = _observed(step, observer, state)
+            request = Request(intended, seed, loss, wrt, clip, holds_to_its_loss=True)
+            judge = Judge(observer, updates, request)
+            judge.keep_books()
+            result = judge.verdict()
+    finally:
+        state.restore()
+    return amended(result, name=name_of(model), check="train_step")
 
 
-class _StepCheck:
-    """Judges what one run of a training step applied, and explains a failure."""
+class _Step:
+    """A Keras model or a function, with the batches to call it on."""
 
-    def __init__(
-        self, engine: StepEngine, applied: dict[int, Array], intended: Any, options: Options
-    ) -> None:
-        self.engine, self.call, self.training = engine, engine.call, engine.training
-        self.intended, self.options = intended, options
-        self.layout = Layout((v.name, v.value.shape, v.value.dtype) for v in engine.leaves)
-        self.reached = {leaf.name for leaf in engine.leaves if id(leaf.variable) in applied}
-        self.applied, self.eps = self._laid_out(applied), self.layout.eps
-
-    def _laid_out(self, gradients: dict[int, Array]) -> Vector:
-        return Vector.of_arrays(self.layout, self.engine.laid_out(gradients))
-
-    @cached_property
-    def own(self) -> Vector:
-        """The gradient of the loss, as its tape has it."""
-        return Vector.of_arrays(self.layout, self.engine.taped())
-
-    def verdict(self) -> Result:
+    def __init__(self, step: Any, batch: models.Batch, args: Any, framework: str | None) -> None:
         __tracebackhide__ = True
-        self.call.require_room(passes=2)
-        later = self._second_step()
-        result = self._judged(later)
-        try:
-            if result and later is not None and not self._is_like_the_first(later):
-                result = self._judged_a_step_later(result)
-            return (
-                amended(result, notes=[*result.notes, *self._idle_weights()]) if result else result
+        self._step, self._batch, self.name = step, batch, name_of(step)
+        if is_module(step) and not is_layer(step):
+            raise UsageError(
+                f"model is a {type(step).__name__}, which has no training step: pass the function "
+                "that runs one, with its backward pass and its optimizer, or use `check`"
             )
-        except clock.OutOfTime:
-            return merge([result, out_of_time("only the first step was compared")])
+        self._is_model = models.is_model(step)
+        if args is not None and (self._is_model or batch[0] is not None or batch[1] is not None):
+            raise UsageError("args is for a step function, in the place of x and y: pass only one")
+        if batch[2] is not None and not self._is_model:
+            raise UsageError("sample_weight is for a Keras model: put it into x or y")
+        if self._is_model and batch[0] is None:
+            raise UsageError("x is missing: pass a batch or a dataset, as `fit` takes it")
+        own = [part for part in batch[:2] if part is not None]
+        positional, keywords = as_call(own if args is None else args, None)
+        self.arguments = list(positional), keywords
+        hints = () if self._is_model else self.arguments
+        self.framework: Framework = load(framework_of(framework, step, hints))
 
-    def _second_step(self) -> Vector | None:
-        """On the same weights and batch, from the state that the first one has just left."""
-        found = self.engine.again()
-        return self._laid_out(found) if found and not self.training.latest.skipped else None
-
-    def _is_like_the_first(self, later: Vector) -> bool:
-        later = (
-            mistakes.up_to_a_factor(later, self.applied) if self.training.latest.by_hand else later
-        )
-        share = limits.rounding_of_a_run(self.layout.eps)
-        return all(
-            distance(later[b], first) <= share * norm(first) for b, first in self.applied.parts()
-        )
-
-    def _judged_a_step_later(self, first: Result) -> Result:
-        """State may change a gradient for good reasons, as a schedule or a running average does."""
-        self.engine.applied()
-        with self.call.state.as_it_is_now(but=[leaf.variable for leaf in self.engine.leaves]):
-            second = _StepCheck(self.engine, self.engine.applied(), self.intended, self.options)
-            result = second._judged(second._second_step())
-        remark = "the first step is right, and these values are from the second"
-        findings = [replace(finding, remark=remark) for finding in result.findings]
-        return amended(result, findings=findings) if findings else first
-
-    def _judged(self, later: Vector | None) -> Result:
-        """`later` is what a second step applies, which only helps to explain a failure."""
+    def calls(self, observer: Observer) -> Iterator[Any]:
+        """Calls it, from the first batch on, and gives what it returns each time."""
         __tracebackhide__ = True
-        engine = self.engine
-        parts = LazyArrays(self.layout, lambda block: block.shaped(self.applied[block]))
-        same_draws = engine.share_draws(parts)
-        if self.training.latest.by_hand:
-            engine.choose_measuring_leaf(parts)
-        if not self.intended:
-            judgement = judge_derivative(engine, None, self.options)
-            result, self.intended = judgement.result, samplers_behind(judgement, None)
-        if self.intended:  # then the step must give the tape's gradient, and the tape the slope
-            if not (of_loss := examine(self.call, None, self.intended, self.options, blaming=True)):
-                return of_loss
-            judgement = judge_derivative(engine, Reference(LossEngine(engine)), self.options)
-            result = amended(merge([judgement.result, of_loss]), intended=of_loss.intended)
-        if judgement.traced is not None:
-            self.eps = judgement.traced.real.precision.eps
-        if result.findings:
-            del judgement  # its twin would not fit into memory beside that of `blame`
-            return (
-                self._explained(result, later)
-                if same_draws
-                else inconclusive("random", _OTHER_DRAWS)
-            )
-        if met(result, Condition.VALUE_NOT_FINITE):
-            return with_culprits(replace(judgement, result=result), self.options)
-        if result and not self.intended:
-            return with_idle_rules_judged(judgement, self.options)
-        return result
+        if self._is_model:
+            for batch in batches.for_a_model(self._step, self._batch, self.framework):
+                with (
+                    models.without_new_metrics(self._step),
+                    models.naming_a_lack(self._step, batch),
+                ):
+                    observer.train(self._step, batch)
+                yield None
+        for args, kwargs in batches.for_a_function(self._step, self.arguments, self.framework):
+            with observer.stepping(Step()) as step:
+                step.returned = self._step(*args, **kwargs)
+            yield step.returned
 
-    def _explained(self, result: Result, later: Vector | None) -> Result:
-        causes: _Causes = {
-            f.input: ("missing", _UNREACHED) for f in result.findings if f.input not in self.reached
-        }
-        named = {finding.input for finding in result.findings}
-        wrong = [b for b in self.layout.blocks if b.name in named and b.name not in causes]
-        clock.doing("testing the usual causes")
-        with contextlib.suppress(clock.OutOfTime):
-            if self._is_the_tapes(named):
-                result = self._with_culprits(result)
-            else:
-                causes |= self._mistake(wrong, later)
 
-        def explain(finding: Finding) -> Finding:
-            cause, explanation = causes.get(finding.input, (finding.cause, finding.explanation))
-            labels = ("the step", "the loss's slope")
-            return replace(finding, cause=cause, explanation=explanation, labels=labels, mode="")
+def _observed(step: _Step, observer: Observer, state: State) -> list[Update]:
+    """The second update of each optimizer, on the weights and the batches of the first.
 
-        return amended(result, findings=list(map(explain, result.findings)))
+    The first builds the model, ends an accumulation that was under way, and leaves in any sum of
+    gradients what is never cleared.
+    """
+    __tracebackhide__ = True
+    first, second = Chooser(), Chooser()
+    with state.watching_creation():
+        _until_it_updates(step, observer, state, first)
+    _put_weights_back(state)
+    for update in first.chosen.values():
+        second.pass_over(update)
+    del first
+    _until_it_updates(step, observer, state, second)
+    if step.framework.passes_weights:  # its losses hold the arrays that they were computed from
+        _put_weights_back(state)
+    return second.updates
 
-    def _as_gradient(self, like: Vector) -> Vector:
-        return (
-            mistakes.up_to_a_factor(self.applied, like)
-            if self.training.latest.by_hand
-            else self.applied
-        )
 
-    def _is_the_tapes(self, names: set[str]) -> bool:
-        """Whether the step applies what the loss's own tape gives, which then is at fault."""
-        applied, share = self._as_gradient(self.own), limits.allowance(self.eps)
-        blocks = (block for block in self.layout.blocks if block.name in names)
-        pairs = ((np.nan_to_num(applied[b]), np.nan_to_num(self.own[b])) for b in blocks)
-        return not self.intended and all(norm(a - g) <= share * norm(g) for a, g in pairs)
+def _put_weights_back(state: State) -> None:
+    for variable in filter(state.trainable, list(state.variables.values())):
+        state.assign(variable, state.saved_tensor(variable))
 
-    def _with_culprits(self, result: Result) -> Result:
-        result = with_culprits(Judgement(result, self.engine), self.options)
-        result = with_surrogates_named(Judgement(result, self.engine), None, self.options)
-        if len(result.culprits) != 1 or result.culprits[0].cause == "unknown":
-            return result
-        (culprit,) = result.culprits  # its fault mixes with other paths on the way to a weight
-        own: dict[str, Any] = {
-            "cause": culprit.cause,
-            "explanation": f"it comes from '{culprit.path or culprit.name}'",
-        }
-        return amended(
-            result,
-            findings=[replace(f, **own) if f.cause == "unknown" else f for f in result.findings],
-        )
 
-    def _mistake(self, wrong: list[Block], later: Vector | None) -> _Causes:
-        if not wrong:
-            return {}
-        share = limits.GOAL * limits.allowance(self.eps)
-        for cause, explanation, gradient in self._hypotheses(later):
-            if mistakes.gives(gradient, self._as_gradient(gradient), self.own, wrong, share):
-                return {block.name: (cause, explanation) for block in wrong}
-        return {}
-
-    def _hypotheses(self, later: Vector | None) -> Iterator[mistakes.Hypothesis]:
-        training, engine = self.training, self.engine
-        if later is not None and not self._is_like_the_first(later):
-            # Each step adds the right gradient to what the last one applied.
-            yield "not_cleared", _NOT_CLEARED + training.latest.clearing_advice, later - self.own
-        yield from mistakes.factors(self.own, training.latest.wrong_scales(), training.replicas)
-        if training.model is not None and not training.own_loss:
-            others = other_losses(training.model, engine.framework, training.replicas)
-            for cause, explanation, loss in others:
-                with training.with_loss(loss):
-                    gradient = Vector.of_arrays(self.layout, engine.taped())
-                yield cause, explanation, gradient
-
-        def nearby() -> Vector:
-            return self._laid_out(
-                engine.applied([w * (1 + limits.NEARBY_MOVE) for w in engine.point])
-            )
-
-        share = limits.allowance(self.eps)
-        yield from mistakes.clippings(self.own, self.applied, nearby, share)
-
-    def _idle_weights(self) -> list[str]:
-        """Notes on the trainable weights that this step will never train."""
-        point, blocks, gradient = self.engine.point, self.layout.blocks, self.applied
-        idle = [b for b in blocks if b.name in self.reached and b.size and not gradient[b].any()]
-        while idle:
-            for block in blocks:
-                x, slope = block.flat(point[block.position], self.layout.dtype), gradient[block]
-                rate = limits.NEARBY_MOVE * (peak(x) or 1.0) / (peak(slope) or 1.0)
-                point[block.position] = block.shaped(x - rate * slope)
-            gradient = self._laid_out(self.engine.applied(point))
-            if idle == (idle := [block for block in idle if not gradient[block].any()]):
+def _until_it_updates(step: _Step, observer: Observer, state: State, chooser: Chooser) -> None:
+    __tracebackhide__ = True
+    observer.arm()
+    try:
+        for count, returned in enumerate(itertools.islice(step.calls(observer), _MOST_CALLS), 1):
+            clock.tick()
+            if observer.refusal:
+                raise refusal(observer.refusal)
+            with observer.paused():
+                updates = observer.take_updates()
+                if not updates and not chooser.seen:
+                    updates = list(filter(None, [observer.by_hand(returned, state)]))
+                for update in updates:
+                    chooser.offer(update)
+                if chooser.is_done(observer):
+                    return
+            if count >= _IDLE_CALLS and not chooser.seen and not observer.has_differentiated:
                 break
-        unreached = [
-            *self.training.unused,
-            *(b.name for b in self.layout.blocks if b.name not in self.reached),
-        ]
-        lists = {
-            "these trainable weights get no gradient": unreached,
-            "these still get a gradient of zero once the others have moved": [b.name for b in idle],
-        }
-        return [f"{what}, so they never train: {listing(n)}" for what, n in lists.items() if n]
+    finally:
+        observer.disarm()
+    if not chooser.updates:
+        raise UsageError(
+            f"the step of '{step.name}' hands no gradient to an optimizer in {count} calls, and "
+            "assigns to no trainable weight"
+        )

@@ -38,6 +38,14 @@ def leaves(nest: Any, path: str) -> list[tuple[str, Any]]:
     return found
 
 
+def leaves_of_any(nest: Any) -> list[Any]:
+    """Without their paths. A nest that holds itself has none."""
+    try:
+        return [leaf for _, leaf in leaves(nest, "")]
+    except UsageError:
+        return []
+
+
 def _walk(
     change: Callable[[str, Any], Any], copies: bool, nest: Any, path: str, above: tuple[int, ...]
 ) -> Any:

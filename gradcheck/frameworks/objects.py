@@ -20,7 +20,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gradcheck.errors import UsageError
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.discovery import is_library, names_in
 from gradcheck.frameworks.loading import owner
@@ -44,24 +43,31 @@ class Contents:
             return list(itertools.chain.from_iterable(self._base.items(self.container)))
         return list(self._base.__iter__(self.container))
 
-    def has_changed(self) -> bool:
+    def differs(self, items: list[Any]) -> bool:
         now = self.now()
-        return len(now) != len(self.saved) or not all(map(operator.is_, now, self.saved))
+        return len(now) != len(items) or not all(map(operator.is_, now, items))
+
+    def has_changed(self) -> bool:
+        return self.differs(self.saved)
 
     def restore(self) -> None:
-        if self.has_changed():
-            self._write()
+        self.put(self.saved)
 
-    def _write(self) -> None:
+    def put(self, items: list[Any]) -> None:
+        """`items` are as `now` gives them."""
+        if self.differs(items):
+            self._write(items)
+
+    def _write(self, items: list[Any]) -> None:
         base, container = self._base, self.container
         base.clear(container)
         if issubclass(base, dict):
-            for key, value in zip(self.saved[::2], self.saved[1::2], strict=True):
+            for key, value in zip(items[::2], items[1::2], strict=True):
                 base.__setitem__(container, key, value)
         elif base is set:
-            base.update(container, self.saved)
+            base.update(container, items)
         else:
-            base.extend(container, self.saved)
+            base.extend(container, items)
 
 
 class _Attributes(Contents):
@@ -81,8 +87,8 @@ class _Attributes(Contents):
         except (AttributeError, ValueError):  # the latter for a cell that is empty
             return _UNSET
 
-    def _write(self) -> None:
-        for name, value in zip(self._names, self.saved, strict=True):
+    def _write(self, items: list[Any]) -> None:
+        for name, value in zip(self._names, items, strict=True):
             if value is not _UNSET:
                 self._base.__setattr__(self._holder, name, value)
             elif self._read(name) is not _UNSET:
@@ -115,6 +121,10 @@ class Objects:
         self._is_built, self._is_stray = is_built, is_stray
         self._wholes: dict[Any, _Whole] = {}
         self._containers: dict[int, Contents] = {}
+
+    @property
+    def parts(self) -> list[Contents]:
+        return [part for whole in self._wholes.values() for part in whole.parts]
 
     def add_owned(self, roots: Iterable[Any]) -> None:
         """These, and the instances inside them, are always put back."""
@@ -202,7 +212,7 @@ class Objects:
     @contextmanager
     def as_they_are_now(self) -> Iterator[None]:
         """Restores to the present contents for a while."""
-        first = [(part, part.saved) for whole in self._wholes.values() for part in whole.parts]
+        first = [(part, part.saved) for part in self.parts]
         for part, _ in first:
             part.saved = part.now()
         try:
@@ -242,5 +252,4 @@ def _inside(items: list[Any], but: list[Any]) -> Iterator[Any]:
     others = set(map(id, but))
     for item in (item for item in items if id(item) not in others):
         yield item
-        with suppress(UsageError):  # it holds itself
-            yield from (leaf for _, leaf in nests.leaves(item, ""))
+        yield from nests.leaves_of_any(item)

@@ -83,7 +83,7 @@ def _install(owner: Any, name: str, handler: ContextVar[Any]) -> _Patch:
     if isinstance(found, classmethod | types.ClassMethodDescriptorType):
         patch.function = lambda cls, *args, **kwargs: found.__get__(None, cls)(*args, **kwargs)
         stand_in = classmethod(routed)
-    elif isinstance(found, property | types.GetSetDescriptorType):
+    elif inspect.isdatadescriptor(found):
         patch.function, stand_in = found.__get__, property(routed, found.__set__)
     elif isinstance(owner, type):
         patch.function = getattr(owner, name)

@@ -19,7 +19,6 @@ from gradcheck.frameworks.engine import BoundCall, Differentiate, Engine, Functi
 from gradcheck.frameworks.modules import Modules
 from gradcheck.frameworks.state import State
 from gradcheck.frameworks.tensors import Named, Tensors
-from gradcheck.frameworks.training import Training
 from gradcheck.numerics.layout import Array
 from gradcheck.program.kernels import Kernels
 from gradcheck.program.program import Recording, RuleCall, Tensor
@@ -68,9 +67,9 @@ class Framework(Tensors):
     has_identity = True  # a tensor that is passed twice gets one gradient, the sum of both uses
 
     kernels: Kernels
+    draws_class: type[Draws] = Draws  # repeats the numbers of the global streams
     modules: Modules = Modules()
     state_class: type[State]
-    training_class: type[Training]
     emitter_class: type[Emitter]
     # Takes a call, and the items of `intended`, among which are the modules and ops to watch for.
     interceptor_class: Callable[[BoundCall, Sequence[Any]], Interceptor]
@@ -89,10 +88,6 @@ class Framework(Tensors):
     @abstractmethod
     def session(self, call: BoundCall) -> AbstractContextManager[Any]:
         """The settings that hold for as long as a call is bound."""
-
-    def new_draws(self, seeded_too: bool = False) -> Draws:
-        """Repeats the numbers of the global streams, and with `seeded_too` of all generators."""
-        return Draws()
 
     def refusing_optimizers(self, refuse: Callable[..., None]) -> AbstractContextManager[Any]:
         """Calls `refuse` if one of its own optimizers runs. Keras's are handled elsewhere."""

@@ -83,7 +83,7 @@ def modes_over(function: BoundFunction, modes: tuple[str, ...]) -> tuple[str, ..
 def repeating_draws(call: Call, backend: str = "eager") -> Iterator[None]:
     """Every eager run inside gets the same random numbers from the global streams."""
     before = call.draws
-    call.draws = (before or call.framework.new_draws()) if backend == "eager" else None
+    call.draws = (before or call.framework.draws_class()) if backend == "eager" else None
     try:
         yield
     finally:

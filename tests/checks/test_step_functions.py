@@ -115,10 +115,9 @@ def test_a_weight_behind_a_stop_is_not_taken_for_a_moving_average():
     assert check_train_step(step, X).verdict == "fail"
 
 
-def test_a_step_that_returns_no_loss_or_updates_nothing_is_refused():
+def test_a_step_need_not_return_its_loss_but_must_update():
     model = network()
-    with pytest.raises(UsageError, match="returns no loss"):
-        check_train_step(lambda x, y: loop(model, by_hand(0.1))(x, y) is None, X, Y)
+    assert check_train_step(lambda x, y: loop(model, by_hand(0.1))(x, y) is None, X, Y)
     with pytest.raises(UsageError, match="hands no gradient"):
         check_train_step(loop(model, len), X, Y)
 
@@ -218,16 +217,6 @@ def test_what_fit_runs_is_judged(name):
 
 def test_a_dataset_gives_its_first_batch():
     assert check_train_step(network(), tf.data.Dataset.from_tensor_slices((X, Y)).batch(5))
-
-
-def test_a_gan_is_told_what_to_pass():
-    class Gan(keras.Model):
-        def train_step(self, data):
-            return {}
-
-    (gan := Gan()).compile("sgd")
-    with pytest.raises(UsageError, match="pass as `loss`"):
-        check_train_step(gan, X)
 
 
 class NotAveraged(keras.Sequential):

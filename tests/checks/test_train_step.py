@@ -114,16 +114,43 @@ def stepping_with(change, **options):
     return compiled(two_layers(), data["x"], step, **options), data
 
 
-CLIPS = {
-    "global_norm": lambda gradients: tf.clip_by_global_norm(gradients, 0.1)[0],
-    "norm": lambda gradients: [tf.clip_by_norm(g, 0.1) for g in gradients],
-    "value": lambda gradients: [tf.clip_by_value(g, -0.05, 0.05) for g in gradients],
+OWN_CLIPS = {
+    "clip_by_global_norm": lambda gradients: tf.clip_by_global_norm(gradients, 0.1)[0],
+    "clip_by_norm": lambda gradients: [tf.clip_by_norm(g, 0.1) for g in gradients],
+    "clip_by_value": lambda gradients: [tf.clip_by_value(g, -0.05, 0.05) for g in gradients],
 }
+CLIPS = {
+    "global_norm": lambda gradients: [
+        0.1 * g / tf.linalg.global_norm(gradients) for g in gradients
+    ],
+    "norm": lambda gradients: [g * tf.minimum(0.1 / tf.norm(g), 1) for g in gradients],
+    "value": lambda gradients: [tf.maximum(tf.minimum(g, 0.05), -0.05) for g in gradients],
+}
+
+
+@pytest.mark.parametrize("name", OWN_CLIPS)
+def test_the_frameworks_own_clipping_is_taken_as_meant(name):
+    model, data = stepping_with(OWN_CLIPS[name])
+    result = gradcheck.check_train_step(model, **data)
+    assert result and result.intended == [name]
+    assert gradcheck.check_train_step(model, **data, clip=OWN_CLIPS[name])
+    with spoiled_layer(model.stack.layers[0], 1.02):
+        assert gradcheck.check_train_step(model, **data).verdict == "fail"
+
+
+def test_a_step_that_does_not_clip_as_declared_is_shown_with_its_own_numbers():
+    model, data = stepping_with(list)
+    finding = gradcheck.check_train_step(model, **data, clip=CLIPS["value"]).findings[0]
+    with tf.GradientTape() as tape:
+        value = whole_loss(model, *data.values())
+    handed = tape.gradient(value, model.trainable_weights[0])[finding.input_index]
+    assert finding.cause == "clipped" and finding.analytic == pytest.approx(float(handed))
 
 
 @pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
 def test_clipping_by_hand_is_named_and_can_be_declared(clip):
     model, data = stepping_with(clip)
+    result = gradcheck.check_train_step(model, **data)
     result = gradcheck.check_train_step(model, **data)
     assert {finding.cause for finding in result.findings} == {"clipped"} and "clip=" in str(result)
     assert gradcheck.check_train_step(model, **data, clip=clip)

@@ -12,13 +12,18 @@ import jax.extend
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding.modules import nnx_variable_classes
 from gradcheck.adapters.jax.binding.state import MODULES, JaxState
-from gradcheck.adapters.jax.binding.tensors import JaxTensors, in_64_bits, is_wide, lies_in
+from gradcheck.adapters.jax.binding.tensors import (
+    JaxTensors,
+    full_float32,
+    in_64_bits,
+    is_wide,
+    lies_in,
+)
 from gradcheck.adapters.jax.recording import loops, runs
 from gradcheck.adapters.jax.recording.hidden_rules import hidden_rules
 from gradcheck.adapters.jax.recording.intercepting import JaxInterceptor
 from gradcheck.adapters.jax.recording.kernels import KERNELS
 from gradcheck.adapters.jax.running import autodiff
-from gradcheck.adapters.jax.running.training import JaxTraining
 from gradcheck.adapters.jax.scripts import structures
 from gradcheck.adapters.jax.scripts.emitter import JaxEmitter
 from gradcheck.errors import UsageError
@@ -41,7 +46,7 @@ class Jax(JaxTensors, Framework):
     has_identity = False
 
     kernels, modules = KERNELS, MODULES
-    state_class, training_class = JaxState, JaxTraining
+    state_class = JaxState
     emitter_class, interceptor_class = JaxEmitter, JaxInterceptor
     vjp = staticmethod(autodiff.vjp)
     jvp = staticmethod(autodiff.jvp)
@@ -61,13 +66,11 @@ class Jax(JaxTensors, Framework):
             return factory(dtype=dtype)
 
     def require_eager(self) -> None:
-        here = jax.extend.core.get_opaque_trace_state()
-        with jax.core.eval_context():
-            if here != jax.extend.core.get_opaque_trace_state():
-                raise UsageError(
-                    "gradcheck must be called outside jit, grad and vmap: choose a compiled "
-                    "gradient with backend='jit'"
-                )
+        if not private.is_outside_traces():
+            raise UsageError(
+                "gradcheck must be called outside jit, grad and vmap: choose a compiled "
+                "gradient with backend='jit'"
+            )
 
     def session(self, call: BoundCall) -> AbstractContextManager[Any]:
         state = call.state
@@ -75,9 +78,8 @@ class Jax(JaxTensors, Framework):
         state.arguments = {id(leaf.like) for leaf in call.candidates}
         wide = any(is_wide(leaf.value.dtype) for leaf in call.candidates)
         state.in_64_bits |= wide or jax.enable_x64.value
-        # A GPU's matmul would keep ten bits of each factor.
-        exact = [] if jax.default_backend() == "cpu" else [jax.default_matmul_precision("highest")]
-        return all_of([in_64_bits(state.in_64_bits), state.bound(), failures.NAMING_MEMORY, *exact])
+        hooks = [in_64_bits(state.in_64_bits), state.bound(), failures.NAMING_MEMORY]
+        return all_of([*hooks, full_float32()])
 
     def of_this_run(self) -> Callable[[Any], bool]:
         level = jax.extend.core.get_opaque_trace_state()

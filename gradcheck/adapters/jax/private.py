@@ -11,13 +11,14 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import jax
+from jax._src import api, pjit
 from jax.extend.core import ClosedJaxpr
 
-from gradcheck.frameworks.patching import patched
+from gradcheck.frameworks.patching import all_of, patched
 
 T = TypeVar("T")
 CUSTOM = ("custom_vjp_call", "custom_jvp_call", "custom_linear_solve")
@@ -222,3 +223,41 @@ def transformation_of(item: Any) -> tuple[str, Callable[..., Any], dict[str, Any
             return "checkpoint", known["fun"], {"static_argnums": known["static_argnums"]}
         item = known.get("fun")
     return None
+
+
+def is_outside_traces() -> bool:
+    """Whether no `jit`, `grad` or `vmap` is tracing the code that runs."""
+    here = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(here == jax.extend.core.get_opaque_trace_state())
+
+
+def around_vjp(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Routes `jax.vjp` through `around(vjp, fun, *primals)`, also where `jax.grad` calls it."""
+    return all_of(patched(owner, "vjp", around) for owner in (api, jax))
+
+
+@contextmanager
+def around_jitted_calls(around: Callable[..., tuple[Any, bool]]) -> Iterator[None]:
+    """Routes each call of a jitted function through `around(jaxpr, trace, run)`.
+
+    `trace` traces it again, and is None for JAX's own. `around` returns what `run` does, and whether
+    later calls like it may take JAX's fast path, which no Python sees. Nothing is compiled anew.
+    """
+    may_be_fast = [True]
+
+    def call(run: Any, params: Any, flat: Any, fun: Any, args: Any, kwargs: Any) -> Any:
+        info = sys._getframe(2).f_locals.get("jit_info")
+        is_own = info is None or str(getattr(fun, "__module__", "")).startswith("jax.")
+        trace = None if is_own else functools.partial(pjit._infer_params, fun, info, args, kwargs)
+        proceed = functools.partial(run, params, flat, fun, args, kwargs)
+        result, may_be_fast[0] = around(params.params["jaxpr"], trace, proceed)
+        return result
+
+    def fast_path(prepare: Any, *args: Any) -> Any:
+        return prepare(*args) if may_be_fast[0] else None
+
+    with patched(pjit, "_run_python_pjit", call), patched(pjit, "_get_fastpath_data", fast_path):
+        pjit._cpp_pjit_cache_fun_only.clear()
+        pjit._cpp_pjit_cache_explicit_attributes.clear()
+        yield

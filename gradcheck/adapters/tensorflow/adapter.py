@@ -14,15 +14,13 @@ from gradcheck.adapters.recording import nested_rules
 from gradcheck.adapters.tensorflow import failures, private
 from gradcheck.adapters.tensorflow.binding import op_kinds
 from gradcheck.adapters.tensorflow.binding.draws import HeldDraws, sparing_the_users_streams
-from gradcheck.adapters.tensorflow.binding.op_kinds import GLOBAL_DRAWS, SEEDED_DRAWS
 from gradcheck.adapters.tensorflow.binding.state import TABLES, TensorFlowState
 from gradcheck.adapters.tensorflow.binding.tensors import TensorFlowTensors
+from gradcheck.adapters.tensorflow.observing.optimizers import around_v1_optimizers
 from gradcheck.adapters.tensorflow.recording import graphs, recorder
 from gradcheck.adapters.tensorflow.recording.intercepting import TensorFlowInterceptor
 from gradcheck.adapters.tensorflow.recording.kernels import KERNELS
 from gradcheck.adapters.tensorflow.running import autodiff, devices
-from gradcheck.adapters.tensorflow.running.training import TensorFlowTraining
-from gradcheck.adapters.tensorflow.running.updates import around_v1_optimizers
 from gradcheck.adapters.tensorflow.scripts import structures
 from gradcheck.adapters.tensorflow.scripts.emitter import TensorFlowEmitter
 from gradcheck.errors import UsageError
@@ -44,7 +42,7 @@ class TensorFlow(TensorFlowTensors, Framework):
     atoms = (tf.Variable, *TABLES, tf.Tensor, tf.Operation, tf.TensorShape, tf.DType)
 
     kernels, modules = KERNELS, Modules(tf.Module)
-    state_class, training_class = TensorFlowState, TensorFlowTraining
+    state_class, draws_class = TensorFlowState, HeldDraws
     emitter_class, interceptor_class = TensorFlowEmitter, TensorFlowInterceptor
     vjp = staticmethod(autodiff.vjp)
     jvp = staticmethod(autodiff.jvp)
@@ -71,9 +69,6 @@ class TensorFlow(TensorFlowTensors, Framework):
         if call.state.streams:
             hooks.append(if_possible(sparing_the_users_streams))
         return all_of(hooks)
-
-    def new_draws(self, seeded_too: bool = False) -> HeldDraws:
-        return HeldDraws(GLOBAL_DRAWS | SEEDED_DRAWS if seeded_too else GLOBAL_DRAWS)
 
     def refusing_optimizers(self, refuse: Callable[..., None]) -> AbstractContextManager[Any]:
         return around_v1_optimizers(refuse)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +16,7 @@ import tensorflow as tf
 
 from gradcheck import clock
 from gradcheck.frameworks.moved import Private, or_else
-from gradcheck.frameworks.patching import patched
+from gradcheck.frameworks.patching import all_of, patched
 
 pywrap_tfe = Private("tensorflow.python.pywrap_tfe")
 ag_ctx = Private("tensorflow.python.autograph.core.ag_ctx")
@@ -33,6 +34,9 @@ constant_op = Private("tensorflow.python.framework.constant_op")
 op_callbacks = Private("tensorflow.python.framework.op_callbacks")
 op_def_registry = Private("tensorflow.python.framework.op_def_registry")
 ops = Private("tensorflow.python.framework.ops")
+resource_variable_ops = Private("tensorflow.python.ops.resource_variable_ops")
+script_ops = Private("tensorflow.python.ops.script_ops")
+distribute_utils = Private("tensorflow.python.distribute.distribute_utils")
 custom_gradient = Private("tensorflow.python.ops.custom_gradient")
 stateful_random_ops = Private("tensorflow.python.ops.stateful_random_ops")
 util_port = Private("tensorflow.python.util._pywrap_util_port")
@@ -379,3 +383,68 @@ def rule_module(op_type: str) -> str | None:
     """Where the op's gradient function was written. With no function, none of a user's runs."""
     rule = registered_rule(op_type)
     return "tensorflow" if rule is None else getattr(rule, "__globals__", {}).get("__name__")
+
+
+def raw_op(op_type: str, attrs: dict[str, Any], outputs: int) -> Callable[..., Any]:
+    """A reported op as a function of its flat inputs, called as Python's own functions call it."""
+    if not hasattr(tf.raw_ops, op_type):  # it comes from a shared library
+        return op_runner(op_type, attrs, outputs)
+
+    def run(*inputs: Any) -> Any:
+        rest, given = iter(inputs), {}
+        parameters = iter(inspect.signature(getattr(tf.raw_ops, op_type)).parameters)
+        for argument in op_def_registry.get(op_type).input_arg:
+            count = attrs.get(argument.number_attr) or len(attrs.get(argument.type_list_attr, ()))
+            is_list = argument.number_attr or argument.type_list_attr
+            given[next(parameters)] = list(itertools.islice(rest, count)) if is_list else next(rest)
+        options = {name: attrs[name] for name in parameters if attrs.get(name) is not None}
+        return getattr(tf.raw_ops, op_type)(**given, **options)
+
+    return run
+
+
+def around_variable_reads(around: Around) -> AbstractContextManager[None]:
+    """Routes the note that a variable is about to be read through `around(note, variable)`."""
+    return patched(resource_variable_ops.module, "variable_accessed", around)
+
+
+def handle_of(variable: Any) -> Any:
+    """For an op that reads it. Tapes then watch it, as they do after any other read."""
+    own = variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
+    resource_variable_ops.variable_accessed(own)
+    return own.handle
+
+
+def whole_variable(variable: Any) -> Any:
+    """The distributed variable that this is one replica's copy of, or else itself."""
+    return distribute_utils.value_container(variable)
+
+
+def around_recording(
+    start: Callable[[Any], None], end: Callable[[Any], None]
+) -> AbstractContextManager[None]:
+    """Reports each tape as it starts and stops recording, by `with` or by `stop_recording`."""
+
+    def around(report: Callable[[Any], None], switch: Any, tape: Any) -> None:
+        switch(tape)
+        report(tape)
+
+    hooks = {"_push_tape": start, "_pop_tape": end}.items()
+    return all_of(patched(tf.GradientTape, n, functools.partial(around, r)) for n, r in hooks)
+
+
+def is_recording() -> bool:
+    """Whether a tape is."""
+    return bool(record.could_possibly_record())
+
+
+def around_leaving(around: Around) -> AbstractContextManager[None]:
+    """Routes each way in which Python gets a tensor's floats through `around(convert, tensor)`."""
+    names = "numpy", "__float__", "__array__"
+    return all_of(patched(ops._EagerTensorBase, name, around) for name in names)
+
+
+def around_python_ops(around: Around) -> AbstractContextManager[None]:
+    """Routes `tf.py_function` and `tf.numpy_function` through `around(run, *args, **kwargs)`."""
+    names = "_internal_py_func", "py_func_common"
+    return all_of(patched(script_ops.module, name, around) for name in names)

@@ -14,20 +14,18 @@ from gradcheck.adapters.recording import nested_rules
 from gradcheck.adapters.torch import failures, private
 from gradcheck.adapters.torch.binding import settings
 from gradcheck.adapters.torch.binding.copies import with_hooks
-from gradcheck.adapters.torch.binding.draws import HeldDraws, Streams
+from gradcheck.adapters.torch.binding.draws import Streams
 from gradcheck.adapters.torch.binding.modules import TorchModules
 from gradcheck.adapters.torch.binding.state import HOLDERS, TorchState
 from gradcheck.adapters.torch.binding.tensors import TorchTensors, torch_dtype
+from gradcheck.adapters.torch.observing.optimizers import around_optimizers
 from gradcheck.adapters.torch.recording import recorder
 from gradcheck.adapters.torch.recording.intercepting import TorchInterceptor
 from gradcheck.adapters.torch.recording.kernels import KERNELS
 from gradcheck.adapters.torch.running import autodiff
-from gradcheck.adapters.torch.running.training import TorchTraining
-from gradcheck.adapters.torch.running.updates import around_optimizers
 from gradcheck.adapters.torch.scripts import structures
 from gradcheck.adapters.torch.scripts.emitter import TorchEmitter
 from gradcheck.frameworks.discovery import packages_used
-from gradcheck.frameworks.draws import Draws
 from gradcheck.frameworks.engine import BoundCall
 from gradcheck.frameworks.patching import all_of
 from gradcheck.frameworks.protocol import STOP, Framework
@@ -52,7 +50,7 @@ class Torch(TorchTensors, Framework):
     nests_forward_mode, marks_inputs = False, True
 
     kernels, modules = KERNELS, TorchModules(torch.nn.Module)
-    state_class, training_class = TorchState, TorchTraining
+    state_class = TorchState
     emitter_class, interceptor_class = TorchEmitter, TorchInterceptor
     vjp = staticmethod(autodiff.vjp)
     jvp = staticmethod(autodiff.jvp)
@@ -70,9 +68,6 @@ class Torch(TorchTensors, Framework):
         with Streams().resumed():
             torch.default_generator.manual_seed(seed)
             return factory(dtype=dtype if "keras" in packages_used(factory) else torch_dtype(dtype))
-
-    def new_draws(self, seeded_too: bool = False) -> Draws:
-        return HeldDraws() if seeded_too else Draws()
 
     def session(self, call: BoundCall) -> AbstractContextManager[Any]:
         return all_of([settings.for_a_check(), failures.NAMING_MEMORY])

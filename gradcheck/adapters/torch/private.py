@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -15,12 +17,13 @@ import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import _python_dispatch
 
-from gradcheck.frameworks.patching import patched
+from gradcheck.frameworks.patching import all_of, patched
 
 Around = Callable[..., Any]  # takes the original function, and then its arguments
 OP_TYPES = (torch._ops.OpOverload,)
 PLAIN_MODULE = dict(vars(torch.nn.Module()))
 _GENERATED = "GeneratedBackwardFor_"
+_STEP_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
 SAMPLERS = ("_standard_gamma", "_Dirichlet")  # an op, and a custom function
 
 
@@ -335,3 +338,156 @@ def fields_of(module: Any) -> tuple[dict[str, Any], str]:
     if not isinstance(module, torch.nn.RNNBase):
         return own, ""
     return {k: v for k, v in own.items() if k != "_flat_weight_refs"}, "_init_flat_weights"
+
+
+def storage_of(tensor: Any) -> int | None:
+    """The same number for all the views of one block of memory, for as long as that lives."""
+    return int(tensor.untyped_storage()._cdata) if has_memory(tensor) else None
+
+
+@contextmanager
+def function_mode(mode: Any) -> Iterator[None]:
+    """`with mode`, which may end in the middle of the user's own modes, or inside its handler."""
+    torch._C._push_on_torch_function_stack(mode)
+    try:
+        yield
+    finally:
+        _replace_modes([each for each in _modes() if each is not mode])
+
+
+@contextmanager
+def without_function_mode(mode: Any) -> Iterator[None]:
+    before = _modes()
+    _replace_modes([each for each in before if each is not mode])
+    try:
+        yield
+    finally:
+        _replace_modes(before)
+
+
+def _modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def _replace_modes(modes: list[Any]) -> None:
+    for _ in _modes():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def around_transforms(around: Around) -> AbstractContextManager[None]:
+    """Routes what `torch.vmap` and `torch.func.grad` return through `around(run, *args)`."""
+    parts = torch._functorch
+    places = [(parts.apis, "vmap_impl"), (parts.eager_transforms, "grad_and_value_impl")]
+    return all_of(patched(module, name, around) for module, name in places)
+
+
+@contextmanager
+def around_compiled_functions(around: Around) -> Iterator[None]:
+    """Routes each function that `torch.compile` has returned through `around(compiled, *args)`.
+
+    Users hold such a function by name, so it is changed in place: the function that it wraps is
+    replaced by one that the compiler leaves alone, and which is handed a copy of the wrapper.
+    """
+    with ExitStack() as stack:
+
+        def route(wrapper: Any) -> Any:
+            if getattr(getattr(wrapper, "__code__", None), "co_name", "") != "compile_wrapper":
+                return wrapper
+            cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
+            cell, body = cells["fn"], cells["fn"].cell_contents
+            closure = tuple({**cells, "fn": types.CellType(body)}.values())
+            copy = types.FunctionType(wrapper.__code__, wrapper.__globals__, closure=closure)
+            vars(copy).update(vars(wrapper))
+            cell.cell_contents = torch.compiler.disable(lambda *a, **k: around(copy, *a, **k))
+            stack.callback(setattr, cell, "cell_contents", body)
+            return wrapper
+
+        if _has_compiler():
+            constants = torch._dynamo.eval_frame._TorchDynamoContext.__call__.__code__.co_consts
+            codes = [c for c in constants if getattr(c, "co_name", "") == "compile_wrapper"]
+            for referrer in gc.get_referrers(*codes):
+                if type(referrer) is types.FunctionType:
+                    route(referrer)
+        stack.enter_context(patched(torch, "compile", lambda run, *a, **k: route(run(*a, **k))))
+        yield
+
+
+def body_of(function: Any) -> Any:
+    """What a call of a module or a compiled function runs, past the hooks on such calls."""
+    if isinstance(function, torch.nn.Module):
+        return function._call_impl
+    return before_compiling(function) or function
+
+
+def hidden_from_the_compiler(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled step then breaks its graph at the hook, and runs that as it is written."""
+
+    def call(*args: Any) -> Any:
+        return (torch.compiler.disable(hook) if _has_compiler() else hook)(*args)
+
+    return torch.compiler.disable(hook) if _has_compiler() else call
+
+
+def _step_frames() -> Iterator[types.FrameType]:
+    """Those of the wrapper that runs the hooks of an optimizer, and then its step."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_qualname == _STEP_WRAPPER:
+            yield frame
+        frame = frame.f_back
+
+
+def is_within_a_step() -> bool:
+    """For a hook: whether another optimizer's step has called this one's, or a subclass's has."""
+    return len(list(_step_frames())) > 1
+
+
+def skip_step(optimizer: Any, returned: Any) -> None:
+    """For a hook before a step: the step is then not run, and the call returns this."""
+    for kind in type(optimizer).__mro__:
+        step = vars(kind).get("step")
+        while step is not None and step.__code__.co_qualname != _STEP_WRAPPER:
+            step = getattr(step, "__wrapped__", None)
+        if step is not None:
+            break
+    assert step is not None
+    cell = step.__closure__[step.__code__.co_freevars.index("func")]
+    own = cell.cell_contents
+
+    def once(*_: Any, **__: Any) -> Any:
+        cell.cell_contents = own
+        return returned
+
+    cell.cell_contents = once
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Now, or once the backward pass that is running has ended."""
+    if in_backward():
+        torch.autograd.Variable._execution_engine.queue_callback(action)
+    else:
+        action()
+
+
+def communication_hooks(wrapper: Any) -> list[str]:
+    """The names of those of a `DistributedDataParallel`."""
+    return [getattr(hook, "__name__", "hook") for hook, _ in wrapper._comm_hooks]
+
+
+@contextmanager
+def around_collectives(around: Around | None) -> Iterator[None]:
+    """Routes the functions of `torch.distributed` through `around(func, *args, **kwargs)`, however
+    they were imported. With None they run as they are."""
+    module = torch.distributed.distributed_c10d
+
+    def route(_: Any, func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        assert around is not None
+        return around(func, *args, **kwargs)
+
+    with (
+        patched(module, "has_torch_function", lambda *_: around is not None),
+        patched(module, "handle_torch_function", route),
+    ):
+        yield

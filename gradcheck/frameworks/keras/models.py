@@ -10,15 +10,13 @@ from typing import Any
 from unittest import mock
 
 from gradcheck.errors import UsageError
+from gradcheck.frameworks.discovery import is_library
 from gradcheck.frameworks.keras.layers import is_layer
+from gradcheck.frameworks.keras.private import sublayers
 from gradcheck.frameworks.patching import all_of
 from gradcheck.frameworks.tensors import Tensors
 
 Batch = tuple[Any, Any, Any]  # x, y and the sample weights
-_PASS_A_LOSS = (
-    "pass as `loss` a function with no arguments that computes what the step descends, and as "
-    "`wrt` the layers that this loss trains"
-)
 
 
 def is_model(step: Any) -> bool:
@@ -39,6 +37,35 @@ def is_dataset(value: Any) -> bool:
     return "keras" in sys.modules and isinstance(value, sys.modules["keras"].utils.PyDataset)
 
 
+def unpacked(data: Any) -> Batch:
+    if not isinstance(data, list | tuple):
+        return data, None, None
+    if not 0 < len(data) <= 3:
+        raise UsageError(f"a batch has {len(data)} parts: give x, (x, y) or (x, y, sample_weight)")
+    x, y, weights = [*data, None, None][:3]
+    return x, y, weights
+
+
+def _is_kerass_own(model: Any, method: str) -> bool:
+    owner = next(kind for kind in type(model).__mro__ if method in vars(kind))
+    return method not in vars(model) and is_library(owner.__module__)
+
+
+def has_the_stock_step(model: Any) -> bool:
+    return _is_kerass_own(model, "train_step")
+
+
+def has_a_loss(model: Any) -> bool:
+    """A model with a `train_step` of its own may have been compiled with none."""
+    is_declared = getattr(model, "loss", None) is not None or has_the_stock_step(model)
+    return is_declared or not _is_kerass_own(model, "compute_loss")
+
+
+def pools_its_replicas(model: Any) -> bool:
+    """Whether a layer takes its statistics from the batches of all replicas."""
+    return any(getattr(layer, "synchronized", False) for layer in sublayers(model))
+
+
 def packed(batch: Batch) -> Any:
     return sys.modules["keras"].utils.pack_x_y_sample_weight(*batch)
 
@@ -57,26 +84,31 @@ def type_of_data(model: Any) -> str:
     return "float64" if wide else str(sys.modules["keras"].config.floatx())
 
 
+@contextmanager
+def naming_a_lack(model: Any, batch: Batch) -> Iterator[None]:
+    """Keras's own errors for a missing loss or target are hard to read."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except ValueError as error:
+        has_both = model.loss is not None and batch[1] is not None
+        if has_both or isinstance(error, UsageError) or not has_the_stock_step(model):
+            raise
+        missing = "has no compiled loss" if model.loss is None else "needs targets, and y is None"
+        raise UsageError(f"the model {missing}: give it what `fit` needs") from error
+
+
 def loss_of(model: Any, x: Any, y: Any, predicted: Any, weights: Any, training: bool = True) -> Any:
     __tracebackhide__ = True
     takes_flag = "training" in inspect.signature(model.compute_loss).parameters
-    try:
-        return model.compute_loss(
-            x, y, predicted, weights, **{"training": training} if takes_flag else {}
-        )
-    except ValueError as error:
-        if model.loss is not None and y is not None:
-            raise
-        missing = "has no compiled loss" if model.loss is None else "needs targets, and y is None"
-        raise UsageError(f"the model {missing}: {_PASS_A_LOSS}") from error
+    return model.compute_loss(
+        x, y, predicted, weights, **{"training": training} if takes_flag else {}
+    )
 
 
 def compiled_loss(model: Any, x: Any, y: Any, weights: Any, training: bool = True) -> Any:
     __tracebackhide__ = True
-    try:
-        predicted = model(x, training=training)
-    except NotImplementedError as error:
-        raise UsageError(f"the model has no `call`, as a GAN has none: {_PASS_A_LOSS}") from error
+    predicted = model(x, training=training)
     return loss_of(model, x, y, predicted, weights)
 
 

@@ -73,7 +73,9 @@ def checked(step, **options):
     return gradcheck.check_train_step(lambda x, y: step(x, y, **options), X, Y)
 
 
-@pytest.mark.parametrize("result", [lambda t: t, torch.Tensor.item, float, torch.Tensor.detach])
+@pytest.mark.parametrize(
+    "result", [lambda t: t, torch.Tensor.item, float, torch.Tensor.detach, str]
+)
 @pytest.mark.filterwarnings("ignore:Converting a tensor")
 def test_a_right_loop_passes_however_it_returns_its_loss(result):
     assert checked(Loop().plain, result=result)
@@ -227,8 +229,6 @@ def test_refusals():
     loop = Loop()
     with pytest.raises(gradcheck.UsageError, match="check_train_step"):
         gradcheck.check(loop.plain, (X, Y))
-    with pytest.raises(gradcheck.UsageError, match="returns no loss"):
-        checked(loop.plain, result=lambda loss: None)
     with pytest.raises(gradcheck.UsageError, match="has no training step"):
         gradcheck.check_train_step(loop.model, X, Y)
     assert all(weight.grad is None for weight in loop.model.parameters())

@@ -22,6 +22,12 @@ def is_wide(dtype: Any) -> bool:
     return str(dtype) in _WIDE
 
 
+def full_float32() -> Any:
+    """A GPU's matmul would keep ten bits of each factor."""
+    on_a_cpu = jax.default_backend() == "cpu"
+    return nullcontext() if on_a_cpu else jax.default_matmul_precision("highest")
+
+
 def in_64_bits(wanted: bool) -> AbstractContextManager[Any]:
     """For this thread alone."""
     return jax.enable_x64(True) if wanted else nullcontext()

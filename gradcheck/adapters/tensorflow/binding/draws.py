@@ -17,12 +17,17 @@ from gradcheck.frameworks.patching import all_of
 _OWN_SEED = 0x67726164
 
 
+def what_is_drawn(op_type: str, result: Any) -> tuple[Any, ...] | None:
+    """For a random op: its type, and the shape and type of its result. None for a shuffle of
+    floats, whose result is no constant."""
+    drawn = result[0] if isinstance(result, list | tuple) else result
+    if op_type == "RandomShuffle" and is_differentiable(drawn.dtype):
+        return None
+    return op_type, tuple(drawn.shape), drawn.dtype
+
+
 class HeldDraws(Draws):
     """Two draws are equal where TensorFlow's are."""
-
-    def __init__(self, op_types: frozenset[str]) -> None:
-        super().__init__()
-        self.op_types = op_types
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -30,14 +35,10 @@ class HeldDraws(Draws):
 
         def around(run: Any, context: Any, op_type: str, *arguments: Any) -> Any:
             result = run(context, op_type, *arguments)
-            if op_type not in self.op_types:
-                return result
-            drawn = result[0] if isinstance(result, list | tuple) else result
-            if op_type == "RandomShuffle" and is_differentiable(drawn.dtype):
+            if op_type not in GLOBAL_DRAWS or (what := what_is_drawn(op_type, result)) is None:
                 return result
             seeds = tuple(arguments[k] for k in _places_of_seeds(arguments) if arguments[k])
             counts[seeds] += 1
-            what = op_type, tuple(drawn.shape), drawn.dtype
             return self.first.setdefault(Draw(seeds, counts[seeds], what), result)
 
         def set_seed(proceed: Any, seed: Any) -> None:

@@ -24,16 +24,19 @@ def user_stops_gradient() -> bool:
 
 
 def functions_opened() -> AbstractContextManager[None]:
-    """Runs the body of each of the user's `tf.function`s eagerly, in this thread.
-
-    Keras compiles a convolution for which a CPU has no other kernel, so its own stay closed.
-    """
+    """Runs the body of each of the user's `tf.function`s eagerly, in this thread."""
 
     def around(call: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        body = function.python_function
-        inner = "<locals>" in getattr(body, "__qualname__", "")
-        if inner and private.is_jit_compiled(function) and is_library(body.__module__):
+        if stays_compiled(function):
             return call(function, *args, **kwargs)
-        return body(*args, **kwargs)
+        return function.python_function(*args, **kwargs)
 
     return private.around_tf_functions(around)
+
+
+def stays_compiled(function: Any) -> bool:
+    """Keras compiles a convolution for which a CPU has no other kernel."""
+    body = function.python_function
+    inner = "<locals>" in getattr(body, "__qualname__", "")
+    is_kernel = inner and not body.__module__.endswith("trainer") and "train" not in body.__name__
+    return is_kernel and private.is_jit_compiled(function) and is_library(body.__module__)

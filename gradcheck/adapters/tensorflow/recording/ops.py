@@ -68,7 +68,7 @@ class OpRecorder(GroupRecorder, TensorFlowListener):
 
     def around_op(self, run: Any, context: Any, op_type: str, name: Any, *arguments: Any) -> Any:
         # TensorFlow would read a variable among the arguments, and convert a number, unreported.
-        given = list(map(_read, arguments))
+        given = list(map(read_if_variable, arguments))
         self._numbers = [argument for argument in given if isinstance(argument, float)]
         proceed = functools.partial(run, context, op_type, name, *given)
         if op_type in _WRITES and self.has_gradients and self._is_a_sum(*given[:2]):
@@ -217,9 +217,9 @@ def _users_rule(op_type: str) -> str | None:
     return None if rule is None or is_library(rule.__module__) else source_of(rule)
 
 
-def _read(argument: Any) -> Any:
+def read_if_variable(argument: Any) -> Any:
     if isinstance(argument, list | tuple) and any(isinstance(v, tf.Variable) for v in argument):
-        return list(map(_read, argument))
+        return list(map(read_if_variable, argument))
     return tf.convert_to_tensor(argument) if isinstance(argument, tf.Variable) else argument
 
 

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 
 from gradcheck.adapters.torch import private
-from gradcheck.adapters.torch.binding.tensors import tensors_in
-from gradcheck.frameworks.draws import Draw, Draws
 
 
 def default_generators() -> list[torch.Generator]:
@@ -52,25 +50,8 @@ class Streams:
         finally:
             now.restore()
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Streams) and self.key == other.key
+
     def __repr__(self) -> str:
         return "Streams"
-
-
-class HeldDraws(Draws):
-    """Each draw starts where it did in the first run."""
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        taken: dict[bytes, Streams] = {}  # a checkpoint goes back to a place, and draws again
-
-        def around(op: Any, args: Any, kwargs: Any) -> Any:
-            if draws(op):
-                now = Streams((*args, *kwargs.values()))
-                if now.key not in taken:
-                    what = op, *(tuple(tensor.shape) for tensor in tensors_in(args))
-                    taken[now.key] = self.first.setdefault(Draw((), len(taken), what), now)
-                taken[now.key].restore(now.generators)
-            return op(*args, **kwargs)
-
-        with private.around_ops(around):
-            yield

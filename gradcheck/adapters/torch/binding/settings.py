@@ -24,7 +24,7 @@ class Autocast:
 
 
 @contextmanager
-def _full_float32() -> Iterator[None]:
+def full_float32() -> Iterator[None]:
     """TensorFloat-32 keeps ten bits of each factor, on some GPUs."""
     backends = torch.backends
     parts = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
@@ -60,6 +60,6 @@ def for_a_check() -> Any:
             lambda: torch.inference_mode(False),
             torch.enable_grad,
             lambda: torch.autograd.set_multithreading_enabled(False),
-            _full_float32,
+            full_float32,
         )
     )

@@ -1,0 +1,1 @@
+"""Training loops, as JAX runs them."""

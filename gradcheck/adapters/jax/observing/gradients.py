@@ -1,0 +1,75 @@
+"""The functions that a JAX loop differentiates, as losses of an optimizer's weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradcheck.adapters.jax.binding.tensors import is_inexact
+from gradcheck.frameworks.signatures import name_of
+from gradcheck.observing.events import Loss, Step, Weight
+
+
+@dataclass(eq=False)
+class Pullback:
+    """One call of `jax.grad` or its kind. Its function is pure, and so can be called again."""
+
+    function: Callable[..., Any]
+    primals: list[Any]  # the leaves of its arguments
+    structure: Any
+    has_aux: bool
+    cotangent: Any
+    value: float
+    source: str | None
+    scale: float
+    step: Step | None
+    taken: set[int] = field(default_factory=set)  # the primals that an optimizer has had
+
+    def places_of(self, gradients: Sequence[Any], parameters: Sequence[Any]) -> list[int] | None:
+        """Where an optimizer's weights lie among the primals.
+
+        They are the very same arrays, unless the loop has cast or moved them. Then shapes decide.
+        """
+        own = {id(primal): k for k, primal in enumerate(self.primals)}
+        if parameters and all(id(parameter) in own for parameter in parameters):
+            return [own[id(parameter)] for parameter in parameters]
+        shapes, wanted = list(map(jnp.shape, self.primals)), list(map(jnp.shape, gradients))
+        for start in range(len(shapes) - len(wanted) + 1):
+            places = range(start, start + len(wanted))
+            if shapes[start : places.stop] == wanted and self.taken.isdisjoint(places):
+                return list(places)
+        return None
+
+    def as_loss(self, weights: list[Weight], places: list[int]) -> Loss:
+        def loss(*moved: Any) -> Any:
+            __tracebackhide__ = True
+            given = dict(zip(places, moved, strict=True))
+            leaves = [given.get(k, primal) for k, primal in enumerate(self.primals)]
+            outputs = self.function(*self.structure.unflatten(leaves))
+            return total(outputs[0] if self.has_aux else outputs, self.cotangent, self.scale)
+
+        arguments = {w: self.primals[k] for w, k in zip(weights, places, strict=True)}
+        facts = self.value, self.source, self.scale, set(weights), arguments
+        return Loss(
+            functools.update_wrapper(loss, _Named(self.function), ["__name__"], ()),
+            *facts,
+            step=self.step,
+            backend="jit",
+        )
+
+
+class _Named:
+    def __init__(self, function: Any) -> None:
+        self.__name__ = name_of(function)
+
+
+def total(outputs: Any, cotangent: Any, scale: float) -> Any:
+    """The scalar whose gradient a pullback takes, without its loss scale."""
+    pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves(cotangent), strict=True)
+    first, *rest = (jnp.sum(y * u).real for y, u in pairs if is_inexact(y))
+    return sum(rest, first) if scale == 1 else sum(rest, first) / scale

@@ -1,0 +1,1 @@
+"""Training loops, as PyTorch runs them."""
