@@ -130,19 +130,22 @@ def _observed(step: _Step, observer: Observer, state: State) -> list[Update]:
     first, second = Chooser(), Chooser()
     with state.watching_creation():
         _until_it_updates(step, observer, state, first)
-    _put_weights_back(state)
+    _put_weights_back(observer, state)
     for update in first.chosen.values():
         second.pass_over(update)
     del first
     _until_it_updates(step, observer, state, second)
     if step.framework.passes_weights:  # its losses hold the arrays that they were computed from
-        _put_weights_back(state)
+        _put_weights_back(observer, state)
     return second.updates
 
 
-def _put_weights_back(state: State) -> None:
-    for variable in filter(state.trainable, list(state.variables.values())):
-        state.assign(variable, state.saved_tensor(variable))
+def _put_weights_back(observer: Observer, state: State) -> None:
+    """A counter or a sum of gradients may be marked as trainable too, but no loss reads it."""
+    read = {id(weight.variable) for weight in observer.in_losses()}
+    for key, variable in list(state.variables.items()):
+        if state.trainable(variable) and (key in read or observer.framework.passes_weights):
+            state.assign(variable, state.saved_tensor(variable))
 
 
 def _until_it_updates(step: _Step, observer: Observer, state: State, chooser: Chooser) -> None:

@@ -44,7 +44,7 @@ class Watch:
         self._chooser, self._stack = Chooser(), ExitStack()
         self._result: Result | None = None
         self._error: BaseException | None = None  # of gradcheck's own work, inside the loop
-        self._is_over = self._was_entered = False
+        self._is_over = self._is_judging = self._was_entered = False
 
     @property
     def result(self) -> Result:
@@ -103,13 +103,14 @@ class Watch:
 
     def _on_pause(self, observer: Observer) -> None:
         __tracebackhide__ = True
-        if self._is_over:
-            if observer.is_armed or observer.count > self._skip:
-                raise _Leave  # the loop has caught the first one
+        if self._is_judging:  # the check's own runs are no part of the loop
             return
+        if self._is_over:
+            raise _Leave  # the loop has caught the first one
         if not observer.is_armed:
             if self._active is None and 0 < self._skip <= observer.count:
                 self._active = observer
+                clock.say(f"gradcheck: observing update {observer.count + 1}")
                 observer.arm()
             elif self._active is None and observer.count:
                 clock.say(f"gradcheck: update {observer.count} of {self._skip} to skip")
@@ -120,7 +121,6 @@ class Watch:
             self._chooser.offer(update, is_early=bool(self._skip) and not known)
         if observer.refusal or self._active is observer and self._chooser.is_done(observer):
             self._disarm()
-            self._is_over = True  # the check's own runs are no part of the loop
             self._conclude(observer, is_last=False)
             observer.arm()  # so that nothing is applied, even if the loop goes on
             if self._is_over:
@@ -128,6 +128,7 @@ class Watch:
 
     def _conclude(self, observer: Observer, is_last: bool) -> None:
         __tracebackhide__ = True
+        self._is_judging = True
         try:
             if observer.refusal:
                 raise refusal(observer.refusal)
@@ -141,10 +142,11 @@ class Watch:
             ranks.gather(None)  # a launcher ends all ranks once the first has failed
         except _AnotherUpdateError:
             self._chooser.begin_again()
-            self._is_over = False
             return
         except Exception as error:
             self._error = error
+        finally:
+            self._is_judging = False
         self._is_over = True
 
 

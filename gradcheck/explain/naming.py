@@ -20,6 +20,7 @@ _CLOSED = {
     Kind.RULE: "its backward pass leaves {}",
     Kind.OP: "it is a compiled op",
 }
+_WHOLE = "the whole is wrong"
 _REENTRANT = (
     "it is reentrant and none of its inputs needs a gradient, so the weights in its block get "
     "none: pass use_reentrant=False"
@@ -99,7 +100,11 @@ def of_whole(call: Call, cause: str, why: str) -> Culprit:
     name, kind = call.name, "module" if modules.is_module(call.model) else "function"
     if is_layer(call.model):
         name, kind = call.model.name, "layer"
-    return Culprit(name, source_of(call.model), kind, cause, f"the whole is wrong: {why}")
+    return Culprit(name, source_of(call.model), kind, cause, f"{_WHOLE}: {why}")
+
+
+def is_of_whole(culprit: Culprit) -> bool:
+    return culprit.detail.startswith(_WHOLE)
 
 
 def of_non_finite(call: Call, recording: Recording, op: Op | None, value: int) -> Culprit:

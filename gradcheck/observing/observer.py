@@ -78,6 +78,10 @@ class Observer(ABC):
         """Around a check that is made in the middle of the loop, whose modes it must leave."""
         return nullcontext()
 
+    def without_compiler(self) -> AbstractContextManager[Any]:
+        """In here what the user has compiled runs op by op."""
+        return nullcontext()
+
     def at_the_start(self) -> AbstractContextManager[Any]:
         """In here the weights are as they were when it was armed."""
         return nullcontext()

@@ -8,6 +8,7 @@ prove it as they prove any function. What depends on no weight, such as a batch,
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -128,10 +129,19 @@ class Trace(ABC):
         known = self._values.get(id(item))
         return known[1] if known and known[0]() is item else None
 
-    def depends_on_weights(self, leaves: Sequence[Any]) -> bool:
-        return any(
-            self.value_of(leaf) or self.is_weight(leaf) or self._is_foreign(leaf) for leaf in leaves
-        ) or any(self._writer_of(leaf) is not None for leaf in leaves)
+    def depends_on_weights(self, leaves: Sequence[Any], role: Role = Role.COMPUTES) -> bool:
+        """What is carried over from an earlier loss does not. A scalar may yet report that loss."""
+
+        def depends(leaf: Any) -> bool:
+            if (value := self.value_of(leaf)) is not None:
+                return (
+                    not self._is_carried(leaf, value, role)
+                    or math.prod(getattr(leaf, "shape", ())) == 1
+                )
+            is_foreign = role != Role.CUTS and self._is_foreign(leaf)
+            return is_foreign or self.is_weight(leaf) or self._writer_of(leaf) is not None
+
+        return any(map(depends, leaves))
 
     def call(
         self,
@@ -141,7 +151,7 @@ class Trace(ABC):
         role: Role = Role.COMPUTES,
     ) -> Any:
         """Runs an op by `proceed`, and keeps it if it depends on the weights."""
-        if not self.depends_on_weights(given := self.leaves(arguments)):
+        if not self.depends_on_weights(given := self.leaves(arguments), role):
             self.note_constants(given, result := proceed())
             return result
         node = self.node(function, arguments, role)
@@ -197,15 +207,17 @@ class Trace(ABC):
         value = self.value_of(item)
         return None if value is None or self._is_carried(item, value) else value
 
-    def _is_carried(self, item: Any, value: Value) -> bool:
+    def _is_carried(self, item: Any, value: Value, role: Role = Role.COMPUTES) -> bool:
+        """Whether it is from before the latest backward pass, and is cut from its graph."""
         if value.node >= self._last_loss:
             return False
-        return not self.framework.is_tensor(item) or not self.is_attached(
-            item, self.nodes[value.node]
-        )
+        is_cut = role == Role.CUTS or not self.framework.is_tensor(item)
+        return is_cut or not self.is_attached(item, self.nodes[value.node])
 
     def _is_foreign(self, leaf: Any) -> bool:
-        return self.framework.is_tensor(leaf) and self.is_attached(leaf, None)
+        """Whether it has a graph that the trace does not hold."""
+        is_unknown = self.framework.is_tensor(leaf) and self.value_of(leaf) is None
+        return is_unknown and self.is_attached(leaf, None)
 
     def _writer_of(self, leaf: Any) -> int | None:
         if not self._writers or not self.framework.is_tensor(leaf):
@@ -229,11 +241,11 @@ class Trace(ABC):
 
     def _source_of(self, leaf: Any, node: Node) -> Source | None:
         """None for what is handed over as it is: a weight, or anything but a tensor."""
-        if (writer := self._writer_of(leaf)) is not None and writer >= self._last_loss:
+        if (writer := self._writer_of(leaf)) is not None:
             node.after.append(writer)
         is_tensor = self.framework.is_tensor(leaf)
         if (value := self.value_of(leaf)) is not None:
-            if not self._is_carried(leaf, value):
+            if not self._is_carried(leaf, value, node.role):
                 return Source(value)
             return Source(value, self.copy(leaf) if is_tensor else leaf)
         if self.is_weight(leaf):
@@ -313,6 +325,7 @@ class Trace(ABC):
         """A backward pass has begun, so what has left until now was read for a log."""
         self._last_loss, self._leak = len(self.nodes), None
         self._follows_leak.clear()
+        self._writers.clear()
 
     def before_write(self, variable: Any, within_a_node: bool = False) -> None:
         """The loop is about to write to a weight, or a layer is, as spectral normalisation does."""

@@ -63,7 +63,7 @@ class Losses:
             call.drop_losses("")
             call.notes.clear()
             call.output_names, call.name = ["loss"], name_of(loss.function)
-            call.model = loss.model or loss.function
+            call.model = loss.function if loss.model is None else loss.model
             try:
                 yield call, self._leaves(call, loss)
             finally:

@@ -11,6 +11,7 @@ from gradcheck.calls.call import Call
 from gradcheck.calls.cuts import matching
 from gradcheck.calls.engine import Engine
 from gradcheck.counting import Stage
+from gradcheck.explain import naming
 from gradcheck.frameworks.signatures import as_list
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import peak, widen
@@ -24,6 +25,7 @@ from gradcheck.results.result import Result, amended, with_script
 from gradcheck.text import listing
 from gradcheck.training.losses import Losses
 from gradcheck.training.request import Request
+from gradcheck.training.wording import COMPILED
 
 _NO_REFERENCE = "state the gradient with `reference=`, or "
 
@@ -68,11 +70,25 @@ class Slopes:
         """As the loop compiles it, if it can be judged in that way."""
         __tracebackhide__ = True
         options = Options(backend=backend, seed=self._request.seed)
+        eager = replace(options, backend="eager")
         result = examine(call, None, intended, options, blaming=True)
+        if any(naming.is_of_whole(culprit) for culprit in result.culprits):
+            with self._losses.observer.without_compiler():
+                if examine(call, None, intended, eager):
+                    return _of_the_compiler(result)
         if backend == "eager" or result.reason_code not in ("unsupported", "random", "noise"):
             return result
-        result = examine(call, None, intended, replace(options, backend="eager"), blaming=True)
+        result = examine(call, None, intended, eager, blaming=True)
         return amended(result, notes=[*result.notes, "the loss was judged without its compiler"])
+
+
+def _of_the_compiler(result: Result) -> Result:
+    findings = [
+        replace(f, cause="compiled", explanation=COMPILED, remark=f.explanation or f.remark)
+        for f in result.findings
+    ]
+    culprits = [replace(c, cause="compiled", detail=COMPILED) for c in result.culprits]
+    return amended(result, findings=findings, culprits=culprits)
 
 
 @counting.stage(Stage.UPDATE)

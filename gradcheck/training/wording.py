@@ -25,9 +25,7 @@ BEFORE_UNSCALING = (
 )
 NOT_AS_DECLARED = "the step does not clip its gradients, though `clip` says that it does"
 DECLARE_THE_CLIP = "If that is meant, pass the same clipping as `clip=`, or use the framework's own"
-COMPILED = (
-    "the compiled step gives other gradients than its ops do one by one, whose slopes were judged"
-)
+COMPILED = "the compiled backward pass gives other gradients than its ops do one by one"
 UNEXPLAINED = (
     "the optimizer gets no sum of the losses' gradients, so the loop changes them on the way. If "
     'that is meant, list "{}" in `intended`'

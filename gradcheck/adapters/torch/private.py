@@ -463,12 +463,9 @@ def skip_step(optimizer: Any, returned: Any) -> None:
     cell.cell_contents = once
 
 
-def after_backward(action: Callable[[], None]) -> None:
-    """Now, or once the backward pass that is running has ended."""
-    if in_backward():
-        torch.autograd.Variable._execution_engine.queue_callback(action)
-    else:
-        action()
+def around_backward_passes(around: Around) -> AbstractContextManager[None]:
+    """Routes each run of autograd's engine through `around(run, *args, **kwargs)`."""
+    return patched(torch.autograd, "_engine_run_backward", around)
 
 
 def communication_hooks(wrapper: Any) -> list[str]:

@@ -9,17 +9,44 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
+from gradcheck.adapters.jax import failures
 from gradcheck.adapters.jax.binding.tensors import is_inexact
-from gradcheck.frameworks.signatures import name_of
 from gradcheck.observing.events import Loss, Step, Weight
+
+
+class Repeatable:
+    """A function that is being differentiated, in a form that can be called again.
+
+    Most are pure, and are simply called again. One that `nnx.grad` has made works only once, so its
+    first call is traced, and that jaxpr then stands in for it.
+    """
+
+    def __init__(self, function: Callable[..., Any], primals: Any) -> None:
+        self._function, self._primals, self.once = function, primals, function
+        try:
+            jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*primals)
+        except TypeError:  # Python branches on a value, as it may where nothing is jitted
+            return
+        run, structure = jaxpr_as_fun(jaxpr), jax.tree.structure(shapes)
+        self.once = lambda *given: structure.unflatten(run(*jax.tree.leaves(given)))
+
+    @functools.cached_property
+    def again(self) -> Callable[..., Any]:
+        """Ask for it only once the first call has returned."""
+        try:
+            jax.eval_shape(lambda *given: self._function(*given), *self._primals)
+        except (*failures.CANNOT_RUN, LookupError):
+            return self.once
+        return self._function
 
 
 @dataclass(eq=False)
 class Pullback:
-    """One call of `jax.grad` or its kind. Its function is pure, and so can be called again."""
+    """One call of `jax.grad` or its kind."""
 
-    function: Callable[..., Any]
+    function: Repeatable
     primals: list[Any]  # the leaves of its arguments
     structure: Any
     has_aux: bool
@@ -50,22 +77,17 @@ class Pullback:
             __tracebackhide__ = True
             given = dict(zip(places, moved, strict=True))
             leaves = [given.get(k, primal) for k, primal in enumerate(self.primals)]
-            outputs = self.function(*self.structure.unflatten(leaves))
+            outputs = self.function.again(*self.structure.unflatten(leaves))
             return total(outputs[0] if self.has_aux else outputs, self.cotangent, self.scale)
 
         arguments = {w: self.primals[k] for w, k in zip(weights, places, strict=True)}
         facts = self.value, self.source, self.scale, set(weights), arguments
         return Loss(
-            functools.update_wrapper(loss, _Named(self.function), ["__name__"], ()),
+            loss,
             *facts,
             step=self.step,
             backend="jit",
         )
-
-
-class _Named:
-    def __init__(self, function: Any) -> None:
-        self.__name__ = name_of(function)
 
 
 def total(outputs: Any, cotangent: Any, scale: float) -> Any:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,16 +19,17 @@ import numpy as np
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding.state import unseen_by_caches
 from gradcheck.adapters.jax.binding.tensors import full_float32, is_inexact
-from gradcheck.adapters.jax.observing.gradients import Pullback, total
+from gradcheck.adapters.jax.observing.gradients import Pullback, Repeatable, total
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.keras import models
 from gradcheck.frameworks.keras import private as keras_private
+from gradcheck.frameworks.keras.layers import is_layer
 from gradcheck.frameworks.loading import keras_backend
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import Framework
 from gradcheck.frameworks.state import State
 from gradcheck.numerics.layout import Array
-from gradcheck.observing.events import Clip, Clipping, Update, Weight
+from gradcheck.observing.events import Clip, Clipping, Step, Update, Weight
 from gradcheck.observing.keras import KerasHooks, takes_a_slope
 from gradcheck.observing.nodes import Place
 from gradcheck.observing.observer import Observer
@@ -44,6 +47,22 @@ class _JaxHooks(KerasHooks):
     """Keras hands its optimizer the values of the weights, and takes the new ones back."""
 
     _observer: JaxObserver
+    _latest: tuple[FrameType, Step] | None = None
+
+    def running_step(self) -> Step | None:
+        """`fit` has compiled the model's method before any hook was on it, so the stack tells."""
+        observer, frames = self._observer, (frame for frame, _ in traceback.walk_stack(None))
+        own = (f for f in frames if f.f_code.co_name == "train_step" and f.f_code.co_argcount == 3)
+        if observer.step is not None or (frame := next(own, None)) is None:
+            return observer.step
+        model, *args = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[:3])
+        if not is_layer(model):
+            return None
+        if self._latest is None or self._latest[0] is not frame:
+            self.before_step(model, args)
+            self._latest = frame, Step(model, args[1])
+            observer.steps.append(self._latest[1])
+        return self._latest[1]
 
     def is_symbolic(self) -> bool:
         return not self._observer.is_armed and not private.is_outside_traces()
@@ -54,7 +73,7 @@ class _JaxHooks(KerasHooks):
             return run(optimizer, *args, **kwargs)
 
     def stateless_apply(self, optimizer: Any, state: Any, grads: Any, weights: Any) -> Any:
-        step = self._observer.step
+        step = self.running_step()
         own = keras_private.optimized_variables(optimizer) if optimizer.built else []
         known = {id(keras_private.held_value(v)): v for v in step.model.variables} if step else {}
         variables = [known.get(id(value)) for value in weights]
@@ -194,16 +213,18 @@ class JaxObserver(Observer):
     ) -> Any:
         if not self.is_observing:
             return vjp(fun, *primals, has_aux=has_aux, **options)
+        step = self._hooks.running_step()
         with self.paused(), jax.disable_jit(False):
-            outputs, pullback, *aux = vjp(fun, *primals, has_aux=has_aux, **options)
+            function = Repeatable(fun, primals)
+            outputs, pullback, *aux = vjp(function.once, *primals, has_aux=has_aux, **options)
 
         def noted(cotangent: Any) -> Any:
             if _is_traced((outputs, cotangent, primals)):
                 self._was_batched = True
             elif self.is_observing:
                 place, value = Place.of_the_user(), float(total(outputs, cotangent, self.scale))
-                facts = has_aux, cotangent, value, place and str(place), self.scale, self.step
-                self.pullbacks.append(Pullback(fun, *jax.tree.flatten(primals), *facts))
+                facts = has_aux, cotangent, value, place and str(place), self.scale, step
+                self.pullbacks.append(Pullback(function, *jax.tree.flatten(primals), *facts))
                 self.unscaled = self.scale == 1
             with self.paused(), jax.disable_jit(False):
                 return pullback(cotangent)

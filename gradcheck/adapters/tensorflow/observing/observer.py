@@ -27,7 +27,7 @@ from gradcheck.adapters.tensorflow.observing.trace import Tapes, TensorFlowTrace
 from gradcheck.adapters.tensorflow.recording.ops import read_if_variable
 from gradcheck.adapters.tensorflow.running import devices
 from gradcheck.frameworks import nests
-from gradcheck.frameworks.keras.layers import around_layers
+from gradcheck.frameworks.keras.layers import around_layers, is_layer
 from gradcheck.frameworks.keras.optimizers import optimizer_classes
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import Framework
@@ -137,6 +137,14 @@ class TensorFlowObserver(TracingObserver):
         """Each replica has a thread, which gets the hooks of this one."""
         if (kind := type(strategy).__name__) in _OTHER_PROCESSES:
             self.refusal = f"{kind}, whose replicas run in other processes"
+        if (
+            self.is_observing
+            and getattr(fn, "__name__", "") == "train_step"
+            and is_layer(model := getattr(fn, "__self__", None))
+        ):
+            fn = functools.partial(
+                _train_step, model
+            )  # `fit` holds the method from before the hook
         if not tf.executing_eagerly() or strategy.num_replicas_in_sync == 1:
             return run(strategy, fn, *args, **kwargs)
 
@@ -315,6 +323,10 @@ class TensorFlowObserver(TracingObserver):
 def _as_tensor(_: str, leaf: Any) -> Any:
     """As a `tf.function` takes its arguments."""
     return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+
+
+def _train_step(model: Any, data: Any) -> Any:
+    return model.train_step(data)
 
 
 def _numpy(tensor: Any) -> Any:

@@ -51,7 +51,8 @@ class TensorFlowTrace(Trace):
         return isinstance(variable, tf.Variable) and bool(leaf.trainable)
 
     def is_attached(self, tensor: Any, maker: Node | None) -> bool:
-        return maker is not None and not set(maker.setting.open).isdisjoint(self._tapes().open)
+        now = self._tapes()
+        return maker is not None and not {*now.open, now.own}.isdisjoint(maker.setting.open)
 
     def setting(self) -> Tapes:
         return self._tapes()

@@ -53,11 +53,13 @@ class TorchObserver(TracingObserver):
         super().__init__(framework, on_pause)
         self._keras, self._scalers = keras.KerasHooks(self), Scalers(self, self._take)
         self._mode, self._patches = _Mode(self._around_function), ExitStack()
+        self._attached, self._steps_in_backward = ExitStack(), False
         self._is_skipping = False  # the step of an optimizer
         self._wrapper: Any = None  # DistributedDataParallel
 
     def attached(self) -> AbstractContextManager[Any]:
-        return around_optimizers(self._before_step, self._after_step)
+        self._attached.enter_context(around_optimizers(self._before_step, self._after_step))
+        return self._attached
 
     def attached_to(self, package: str) -> AbstractContextManager[Any]:
         return self._keras.attached() if package == "keras" else nullcontext()
@@ -219,7 +221,15 @@ class TorchObserver(TracingObserver):
         was_skipped, self._is_skipping = self._is_skipping, False
         if not (was_skipped or private.is_within_a_step() or getattr(optimizer, "found_inf", 0)):
             self.let_through(id(optimizer))
-            private.after_backward(self.pause)
+            if not private.in_backward():
+                self.pause()
+            elif not self._steps_in_backward:  # autograd would undo a mode that is set in here
+                self._steps_in_backward = True
+                self._attached.enter_context(private.around_backward_passes(self._around_engine))
+
+    def _around_engine(self, run: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.under_way():
+            return run(*args, **kwargs)
 
     def _take(self, optimizer: Any, overflowed: bool) -> None:
         with self.paused():
@@ -254,6 +264,9 @@ class TorchObserver(TracingObserver):
         if issubclass(type(optimizer), torch.optim.Optimizer):
             return parameters_of(optimizer) if vars(optimizer).get("param_groups") else []
         return keras.weights_of(optimizer)
+
+    def without_compiler(self) -> AbstractContextManager[Any]:
+        return private.uncompiled()
 
     def holding_back(self) -> AbstractContextManager[Any]:
         return around_optimizers(lambda optimizer, *_: private.skip_step(optimizer, None))

@@ -29,7 +29,7 @@ class TorchTrace(Trace):
         return isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf
 
     def is_attached(self, tensor: Any, maker: Node | None) -> bool:
-        return tensor.grad_fn is not None
+        return tensor.grad_fn is not None and (maker is not None or torch.is_grad_enabled())
 
     def setting(self) -> _Modes:
         return _Modes(torch.is_grad_enabled(), Autocast())
