@@ -69,7 +69,7 @@ class Slopes:
     def _examined(self, call: Call, intended: list[Any], backend: str) -> Result:
         """As the loop compiles it, if it can be judged in that way."""
         __tracebackhide__ = True
-        options = Options(backend=backend, seed=self._request.seed)
+        options = Options(backend=backend, exhaustive=False, seed=self._request.seed)
         eager = replace(options, backend="eager")
         result = examine(call, None, intended, options, blaming=True)
         if any(naming.is_of_whole(culprit) for culprit in result.culprits):

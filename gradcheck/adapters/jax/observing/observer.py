@@ -77,7 +77,7 @@ class _JaxHooks(KerasHooks):
         own = keras_private.optimized_variables(optimizer) if optimizer.built else []
         known = {id(keras_private.held_value(v)): v for v in step.model.variables} if step else {}
         variables = [known.get(id(value)) for value in weights]
-        variables = own if None in variables else variables
+        variables = own if any(variable is None for variable in variables) else variables
         if len(variables) != len(weights):
             variables = [None] * len(weights)
         names = [getattr(variable, "path", "weight") for variable in variables]
