@@ -72,6 +72,11 @@ def test_each_example_names_its_culprit(example, culprit, capsys):
     assert re.search(f"culprit .*{culprit}.* at .*{example}.py", capsys.readouterr().out)
 
 
+def test_the_watched_example_names_its_culprit():
+    ran = gradcheck_command("watch", "examples/train.py", cwd=ROOT)
+    assert ran.returncode == 1 and re.search("culprit .*'Softplus' at .*train.py", ran.stdout)
+
+
 def test_the_worked_example_has_its_true_numbers():
     x, v, step = np.array([0.5, 1.0]), np.array([1.0, -1.0]), 2.0**-26
     measured = (np.tanh((x + step * v) ** 2).sum() - np.tanh((x - step * v) ** 2).sum()) / (

@@ -177,7 +177,7 @@ def matching(call: Call, items: Sequence[Any]) -> list[Any]:
 
 
 def sites_of(call: Call, interceptor: Interceptor | None = None) -> list[Site]:
-    """Every stop and custom gradient that a call runs, and what else `interceptor` looks out for."""
+    """Every stop and custom gradient that a call runs, and all that `interceptor` looks for."""
     found: list[Site] = []
 
     def note(site: Site, arguments: Any, proceed: Callable[[], Any]) -> Any:

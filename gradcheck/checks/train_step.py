@@ -50,11 +50,11 @@ def check_train_step(
     """Calls a training step until its optimizers update, and judges what they are handed.
 
     `model` is a compiled Keras model, or a function that is called as `step(x, y)`, `step(x)` or
-    `step(*args)`. A loader in the place of a batch gives one for each call. Each gradient must be the
-    slope of its loss, and reach the optimizer. That loss must be `loss()`, or else the model's
-    compiled loss, or the one that the function returns, if there is such. `wrt` narrows the weights.
-    `clip` declares clipping that the step does by hand: it takes the list of gradients, and returns
-    them clipped. Weights, optimizers and counters are left as they were.
+    `step(*args)`. A loader in the place of a batch gives one for each call. Each gradient must be
+    the slope of its loss, and reach the optimizer. That loss must be `loss()`, or else the model's
+    compiled loss, or the one that the function returns, if there is such. `wrt` narrows the
+    weights. `clip` declares clipping that the step does by hand: it takes the list of gradients,
+    and returns them clipped. Weights, optimizers and counters are left as they were.
     """
     __tracebackhide__ = True
     require_count("seed", seed, 0)

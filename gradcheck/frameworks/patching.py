@@ -84,7 +84,8 @@ def _install(owner: Any, name: str, handler: ContextVar[Any]) -> _Patch:
         patch.function = lambda cls, *args, **kwargs: found.__get__(None, cls)(*args, **kwargs)
         stand_in = classmethod(routed)
     elif inspect.isdatadescriptor(found):
-        patch.function, stand_in = found.__get__, property(routed, found.__set__)
+        descriptor: Any = found
+        patch.function, stand_in = descriptor.__get__, property(routed, descriptor.__set__)
     elif isinstance(owner, type):
         patch.function = getattr(owner, name)
     setattr(owner, name, stand_in)

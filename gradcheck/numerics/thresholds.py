@@ -102,8 +102,6 @@ FLOAT16_PEAK = 2.0**12  # the cotangent is scaled until the backward pass peaks 
 FLOAT16_LEAST_PEAK = 2.0**8  # a backward pass that peaks above this is left as it is
 OVERFLOW_BACKOFF = 2.0**-4  # the factor on the cotangent after a backward pass has overflowed
 RESCALINGS = 4  # how often the cotangent is scaled in these ways
-# Factors on the loss scale of a training step, tried in turn until nothing overflows.
-LOSS_SCALES_16 = (1.0, 2.0**-4, 2.0**-8, 2.0**-12)
 
 # Step sizes. An exponent is a power of two, of the input's natural scale.
 
@@ -230,6 +228,3 @@ SOLVER_ERROR = 2.5e-3  # the largest even error for which an `rtol` is suggested
 RTOL_MARGIN = 4  # a suggested `rtol` is this many times the largest error seen
 # Activations this small, in a function of more tensors than this, explain an inconclusive result.
 VANISHED, DEEP_MODEL_TENSORS = 1e-6, 16
-# To measure the learning rate of an update by hand, a weight's squared gradient must be at least
-# this share of the largest.
-FAINTEST_MEASURING_WEIGHT = 1e-4

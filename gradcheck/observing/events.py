@@ -33,7 +33,7 @@ class Step:
 
 @dataclass(eq=False)
 class Loss:
-    """A scalar that can be computed again: one that was differentiated, or one that was declared."""
+    """A scalar that can be computed again: one that was differentiated, or one declared."""
 
     function: Callable[..., Any]  # gives it without its loss scale
     value: float | None = None  # as it was observed, without its loss scale

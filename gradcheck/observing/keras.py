@@ -44,7 +44,11 @@ class KerasHooks:
     def observing(self) -> AbstractContextManager[None]:
         scaling = dict.fromkeys(("scale_loss", "get_scaled_loss"), self._scale_loss)
         models = [sys.modules[name].Model for name in ("keras", "tf_keras") if name in sys.modules]
-        handlers = {**scaling, "get_unscaled_gradients": self._unscale, "train_step": self._step}
+        handlers: dict[str, Callable[..., Any]] = {
+            **scaling,
+            "get_unscaled_gradients": self._unscale,
+            "train_step": self._step,
+        }
         return handled_by(handlers, [*optimizer_classes(), *models])
 
     @contextmanager

@@ -20,7 +20,7 @@ class Replay:
     """Gives the result of one node of a trace.
 
     A node that only reports a loss, as `loss.item() / 2` does, runs with its gradient intact. That
-    is so for all but the nodes in `computing`, if that is given: it has the loss that each computes.
+    is so for all but those in `computing`, if that is given. It has the loss that each computes.
     """
 
     __name__ = "loss"
@@ -111,7 +111,7 @@ class Replay:
 
         def proceed() -> list[Any]:
             drawing = nullcontext() if node.draws is None else trace.drawing_from(node.draws)
-            left_behind = node.snapshot and node.snapshot.noting_new_items()
+            left_behind = None if node.snapshot is None else node.snapshot.noting_new_items()
             with drawing:
                 result = call()
             if left_behind is not None:
@@ -127,7 +127,7 @@ class Replay:
         snapshots = (node.snapshot for node in self.nodes.values() if node.snapshot)
         with (
             all_of(snapshot.undone_afterwards() for snapshot in snapshots),
-            self._trace.rewound(min(self.nodes)),
+            self._trace.writes.rewound(min(self.nodes)),
         ):
             yield
 

@@ -7,37 +7,24 @@ prove it as they prove any function. What depends on no weight, such as a batch,
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.protocol import Framework
-from gradcheck.observing.leaks import Number, is_round
+from gradcheck.observing.leaks import Leaks, Number
 from gradcheck.observing.nodes import Node, Place, Role, Source, Value
 from gradcheck.observing.snapshots import Snapshot
+from gradcheck.observing.writes import Writes
 
 _BUILT = "a layer made its weights in this very step"
 _FOREIGN = "it uses a tensor whose graph was built before this step, or where it could not be seen"
-_LEAK = (
-    "a value that depends on the weights leaves {} at {}, and a number that may follow from it "
-    "comes back at {}. Read it after the backward pass, or move both lines into a module"
-)
-
-
-class Write(NamedTuple):
-    """A write to a weight that no optimizer has made."""
-
-    position: int  # of the first node that comes after it
-    variable: Any
-    old: Any
-    by_a_layer: bool
 
 
 class Trace(ABC):
@@ -49,12 +36,10 @@ class Trace(ABC):
         self.hooks: dict[int, list[int]] = {}  # by the node whose result they were put on
         self.modules: dict[int, Any] = {}
         self.variables: dict[int, Any] = {}  # the trainable ones that were read, by their ids
-        self.writes: list[Write] = []  # to those
+        self.writes, self.leaks = Writes(self.held, self.assign), Leaks(self.is_from_the_host)
         self._last_loss = 0  # how many nodes there were at the latest backward pass
         self._values: dict[int, tuple[Callable[[], Any], Value]] = {}  # by an object's id
         self._writers: dict[Hashable, int] = {}  # the latest node that wrote to some memory
-        self._leak: Place | None = None  # where a value has left since the latest backward pass
-        self._follows_leak: dict[int, tuple[Any, bool]] = {}  # of the constants made since then
 
     # What an adapter supplies
 
@@ -152,7 +137,7 @@ class Trace(ABC):
     ) -> Any:
         """Runs an op by `proceed`, and keeps it if it depends on the weights."""
         if not self.depends_on_weights(given := self.leaves(arguments), role):
-            self.note_constants(given, result := proceed())
+            self.leaks.note(given, self.leaves(result := proceed()))
             return result
         node = self.node(function, arguments, role)
         result = proceed()
@@ -180,7 +165,7 @@ class Trace(ABC):
         held = {id(item): value for item in snapshot.items() if (value := self._live(item))}
         is_unbuilt = any(getattr(module, "built", True) is False for module in snapshot.modules)
         if not (weights or held or is_unbuilt or self.depends_on_weights(given)):
-            self.note_constants(given, result := proceed(None))
+            self.leaks.note(given, self.leaves(result := proceed(None)))
             return result
         node = self.node(function, arguments, Role.COMPUTES)
         node.snapshot, node.held, node.draws = snapshot, held, self.draws()
@@ -252,8 +237,8 @@ class Trace(ABC):
             node.variables.append(variable := nests.unwrap(leaf))
             self.variables[id(variable)] = variable
             return None
-        if self._may_follow_the_leak(leaf):
-            node.doubt = _LEAK.format(self.framework.title, self._leak, node.place)
+        if self.leaks.may_have_made(leaf):
+            node.doubt = self.leaks.doubt(node.place)
         if self._is_foreign(leaf):
             node.gap = _FOREIGN
         if isinstance(leaf, np.ndarray):
@@ -280,7 +265,7 @@ class Trace(ABC):
         """`result` is what `function` has made of a tensor. Returns what the user is to get."""
         if not nests.is_float(tensor) or not self.depends_on_weights([tensor]):
             return result
-        self._leak = self._leak or Place.here()
+        self.leaks.place = self.leaks.place or Place.here()
         if not isinstance(result, float | np.floating):
             return result
         if type(result) is float and function is not float:  # `float()` allows no subclass
@@ -299,54 +284,15 @@ class Trace(ABC):
         self.nodes.append(node)
         return number
 
-    def _may_follow_the_leak(self, leaf: Any) -> bool:
-        if self._leak is None:
-            return False
-        if isinstance(leaf, float | np.floating):
-            return not is_round(float(leaf))
-        if not nests.is_float(leaf):
-            return False
-        if id(leaf) in self._follows_leak:
-            return self._follows_leak[id(leaf)][1]
-        if not isinstance(leaf, np.ndarray) and not self.is_from_the_host(leaf):
-            return False
-        numbers = nests.to_numpy(leaf)
-        return numbers.size != 1 or not is_round(float(numbers.real.item()))
-
-    def note_constants(self, given: Sequence[Any], result: Any) -> None:
-        """What is computed from a number that may follow from a leak may do so too."""
-        if self._leak is not None:
-            follows = any(map(self._may_follow_the_leak, given))
-            self._follows_leak.update((id(t), (t, follows)) for t in self.leaves(result))
-
-    # Losses and weights
-
     def end_loss(self) -> None:
         """A backward pass has begun, so what has left until now was read for a log."""
-        self._last_loss, self._leak = len(self.nodes), None
-        self._follows_leak.clear()
+        self._last_loss = len(self.nodes)
+        self.leaks.clear()
         self._writers.clear()
 
-    def before_write(self, variable: Any, within_a_node: bool = False) -> None:
+    def before_write(self, variable: Any, by_a_layer: bool = False) -> None:
         """The loop is about to write to a weight, or a layer is, as spectral normalisation does."""
-        position = len(self.nodes) + within_a_node
-        recent = itertools.takewhile(lambda write: write.position == position, self.writes[::-1])
-        if not any(write.variable is variable for write in recent):
-            self.writes.append(Write(position, variable, self.held(variable), within_a_node))
-
-    @contextmanager
-    def rewound(self, position: int) -> Iterator[None]:
-        """The weights hold what they held when that node ran."""
-        later = [write for write in reversed(self.writes) if write.position > position]
-        old = {id(write.variable): (write.variable, write.old) for write in later}
-        now = [(variable, self.held(variable)) for variable, _ in old.values()]
-        try:
-            for variable, value in old.values():
-                self.assign(variable, value)
-            yield
-        finally:
-            for variable, value in now:
-                self.assign(variable, value)
+        self.writes.note(len(self.nodes) + by_a_layer, variable, by_a_layer)
 
 
 def first_of(arguments: tuple[Any, Any]) -> Any:

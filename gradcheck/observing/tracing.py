@@ -67,7 +67,7 @@ class TracingObserver(Observer):
         return None if replay.gap else Loss(replay, value, circumstances=replay.circumstances)
 
     def at_the_start(self) -> Any:
-        return self.trace.rewound(-1)
+        return self.trace.writes.rewound(-1)
 
     def by_hand(self, returned: Any, state: State) -> Update | None:
         """A moving average of the weights is assigned by hand too, but no loss reads it."""
@@ -91,9 +91,8 @@ class TracingObserver(Observer):
         return nests.to_numpy(self.trace.held(weight.variable))
 
     def overwritten(self) -> dict[Weight, Array]:
-        own = (write for write in reversed(self.trace.writes) if not write.by_a_layer)
-        oldest = {self.weight(write.variable): write.old for write in own}
-        return {weight: nests.to_numpy(value) for weight, value in reversed(oldest.items())}
+        written = self.trace.writes.by_the_loop()
+        return {self.weight(variable): nests.to_numpy(old) for variable, old in written}
 
 
 def _total(framework: Framework, scale: float, targets: list[Any], cotangents: list[Any]) -> Any:

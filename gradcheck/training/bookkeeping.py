@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, epsilon, extreme, finite, norm, thinned
+from gradcheck.numerics.layout import EPS32, Array, epsilon, extreme, finite, norm, thinned
 from gradcheck.observing.events import Loss, Update, Weight
 from gradcheck.results.result import Finding
 from gradcheck.training import clips
@@ -116,7 +116,7 @@ class Bookkeeper:
         return total
 
     def _note_value(self, loss: Loss, run: Run) -> None:
-        share = limits.rounding_of_a_run(max(self._comparison.eps, limits.EPS32))
+        share = limits.rounding_of_a_run(max(self._comparison.eps, EPS32))
         if loss.value is not None and abs(run.value - loss.value) > share * abs(loss.value):
             self._strayed.append((loss, run.value))
 
@@ -132,9 +132,9 @@ class Bookkeeper:
     def _if_it_fits(self, weights: dict[Loss, float], gradient: Gradient) -> Account | None:
         """Some faults were seen as they happened. They need only be borne out by the numbers."""
         update, comparison = self._update, self._comparison
-        if left := {w: part for w, part in flattened(update.earlier).items() if w in self._handed}:
-            if comparison.fits(self._clipped(added(gradient, left))):
-                return self._failure(weights, gradient, "not_cleared", self._not_cleared, left)
+        left = {w: part for w, part in flattened(update.earlier).items() if w in self._handed}
+        if left and comparison.fits(self._clipped(added(gradient, left))):
+            return self._failure(weights, gradient, "not_cleared", self._not_cleared, left)
         if not comparison.fits(clipped := self._clipped(gradient)):
             return None
         account = Account(update, weights, gradient, comparison)
@@ -240,7 +240,7 @@ class Bookkeeper:
         columns = np.stack(self._samples, 1) * (factor_between(clipped, total) or 1.0)
         found = np.linalg.lstsq(columns, self._sample(self._handed), rcond=None)[0]
         sizes = np.abs(found) * np.linalg.norm(columns, axis=0)
-        counts = sizes > limits.allowance(max(self._comparison.eps, limits.EPS32)) * sizes.max()
+        counts = sizes > limits.allowance(max(self._comparison.eps, EPS32)) * sizes.max()
         weights = {loss: float(w) for loss, w, on in zip(losses, found, counts, strict=True) if on}
         return weights, self._sum(weights)
 

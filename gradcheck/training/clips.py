@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from gradcheck.errors import UsageError
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.protocol import Framework
@@ -23,7 +21,7 @@ def _clipped(part: Array, clip: Clip) -> Array:
         return part * clip.numbers[0]
     limit = [number / clip.scale for number in clip.numbers]
     if clip.kind == Clipping.VALUE:
-        return np.clip(part, *limit)
+        return part.clip(limit[0], limit[1])
     return part * (limit[0] / max(norm(part), limit[0]) if limit[0] else 0.0)
 
 
@@ -69,10 +67,11 @@ def by_hand(gradient: Gradient, handed: Gradient) -> Iterator[Mistake]:
     values = Clip("", None, Clipping.VALUE, (float(low), float(high)))
     norms = Clip("", None, Clipping.NORM, (max(map(norm, parts)),))
     whole = length(handed)
-    # A clipped norm looks like a constant factor, except that it ends at a number which people write.
-    if math.isclose(whole, float(f"{whole:.2g}"), rel_tol=limits.allowance(EPS32)):
-        if 0 < (factor := factor_between(handed, gradient)) < 1:
-            yield _mistake(f"a global norm of {whole:.3g}", scaled(gradient, factor))
+    factor = factor_between(handed, gradient)
+    # A clipped norm looks like a constant factor, but ends at a number that people write.
+    is_round = math.isclose(whole, float(f"{whole:.2g}"), rel_tol=limits.allowance(EPS32))
+    if is_round and 0 < factor < 1:
+        yield _mistake(f"a global norm of {whole:.3g}", scaled(gradient, factor))
     how = {
         values: f"values within {max(-low, high):.3g}",
         norms: f"a norm of {norms.numbers[0]:.3g}",

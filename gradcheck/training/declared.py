@@ -1,7 +1,7 @@
 """The third question: does the step descend the loss that was declared?
 
-A loss is declared by `loss=`, by a Keras model's `compute_loss`, or by returning it. Many steps have
-none, and nothing is asked of them here.
+A loss is declared by `loss=`, by a Keras model's `compute_loss`, or by returning it. Many steps
+have none, and nothing is asked of them here.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from gradcheck.errors import UsageError
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.keras import models
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import EPS32
 from gradcheck.observing.events import Loss, Step, Update, Weight
 from gradcheck.results.inconclusive import inconclusive
 from gradcheck.results.result import Finding, Result
@@ -132,7 +133,7 @@ class Declared:
         ]
         sums = [sum(column) for column in zip(*rows, strict=False)]
         returned = [*sums, *(each / self._calls for each in sums)]
-        share = limits.rounding_of_a_run(max(account.comparison.eps, limits.EPS32))
+        share = limits.rounding_of_a_run(max(account.comparison.eps, EPS32))
         for weight in (descended / total if total else 1.0, 1.0, 1 / len(values)):
             pairs = ((x, weight * each) for x in returned for each in totals)
             if any(math.isclose(*pair, rel_tol=share) for pair in pairs):
@@ -158,7 +159,7 @@ class Declared:
         try:
             terms = self.terms()
             wanted = {} if terms is None else self._gradient(terms)
-        except (UsageError, *self._observer.framework.kernels.cannot_run):
+        except self._observer.framework.kernels.cannot_run:
             if self._request.loss is not None:
                 raise
             return Answer([], [])  # the step may take other data than its compiled loss does

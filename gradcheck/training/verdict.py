@@ -138,13 +138,13 @@ class Judge:
         if not results:
             results.append(inconclusive("unsupported", "no loss reads a weight of the optimizer"))
         results = [r for own in self._losses.ranks.gather(results) for r in own]
-        listed = [name for each in (*results, *accounts) for name in each.intended]
+        lists = [each.intended for each in results] + [each.intended for each in accounts]
         culprits = {(c.name, c.source, c.path): c for r in reversed(results) for c in r.culprits}
         result = merge(results)
         return amended(
             result,
             culprits=list(culprits.values()),
-            intended=list(dict.fromkeys(listed)),
+            intended=list(dict.fromkeys(name for names in lists for name in names)),
             notes=list(dict.fromkeys([*result.notes, *remarks])),
             evaluations=self._losses.evaluations,
             framework=self._observer.framework.name,

@@ -238,3 +238,66 @@ def test_a_model_from_a_strategy_can_be_saved():
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         model = network()
     assert gradcheck.check_contexts(model, X[:2], contexts=["saved_model"])
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        lambda error, total, y: (y, total),
+        lambda error, total, y: {"mse": error, "total_loss": total},
+    ],
+    ids=["after the predictions", "among several scalars"],
+)
+def test_a_step_that_returns_more_than_its_loss(returned):
+    model = network()
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            error = tf.reduce_mean(((predicted := model(x)) - y) ** 2)
+            total = error + 0.1 * tf.reduce_mean(predicted**2)
+        model.optimizer.apply(tape.gradient(total, model.weights), model.weights)
+        return returned(error, total, predicted)
+
+    assert check_train_step(step, X, Y)
+
+
+@pytest.mark.parametrize("steps_back", [True, False])
+def test_a_sharpness_aware_step(steps_back):
+    class Sharp(keras.Sequential):
+        def gradients(self, x, y):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(x, y, self(x, training=True))
+            return tape.gradient(loss, self.trainable_weights)
+
+        def train_step(self, data):
+            moves = list(zip(self.gradients(*data), self.trainable_weights, strict=True))
+            by_hand(-0.1)(moves)
+            gradients = self.gradients(*data)
+            by_hand(0.1)(moves if steps_back else [])
+            self.optimizer.apply(gradients, self.trainable_weights)
+            return {}
+
+    model = network(layers.Dense(5, "tanh"), layers.Dropout(0.2), kind=Sharp)
+    before, result = model.get_weights(), check_train_step(model, X, Y)
+    assert result and ("overwrites" in str(result)) != steps_back
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+def test_tensors_in_float64_are_cast_as_fit_casts_them():
+    x, y = (tf.constant(part, tf.float64) for part in (X, Y))
+    assert check_train_step(network(kind=Penalised, loss=None), x, y)
+
+
+def test_gradients_that_are_written_by_hand_are_held_to_the_returned_loss():
+    weight, optimizer = keras.Variable(np.float32([1, -2, 3, 4])), keras.optimizers.SGD()
+
+    def step(x, factor):
+        optimizer.apply([factor * tf.reduce_sum(x * x * weight, 0)], [weight])
+        return tf.reduce_sum((x * weight) ** 2)
+
+    assert check_train_step(step, args=(X, 2.0))
+    assert check_train_step(step, args=(X, 2.04)).findings[0].cause == "scale"
+
+
+def test_a_layer_that_assigns_to_its_weight_before_it_reads_it():
+    assert check_train_step(network(layers.SpectralNormalization(layers.Dense(3))), X, Y)

@@ -9,6 +9,7 @@ from torch.nn.functional import mse_loss
 
 import gradcheck
 from dialects import dialect
+from torch_training import compiler
 
 X, Y = torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0))
 
@@ -237,3 +238,115 @@ def test_refusals():
 def test_an_error_in_the_step_reaches_the_user():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         gradcheck.check_train_step(Loop().plain, X[:, :-1], Y)
+
+
+def sgd_step(model, loss_of):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        (loss := loss_of(x)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+@pytest.mark.parametrize("divisor", [1, 4])
+def test_accumulation_across_calls_takes_the_next_batches(divisor):
+    loop, seen = Loop(), []
+
+    def step(x, mask, y):
+        seen.append(x)
+        ((loss := mse_loss(loop.model(x * mask), y)) / divisor).backward()
+        if len(seen) % 4 == 0:
+            loop.optimizer.step()
+            loop.optimizer.zero_grad()
+        return loss.item()
+
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, X > 0, Y), 2)
+    assert gradcheck.check_train_step(step, loader)
+    assert torch.equal(torch.cat(seen), X.repeat(2, 1))
+
+
+def test_a_batch_is_handed_over_as_the_signature_asks():
+    loop = Loop()
+    rows = [{"x": x, "y": y} for x, y in zip(X, Y, strict=True)]
+    of_pairs = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 4)
+    assert gradcheck.check_train_step(lambda batch: loop.plain(*batch), of_pairs)
+    assert gradcheck.check_train_step(Loop.plain, args=(loop, of_pairs))
+    for step in (loop.plain, lambda batch: loop.plain(**batch)):
+        assert gradcheck.check_train_step(step, torch.utils.data.DataLoader(rows, 4))
+    assert gradcheck.check_train_step(loop.plain, args={"x": X, "y": Y})
+    with pytest.raises(gradcheck.UsageError, match="do not fit"):
+        gradcheck.check_train_step(lambda a, b, c: None, of_pairs)
+
+
+def test_a_gradient_from_before_the_check_is_no_fault_and_stays():
+    loop = Loop()
+    mse_loss(loop.model(X), Y).backward()
+    before = loop.model[0].bias.grad.clone()
+    assert checked(loop.accumulating) and torch.equal(loop.model[0].bias.grad, before)
+
+
+def test_a_module_that_keeps_a_side_loss():
+    class Router(nn.Linear):
+        def forward(self, x):
+            shares = super().forward(x).softmax(-1)
+            self.balance = shares.mean(0).square().sum()
+            return shares
+
+    router = Router(4, 4)
+    (step := sgd_step(router, lambda x: (router(x) * x).mean() + router.balance))(X)
+    assert gradcheck.check_train_step(step, X)
+    cut = sgd_step(router, lambda x: (router(x) * x).mean() + router.balance.detach())
+    assert gradcheck.check_train_step(cut, X).verdict == "fail"
+
+
+def test_a_rule_that_injects_a_gradient_can_be_listed():
+    class SideLoss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y, extra):
+            return y.clone()
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy, dy.new_ones(())
+
+    layer = nn.Linear(4, 4)
+    step = sgd_step(layer, lambda x: (SideLoss.apply(y := layer(x), y.square().mean()) * x).sum())
+    assert [culprit.name for culprit in gradcheck.check_train_step(step, X).culprits] == [
+        "SideLoss"
+    ]
+    assert gradcheck.check_train_step(step, X, intended=[SideLoss])
+
+
+def test_an_optimizer_of_the_users_never_runs():
+    class Refusing(torch.optim.Optimizer):
+        def step(self):
+            raise AssertionError
+
+    loop = Loop(lambda weights: Refusing(weights, {"lr": 0.1}))
+    loop.scheduler.step = lambda: None
+    assert checked(loop.plain)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("change", [torch.clone, torch.neg])
+def test_a_compiled_step(whole, change):
+    torch.compiler.reset()
+    layer, backend = nn.Linear(4, 4), compiler(change)
+    block = layer if whole else torch.compile(lambda x: layer(x).sin(), backend=backend)
+    step = sgd_step(layer, lambda x: block(x).square().mean())
+    result = gradcheck.check_train_step(torch.compile(step, backend=backend) if whole else step, X)
+    assert {f.cause for f in result.findings} == ({"compiled"} if change is torch.neg else set())
+    assert bool(result) == (change is torch.clone)
+
+
+def test_a_penalty_that_is_returned_and_not_descended():
+    loop = Loop()
+    weight = loop.model[0].weight
+    assert checked(loop.plain, result=lambda loss: (loss, weight.norm(), loss.detach() * 2))
+    result = checked(loop.plain, result=lambda loss: loss.item() + weight.square().sum().item())
+    assert [finding.input for finding in result.findings] == ["0.weight"]

@@ -47,12 +47,16 @@ import keras, numpy as np
 
 @keras.ops.custom_gradient
 def sloped(x):
-    return x * 1, lambda *args, upstream=None: float(sys.argv[2]) * (args[0] if upstream is None else upstream)
+    def rule(*args, upstream=None):
+        return float(sys.argv[2]) * (args[0] if upstream is None else upstream)
+
+    return x * 1, rule
 
 keras.utils.set_random_seed(0)
 layers = keras.layers
-stack = [layers.Dense(5, "tanh", kernel_regularizer="l2"), layers.Lambda(sloped, lambda shape: shape)]
-model = keras.Sequential([*stack, layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(2)])
+stack = [layers.Dense(5, "tanh", kernel_regularizer="l2"), layers.Lambda(sloped, lambda s: s)]
+stack += [layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(2)]
+model = keras.Sequential(stack)
 model.compile(keras.optimizers.AdamW(global_clipnorm=1.0), "mse")
 model.fit(np.random.normal(size=(32, 4)), np.random.normal(size=(32, 2)), 8, verbose=0)
 """

@@ -239,19 +239,16 @@ def around_vjp(around: Callable[..., Any]) -> AbstractContextManager[None]:
 
 @contextmanager
 def around_jitted_calls(around: Callable[..., tuple[Any, bool]]) -> Iterator[None]:
-    """Routes each call of a jitted function through `around(jaxpr, trace, run)`.
+    """Routes each call of a jitted function through `around(jaxpr, run)`.
 
-    `trace` traces it again, and is None for JAX's own. `around` returns what `run` does, and whether
-    later calls like it may take JAX's fast path, which no Python sees. Nothing is compiled anew.
+    That returns what `run` does, and whether later calls like it may take JAX's fast path, which
+    no Python sees. Nothing is traced or compiled anew.
     """
     may_be_fast = [True]
 
-    def call(run: Any, params: Any, flat: Any, fun: Any, args: Any, kwargs: Any) -> Any:
-        info = sys._getframe(2).f_locals.get("jit_info")
-        is_own = info is None or str(getattr(fun, "__module__", "")).startswith("jax.")
-        trace = None if is_own else functools.partial(pjit._infer_params, fun, info, args, kwargs)
-        proceed = functools.partial(run, params, flat, fun, args, kwargs)
-        result, may_be_fast[0] = around(params.params["jaxpr"], trace, proceed)
+    def call(run: Any, traced: Any, *args: Any) -> Any:
+        proceed = functools.partial(run, traced, *args)
+        result, may_be_fast[0] = around(traced.params["jaxpr"], proceed)
         return result
 
     def fast_path(prepare: Any, *args: Any) -> Any:
@@ -261,3 +258,15 @@ def around_jitted_calls(around: Callable[..., tuple[Any, bool]]) -> Iterator[Non
         pjit._cpp_pjit_cache_fun_only.clear()
         pjit._cpp_pjit_cache_explicit_attributes.clear()
         yield
+
+
+def functions_behind(jaxpr: Any) -> Iterator[types.CodeType]:
+    """Those that were running as each of its equations was traced, from the last one back."""
+    pending, seen = [closed(jaxpr).jaxpr], set[int]()
+    for each in pending:
+        for eqn in reversed(each.eqns):
+            if eqn.source_info.traceback is not None:
+                codes = {id(code): code for code in eqn.source_info.traceback.raw_frames()[0]}
+                yield from (codes[key] for key in codes.keys() - seen)
+                seen.update(codes)
+            pending += jax.extend.core.jaxprs_in_params(eqn.params)

@@ -35,7 +35,7 @@ MODULES = modules.JaxModules()
 _numbers = itertools.count()
 
 
-def unseen_by_caches() -> AbstractContextManager[Any]:
+def _unseen_by_caches() -> AbstractContextManager[Any]:
     """JAX keys its caches of traces by this metadata, so in here it traces everything anew."""
     context: AbstractContextManager[Any] = set_xla_metadata(gradcheck=next(_numbers))
     return context
@@ -129,7 +129,7 @@ class JaxState(State):
                 self.restore()
 
         try:
-            with unseen_by_caches():
+            with _unseen_by_caches():
                 read = private.inputs_read(trace())
                 self._traces_keep_weights = _holds_an_earlier_trace(trace)
         except failures.CANNOT_RUN:  # it needs concrete values, so any weight may be read
@@ -144,7 +144,7 @@ class JaxState(State):
     def calling(self, weights: Weights | None) -> Iterator[None]:
         own = [pair for pair in weights or () if id(pair[0]) in self._wrappers]
         with (
-            unseen_by_caches() if self._traces_keep_weights else nullcontext(),
+            _unseen_by_caches() if self._traces_keep_weights else nullcontext(),
             self._in_keras_scope(own) if weights is not None else nullcontext(),
             self._in_modules({id(variable): source for variable, source in weights or ()}),
         ):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from gradcheck.adapters.jax import failures
 from gradcheck.adapters.jax.binding.tensors import is_inexact
-from gradcheck.observing.events import Loss, Step, Weight
+from gradcheck.observing.events import Loss, Weight
 
 
 class Repeatable:
@@ -51,10 +51,8 @@ class Pullback:
     structure: Any
     has_aux: bool
     cotangent: Any
-    value: float
-    source: str | None
-    scale: float
-    step: Step | None
+    seen: Loss  # all that is known of it, but for which optimizer's weights
+    is_matched: bool = False  # some optimizer's weights fit its primals
     taken: set[int] = field(default_factory=set)  # the primals that an optimizer has had
 
     def places_of(self, gradients: Sequence[Any], parameters: Sequence[Any]) -> list[int] | None:
@@ -64,7 +62,8 @@ class Pullback:
         """
         own = {id(primal): k for k, primal in enumerate(self.primals)}
         if parameters and all(id(parameter) in own for parameter in parameters):
-            return [own[id(parameter)] for parameter in parameters]
+            same = [own[id(parameter)] for parameter in parameters]
+            return same if self.taken.isdisjoint(same) else None
         shapes, wanted = list(map(jnp.shape, self.primals)), list(map(jnp.shape, gradients))
         for start in range(len(shapes) - len(wanted) + 1):
             places = range(start, start + len(wanted))
@@ -72,22 +71,20 @@ class Pullback:
                 return list(places)
         return None
 
+    def holds(self, parameters: Sequence[Any], places: list[int]) -> bool:
+        pairs = zip(places, parameters, strict=False)
+        return bool(parameters) and all(self.primals[k] is parameter for k, parameter in pairs)
+
     def as_loss(self, weights: list[Weight], places: list[int]) -> Loss:
         def loss(*moved: Any) -> Any:
             __tracebackhide__ = True
             given = dict(zip(places, moved, strict=True))
             leaves = [given.get(k, primal) for k, primal in enumerate(self.primals)]
             outputs = self.function.again(*self.structure.unflatten(leaves))
-            return total(outputs[0] if self.has_aux else outputs, self.cotangent, self.scale)
+            return total(outputs[0] if self.has_aux else outputs, self.cotangent, self.seen.scale)
 
         arguments = {w: self.primals[k] for w, k in zip(weights, places, strict=True)}
-        facts = self.value, self.source, self.scale, set(weights), arguments
-        return Loss(
-            loss,
-            *facts,
-            step=self.step,
-            backend="jit",
-        )
+        return replace(self.seen, function=loss, reached=set(weights), arguments=arguments)
 
 
 def total(outputs: Any, cotangent: Any, scale: float) -> Any:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
@@ -22,8 +19,9 @@ from gradcheck.adapters.tensorflow.binding.tape import unwrap
 from gradcheck.adapters.tensorflow.observing import clipping, trace
 from gradcheck.adapters.tensorflow.observing.fitting import train_once
 from gradcheck.adapters.tensorflow.observing.graphs import Graphs
-from gradcheck.adapters.tensorflow.observing.optimizers import TensorFlowHooks, step_counters
-from gradcheck.adapters.tensorflow.observing.trace import Tapes, TensorFlowTrace
+from gradcheck.adapters.tensorflow.observing.optimizers import StepCounters, TensorFlowHooks
+from gradcheck.adapters.tensorflow.observing.tapes import TapeHooks
+from gradcheck.adapters.tensorflow.observing.trace import TensorFlowTrace
 from gradcheck.adapters.tensorflow.recording.ops import read_if_variable
 from gradcheck.adapters.tensorflow.running import devices
 from gradcheck.frameworks import nests
@@ -37,7 +35,6 @@ from gradcheck.observing.nodes import Node, Role
 from gradcheck.observing.observer import COMPILED, Observer
 from gradcheck.observing.tracing import TracingObserver
 
-_NO_TAPES = Tapes(())
 _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 _OTHER_PROCESSES = ("CollectiveAllReduceStrategy", "ParameterServerStrategyV2", "TPUStrategyV2")
 
@@ -51,10 +48,8 @@ class TensorFlowObserver(TracingObserver):
         super().__init__(framework, on_pause)
         self._hooks = TensorFlowHooks(self)
         self._graphs = Graphs(self, self._hooks)
-        self._tapes = ContextVar("gradcheck_tapes", default=_NO_TAPES)
-        self._numbers, self._tape_numbers = itertools.count(), WeakKeyDictionary[Any, int]()
+        self._tapes, self._counters = TapeHooks(self, self._differentiated), StepCounters()
         self._handles: dict[int, Any] = {}  # the trainable variables, by their handles
-        self._counters = WeakKeyDictionary[Any, list[Any]]()  # by graph
 
     def attached(self) -> AbstractContextManager[Any]:
         kinds = [tf.compat.v1.train.Optimizer]
@@ -70,7 +65,7 @@ class TensorFlowObserver(TracingObserver):
 
     @contextmanager
     def _observing(self) -> Iterator[None]:
-        self.begin(TensorFlowTrace(self.framework, self._tapes.get))
+        self.begin(TensorFlowTrace(self.framework, self._tapes.now))
         hooks = [
             devices.full_float32(),
             self._hooks.observing(),
@@ -82,10 +77,8 @@ class TensorFlowObserver(TracingObserver):
             private.around_ops(self._around_op),
             private.listening_to_ops(self._on_op),
             private.around_variable_reads(self._on_read),
-            private.around_recording(self._start_tape, self._end_tape),
+            self._tapes.observing(),
             private.around_leaving(self._around_leaving),
-            patched(tf.GradientTape, "watch", self._watch),
-            patched(tf.GradientTape, "gradient", self._gradient),
         ]
         with all_of(hooks):
             yield
@@ -100,23 +93,18 @@ class TensorFlowObserver(TracingObserver):
     # Compiled functions and replicas
 
     def _around_graph(self, run: Any, function: Any, inputs: Any, captured_inputs: Any) -> Any:
-        """Counts the updates that a graph makes, by its optimizers' own counters."""
         if self.is_observing:
-            if step_counters(function):
+            if self._counters.of(function):
                 self.spoil("the step is a concrete function, whose Python cannot be run again")
             again = functools.partial(private.call_graph, function)
             arguments = (list(inputs), list(captured_inputs))
             return self._users_code(again, arguments, {}, lambda: run(function, *arguments))
         if self.is_armed or not tf.executing_eagerly():
             return run(function, inputs, captured_inputs)
-        if function.graph not in self._counters:
-            self._counters[function.graph] = step_counters(function)
-        if not (counters := self._counters[function.graph]):
-            return run(function, inputs, captured_inputs)
-        before = [int(counter.numpy()) for counter in counters]
-        result = run(function, inputs, captured_inputs)
-        steps = (int(counter.numpy()) - old for counter, old in zip(counters, before, strict=True))
-        if (count := max(steps)) > 0:
+        result, count = self._counters.counted(
+            function, lambda: run(function, inputs, captured_inputs)
+        )
+        if count > 0:
             self.let_through(COMPILED, count)
             self.pause()
         return result
@@ -128,7 +116,7 @@ class TensorFlowObserver(TracingObserver):
         opened = functools.partial(function.python_function, *args, **kwargs)
         if not self.is_observing:
             return opened()
-        if self._tapes.get().open:
+        if self._tapes.now().open:
             return self._users_code(function, args, kwargs, opened)
         with self.under_way():
             return self._graphs.run(function, args, kwargs)
@@ -227,69 +215,16 @@ class TensorFlowObserver(TracingObserver):
             result = convert(tensor, *args, **kwargs)
             return self.trace.leave(float if type(result) is float else _numpy, tensor, result)
 
-    # Tapes
+    # The backward pass
 
-    def _number_of(self, tape: Any) -> int:
-        if tape not in self._tape_numbers:
-            self._tape_numbers[tape] = next(self._numbers)
-        return self._tape_numbers[tape]
+    def _differentiated(
+        self, targets: list[Any], cotangents: list[Any], reached: list[Any]
+    ) -> None:
+        loss, backend = self.differentiated(targets, cotangents), self._graphs.backend
+        loss.reached.update(map(self.weight, reached))
+        loss.backend = "eager" if self.trace.draws_in_layers(backend) else backend
 
-    def _start_tape(self, tape: Any) -> None:
-        if self.is_observing:
-            self._tapes.set(Tapes((*self._tapes.get().open, self._number_of(tape))))
-
-    def _end_tape(self, tape: Any) -> None:
-        if self.is_observing:
-            number = self._number_of(tape)
-            self._tapes.set(Tapes(tuple(k for k in self._tapes.get().open if k != number)))
-
-    @contextmanager
-    def _on(self, tape: Any) -> Iterator[None]:
-        if tape not in self._tape_numbers:
-            self.spoil("its tape was opened before this step")
-        token = self._tapes.set(self._tapes.get()._replace(own=self._number_of(tape)))
-        try:
-            with self.paused():
-                yield
-        finally:
-            self._tapes.reset(token)
-
-    def _watch(self, watch: Any, tape: Any, tensor: Any) -> None:
-        watch(tape, tensor)
-        if self.is_observing and not any(map(nests.is_variable, self.trace.leaves(tensor))):
-            with self._on(tape):
-                node = self.trace.node(trace.watch, ((tensor,), {}), Role.COMPUTES)
-                self.trace.add(node, self.trace.leaves(tensor))
-
-    def _gradient(
-        self,
-        run: Any,
-        tape: Any,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        arguments = (target, sources, output_gradients, *args)
-        if not self.is_observing:
-            return run(tape, *arguments, **kwargs)
-        with self._on(tape):
-            proceed = functools.partial(run, tape, *arguments, **kwargs)
-            found = self.trace.call(trace.gradient, (arguments, kwargs), proceed)
-            pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(found), strict=False)
-            weights = [(v, g) for v, g in pairs if self.trace.is_weight(v)]
-            if weights:
-                targets = [t for t in map(unwrap, tf.nest.flatten(target)) if t is not None]
-                given = [None] * len(targets) if output_gradients is None else output_gradients
-                loss = self.differentiated(targets, tf.nest.flatten(given))
-                loss.reached.update(self.weight(v) for v, g in weights if g is not None)
-                loss.backend = (
-                    "eager"
-                    if self.trace.draws_in_layers(self._graphs.backend)
-                    else self._graphs.backend
-                )
-        return found
+    # What a check asks
 
     def as_the_step_runs(self, function: Callable[[], Any]) -> Callable[[], Any]:
         return self._graphs.as_the_step_runs(function)

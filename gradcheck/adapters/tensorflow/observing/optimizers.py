@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
@@ -21,7 +22,6 @@ def around_v1_optimizers(around: Callable[..., Any]) -> AbstractContextManager[N
 class TensorFlowHooks(KerasHooks):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.traces = 0  # how often an optimizer has been traced into a graph
         # While a step is traced in order to see them: each optimizer, with its symbolic gradients.
         self.symbolic: list[tuple[Any, list[Any], list[Any]]] | None = None
 
@@ -37,7 +37,6 @@ class TensorFlowHooks(KerasHooks):
     def traced(self, run: Any, take: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if self.symbolic is not None:
             return take(optimizer, *args, **kwargs)
-        self.traces += 1
         return run(optimizer, *args, **kwargs)
 
     def apply_gradients(self, optimizer: Any, grads_and_vars: Any, *_: Any, **__: Any) -> Any:
@@ -49,8 +48,23 @@ class TensorFlowHooks(KerasHooks):
         return getattr(optimizer, "iterations", None)
 
 
-def step_counters(graph_function: Any) -> list[Any]:
-    """Those of the optimizers whose state a graph holds. It may have been traced long before."""
-    variables = (v for v in graph_function.graph.variables if v.dtype.is_integer)
-    counters = (v for v in variables if is_a_step_counter(v.name.removesuffix(":0")))
-    return [copies_of(counter)[0] for counter in counters]
+class StepCounters:
+    """Counts the updates that a graph makes, by its optimizers' own counters.
+
+    It may have been traced long before, and may update on some calls only.
+    """
+
+    def __init__(self) -> None:
+        self._known = WeakKeyDictionary[Any, list[Any]]()  # by graph
+
+    def of(self, function: Any) -> list[Any]:
+        if function.graph not in self._known:
+            variables = (v for v in function.graph.variables if v.dtype.is_integer)
+            counters = (v for v in variables if is_a_step_counter(v.name.removesuffix(":0")))
+            self._known[function.graph] = [copies_of(counter)[0] for counter in counters]
+        return self._known[function.graph]
+
+    def counted(self, function: Any, run: Callable[[], Any]) -> tuple[Any, int]:
+        before = [(counter, int(counter.numpy())) for counter in self.of(function)]
+        result = run()
+        return result, max((int(counter.numpy()) - old for counter, old in before), default=0)

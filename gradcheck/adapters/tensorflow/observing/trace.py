@@ -144,7 +144,7 @@ class TensorFlowTrace(Trace):
         return private.serial(tensor) if getattr(tensor, "dtype", None) == tf.resource else None
 
     def leave(self, function: Callable[..., Any], tensor: Any, result: Any) -> Any:
-        if self._leak is None:
+        if self.leaks.place is None:
             self._newest_at_leak = private.serial(tf.zeros([1]))
         return super().leave(function, tensor, result)
 

@@ -1,4 +1,4 @@
-"""Follows what each weight's `.grad` is made of, as backward passes add to it and loops clear it."""
+"""Follows what each weight's `.grad` is made of, as a loop adds to it and clears it."""
 
 from __future__ import annotations
 
@@ -64,11 +64,12 @@ class Accumulation:
         if _is_cleared(weight):
             self._cleared += self._losses.pop(weight, [])
             self._earlier.pop(weight, None)
-        elif all(each in self._spent and each.reached != loss.reached for each in losses):
-            # In a GAN, the generator's loss leaves a gradient on the critic that is not meant for it.
-            if weight in loss.reached and (gradient := gradient_of(weight)) is not None:
-                self._earlier[weight] = gradient / loss.scale
-                self._losses.pop(weight, None)
+            return
+        # In a GAN, the generator's loss leaves a gradient on the critic that is not meant for it.
+        is_stale = all(each in self._spent and each.reached != loss.reached for each in losses)
+        if is_stale and weight in loss.reached and (gradient := gradient_of(weight)) is not None:
+            self._earlier[weight] = gradient / loss.scale
+            self._losses.pop(weight, None)
 
     def take(self, weights: Iterable[Weight]) -> tuple[list[Loss], dict[Weight, Array], list[Loss]]:
         """The losses in these gradients, what was there before them, and the losses that were

@@ -142,9 +142,9 @@ class TorchObserver(TracingObserver):
             if name in parallel.POINT_TO_POINT and func.__module__.startswith("torch.distributed"):
                 self.refusal = parallel.PIPELINES
             role = calls.role_of(func, name, kwargs)
-            if role == Role.WRITES or name == "data=":
-                if self._writes_to_weights(name, tensors_in(first_of((args, kwargs)))):
-                    return proceed()
+            writes = role == Role.WRITES or name == "data="
+            if writes and self._writes_to_weights(name, tensors_in(first_of((args, kwargs)))):
+                return proceed()
             if calls.is_about_no_values(func, name):
                 return proceed()
             if name in calls.LEAVING:
@@ -219,7 +219,9 @@ class TorchObserver(TracingObserver):
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """An optimizer may run another, and only the outermost counts."""
         was_skipped, self._is_skipping = self._is_skipping, False
-        if not (was_skipped or private.is_within_a_step() or getattr(optimizer, "found_inf", 0)):
+        if not (
+            was_skipped or private.is_within_a_step() or getattr(optimizer, "found_inf", False)
+        ):
             self.let_through(id(optimizer))
             if not private.in_backward():
                 self.pause()

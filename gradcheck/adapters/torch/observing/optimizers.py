@@ -55,8 +55,8 @@ class Scalers:
         self._unscaled: set[int] = set()  # the ids of weights
 
     def observing(self) -> AbstractContextManager[None]:
-        hooks = {"scale": self._scale, "unscale_": self._unscale, "step": self._step}
-        hooks["get_scale"] = self._read
+        hooks: dict[str, Callable[..., Any]] = {"scale": self._scale, "get_scale": self._read}
+        hooks |= {"unscale_": self._unscale, "step": self._step}
         return all_of(patched(torch.amp.GradScaler, name, hook) for name, hook in hooks.items())
 
     def scale_of(self, weight: Any) -> float:
