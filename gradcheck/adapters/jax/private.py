@@ -59,6 +59,9 @@ def parts_of_while(params: dict[str, Any], inputs: list[T]) -> tuple[list[T], li
 
 def parts_of_scan(params: dict[str, Any], inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
     """Its constants, what it carries, and the arrays whose rows it goes through."""
+    if "ft_in" in params:  # from JAX 0.11 on
+        fixed, carried, arrays = map(list, params["ft_in"].update(inputs).unpack())
+        return fixed, carried, arrays
     first, second = params["num_consts"], params["num_consts"] + params["num_carry"]
     return inputs[:first], inputs[first:second], inputs[second:]
 
@@ -103,9 +106,8 @@ def _closed_over(item: Any, qualified_name: str, variable: str) -> Any:
     level = [item]
     for _ in range(_REACH):
         for each in level:
-            if qualified_name in str(getattr(each, "__qualname__", "")) and (
-                isinstance(each, types.FunctionType) and variable in each.__code__.co_freevars
-            ):
+            code = each.__code__ if isinstance(each, types.FunctionType) else None
+            if code and qualified_name in code.co_qualname and variable in code.co_freevars:
                 return inspect.getclosurevars(each).nonlocals[variable]
         level = [
             part
@@ -150,7 +152,8 @@ def custom_rule_of(eqn: Any) -> tuple[str, str, str]:
     if "call_jaxpr" not in eqn.params:
         return eqn.primitive.name, "", ""
     name, source = defined_at(eqn.params["call_jaxpr"])
-    if name == "wrapped_fun" and (own := _behind_custom_gradient(eqn.params["fwd_jaxpr_thunk"])):
+    is_a_wrapper = source.rpartition(":")[0].endswith("custom_derivatives.py")
+    if is_a_wrapper and (own := _behind_custom_gradient(eqn.params.get("fwd_jaxpr_thunk"))):
         name, source = _signed(own)
         return name, source, source
     rule = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
@@ -164,7 +167,8 @@ def custom_rule_of(eqn: Any) -> tuple[str, str, str]:
 
 def custom_gradient_body(item: Any) -> Any:
     """The function that `jax.custom_gradient`, or Keras's, was applied to; else None."""
-    made = _CUSTOM_GRADIENT in str(getattr(item, "__qualname__", ""))
+    code = getattr(getattr(item, "fun", item), "__code__", None)
+    made = code is not None and _CUSTOM_GRADIENT in code.co_qualname
     return _behind_custom_gradient(item) if made else None
 
 

@@ -88,7 +88,8 @@ def test_arguments_keep_their_sharding(axis_type, tmp_path, with_extras, monkeyp
                 ):
                     print(result.verdict, result.rounding is not None)
     """
-    ran = python("-c", textwrap.dedent(source), cwd=tmp_path)
+    on_a_cpu = "import os; os.environ['JAX_PLATFORMS'] = 'cpu'"  # which alone can be split in two
+    ran = python("-c", on_a_cpu + textwrap.dedent(source), cwd=tmp_path)
     assert ran.stdout.split() == ["pass", "True", "fail", "True"] * 2, ran.stderr
 
 

@@ -10,6 +10,7 @@ import torch
 
 from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding import op_kinds
+from gradcheck.adapters.torch.recording import attention
 
 aten = torch.ops.aten
 
@@ -51,6 +52,12 @@ def _softmax(op: Any, x: Any, axis: int) -> Any:
     return op(x.to(torch.promote_types(x.dtype, torch.float32)), axis, False)
 
 
+def _dropout(dtype: torch.dtype, x: Any, rate: float) -> tuple[Any, Any]:
+    """A GPU draws another mask for another type, so this draws it for the real one."""
+    mask = torch.native_dropout(private.alias(x).to(dtype), rate, True)[1]
+    return x * mask / (1 - rate if rate < 1 else 1), mask
+
+
 def _reshape(x: Any, shape: list[int]) -> Any:
     return x.reshape(shape)
 
@@ -70,6 +77,12 @@ def rewritten(op: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any,
         return _lstm, (*args[:8], args[12]), {}
     if name == "mkldnn_rnn_layer_backward":
         return _lstm_backward, (list(args[:7]), list(args[10:13]), args[13], args[17]), {}
+    if name == "native_dropout" and args[2] is not False:
+        return functools.partial(_dropout, args[0].dtype), args[:2], {}
+    if name.removesuffix("_backward") in attention.KERNELS:
+        given = dict(zip(private.signature_of(op).arguments, args, strict=False)) | kwargs
+        if (found := attention.stand_in(name, given)) is not None:
+            return *found, {}
     if name == "_amp_foreach_non_finite_check_and_unscale_":
         return _unscale, args, {}
     if name in ("_softmax", "_log_softmax") and args[2]:  # from 16 bits to 32, on a GPU
