@@ -13,7 +13,7 @@ from gradcheck.errors import UsageError
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.keras import models
 from gradcheck.frameworks.keras.models import Batch
-from gradcheck.frameworks.loading import owner
+from gradcheck.frameworks.loading import owner, part_of_tensorflow
 from gradcheck.frameworks.modules import entry_of, is_module
 from gradcheck.frameworks.protocol import Framework
 from gradcheck.frameworks.signatures import argument_names
@@ -111,9 +111,11 @@ def _tensors(nest: Any, framework: Framework, dtype: str | None) -> Any:
 
     def mapped(item: Any) -> Any:
         if hasattr(item, "tocoo"):
-            entries = item.tocoo()
+            if framework.name != "tensorflow":
+                return one(item.toarray())
+            entries, sparse = item.tocoo(), part_of_tensorflow("", "tensorflow", "autodiff").sparse
             rows = np.stack([entries.row, entries.col], 1).astype("int64")
-            return framework.sparse(rows, one(entries.data), entries.shape)
+            return sparse(rows, one(entries.data), entries.shape)
         if type(item) is dict:
             return {key: mapped(part) for key, part in item.items()}
         if type(item) in (list, tuple):

@@ -45,12 +45,6 @@ class Tensors(ABC):
     def variable(self, array: Array, like: Any) -> Any:
         """A new variable of the same kind as `like`."""
 
-    def sparse(self, rows: Array, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """The tensor for a matrix of SciPy's, whose entries stand in `rows` of two indices."""
-        dense = np.zeros(shape, self.dtype_of(values))
-        np.add.at(dense, tuple(rows.T), self.numbers(values))
-        return self.tensor(dense)
-
     def values_of(self, value: Any) -> Tensor:
         """The dense tensor that holds the numbers of a variable, or a sparse or ragged tensor."""
         return value

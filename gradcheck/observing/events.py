@@ -40,6 +40,7 @@ class Loss:
     source: str | None = None  # "file:line" of the backward pass
     scale: float = 1.0
     reached: set[Weight] = field(default_factory=set)  # by its gradient
+    sample: dict[Weight, Array] = field(default_factory=dict)  # of that, thinned, if it was seen
     # In JAX the function is handed its weights. Elsewhere it takes no arguments, and reads them.
     arguments: dict[Weight, Any] = field(default_factory=dict)
     # Around its runs: the weights as they were when it was computed.

@@ -13,7 +13,7 @@ from gradcheck import clock
 from gradcheck.frameworks.modules import is_module
 from gradcheck.frameworks.patching import all_of
 from gradcheck.observing.nodes import Node, Role, Source, Value
-from gradcheck.observing.trace import Trace, first_of, results_of
+from gradcheck.observing.trace import Trace, first_of
 
 
 class Replay:
@@ -107,15 +107,13 @@ class Replay:
             call = functools.partial(node.place.call, node.function, args, kwargs)
         if node.snapshot is not None:
             node.snapshot.restore({key: found(value) for key, value in node.held.items()})
-        given = trace.leaves(arguments)
 
         def proceed() -> list[Any]:
             drawing = nullcontext() if node.draws is None else trace.drawing_from(node.draws)
-            left_behind = None if node.snapshot is None else node.snapshot.noting_new_items()
             with drawing:
+                if node.snapshot is not None:
+                    return trace.results_of(call, arguments, node.snapshot)[1]
                 result = call()
-            if left_behind is not None:
-                return results_of(trace, result, arguments, given, left_behind())
             return trace.leaves(first_of(arguments) if node.role == Role.WRITES else result)
 
         made: list[Any] = trace.run(node, proceed, shared, not self._is_computing(number))

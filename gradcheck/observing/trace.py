@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck.frameworks import nests
+from gradcheck.frameworks.keras.layers import added_losses
 from gradcheck.frameworks.protocol import Framework
 from gradcheck.observing.leaks import Leaks, Number
 from gradcheck.observing.nodes import Node, Place, Role, Source, Value
@@ -174,13 +175,24 @@ class Trace(ABC):
         self.modules.update((id(module), module) for module in snapshot.modules)
         self.variables.update(weights)
         node.variables += weights.values()
-        left_behind = snapshot.noting_new_items()
-        result = proceed(node)
-        made = results_of(self, result, arguments, given, left_behind())
+        result, made = self.results_of(lambda: proceed(node), arguments, snapshot)
         if any(nests.is_variable(leaf) and id(nests.unwrap(leaf)) not in known for leaf in made):
             node.gap = _BUILT
         self.add(node, made)
         return result
+
+    def results_of(
+        self, call: Callable[[], Any], arguments: Any, snapshot: Snapshot
+    ) -> tuple[Any, list[Any]]:
+        """What a call returns, and all that it has made: also what it keeps, or adds as a loss."""
+        __tracebackhide__ = True
+        given, left_behind = self.leaves(arguments), snapshot.noting_new_items()
+        with added_losses(self.framework.is_tensor) as losses:
+            result = call()
+        before = set(map(id, given))
+        added = [leaf for leaf in self.leaves(arguments) if id(leaf) not in before]
+        others = (x for x in (*losses, *added, *left_behind()) if nests.dtype_of(x) is not None)
+        return result, [*self.leaves(result), *others]
 
     def _weights_among(self, holders: list[Any]) -> dict[int, Any]:
         frozen = {id(nests.unwrap(v)) for v in holders if not getattr(v, "trainable", True)}
@@ -301,13 +313,3 @@ def first_of(arguments: tuple[Any, Any]) -> Any:
     if kwargs.get("out") is not None:
         return kwargs["out"]
     return args[0] if args else next(iter(kwargs.values()))
-
-
-def results_of(
-    trace: Trace, result: Any, arguments: Any, given: list[Any], left_behind: list[Any]
-) -> list[Any]:
-    """All that a module's call has made: also what it has put into its arguments, or kept."""
-    before = set(map(id, given))
-    added = [leaf for leaf in trace.leaves(arguments) if id(leaf) not in before]
-    others = (leaf for leaf in (*added, *left_behind) if nests.dtype_of(leaf) is not None)
-    return [*trace.leaves(result), *others]

@@ -40,6 +40,8 @@ from gradcheck.training.wording import (
     NOT_CLEARED,
     NOT_FINITE,
     NOT_HANDED,
+    OTHER_GRADIENT,
+    OTHER_VALUE,
     OVERFLOWED,
     UNEXPLAINED,
     scale_mistakes,
@@ -69,7 +71,7 @@ class Bookkeeper:
         self._update, self._losses, self._request = update, losses, request
         self._handed, self._ranks = flattened(update.gradients), losses.ranks
         self._samples: list[Array] = []
-        self._strayed: list[tuple[Loss, float]] = []  # with the other value that each has given
+        self._reruns: list[tuple[Loss, Run]] = []  # with a sample of each gradient
         eps = eps_of(list(update.gradients))
         self._comparison = Comparison(self._handed, eps, lambda: losses.eps(update.losses))
         if update.by_hand:  # each weight has rounded its update
@@ -102,7 +104,8 @@ class Bookkeeper:
         terms = self._comparison.terms = {}
         for loss, weight in weights.items():
             run = self._losses.run(loss)
-            self._note_value(loss, run)
+            sample = {each: thinned(part).copy() for each, part in run.gradient.items()}
+            self._reruns.append((loss, Run(run.value, sample)))
             self._samples.append(self._sample(run.gradient))
             total = added(total, scaled(run.gradient, weight))
             for each, part in run.gradient.items() if len(weights) > 1 else ():
@@ -115,10 +118,16 @@ class Bookkeeper:
             total[each] = self._ranks.mean(part)
         return total
 
-    def _note_value(self, loss: Loss, run: Run) -> None:
+    def _why_unfaithful(self) -> str:
+        """If a loss did not run again as it had in the loop, the gap is not the loop's fault."""
         share = limits.rounding_of_a_run(max(self._comparison.eps, EPS32))
-        if loss.value is not None and abs(run.value - loss.value) > share * abs(loss.value):
-            self._strayed.append((loss, run.value))
+        for loss, run in self._reruns:
+            if loss.value is not None and abs(run.value - loss.value) > share * abs(loss.value):
+                return OTHER_VALUE.format(loss.source, loss.value, run.value)
+            seen = replace(self._comparison, actual=loss.sample, terms={}, slack={})
+            if not seen.fits(run.gradient):
+                return OTHER_GRADIENT.format(loss.source)
+        return ""
 
     def _sample(self, gradient: Gradient) -> Array:
         parts = (thinned(gradient.get(w, 0 * part)) for w, part in self._handed.items())
@@ -219,12 +228,8 @@ class Bookkeeper:
             if (account := self._if_it_fits(weights, gradient)) is not None:
                 return account
         account = self._failure(ones, total, "unknown", UNEXPLAINED.format(EDITED))
-        if self._strayed:
-            loss, value = self._strayed[0]
-            why = f"the loss at {loss.source} was {loss.value:.6g}, and {value:.6g} when it was "
-            why += "computed again, so it depends on state that could not be put back"
-            return replace(account, findings=[], obstacle=why)
-        return replace(account, findings=[], obstacle=update.doubt) if update.doubt else account
+        obstacle = self._why_unfaithful() or update.doubt
+        return replace(account, findings=[], obstacle=obstacle) if obstacle else account
 
     def _fitted(self, total: Gradient) -> tuple[dict[Loss, float], Gradient]:
         """The weights of the losses that come nearest, from a sample of the entries."""

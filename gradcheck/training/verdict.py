@@ -97,7 +97,7 @@ class Judge:
             if not update.losses or not account.findings and account.is_usual:
                 self._compare_with_declared(account, is_the_same=True)
                 return account
-        self._results.append(inconclusive("unsupported", f"the loss cannot be judged, as {why}"))
+        self._results.append(inconclusive("unsupported", f"the update cannot be judged: {why}"))
         return None
 
     def _is_unclaimed(self, weight: Weight) -> bool:

@@ -39,6 +39,14 @@ ACROSS_RANKS = (
     "it hands values to other ranks, and their gradients do not all come back. "
     "torch.distributed.nn.functional has collectives that return them"
 )
+OTHER_VALUE = (
+    "the loss at {} was {:.6g}, and {:.6g} when it was computed again, so it depends on state that "
+    "could not be put back"
+)
+OTHER_GRADIENT = (
+    "the loss at {} has another gradient when it is computed again, so a tensor reaches it by a "
+    "way that could not be followed"
+)
 OTHER_DRAWS = (
     "the step draws other random numbers than the loss does, as dropout does on micro-batches. "
     "Pass as `loss` a function that calls the model as the step does"

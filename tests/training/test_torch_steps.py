@@ -280,7 +280,7 @@ def test_a_batch_is_handed_over_as_the_signature_asks():
         assert gradcheck.check_train_step(step, torch.utils.data.DataLoader(rows, 4))
     assert gradcheck.check_train_step(loop.plain, args={"x": X, "y": Y})
     with pytest.raises(gradcheck.UsageError, match="do not fit"):
-        gradcheck.check_train_step(lambda a, b, c: None, of_pairs)
+        gradcheck.check_train_step(lambda a, b, c: loop.plain(a, b), of_pairs)
 
 
 def test_a_gradient_from_before_the_check_is_no_fault_and_stays():

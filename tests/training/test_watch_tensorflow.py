@@ -1,5 +1,7 @@
 """`watch` on `fit` and on loops that are written by hand in TensorFlow."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
@@ -279,3 +281,18 @@ def test_a_target_from_outside_the_tape():
     result = gradcheck.check_train_step(step, args=(X, Y, online))
     assert result.verdict == "fail" and 'intended=["stop_gradient"]' in str(result)
     assert gradcheck.check_train_step(step, args=(X, Y, online), intended=["stop_gradient"])
+
+
+def test_a_tensor_that_takes_a_hidden_way_is_no_false_alarm():
+    hidden = threading.local()
+
+    def keep(x):
+        hidden.features = x
+        return x
+
+    def loss_of(model, x, y):
+        return tf.reduce_mean((model(x) - y) ** 2) + tf.reduce_mean(hidden.features**2)
+
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(2), layers.Lambda(keep)])
+    model.add(layers.Dense(2))
+    assert watched(loop(model, loss_of=loss_of)).verdict != "fail"

@@ -338,10 +338,14 @@ def compiled_loop(net, what, backend):
     model = torch.compile(net, backend=backend) if what == "model" else net
     loss_of = torch.compile(plain, backend=backend) if what == "loss" else plain
 
+    update = (
+        torch.compile(optimizer.step, backend=backend) if what == "optimizer" else optimizer.step
+    )
+
     def step(x, y):
         optimizer.zero_grad()
         (loss := loss_of(model, x, y)).backward()
-        optimizer.step()
+        update()
         return loss
 
     step = torch.compile(step, backend=backend) if what == "step" else step
@@ -349,7 +353,7 @@ def compiled_loop(net, what, backend):
 
 
 @right_and_wrong
-@pytest.mark.parametrize("what", ["model", "loss", "step"])
+@pytest.mark.parametrize("what", ["model", "loss", "step", "optimizer"])
 def test_what_is_compiled(what, factor):
     assert_rule_is_judged(watched(compiled_loop(net_with(factor), what, "aot_eager")), factor)
 

@@ -6,6 +6,7 @@ import functools
 import gc
 import inspect
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -23,6 +24,7 @@ Around = Callable[..., Any]  # takes the original function, and then its argumen
 OP_TYPES = (torch._ops.OpOverload,)
 PLAIN_MODULE = dict(vars(torch.nn.Module()))
 _GENERATED = "GeneratedBackwardFor_"
+_COMPILE_WRAPPER = "compile_wrapper"
 _STEP_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
 SAMPLERS = ("_standard_gamma", "_Dirichlet")  # an op, and a custom function
 
@@ -393,7 +395,7 @@ def around_compiled_functions(around: Around) -> Iterator[None]:
     with ExitStack() as stack:
 
         def route(wrapper: Any) -> Any:
-            if getattr(getattr(wrapper, "__code__", None), "co_name", "") != "compile_wrapper":
+            if getattr(getattr(wrapper, "__code__", None), "co_name", "") != _COMPILE_WRAPPER:
                 return wrapper
             cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
             cell, body = cells["fn"], cells["fn"].cell_contents
@@ -406,7 +408,7 @@ def around_compiled_functions(around: Around) -> Iterator[None]:
 
         if _has_compiler():
             constants = torch._dynamo.eval_frame._TorchDynamoContext.__call__.__code__.co_consts
-            codes = [c for c in constants if getattr(c, "co_name", "") == "compile_wrapper"]
+            codes = [c for c in constants if getattr(c, "co_name", "") == _COMPILE_WRAPPER]
             for referrer in gc.get_referrers(*codes):
                 if type(referrer) is types.FunctionType:
                     route(referrer)
@@ -430,18 +432,18 @@ def hidden_from_the_compiler(hook: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(hook) if _has_compiler() else call
 
 
-def _step_frames() -> Iterator[types.FrameType]:
-    """Those of the wrapper that runs the hooks of an optimizer, and then its step."""
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_qualname == _STEP_WRAPPER:
-            yield frame
-        frame = frame.f_back
+def _frames_named(name: str) -> int:
+    return sum(frame.f_code.co_qualname.endswith(name) for frame, _ in traceback.walk_stack(None))
+
+
+def is_in_compiled_code() -> bool:
+    """There the compiler would trace any hook that is set."""
+    return _frames_named(_COMPILE_WRAPPER) > 0
 
 
 def is_within_a_step() -> bool:
     """For a hook: whether another optimizer's step has called this one's, or a subclass's has."""
-    return len(list(_step_frames())) > 1
+    return _frames_named(_STEP_WRAPPER) > 1
 
 
 def skip_step(optimizer: Any, returned: Any) -> None:

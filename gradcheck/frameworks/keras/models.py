@@ -10,7 +10,6 @@ from typing import Any
 from unittest import mock
 
 from gradcheck.errors import UsageError
-from gradcheck.frameworks.discovery import is_library
 from gradcheck.frameworks.keras.layers import is_layer
 from gradcheck.frameworks.keras.private import sublayers
 from gradcheck.frameworks.patching import all_of
@@ -48,7 +47,7 @@ def unpacked(data: Any) -> Batch:
 
 def _is_kerass_own(model: Any, method: str) -> bool:
     owner = next(kind for kind in type(model).__mro__ if method in vars(kind))
-    return method not in vars(model) and is_library(owner.__module__)
+    return method not in vars(model) and owner.__module__.partition(".")[0] in ("keras", "tf_keras")
 
 
 def has_the_stock_step(model: Any) -> bool:

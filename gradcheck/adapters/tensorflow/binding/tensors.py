@@ -61,9 +61,6 @@ class TensorFlowTensors(Tensors):
     def variable(self, array: Array, like: Any) -> Any:
         return tf.Variable(array)
 
-    def sparse(self, rows: Array, values: Any, shape: tuple[int, ...]) -> Any:
-        return tf.sparse.reorder(tf.SparseTensor(rows, values, shape))
-
     def values_of(self, value: Any) -> Any:
         if isinstance(value, tf.Tensor):
             return value

@@ -29,6 +29,7 @@ from gradcheck.frameworks.keras.layers import around_layers, is_layer
 from gradcheck.frameworks.keras.optimizers import optimizer_classes
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import Framework
+from gradcheck.numerics.layout import thinned, widen
 from gradcheck.observing import keras
 from gradcheck.observing.events import Weight
 from gradcheck.observing.nodes import Node, Role
@@ -221,7 +222,11 @@ class TensorFlowObserver(TracingObserver):
         self, targets: list[Any], cotangents: list[Any], reached: list[Any]
     ) -> None:
         loss, backend = self.differentiated(targets, cotangents), self._graphs.backend
-        loss.reached.update(map(self.weight, reached))
+        for variable, gradient in reached:
+            loss.reached.add(weight := self.weight(variable))
+            if isinstance(gradient, tf.Tensor) and gradient.dtype.is_floating:
+                entries = thinned(self.framework.kernels.numbers(gradient).reshape(-1))
+                loss.sample[weight] = widen(entries) / loss.scale
         loss.backend = "eager" if self.trace.draws_in_layers(backend) else backend
 
     # What a check asks

@@ -28,7 +28,7 @@ class TapeHooks:
     """A gradient by the weights is that of a loss. One by an input is a part of a loss."""
 
     def __init__(self, observer: TracingObserver, on_loss: Callable[..., None]) -> None:
-        """`on_loss` takes the targets, their cotangents, and the weights that get a gradient."""
+        """`on_loss` takes the targets, their cotangents, and each weight with its gradient."""
         self._observer, self._on_loss = observer, on_loss
         self._now = ContextVar("gradcheck_tapes", default=_NONE)
         self._count, self._numbers = itertools.count(), WeakKeyDictionary[Any, int]()
@@ -92,6 +92,6 @@ class TapeHooks:
             if weights := [(source, g) for source, g in pairs if own.is_weight(source)]:
                 targets = list(map(unwrap, tf.nest.flatten(target)))
                 given = [None] * len(targets) if output_gradients is None else output_gradients
-                reached = [weight for weight, gradient in weights if gradient is not None]
+                reached = [(weight, g) for weight, g in weights if g is not None]
                 self._on_loss(targets, tf.nest.flatten(given), reached)
         return found

@@ -55,6 +55,11 @@ def converted(value: Any) -> Any:
     return tf.convert_to_tensor(np.array(value) if isinstance(value, np.ndarray) else value)
 
 
+def sparse(rows: Any, values: Any, shape: tuple[int, ...]) -> Any:
+    """The tensor for a matrix of SciPy's, whose entries stand in `rows` of two indices."""
+    return tf.sparse.reorder(tf.SparseTensor(rows, values, shape))
+
+
 def compiled(engine: Engine, tensors: list[Any], vectors: list[Any]) -> Any:
     call, jit = engine.function.root, engine.backend == "xla"
     return trace(call, engine.differentiate, [tensors, vectors], jit)

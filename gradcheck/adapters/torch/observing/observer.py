@@ -54,6 +54,7 @@ class TorchObserver(TracingObserver):
         self._keras, self._scalers = keras.KerasHooks(self), Scalers(self, self._take)
         self._mode, self._patches = _Mode(self._around_function), ExitStack()
         self._attached, self._steps_in_backward = ExitStack(), False
+        self._listening, self._is_listening = ExitStack(), False
         self._is_skipping = False  # the step of an optimizer
         self._wrapper: Any = None  # DistributedDataParallel
 
@@ -74,9 +75,17 @@ class TorchObserver(TracingObserver):
             private.around_compiled_functions(self._around_compiled),
             *([self._keras.observing()] if keras_backend() == "torch" else []),
         ]
-        with all_of(hooks), private.function_mode(self._mode), self._patches:
-            self._patch()
+        with all_of(hooks), self._listening, self._patches:
+            if not private.is_in_compiled_code():  # else the next compiled call will do it
+                self._listen()
             yield
+
+    def _listen(self) -> None:
+        if not self._is_listening:
+            self._is_listening = True
+            self._listening.callback(setattr, self, "_is_listening", False)
+            self._listening.enter_context(private.function_mode(self._mode))
+            self._patch()
 
     def _patch(self) -> None:
         hooks = [
@@ -98,7 +107,7 @@ class TorchObserver(TracingObserver):
             with self.paused(), private.without_function_mode(self._mode):
                 yield
         finally:
-            if self.is_armed:
+            if self._is_listening:
                 self._patch()
 
     # The forward pass
@@ -126,6 +135,7 @@ class TorchObserver(TracingObserver):
     def _around_compiled(self, compiled: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.is_observing or self._whole_steps.is_opened:
             return compiled(*args, **kwargs)
+        self._listen()
         return self._users_code(compiled, args, kwargs, lambda: compiled(*args, **kwargs))
 
     def _users_code(self, function: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
