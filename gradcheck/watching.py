@@ -69,7 +69,7 @@ def _run_as_main(program: list[str], is_module: bool) -> None:
     if is_module:
         runpy.run_module(program[0], run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(program[0], run_name="__main__")
+        runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
 
 
 def _write_report(result: Result, folder: Path) -> None:

@@ -137,7 +137,7 @@ class Watch:
                 self._result = check_watch(
                     self, observer, updates, self._request, is_last, time_limit=limit
                 )
-            ranks = observer.ranks()
+            ranks = observer.ranks
             self.on_result(self._result, ranks.rank)
             ranks.gather(None)  # a launcher ends all ranks once the first has failed
         except _AnotherUpdateError:

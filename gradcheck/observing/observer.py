@@ -6,6 +6,7 @@ keeps each loss that is differentiated, each clip, and what each optimizer is ha
 
 from __future__ import annotations
 
+import functools
 import gc
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -102,6 +103,7 @@ class Observer(ABC):
         """The update of a step that has called no optimizer, if it has made one itself."""
         return None
 
+    @functools.cached_property
     def ranks(self) -> Ranks:
         return Ranks()
 

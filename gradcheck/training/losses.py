@@ -38,7 +38,7 @@ class Losses:
     """Runs the losses of one observer, on this rank."""
 
     def __init__(self, observer: Observer) -> None:
-        self.observer, self.ranks = observer, observer.ranks()
+        self.observer, self.ranks = observer, observer.ranks
         self.evaluations = 0
 
     @contextmanager

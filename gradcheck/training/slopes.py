@@ -63,7 +63,11 @@ class Slopes:
             return inconclusive("unsupported", loss.doubt)
         details = {key: value for key, value in result.details.items() if key != "suggested_rtol"}
         findings = [replace(finding, kind="weight", mode="") for finding in result.findings]
-        facts = {"dtype": result.dtype or call.dtype, "notes": notes + call.notes}
+        facts = {
+            "dtype": result.dtype or call.dtype,
+            "notes": notes + call.notes,
+            "backend": loss.backend,
+        }
         return with_script(amended(result, findings=findings, details=details, **facts), None)
 
     def _examined(self, call: Call, intended: list[Any], backend: str) -> Result:
@@ -76,7 +80,7 @@ class Slopes:
             with self._losses.observer.without_compiler():
                 if examine(call, None, intended, eager):
                     return _of_the_compiler(result)
-        if backend == "eager" or result.reason_code not in ("unsupported", "random", "noise"):
+        if backend == "eager" or result.reason_code not in ("unsupported", "random"):
             return result
         result = examine(call, None, intended, eager, blaming=True)
         return amended(result, notes=[*result.notes, "the loss was judged without its compiler"])

@@ -10,6 +10,7 @@ from torch.distributed import all_gather
 from torch.distributed.nn import functional
 
 import gradcheck
+from gradcheck.adapters.torch.observing import ranks
 from torch_training import net_with
 
 
@@ -131,6 +132,14 @@ if __name__ == "__main__":
         for name, options in CASES.items()
         for check in (watched, checked)
     }
+    ranks._SECONDS_FOR_OTHER_RANKS = 1
+    step = step_with()
+    if dist.get_rank() == 0:
+        outcomes["alone"] = outcome(watched, step)
+    else:
+        step(torch.randn(6, 4))
+        with contextlib.suppress(RuntimeError):  # the other rank leaves in the middle of this one
+            step(torch.randn(6, 4))
     with open(f"rank{dist.get_rank()}.json", "w") as file:
         json.dump(outcomes, file)
     dist.destroy_process_group()

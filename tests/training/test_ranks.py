@@ -51,7 +51,7 @@ def test_both_ranks_reach_the_right_verdicts(torchrun, tmp_path):
     ran = torchrun(TESTS / "on_two_ranks.py")
     assert ran.returncode == 0, ran.stderr[-3000:]
     first, second = (json.loads((tmp_path / f"rank{k}.json").read_text()) for k in range(2))
-    assert first == second
+    assert "torchrun" in first.pop("alone")[1] and first == second
     for check in ("watched", "checked"):
         assert {name: first[f"{name}, {check}"] for name in EXPECTED} == EXPECTED
         assert "pipeline" in first[f"pipeline, {check}"][1] and "FSDP" in first[f"fsdp, {check}"][1]

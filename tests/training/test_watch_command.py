@@ -71,7 +71,9 @@ def watch(folder, source, *arguments):
 
 def test_a_wrong_script_exits_with_1_and_writes_a_report(tmp_path):
     ran = watch(tmp_path, TRAIN, "--report", "out", "code/train.py", "2.04")
-    assert ran.returncode == 1 and "'Square' at code/train.py:" in ran.stdout, ran.stderr
+    assert ran.returncode == 1 and f"'Square' at {tmp_path}/code/train.py:" in ran.stdout, (
+        ran.stderr
+    )
     (entry,) = json.loads((tmp_path / "out/report.json").read_text())["results"]
     assert (entry["check"], entry["culprits"][0]["name"]) == ("watch", "Square")
 
@@ -95,7 +97,7 @@ def test_a_rule_can_be_listed(tmp_path):
         ("raise SystemExit('no data')", "exited with 'no data'"),
         (
             "def main():\n    1 / 0\nmain()",
-            'Traceback (most recent call last):\n  File "code/train.py", line 3',
+            'train.py", line 3, in <module>',
         ),
         ("def (", "SyntaxError"),
     ],
@@ -103,7 +105,12 @@ def test_a_rule_can_be_listed(tmp_path):
 )
 def test_a_script_with_no_verdict_exits_with_2_and_says_why(tmp_path, source, said):
     ran = watch(tmp_path, source, "code/train.py", "2", "--steps", "1")
-    assert ran.returncode == 2 and said in ran.stderr and "PASS" not in ran.stdout, ran.stderr
+    assert (
+        ran.returncode == 2
+        and said in ran.stderr
+        and "runpy" not in ran.stderr
+        and "PASS" not in ran.stdout
+    ), ran.stderr
 
 
 @pytest.mark.parametrize("arguments", [[], ["lost.py"], ["-m", "lost"], ["--skip", "-1", "a.py"]])

@@ -490,3 +490,9 @@ def around_collectives(around: Around | None) -> Iterator[None]:
         patched(module, "handle_torch_function", route),
     ):
         yield
+
+
+def store_of(group: Any) -> Any:
+    """The keys and values that the ranks of a process group share. None is the default group."""
+    module = torch.distributed.distributed_c10d
+    return module._get_process_group_store(group or module._get_default_group())

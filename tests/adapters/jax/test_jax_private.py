@@ -83,3 +83,24 @@ def test_a_primitive_shows_whose_it_is():
     own = jax.extend.core.Primitive("own")
     own.def_impl(halve)
     assert private.is_third_party(own) and not private.is_third_party(jax.lax.sin_p)
+
+
+def test_jitted_calls_and_gradients_are_routed_with_nothing_traced_again():
+    traces, calls = [], []
+
+    def inner(x):
+        return jnp.sin(x)
+
+    jitted = jax.jit(lambda x: traces.append(x) or inner(x))
+    jitted(1.0)
+
+    def around(jaxpr, run):
+        calls.append(inner.__code__ in private.functions_behind(jaxpr))
+        return run(), len(calls) > 1
+
+    with private.around_jitted_calls(around):
+        [jitted(1.0) for _ in range(4)]
+    assert calls == [True, True] and len(traces) == 1
+    with private.around_vjp(lambda vjp, *a, **k: calls.append("vjp") or vjp(*a, **k)):
+        jax.grad(jnp.sin)(1.0)
+    assert calls[-1] == "vjp"

@@ -146,3 +146,28 @@ def test_a_name_that_has_moved_stops_only_what_needs_it(tmp_path):
     said = python("-c", program, cwd=tmp_path).stdout
     assert said.startswith("PASS") and said.endswith("fail\n")
     assert f"without a float64 twin, as tensorflow {tf.__version__} has no" in said
+
+
+def test_a_reported_op_runs_again_through_its_python_function():
+    seen, parts = [], [tf.ones(2), tf.zeros(1)]
+    with private.listening_to_ops(lambda *op: seen.append(op)):
+        tf.concat(parts, 0)
+    name, inputs, attrs, (output,) = seen[-1]
+    assert list(private.raw_op(name, attrs, 1)(*inputs)) == list(output)
+
+
+def test_tapes_reads_and_values_that_leave_are_reported():
+    seen, variable = [], tf.Variable(1.0)
+
+    def around(run, first, *rest, **options):
+        seen.append(first)
+        return run(first, *rest, **options)
+
+    with private.around_recording(seen.append, seen.append), tf.GradientTape() as tape:
+        with private.around_variable_reads(around):
+            value = tf.raw_ops.ReadVariableOp(resource=private.handle_of(variable), dtype="float32")
+        assert private.is_recording() and private.whole_variable(variable) is variable
+    with private.around_leaving(around):
+        value.numpy()
+    assert list(map(id, seen)) == list(map(id, [tape, variable, tape, value]))
+    assert tape.gradient(value, variable) == 1

@@ -178,3 +178,65 @@ def test_the_hooks_of_a_tensor_and_of_a_module_can_be_replaced():
     with private.replacing_module_hooks(lambda _: lambda module, given, *rest: (3 * given[0],)):
         y = layer(x)
     assert torch.autograd.grad(y, x)[0].item() == 18
+
+
+def test_a_step_can_be_skipped_once_from_its_hook():
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad, optimizer = torch.ones(2), torch.optim.SGD([weight], 1.0)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # which holds the method itself
+
+    def skip(optimizer, *_):
+        assert not private.is_within_a_step()
+        private.skip_step(optimizer, "loss")
+
+    with optimizer.register_step_pre_hook(skip):
+        assert optimizer.step() == "loss" and weight.tolist() == [1, 1]
+    assert optimizer.step() is None and weight.tolist() == [0, 0]
+
+
+def test_a_compiled_function_is_routed_however_it_is_held_and_is_not_compiled_again():
+    graphs, seen = [], []
+    compiled = torch.compile(lambda x: x.sin(), backend=lambda g, _: graphs.append(g) or g.forward)
+    compiled(torch.ones(2))
+
+    def around(own, x):
+        seen.append(private.is_in_compiled_code())
+        return own(x)
+
+    with private.around_compiled_functions(around):
+        compiled(torch.ones(2))
+    compiled(torch.ones(2))
+    assert seen == [True] and len(graphs) == 1
+
+
+def test_a_function_mode_can_end_inside_another():
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, x = [], torch.ones(1)
+    (own := private.function_mode(mode := Mode())).__enter__()
+    with private.without_function_mode(mode):
+        x.cos()
+    x.sin()
+    with torch.device("meta"):
+        own.__exit__(None, None, None)
+        assert torch.ones(1).is_meta
+    assert x.tan() and seen == [torch.Tensor.sin]
+
+
+def test_transforms_backward_passes_and_collectives_are_routed():
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    def around(run, *args, **kwargs):
+        seen.append(run)
+        return run(*args, **kwargs)
+
+    with private.around_transforms(around):
+        torch.vmap(torch.sin)(x), torch.func.grad(torch.sum)(x)
+    with private.around_backward_passes(around):
+        x.sum().backward()
+    with private.around_collectives(lambda func, *_, **__: seen.append(func)):
+        torch.distributed.all_reduce(x)
+    assert len(seen) == 4 and private.storage_of(x[1]) == private.storage_of(x)

@@ -280,9 +280,20 @@ class TorchObserver(TracingObserver):
     def without_compiler(self) -> AbstractContextManager[Any]:
         return private.uncompiled()
 
-    def holding_back(self) -> AbstractContextManager[Any]:
-        return around_optimizers(lambda optimizer, *_: private.skip_step(optimizer, None))
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """`.grad` is set aside too, or a check would copy it, and put it back before each run."""
+        gradients = [(weight.variable, weight.variable.grad) for weight in self.weights]
+        try:
+            for variable, _ in gradients:
+                variable.grad = None
+            with around_optimizers(lambda optimizer, *_: private.skip_step(optimizer, None)):
+                yield
+        finally:
+            for variable, gradient in gradients:
+                variable.grad = gradient
 
+    @functools.cached_property
     def ranks(self) -> Ranks:
         return TorchRanks.of(self._wrapper)
 

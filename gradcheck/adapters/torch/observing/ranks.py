@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -28,6 +29,11 @@ from gradcheck.numerics.layout import Array
 from gradcheck.observing.ranks import Exchange, Ranks
 
 T = TypeVar("T")
+_SECONDS_FOR_OTHER_RANKS = 30
+_NOT_ALL_WATCHED = (
+    "the other ranks have not come to this update under gradcheck, as they do not if the script "
+    "starts them itself: run `torchrun --nproc-per-node N -m gradcheck watch SCRIPT`"
+)
 _REFUSAL = (
     "the loss calls torch.distributed.{} at {}, which gradcheck does not follow: it follows data "
     "parallelism, with all_gather, all_reduce, broadcast and reduce_scatter in the forward pass"
@@ -51,6 +57,19 @@ class _Gather(torch.autograd.Function):
         with private.around_collectives(None):
             dist.all_reduce(total, group=ctx.group)
         return total[dist.get_rank(ctx.group)], None
+
+
+def _have_all_arrived(group: Any) -> bool:
+    """A collective would meet whatever a rank that is not watched does next, and hang or crash."""
+    store, size = private.store_of(group), dist.get_world_size(group)
+    everyone = -(-store.add("gradcheck", 1) // size) * size
+    deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
+    while store.add("gradcheck", 0) < everyone:
+        if time.monotonic() > deadline:
+            store.add("gradcheck", -1)
+            return False
+        time.sleep(0.01)
+    return True
 
 
 class _Context:
@@ -84,7 +103,13 @@ class TorchRanks(Ranks):
         if not dist.is_available() or not dist.is_initialized():
             return Ranks()
         group = None if wrapper is None else wrapper.process_group
-        return TorchRanks(group) if dist.get_world_size(group) > 1 else Ranks()
+        if dist.get_world_size(group) == 1:
+            return Ranks()
+        if _have_all_arrived(group):
+            return TorchRanks(group)
+        if wrapper is not None:
+            raise UsageError(_NOT_ALL_WATCHED)
+        return Ranks()
 
     def gather(self, item: T) -> list[T]:
         items = [item] * self.size
