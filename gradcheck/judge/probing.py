@@ -55,6 +55,7 @@ class Probing:
         self.in_a_model = limits.is_a_model(comparator.problem.inputs)
         self._shared_cotangents: list[Array] = []
         self._compared_with_built_in = False
+        self._stretched: set[Block] = set()  # they have had a probe with a longer step size
         self._seen_to_be_zero: set[Block] = set()
 
     def run(self) -> None:
@@ -327,6 +328,26 @@ class Probing:
             term = products[block].scatter / math.sqrt(min(block.size, closed))
             self.outcomes.put(self.outcomes[block].resolving_one_entry(hidden / term))
 
+    def _probe_further_away(self, group: list[Block]) -> None:
+        """Tries a longer step size on tensors whose slope the usual one has lost in rounding.
+
+        A bias that starts at zero is such a tensor after its first update: it is tiny, and so are
+        its steps. A longer step may cross a kink, so here only an agreement counts.
+        """
+        self._stretched.update(group)
+        stretch = 2.0 ** (limits.PAIR_EXPONENTS[0] - limits.SINGLE_EXPONENT)
+        task = Task(group, Effort.SINGLE)
+
+        def probe(direction: Direction) -> Probe:
+            return self._probe(task, replace(direction, unit=direction.unit * stretch))
+
+        first = probe(at_random(self.comparator, group, self.still))
+        cotangents = self._cotangents(first)
+        second = probe(along_gradient(first, cotangents[-1], self.still))
+        trials = [*first.trials(cotangents), second.trial(cotangents[-1])]
+        if first.usable.all() and second.usable.all() and not any(t.disagrees for t in trials):
+            self._credit(group, trials, ~first.usable)
+
     def _sharpen(self, task: Task, lost: Array) -> list[Task]:
         """Further tasks for the tensors that agree, but not yet at a fine enough resolution."""
         group, effort, efforts = task.group, task.effort, self.efforts
@@ -342,12 +363,17 @@ class Probing:
         weak = [block for block in group if reached[block] > enough]
         weak = [block for block in weak if not is_zero(self.comparator, self.outcomes[block])]
         sharpest = min((reached[block] for block in weak), default=0.0)
+        if not weak:
+            return []
         if len(weak) < limits.PROGRESS * len(group):
             return [replace(task, group=weak)]
         if can_do_more and not (self.comparator.numeric.function.costly and sharpest > 1):
             return [replace(task, group=weak, effort=Effort(effort + 1))]
         # More step sizes will not help. A smaller group gives each tensor a larger share.
         weak = [block for block in weak if reached[block] > limits.WORST_RESOLUTION]
+        if effort == efforts[-1] == Effort.SINGLE and not self._stretched.issuperset(weak):
+            self._probe_further_away(weak)
+            return self._sharpen(replace(task, group=weak), lost)
         if len(weak) > 1 and sharpest <= min(limits.WORST_RESOLUTION * len(weak), 1):
             halves = _halves(sorted(weak, key=reached.__getitem__))
             return [Task(half, effort if self.in_a_model else efforts[0]) for half in halves]
