@@ -248,7 +248,8 @@ class Observer(ABC):
         if first is update:
             return
         if not adds_up and not first.gradients.keys().isdisjoint(update.gradients):
-            first.notes.append("of several updates of one weight, the first was compared")
+            if all(loss.step is self.step for loss in first.losses):
+                first.notes.append("of several updates of one weight, the first was compared")
             return
         for weight, gradient in update.gradients.items():
             parts = [each for each in (first.gradients.get(weight), gradient) if each is not None]

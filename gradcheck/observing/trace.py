@@ -78,6 +78,10 @@ class Trace(ABC):
     @abstractmethod
     def assign(self, variable: Any, tensor: Any) -> None: ...
 
+    def is_lazy(self, weight: Any) -> bool:
+        """Whether it gets its shape and values only in the first call."""
+        return False
+
     def handed_on(self, item: Any, maker: Node, user: Node, loss: Node) -> Any:
         """The result of one node, as another that computes this loss is to get it."""
         return item
@@ -165,6 +169,7 @@ class Trace(ABC):
         weights = self._weights_among(snapshot.holders)
         held = {id(item): value for item in snapshot.items() if (value := self._live(item))}
         is_unbuilt = any(getattr(module, "built", True) is False for module in snapshot.modules)
+        is_lazy = any(map(self.is_lazy, weights.values()))
         if not (weights or held or is_unbuilt or self.depends_on_weights(given)):
             self.leaks.note(given, self.leaves(result := proceed(None)))
             return result
@@ -176,7 +181,9 @@ class Trace(ABC):
         self.variables.update(weights)
         node.variables += weights.values()
         result, made = self.results_of(lambda: proceed(node), arguments, snapshot)
-        if any(nests.is_variable(leaf) and id(nests.unwrap(leaf)) not in known for leaf in made):
+        if is_lazy or any(
+            nests.is_variable(leaf) and id(nests.unwrap(leaf)) not in known for leaf in made
+        ):
             node.gap = _BUILT
         self.add(node, made)
         return result

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gradcheck.errors import UsageError, first_line
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, Array, epsilon, extreme, finite, norm, thinned
 from gradcheck.observing.events import Loss, Update, Weight
@@ -43,9 +44,14 @@ from gradcheck.training.wording import (
     OTHER_GRADIENT,
     OTHER_VALUE,
     OVERFLOWED,
+    RAISES,
     UNEXPLAINED,
     scale_mistakes,
 )
+
+
+class UnrepeatableError(Exception):
+    """A loss that was observed raises when it is computed again."""
 
 
 @dataclass
@@ -103,7 +109,7 @@ class Bookkeeper:
         total, self._samples = dict[Weight, Array](), []
         terms = self._comparison.terms = {}
         for loss, weight in weights.items():
-            run = self._losses.run(loss)
+            run = self._run(loss)
             sample = {each: thinned(part).copy() for each, part in run.gradient.items()}
             self._reruns.append((loss, Run(run.value, sample)))
             self._samples.append(self._sample(run.gradient))
@@ -117,6 +123,15 @@ class Bookkeeper:
             terms[each] = max(terms.get(each, 0.0), norm(finite(part)) / self._ranks.size)
             total[each] = self._ranks.mean(part)
         return total
+
+    def _run(self, loss: Loss) -> Run:
+        __tracebackhide__ = True
+        try:
+            return self._losses.run(loss)
+        except Exception as error:  # it ran in the loop, so this is no fault of the user's code
+            if loss.value is None or isinstance(error, UsageError | MemoryError):
+                raise
+            raise UnrepeatableError(RAISES.format(loss.source, first_line(error))) from error
 
     def _why_unfaithful(self) -> str:
         """If a loss did not run again as it had in the loop, the gap is not the loop's fault."""

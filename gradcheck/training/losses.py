@@ -80,6 +80,10 @@ class Losses:
             }
         else:
             leaves = {self.observer.weight(leaf.variable): leaf for leaf in call.weights}
+            # A GAN may have frozen one half by now.
+            frozen = [w for w in self.observer.weights if w in loss.reached and w not in leaves]
+            call.state.add(weight.variable for weight in frozen)
+            leaves |= {weight: call.new_weight(weight.variable) for weight in frozen}
         found = {weight: leaf for weight, leaf in leaves.items() if leaf is not None}
         for weight, leaf in found.items():
             weight.name = leaf.name = weight.name or leaf.name

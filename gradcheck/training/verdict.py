@@ -18,7 +18,7 @@ from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.merging import merge
 from gradcheck.results.result import Finding, Result, amended
 from gradcheck.training import across_ranks, notes
-from gradcheck.training.bookkeeping import Account, Bookkeeper
+from gradcheck.training.bookkeeping import Account, Bookkeeper, UnrepeatableError
 from gradcheck.training.declared import Declared
 from gradcheck.training.losses import Losses
 from gradcheck.training.request import EDITED, Request
@@ -73,7 +73,10 @@ class Judge:
             if (result := across_ranks.if_not_synchronised(update, losses)) is not None:
                 self._results.append(result)
                 return None
-        account = Bookkeeper(update, losses, request).account()
+        try:
+            account = Bookkeeper(update, losses, request).account()
+        except UnrepeatableError as error:
+            return self._by_the_declared_loss(update, str(error))
         if obstacle := next(filter(None, ranks.gather(account.obstacle)), ""):
             return self._by_the_declared_loss(update, obstacle)
         if not any(ranks.gather(bool(account.findings))):

@@ -39,6 +39,7 @@ ACROSS_RANKS = (
     "it hands values to other ranks, and their gradients do not all come back. "
     "torch.distributed.nn.functional has collectives that return them"
 )
+RAISES = "the loss at {} cannot be computed again, as that raises {}"
 OTHER_VALUE = (
     "the loss at {} was {:.6g}, and {:.6g} when it was computed again, so it depends on state that "
     "could not be put back"

@@ -104,3 +104,32 @@ def test_accelerate(factor, precision):
                 optimizer.zero_grad()
 
     assert_rule_is_judged(watched(train), factor)
+
+
+@right_and_wrong
+def test_a_lightning_gan_that_freezes_each_half_in_turn(factor, tmp_path):
+    class Gan(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.generator, self.critic = net_with(factor, outputs=4), net_with(outputs=1)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            losses = (
+                lambda: -self.critic(self.generator(torch.randn(4, 4))).mean(),
+                lambda: (
+                    self.critic(self.generator(batch[0]).detach()) - self.critic(batch[0])
+                ).mean(),
+            )
+            for optimizer, loss in zip(self.optimizers(), losses, strict=True):
+                self.toggle_optimizer(optimizer)
+                self.manual_backward(loss())
+                optimizer.step()
+                optimizer.zero_grad()
+                self.untoggle_optimizer(optimizer)
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(half.parameters()) for half in (self.generator, self.critic)]
+
+    assert_rule_is_judged(result := watched(fitting(Gan(), tmp_path)), factor)
+    assert len(result.right) + len(result.findings) == 8

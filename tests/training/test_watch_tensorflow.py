@@ -6,9 +6,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gradcheck.suites.models import transformer
 
 import gradcheck
 from inputs import normal
+from planted import spoiled_layer
 from watched import assert_rule_is_judged, causes, right_and_wrong, watched
 
 layers = keras.layers
@@ -296,3 +298,14 @@ def test_a_tensor_that_takes_a_hidden_way_is_no_false_alarm():
     model = keras.Sequential([keras.Input((4,)), layers.Dense(2), layers.Lambda(keep)])
     model.add(layers.Dense(2))
     assert watched(loop(model, loss_of=loss_of)).verdict != "fail"
+
+
+@right_and_wrong
+def test_faint_weights_just_after_their_first_update(factor):
+    """A bias that was zero is now tiny, and so are the steps that it is probed with."""
+    model, tokens = transformer(seed=2027)
+    model.compile("adam", "mse", run_eagerly=True)
+    targets = normal(*tokens.shape, 100, dtype="float32")
+    with spoiled_layer(model.layers[2].query_dense, factor):
+        result = watched(lambda: model.fit(tokens, targets, 8, 2, verbose=0))
+    assert result.verdict == ("pass" if factor == 1 else "fail"), result

@@ -61,7 +61,8 @@ def in_place(net, x, y):
     for k in range(2):
         rows[k] = net(x + k)
         total += rows[k].sub(y).square().mean()
-    return total + rows.abs().mean()
+    (padded := torch.ones(6, 2))[1:5].copy_(rows[0])
+    return total + rows.abs().mean() + padded.square().mean()
 
 
 def penalised(net, x, y):
@@ -122,6 +123,23 @@ def test_a_rule_in_the_loop_itself(factor):
     rule = steeper(factor)
     result = watched(train, net_with(), lambda net, x, y: mse_loss(rule.apply(net(x)), y))
     assert_rule_is_judged(result, factor)
+
+
+def test_a_lazy_module_is_judged_once_it_is_built():
+    assert watched(train, nn.LazyLinear(2), skip=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_is_scripted_or_mapped_in_the_loop_itself():
+    traced = torch.jit.trace(mse_loss, (torch.ones(4, 2), torch.ones(4, 2)))
+    assert watched(train, nn.Linear(4, 2), lambda net, x, y: traced(torch.vmap(net)(x), y))
+
+
+def test_a_loss_that_cannot_be_computed_again_is_inconclusive():
+    net, allowed = net_with(), iter(range(2))
+    net.last.register_forward_hook(lambda _, __, y: y * (1 + next(allowed)))
+    result = watched(train, net)
+    assert result.verdict == "inconclusive" and "computed again" in result.reason
 
 
 def test_a_hook_in_the_loop_itself():

@@ -342,6 +342,11 @@ def fields_of(module: Any) -> tuple[dict[str, Any], str]:
     return {k: v for k, v in own.items() if k != "_flat_weight_refs"}, "_init_flat_weights"
 
 
+def base_of(tensor: Any) -> Any:
+    """The tensor that it is a view of, or None."""
+    return tensor._base
+
+
 def storage_of(tensor: Any) -> int | None:
     """The same number for all the views of one block of memory, for as long as that lives."""
     return int(tensor.untyped_storage()._cdata) if has_memory(tensor) else None

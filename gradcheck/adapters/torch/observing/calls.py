@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gradcheck.adapters.torch import private
+from gradcheck.adapters.torch.binding.memory import region_of
 from gradcheck.observing.nodes import Role
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
@@ -66,6 +68,19 @@ def by_its_name(func: Any, name: str) -> Callable[..., Any]:
 
 def _call_by_name(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(owner, name)(*args, **kwargs)
+
+
+def on_its_base(write: Callable[..., Any], arguments: Any) -> tuple[Callable[..., Any], Any]:
+    """A write to a view of a constant, as in `rows[0].copy_(y)`, as a write to that constant."""
+    (view, *rest), kwargs = arguments
+    if not isinstance(view, torch.Tensor) or (base := private.base_of(view)) is None:
+        return write, arguments
+    region, start = region_of(view), base.storage_offset()
+
+    def through_the_view(base: Any, *args: Any, **kwargs: Any) -> Any:
+        return write(region.of(base, start - base.storage_offset()), *args, **kwargs)
+
+    return through_the_view, ([base, *rest], kwargs)
 
 
 def roots_of(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:

@@ -93,6 +93,7 @@ class TorchObserver(TracingObserver):
             around_layers(self._around_module),
             private.around_functions(self._around_custom_function),
             private.around_transforms(self._around_transform),
+            patched(torch.jit.ScriptFunction, "__call__", self._around_transform),
             patched(
                 torch, "from_numpy", lambda run, array: self._around_function(run, [array], {})
             ),
@@ -128,6 +129,7 @@ class TorchObserver(TracingObserver):
         return self._users_code(again, args, kwargs, lambda: apply(function, *args, **kwargs))
 
     def _around_transform(self, transform: Any, *args: Any, **kwargs: Any) -> Any:
+        """The ops of a function under `vmap`, or in TorchScript, cannot be seen one by one."""
         if not self.is_observing:
             return transform(*args, **kwargs)
         return self._users_code(transform, args, kwargs, lambda: transform(*args, **kwargs))
@@ -163,7 +165,10 @@ class TorchObserver(TracingObserver):
             if name in clipping.NAMES and self.losses:
                 self._note_clip(name, args, kwargs)
             again = calls.by_its_name(func, name)
-            result = self.trace.call(again, (args, kwargs), proceed, role)
+            arguments = args, kwargs
+            if role == Role.WRITES and args and not self.trace.depends_on_weights(args[:1]):
+                again, arguments = calls.on_its_base(again, arguments)
+            result = self.trace.call(again, arguments, proceed, role)
             if func is torch.autograd.grad:
                 self._note_gradient(args, kwargs)
             return result

@@ -28,6 +28,9 @@ class TorchTrace(Trace):
     def is_weight(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf
 
+    def is_lazy(self, weight: Any) -> bool:
+        return torch.nn.parameter.is_lazy(weight)
+
     def is_attached(self, tensor: Any, maker: Node | None) -> bool:
         return tensor.grad_fn is not None and (maker is not None or torch.is_grad_enabled())
 
