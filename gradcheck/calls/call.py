@@ -59,7 +59,6 @@ class Call(BoundFunction):
     """`fn(*args, **kwargs)`, with the state that it touches. Use it through `bind`."""
 
     runs_optimizers = False
-    examples: int | None = None  # in a batch that `fn` holds itself
 
     def __init__(
         self, fn: Any, args: Any, kwargs: Mapping[str, Any] | None, framework: str | None = None
@@ -285,7 +284,7 @@ class Call(BoundFunction):
     def batch_size(self) -> int | None:
         """The length of the first array among the arguments."""
         arrays = (tensor for _, tensor in self.given.tensors.values() if len(tensor.shape))
-        return self.examples or next((int(tensor.shape[0]) for tensor in arrays), None)
+        return next((int(tensor.shape[0]) for tensor in arrays), None)
 
     @property
     def dtype(self) -> str:

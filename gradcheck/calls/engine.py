@@ -46,8 +46,6 @@ class Engine:
     A compiled backend is traced once, at its first run.
     """
 
-    takes_cotangents = True
-
     def __init__(
         self, function: BoundFunction, backend: str = "eager", mode: str = "reverse"
     ) -> None:

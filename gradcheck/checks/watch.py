@@ -81,6 +81,8 @@ class Watch:
     def _why_no_verdict(self) -> str:
         count = sum(observer.count for observer in self._observers)
         text = f"the training code ended after {count} update{'s' * (count != 1)}"
+        if self._chooser.seen:
+            return f"{text}, and each later one overflowed under its loss scale: train for longer"
         if count:
             return (
                 f"{text}, and with skip={self._skip} update {self._skip + 1} is the one to be "
@@ -96,10 +98,9 @@ class Watch:
         if not self._skip and not self._is_over and self._active is None:
             observer.arm()
 
-    def _disarm(self, but: Observer | None = None) -> None:
+    def _disarm(self) -> None:
         for observer in reversed(self._observers):
-            if observer is not but:
-                observer.disarm()
+            observer.disarm()
 
     def _on_pause(self, observer: Observer) -> None:
         __tracebackhide__ = True

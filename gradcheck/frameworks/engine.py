@@ -84,7 +84,6 @@ class Engine(Protocol):
     backend: str
     mode: str  # "reverse" or "forward"
     wanted: list[int] | None  # the positions of the leaves whose gradients are needed, if not all
-    takes_cotangents: bool  # false for a training step, whose gradient is given
 
     @property
     def function(self) -> Function: ...

@@ -16,7 +16,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -208,18 +208,6 @@ class Objects:
             if whole.always or any(map(_is_tensor, gone)) or any(map(is_state, new)):
                 for part in changed:
                     part.restore()
-
-    @contextmanager
-    def as_they_are_now(self) -> Iterator[None]:
-        """Restores to the present contents for a while."""
-        first = [(part, part.saved) for part in self.parts]
-        for part, _ in first:
-            part.saved = part.now()
-        try:
-            yield
-        finally:
-            for part, saved in first:
-                part.saved = saved
 
 
 def is_users_instance(item: Any) -> bool:

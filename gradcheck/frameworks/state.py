@@ -144,19 +144,6 @@ class State(ABC):
         return nullcontext()
 
     @contextmanager
-    def as_it_is_now(self, but: Iterable[Any]) -> Iterator[None]:
-        """Restores to the present values for a while, `but` for some variables."""
-        first, kept = self._saved, set(map(id, but))
-        self._saved = {
-            k: first[k] if k in kept else self._read(v) for k, v in self.variables.items()
-        }
-        try:
-            with self.objects.as_they_are_now():
-                yield
-        finally:
-            self._saved |= first
-
-    @contextmanager
     def leaving_objects(self) -> Iterator[None]:
         """Restores only the variables, for a while."""
         before, self.only_variables = self.only_variables, True

@@ -12,7 +12,7 @@ import numpy as np
 from gradcheck.judge.gradients import Backward, Gradients, Product
 from gradcheck.judge.problem import Problem
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import EPS32, Array, Block, finite, peak, sparse_dot, underflow
+from gradcheck.numerics.layout import EPS32, Array, Block, peak, sparse_dot, underflow
 from gradcheck.numerics.sampling import signed_weights
 from gradcheck.numerics.vectors import Flags, Parts, Vector, side_by_side
 
@@ -122,13 +122,9 @@ class AnalyticDerivative:
         return zero
 
     def _rounded_otherwise(self, blocks: list[Block]) -> Parts:
-        problem, factor = self.problem, limits.OTHER_ROUNDING
-        if problem.takes_cotangents:
-            parts = self.gradients.backward(self.cotangent * factor, blocks)
-            return ((block, part / factor) for block, part in parts)
-        share = limits.FEW_ULPS * problem.precision.eps
-        move = problem.x.map(lambda _, x: finite(x.astype(float)) * share)
-        return problem.moved(move).vjp(self.cotangent, blocks)
+        factor = limits.OTHER_ROUNDING
+        parts = self.gradients.backward(self.cotangent * factor, blocks)
+        return ((block, part / factor) for block, part in parts)
 
     @property
     def underflow(self) -> float:

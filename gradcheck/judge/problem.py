@@ -68,8 +68,6 @@ class Problem(Protocol):
     forward_mode: bool  # if so, `jvp` is under test; otherwise `vjp` is
     precision: Precision
     safe_move: float  # the share of their scale by which `moved` may move the inputs
-    # False for a training step, whose gradient is given. A cotangent then only multiplies it.
-    takes_cotangents: bool
     has_custom_rules: bool  # whether `built_in_vjp` may differ from the derivative under test
     # How many entries pass through a rule that `built_in_vjp` cannot stand in for. Of those, a
     # probe sees only a sum.

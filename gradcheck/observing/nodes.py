@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -40,7 +41,8 @@ class Place(NamedTuple):
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """From a frame that bears this line, so that `blame` and tracebacks name it."""
         code = _CALL.replace(co_filename=self.file, co_firstlineno=self.line)
-        return types.FunctionType(code, {"__name__": self.module})(function, args, kwargs)
+        names = {"__name__": self.module, "__builtins__": builtins}
+        return types.FunctionType(code, names)(function, args, kwargs)
 
 
 def _places() -> Iterator[Place]:

@@ -20,6 +20,7 @@ class Chooser:
         self.seen = 0
         self._stand_ins: dict[Hashable, Update] = {}  # the latest, where none is chosen yet
         self._previous: dict[Hashable, dict[Weight, Array | None]] = {}
+        self._overflowed: set[Hashable] = set()
         self._waited = self._overflows = 0
 
     def pass_over(self, update: Update) -> None:
@@ -34,7 +35,7 @@ class Chooser:
         self.seen += 1
         if update.overflowed and self._overflows < _MOST_OVERFLOWS:
             self._overflows += 1
-            self._stand_ins.setdefault(update.optimizer, update)
+            self._overflowed.add(update.optimizer)
         elif update.optimizer in self.chosen:
             self._waited += 1
         elif update.optimizer not in self._previous and (is_early or update.gap):
@@ -48,7 +49,7 @@ class Chooser:
             return False
         if self._waited >= _MOST_WAITED:
             return True
-        if self._stand_ins.keys() - self.chosen.keys():
+        if {*self._stand_ins, *self._overflowed} - self.chosen.keys():
             return False
         return not observer.awaits_another_optimizer(self.chosen.values())
 

@@ -21,7 +21,7 @@ from gradcheck.pipeline.conclusion import SURROGATE_HINT
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
 from gradcheck.results.inconclusive import inconclusive
-from gradcheck.results.result import Result, amended, with_script
+from gradcheck.results.result import Finding, Result, amended, with_script
 from gradcheck.text import listing
 from gradcheck.training.losses import Losses
 from gradcheck.training.request import Request
@@ -62,7 +62,7 @@ class Slopes:
         if result and loss.doubt:
             return inconclusive("unsupported", loss.doubt)
         details = {key: value for key, value in result.details.items() if key != "suggested_rtol"}
-        findings = [replace(finding, kind="weight", mode="") for finding in result.findings]
+        findings = [replace(_explained(f, result), kind="weight", mode="") for f in result.findings]
         facts = {
             "dtype": result.dtype or call.dtype,
             "notes": notes + call.notes,
@@ -84,6 +84,15 @@ class Slopes:
             return result
         result = examine(call, None, intended, eager, blaming=True)
         return amended(result, notes=[*result.notes, "the loss was judged without its compiler"])
+
+
+def _explained(finding: Finding, result: Result) -> Finding:
+    """A fault mixes with other paths on its way to a weight, so one culprit's cause is clearer."""
+    if finding.cause != "unknown" or len(result.culprits) != 1:
+        return finding
+    (culprit,) = result.culprits
+    why = f"it comes from '{culprit.path or culprit.name}'"
+    return replace(finding, cause=culprit.cause, explanation=why)
 
 
 def _of_the_compiler(result: Result) -> Result:

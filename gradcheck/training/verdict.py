@@ -84,9 +84,8 @@ class Judge:
         return account
 
     def _declared(self, update: Update) -> Declared:
-        is_alone = len({frozenset(each.losses) for each in self._updates}) == 1
-        shares_values = len({tuple(x.value for x in each.losses) for each in self._updates}) == 1
-        return Declared(update, self._losses, self._request, is_alone or shares_values)
+        values = {tuple(loss.value for loss in each.losses) for each in self._updates}
+        return Declared(update, self._losses, self._request, is_alone=len(values) == 1)
 
     def _by_the_declared_loss(self, update: Update, why: str) -> Account | None:
         """Where the losses were not seen, as with gradients that are written by hand."""
@@ -130,14 +129,11 @@ class Judge:
         for account in accounts:  # the checks of the slopes need the room
             account.gradient = account.comparison.actual = {}
             account.update.release()
-        try:
-            with np.errstate(all="ignore"):
-                slopes = self._of_slopes(wanted, idle)
-            if any(finding.cause == "non_finite" for r in slopes for finding in r.findings):
-                results = []  # the loop only hands on what a rule has made
-            results = slopes + results
-        except clock.OutOfTime:
-            results.append(out_of_time("not every loss was compared with its slope"))
+        with np.errstate(all="ignore"):
+            slopes = self._of_slopes(wanted, idle)
+        if any(finding.cause == "non_finite" for r in slopes for finding in r.findings):
+            results = []  # the loop only hands on what a rule has made
+        results = slopes + results
         if not results:
             results.append(inconclusive("unsupported", "no loss reads a weight of the optimizer"))
         results = [r for own in self._losses.ranks.gather(results) for r in own]
@@ -156,7 +152,10 @@ class Judge:
 
     def _among_chosen(self, account: Account) -> list[Finding]:
         names = {weight.name for weight in self._chosen}
-        return [f for f in account.findings if self._request.wrt is None or f.input in names]
+        own = [f for f in account.findings if self._request.wrt is None or f.input in names]
+        # An optimizer may have nothing to do in an update, while another has the loss's weights.
+        others = {weight.name for weight in self._claimed - account.update.gradients.keys()}
+        return [finding for finding in own if finding.input not in others]
 
     def _weights_by_loss(self) -> dict[Loss, list[Weight]]:
         """A weight that one loss leaves to another is judged with that other alone."""
@@ -177,12 +176,15 @@ class Judge:
     def _of_slopes(self, wanted: dict[Loss, list[Weight]], idle: list[Weight]) -> list[Result]:
         """The micro-batches of one update share their faults, so one failure is enough for them."""
         __tracebackhide__ = True
-        results, failed = [], set[frozenset[Weight]]()
+        results, failed = list[Result](), set[frozenset[Weight]]()
         for number, (loss, weights) in enumerate(wanted.items(), 1):
             if frozenset(weights) in failed:
                 continue
-            with clock.part(f"loss {number} of {len(wanted)}"):
-                result = self._slopes.judge(loss, weights, idle if number == 1 else [])
+            try:
+                with clock.part(f"loss {number} of {len(wanted)}"):
+                    result = self._slopes.judge(loss, weights, idle if number == 1 else [])
+            except clock.OutOfTime:
+                return [*results, out_of_time("not every loss was compared with its slope")]
             if result is not None:
                 results.append(result)
                 failed.update([frozenset(weights)] if result.findings else [])

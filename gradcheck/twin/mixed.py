@@ -24,7 +24,6 @@ class MixedProblem:
         self.forward_mode, self.precision = derivative.forward_mode, derivative.precision
         self.safe_move = min(derivative.safe_move, slope.safe_move)
         self.closed_entries = (slope if is_its_twin else derivative).closed_entries
-        self.takes_cotangents = derivative.takes_cotangents
         self.backward_draws_anew = derivative.backward_draws_anew
 
     @property

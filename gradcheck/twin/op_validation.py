@@ -25,7 +25,7 @@ from gradcheck.numerics.layout import EPS64, Array, Block
 from gradcheck.program.interpreter import Interpreter
 from gradcheck.program.kernels import Width
 from gradcheck.program.ordering import as_soon_as_possible
-from gradcheck.program.program import Kind, Op, Program, Tensor, Trait, ancestors, descendants, walk
+from gradcheck.program.program import Kind, Op, Program, Tensor, Trait, ancestors, walk
 from gradcheck.twin.gaps import Gaps, measure_gaps
 from gradcheck.twin.inner_precision import is_closed, measure_precision
 from gradcheck.twin.lost_rows import Loss, LostRows
@@ -71,7 +71,7 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     inputs = {k: tensors[k] for op in closed for k in op.inputs if Keep.SOURCES in run.keep}
     wide = WideProgram(program, kernels, given, Width.DOUBLE)
     wide.replace_leaves(masks)
-    replay = _Replay(wide, tensors, real.takes_cotangents)
+    replay = _Replay(wide, tensors)
     entries = sum(value.size for value in program.values)
     memory.release(entries)  # what the proof took
     try:
@@ -89,15 +89,9 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     )
 
 
-def _backward_ops(program: Program, takes_cotangents: bool) -> set[Op]:
+def _backward_ops(program: Program) -> set[Op]:
     forward = set(ancestors(program.ops, program.outputs))
-    backward = [op for op in program.ops if op not in forward and not op.has(Trait.REPLAYS)]
-    if takes_cotangents:
-        return set(backward)
-    # A training step runs a forward pass of its own, besides that of the loss.
-    rules = (k for op in backward if op.has(Trait.BACKWARD) for k in op.outputs)
-    reached = descendants(backward, [*rules, *program.vectors])
-    return {op for op in backward if op.outputs[0] in reached}
+    return {op for op in program.ops if op not in forward and not op.has(Trait.REPLAYS)}
 
 
 class _Replay:
@@ -108,9 +102,9 @@ class _Replay:
     only when an op needs it.
     """
 
-    def __init__(self, wide: WideProgram, real: dict[int, Tensor], takes_cotangents: bool) -> None:
-        self._wide, self._real, self._takes_cotangents = wide, real, takes_cotangents
-        self._backward = _backward_ops(wide.program, takes_cotangents)
+    def __init__(self, wide: WideProgram, real: dict[int, Tensor]) -> None:
+        self._wide, self._real = wide, real
+        self._backward = _backward_ops(wide.program)
         self._program, self._kernels = wide.program, wide.kernels
         self._agreement = OpAgreement(wide, real)
         self._lost: dict[int, float] = {}  # the share of each backward value that rounding took
@@ -183,9 +177,7 @@ class _Replay:
         if op in self._backward:
             self._note_rounding(op, found, trusted)
         if not makes_a_list:
-            # The backward pass of a training step starts from a constant, and not from a cotangent.
-            has_a_cotangent = op.outputs[0] in self._wide.derivative_values
-            is_coefficient = not has_a_cotangent and (self._takes_cotangents or overflows)
+            is_coefficient = op.outputs[0] not in self._wide.derivative_values
             self.lost_rows.note(op, found, trusted, is_coefficient)
         return found
 

@@ -37,7 +37,6 @@ class RealProblem:
         self.outputs = Layout((name, y.shape, y.dtype) for name, y in engine.outputs)
         self.point: Sequence[Array] = engine.point
         self.x = Vector.of_arrays(self.inputs, self.point)
-        self.takes_cotangents = engine.takes_cotangents
         # An infinite output, such as a masked logit, has no slope. It reads as zero.
         self.masked = np.flatnonzero(np.isinf(self.outputs.pack([y for _, y in engine.outputs])))
         self.precision = Precision(max(self.inputs.eps, self.outputs.eps), 0.0)

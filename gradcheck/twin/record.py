@@ -80,20 +80,19 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
             recording = attempt()
         if recording is None:
             return RealRun(real, vector, derivative, None, keep, notes=tuple(notes))
-    if real.takes_cotangents:
-        for _ in range(limits.RESCALINGS):
-            if (factor := _loss_scale(recording, vector, engine.kernels)) == 1:
-                break
-            del recording  # two would not fit into memory
-            vector = vector * factor
-            if (recording := attempt()) is None:
-                return RealRun(real, vector, real.first_run(vector), None, keep, notes=tuple(notes))
+    for _ in range(limits.RESCALINGS):
+        if (factor := _loss_scale(recording, vector, engine.kernels)) == 1:
+            break
+        del recording  # two would not fit into memory
+        vector = vector * factor
+        if (recording := attempt()) is None:
+            return RealRun(real, vector, real.first_run(vector), None, keep, notes=tuple(notes))
     if recording.stands_in:
         derivative = real.first_run(vector, alike=results_of(recording, engine.kernels)[1])
     else:
         derivative = real.take(*results_of(recording, engine.kernels))
     _learn_from(recording, real)
-    if recording.has_compiled_parts and real.takes_cotangents:
+    if recording.has_compiled_parts:
         real.bound_probes(vector, derivative)
     idle = _idle_rules(recording, engine.kernels) if np.isfinite(real.y).all() else ()
     redrawn = _redrawn(recording, engine.kernels)

@@ -48,7 +48,7 @@ class Twin:
     def __init__(self, wide: WideProgram, real: RealProblem, safe_move: float) -> None:
         self.wide, self._real, self.safe_move = wide, real, safe_move
         self._kernels, self._program = wide.kernels, wide.program
-        self.forward_mode, self.takes_cotangents = real.forward_mode, real.takes_cotangents
+        self.forward_mode = real.forward_mode
         self.backward_draws_anew = real.backward_draws_anew
         self.plan = Plan(wide, real.inputs, real.outputs, real.masked)
         self.inputs, self.outputs = real.inputs, self.plan.outputs
@@ -67,7 +67,7 @@ class Twin:
         custom = (
             op.has(Trait.CUSTOM_RULE) or op.kind == Kind.RULE for op in walk(wide.program.body)
         )
-        self.has_custom_rules = any(custom) or not self.takes_cotangents
+        self.has_custom_rules = any(custom)
         closed = (k for op in self._program.forward if is_closed(op) for k in op.inputs)
         self.closed_entries: float = max((self._program.values[k].size for k in closed), default=0)
 

@@ -34,7 +34,7 @@ class NumpyProblem:
     """
 
     backward_draws_anew = False
-    has_custom_rules = takes_cotangents = True
+    has_custom_rules = True
     closed_entries = 0
     safe_move = 2.0**-5
 

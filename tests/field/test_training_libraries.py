@@ -132,4 +132,4 @@ def test_a_lightning_gan_that_freezes_each_half_in_turn(factor, tmp_path):
             return [torch.optim.Adam(half.parameters()) for half in (self.generator, self.critic)]
 
     assert_rule_is_judged(result := watched(fitting(Gan(), tmp_path)), factor)
-    assert len(result.right) + len(result.findings) == 8
+    assert len([*result.right, *result.zero, *result.findings]) == 8

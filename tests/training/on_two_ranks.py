@@ -70,6 +70,19 @@ def step_with(loss_of=plain, factor=1.0, syncs=True, wrap=nn.parallel.Distribute
     return step
 
 
+class Split(torch.autograd.Function):
+    """As tensor parallelism copies an input to each rank."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        dist.all_reduce(total := dy.clone())
+        return total
+
+
 def sharded(net):
     from torch.distributed.fsdp import fully_shard
 
@@ -101,6 +114,7 @@ CASES = {
         "loss_of": contrastive(lambda x: without_gradient(x, True), lambda own, every: every)
     },
     "pipeline": {"loss_of": piped},
+    "split": {"loss_of": lambda model, x: Split.apply(model(x)).square().mean()},
     "fsdp": {"wrap": sharded},
 }
 

@@ -54,6 +54,7 @@ def test_both_ranks_reach_the_right_verdicts(torchrun, tmp_path):
     assert "torchrun" in first.pop("alone")[1] and first == second
     for check in ("watched", "checked"):
         assert {name: first[f"{name}, {check}"] for name in EXPECTED} == EXPECTED
+        assert first[f"split, {check}"][0] == "refused"
         assert "pipeline" in first[f"pipeline, {check}"][1] and "FSDP" in first[f"fsdp, {check}"][1]
 
 

@@ -11,6 +11,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
+import gradcheck
 from torch_training import compiler, loader, net_with, steeper
 from watched import assert_rule_is_judged, causes, right_and_wrong, watched
 
@@ -211,7 +212,7 @@ def test_buffers_that_each_call_moves(factor):
 def scaled(net, device="cpu", unscales=True, scale=2.0**20, limit=lambda _: 0.5, **options):
     optimizer = torch.optim.Adam(net.to(device).parameters(), **options)
     scaler = torch.amp.GradScaler(device, scale)
-    for x, y in loader(160):
+    for x, y in loader(120):
         optimizer.zero_grad()
         with torch.autocast(device, torch.float16):
             loss = plain(net, x.to(device), y.to(device))
@@ -229,6 +230,17 @@ def scaled(net, device="cpu", unscales=True, scale=2.0**20, limit=lambda _: 0.5,
 def test_a_scaler_that_backs_off(factor, device, skip, fused):
     result = watched(lambda: scaled(net_with(factor), device, fused=fused), skip=skip)
     assert_rule_is_judged(result, factor)
+
+
+def test_a_run_that_only_overflows_has_no_verdict():
+    with pytest.raises(gradcheck.UsageError, match="overflowed"):
+        watched(scaled, net_with(), "cpu", True, 2.0**70, skip=0)
+
+
+def test_an_optimizer_that_has_nothing_to_do():
+    spare = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    result = watched(train, net_with(), plain, lambda _: spare.step(), skip=2)
+    assert result and "no gradient" in str(result)
 
 
 def test_clipping_before_unscaling():

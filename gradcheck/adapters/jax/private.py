@@ -259,9 +259,17 @@ def around_jitted_calls(around: Callable[..., tuple[Any, bool]]) -> Iterator[Non
         return prepare(*args) if may_be_fast[0] else None
 
     with patched(pjit, "_run_python_pjit", call), patched(pjit, "_get_fastpath_data", fast_path):
-        pjit._cpp_pjit_cache_fun_only.clear()
-        pjit._cpp_pjit_cache_explicit_attributes.clear()
-        yield
+        _forget_fast_paths()
+        try:
+            yield
+        finally:
+            _forget_fast_paths()
+
+
+def _forget_fast_paths() -> None:
+    """Both those that were taken and those that were refused. What is compiled stays."""
+    pjit._cpp_pjit_cache_fun_only.clear()
+    pjit._cpp_pjit_cache_explicit_attributes.clear()
 
 
 def functions_behind(jaxpr: Any) -> Iterator[types.CodeType]:

@@ -46,7 +46,6 @@ class Torch(TorchTensors, Framework):
     out_of_memory = (MemoryError, torch.OutOfMemoryError)
     samplers = private.SAMPLERS
     random_state_advice = "leave `preserve_rng_state` on, and draw from the global generator"
-    atoms = (torch.Generator, torch.dtype)
     nests_forward_mode, marks_inputs = False, True
 
     kernels, modules = KERNELS, TorchModules(torch.nn.Module)
@@ -63,6 +62,10 @@ class Torch(TorchTensors, Framework):
     @property
     def holders(self) -> tuple[type, ...]:
         return HOLDERS
+
+    @property
+    def atoms(self) -> tuple[type, ...]:  # type: ignore[override]
+        return torch.Generator, torch.dtype, *private.compiler_types()
 
     def made(self, factory: Any, dtype: str, seed: int) -> Any:
         with Streams().resumed():

@@ -114,6 +114,14 @@ def around_uncompiled_ops(around: Around) -> AbstractContextManager[Any]:
     return _BesideTheCompiler(torch.compiler.disable(around) if _has_compiler() else around)
 
 
+def compiler_types() -> tuple[type, ...]:
+    """Through these a compiled function leads to the whole compiler, which holds no weights."""
+    if not _has_compiler():
+        return ()
+    dynamo = torch._dynamo
+    return dynamo.eval_frame._TorchDynamoContext, dynamo.convert_frame.CatchErrorsWrapper
+
+
 def _has_compiler() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -1,1 +1,1 @@
-"""Keras's layers and training steps."""
+"""Keras's layers, models and optimizers."""

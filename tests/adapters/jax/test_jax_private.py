@@ -96,11 +96,12 @@ def test_jitted_calls_and_gradients_are_routed_with_nothing_traced_again():
 
     def around(jaxpr, run):
         calls.append(inner.__code__ in private.functions_behind(jaxpr))
-        return run(), len(calls) > 1
+        return run(), may_be_fast
 
-    with private.around_jitted_calls(around):
-        [jitted(1.0) for _ in range(4)]
-    assert calls == [True, True] and len(traces) == 1
+    for may_be_fast in (False, True):  # noqa: B007
+        with private.around_jitted_calls(around):
+            [jitted(1.0) for _ in range(2)]
+    assert calls == [True] * 3 and len(traces) == 1
     with private.around_vjp(lambda vjp, *a, **k: calls.append("vjp") or vjp(*a, **k)):
         jax.grad(jnp.sin)(1.0)
     assert calls[-1] == "vjp"

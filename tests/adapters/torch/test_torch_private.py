@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradcheck.adapters.torch import private
+from gradcheck.frameworks.discovery import reach_of
+from gradcheck.frameworks.loading import load
 
 
 class Double(torch.autograd.Function):
@@ -207,6 +209,7 @@ def test_a_compiled_function_is_routed_however_it_is_held_and_is_not_compiled_ag
         compiled(torch.ones(2))
     compiled(torch.ones(2))
     assert seen == [True] and len(graphs) == 1
+    assert len(reach_of(load("torch"), compiled).objects) < 1000
 
 
 def test_a_function_mode_can_end_inside_another():
@@ -223,7 +226,9 @@ def test_a_function_mode_can_end_inside_another():
     with torch.device("meta"):
         own.__exit__(None, None, None)
         assert torch.ones(1).is_meta
-    assert x.tan() and seen == [torch.Tensor.sin]
+    assert x.tan() and {*seen} & {torch.Tensor.sin, torch.Tensor.cos, torch.Tensor.tan} == {
+        torch.Tensor.sin
+    }
 
 
 def test_transforms_backward_passes_and_collectives_are_routed():

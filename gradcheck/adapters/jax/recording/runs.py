@@ -20,8 +20,8 @@ _traces_of_rules: weakref.WeakKeyDictionary[Engine, Traces] = weakref.WeakKeyDic
 
 
 def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -> Recording:
-    # These derivatives are traced together with the function, so their custom rules do not show.
-    whole = engine.mode == "forward" or not engine.takes_cotangents
+    # Forward mode is traced together with the function, so its custom rules do not show.
+    whole = engine.mode == "forward"
     present: list[bool] = []
 
     def with_derivative(*given: Any) -> list[Any]:

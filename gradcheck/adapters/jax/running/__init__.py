@@ -1,1 +1,1 @@
-"""Derivatives and training steps, as JAX runs them."""
+"""Derivatives, as JAX runs them."""

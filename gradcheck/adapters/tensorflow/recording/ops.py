@@ -7,7 +7,6 @@ recorded as the leaf itself, and a gather from one as a plain gather.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -28,11 +27,6 @@ from gradcheck.frameworks.engine import Keep
 from gradcheck.program.program import Kind, Op, Trait
 
 _GATHERS = {"ResourceGather": "GatherV2", "ResourceGatherNd": "GatherNd"}
-_WRITES = {
-    "AssignVariableOp": None,
-    "AssignAddVariableOp": tf.add,
-    "AssignSubVariableOp": tf.subtract,
-}
 
 
 class OpRecorder(GroupRecorder, TensorFlowListener):
@@ -44,11 +38,8 @@ class OpRecorder(GroupRecorder, TensorFlowListener):
         self.graphs = GraphRunner(self._compiled_op)
         self.traits = 0  # that each op gets for the time being
         self.paused = False
-        self.has_gradients = False  # a backward pass has ended
         # By a variable's handle: its leaf's position, and the value that it holds, if known.
         self._handles: dict[int, tuple[int, int | None]] = {}
-        # By its handle, the value of each variable that sums gradients.
-        self._sums: dict[int, int] = {}
         self._numbers: list[float] = []  # the Python floats that the running op was handed
 
     def phase(self) -> int:
@@ -71,8 +62,6 @@ class OpRecorder(GroupRecorder, TensorFlowListener):
         given = list(map(read_if_variable, arguments))
         self._numbers = [argument for argument in given if isinstance(argument, float)]
         proceed = functools.partial(run, context, op_type, name, *given)
-        if op_type in _WRITES and self.has_gradients and self._is_a_sum(*given[:2]):
-            return self._sum_up(op_type, given[0], given[1], proceed)
         if op_type not in op_kinds.GLOBAL_DRAWS | op_kinds.SEEDED_DRAWS:
             return proceed()
         # A draw becomes a constant. A shuffle is recorded too, as what it shuffles may vary.
@@ -89,7 +78,8 @@ class OpRecorder(GroupRecorder, TensorFlowListener):
             return
         values, traits = self.values, op_kinds.traits(name) | self.traits
         opaque = bool(traits & Trait.OPAQUE.value)
-        if opaque and inputs and self._is_about_a_variable(name, inputs, attrs, outputs):
+        if opaque and inputs and private.serial(inputs[0]) in self._handles:
+            self._on_a_weight(name, inputs, attrs, outputs)
             return
         numbered = tuple(map(self._input, inputs))
         varies = not values.varying.isdisjoint(numbered)
@@ -155,35 +145,6 @@ class OpRecorder(GroupRecorder, TensorFlowListener):
         backward = bool(self.traits & Trait.BACKWARD.value)
         drawn = (t for t in tensors if t.dtype.is_floating or not backward)
         self.drawn[backward].update(hash(private.numbers_of(t).tobytes()) for t in drawn)
-
-    def _is_a_sum(self, handle: Any, value: Any) -> bool:
-        if not tf.is_tensor(value) or private.serial(handle) in self._handles:
-            return False
-        return self.values.find(value) in self.values.varying
-
-    def _sum_up(self, op_type: str, handle: Any, value: Any, write: Callable[[], Any]) -> Any:
-        """Follows a gradient through the variable in which a training step accumulates it."""
-        if (combine := _WRITES[op_type]) is not None:
-            with private.tapes_paused():
-                value = combine(
-                    tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype), value
-                )
-        result = write()
-        self._sums[private.serial(handle)] = self.values.of(value)
-        return result
-
-    def _is_about_a_variable(
-        self, name: str, inputs: list[Any], attrs: Any, outputs: list[Any]
-    ) -> bool:
-        """Records an op on a weight, or a read of a sum of gradients. False for any other op."""
-        if (handle := private.serial(inputs[0])) in self._handles:
-            self._on_a_weight(name, inputs, attrs, outputs)
-            return True
-        if handle in self._sums and name == "ReadVariableOp":
-            self.values.alias(outputs[0], self._sums[handle])
-            return True
-        self._sums.pop(handle, None)
-        return False
 
     def _on_a_weight(self, name: str, inputs: list[Any], attrs: Any, outputs: list[Any]) -> None:
         """A read is the leaf itself. After a write, the leaf is what the variable then holds."""

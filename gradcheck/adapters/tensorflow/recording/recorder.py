@@ -103,9 +103,7 @@ class _Recorder(OpRecorder):
 
     def _backward_pass(self, gradient: Any, *args: Any, **kwargs: Any) -> Any:
         with self.setting("traits", self.traits | Trait.BACKWARD.value):
-            found = gradient(*args, **kwargs)
-        self.has_gradients = True
-        return found
+            return gradient(*args, **kwargs)
 
     def _graph(self, run: Any, function: Any, inputs: Any, captured_inputs: Any) -> Any:
         """A call of a concrete function is a group, so that `blame` can name it."""

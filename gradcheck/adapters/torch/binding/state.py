@@ -225,26 +225,6 @@ class TorchState(State):
     def watching_creation(self) -> Any:
         return self.watching()
 
-    @contextmanager
-    def as_it_is_now(self, but: Iterable[Any]) -> Iterator[None]:
-        for variable in self.variables.values():
-            self._save(variable)
-        first, self.around = self.around, Surroundings()
-        known = {*self._holders}, {*self._plain}
-        self._fill(self.around, set(), set())
-        try:
-            with super().as_it_is_now(but):
-                yield
-        finally:
-            self.around = first
-            self._fill(first, *known)
-
-    def _fill(self, around: Surroundings, but_holders: set[int], but_plain: set[int]) -> None:
-        for key in self._holders.keys() - but_holders:
-            around.add(self._holders[key])
-        for key in self._plain.keys() - but_plain:
-            around.add_memory(self._plain[key])
-
     def _read(self, variable: Any) -> Any:
         return private.untracked(variable).clone()
 

@@ -30,6 +30,8 @@ def kind_of_module(module: Any) -> str:
     """In words, if the module or whatever calls it trains in a way that is not followed."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return ""
+    if any(isinstance(part, torch.nn.SyncBatchNorm) and part.training for part in module.modules()):
+        return "SyncBatchNorm, whose kernels exchange statistics between the ranks"
     classes = {base for part in module.modules() for base in type(part).__mro__}
     packages, frame = [kind.__module__ for kind in classes], sys._getframe(1)
     while (frame := frame.f_back) is not None:  # type: ignore[assignment]

@@ -133,11 +133,16 @@ class TorchRanks(Ranks):
 
     @contextmanager
     def alone(self) -> Iterator[None]:
+        refusals: list[UsageError] = []
+
         def refuse(func: Any, *_: Any, **__: Any) -> None:
-            raise UsageError(_REFUSAL.format(func.__name__, calling_line()))
+            refusals.append(UsageError(_REFUSAL.format(func.__name__, calling_line())))
+            raise refusals[-1]
 
         with private.around_collectives(refuse):
             yield
+        if refusals:  # a check takes an exception in a backward pass for a fault of that
+            raise refusals[0]
 
     @contextmanager
     def exchanging(self, loss: Any, way: Exchange) -> Iterator[None]:

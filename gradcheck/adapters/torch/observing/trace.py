@@ -26,7 +26,8 @@ class _Modes(NamedTuple):
 
 class TorchTrace(Trace):
     def is_weight(self, leaf: Any) -> bool:
-        return isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf
+        is_trained = isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf
+        return is_trained and not private.is_wrapper(leaf)
 
     def is_lazy(self, weight: Any) -> bool:
         return torch.nn.parameter.is_lazy(weight)

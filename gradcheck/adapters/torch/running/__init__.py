@@ -1,1 +1,1 @@
-"""Derivatives and training steps, as PyTorch runs them."""
+"""Derivatives, as PyTorch runs them."""
