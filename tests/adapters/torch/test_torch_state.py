@@ -176,3 +176,13 @@ def test_memory_that_is_read_only_is_not_written_to(tmp_path):
     np.save(tmp_path / "table.npy", np.float32([1, np.nan, 2]))
     table = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r"))
     assert gradcheck.check(lambda x, first: x * table.nan_to_num() * first, (tensor(3), table[:1]))
+
+
+def test_a_tensor_in_reach_whose_gradient_has_no_memory():
+    """The compiler keeps such tensors, and a compiled model can lead to them."""
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(300, requires_grad=True)
+        fake.grad = gradient = torch.ones(300)
+    kept = [fake]
+    assert gradcheck.check(lambda x: len(kept) * x * x, torch.ones(3))
+    assert fake.grad is gradient

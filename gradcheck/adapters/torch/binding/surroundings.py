@@ -31,7 +31,10 @@ class _Settings:
         self._requires_grad, self._attributes = tensor.requires_grad, Contents(vars(tensor))
         self._hooks = [dict(hooks or {}) for hooks in private.hooks_on(tensor)]
         self._gradient = tensor.grad if tensor.is_leaf else None
-        self._gradient_values = None if self._gradient is None else self._gradient.clone()
+        self._gradient_values = None
+        # Ops bypass Python here, and a kernel would crash on a wrapper, which has no memory.
+        if self._gradient is not None and not private.is_wrapper(self._gradient):
+            self._gradient_values = self._gradient.clone()
 
     def restore(self) -> None:
         tensor, memory = self._tensor, self._memory
@@ -46,7 +49,7 @@ class _Settings:
             return
         if tensor.requires_grad != self._requires_grad:
             tensor.requires_grad_(self._requires_grad)
-        if self._gradient is not None:
+        if self._gradient is not None and self._gradient_values is not None:
             with torch.no_grad():
                 self._gradient.copy_(self._gradient_values)
         if tensor.grad is not self._gradient:
