@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 
 import torch
 import torch.distributed as dist
@@ -156,4 +157,4 @@ if __name__ == "__main__":
             step(torch.randn(6, 4))
     with open(f"rank{dist.get_rank()}.json", "w") as file:
         json.dump(outcomes, file)
-    dist.destroy_process_group()
+    os._exit(0)  # the last case has broken the group, whose threads may abort an orderly exit
