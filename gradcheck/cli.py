@@ -1,4 +1,4 @@
-"""The `gradcheck` command. But for `watch`, it leaves the checks to worker processes."""
+"""The `gradcheck` command. Except for `watch`, it leaves the checks to worker processes."""
 
 from __future__ import annotations
 

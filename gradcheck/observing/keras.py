@@ -91,11 +91,11 @@ class KerasHooks:
 
     def apply_gradients(self, optimizer: Any, grads_and_vars: Any, *_: Any, **__: Any) -> Any:
         pairs = [(g, v) for g, v in grads_and_vars if takes_a_slope(v)]
-        gradients = {self._observer.weight(v): self.numbers(g, v) for g, v in pairs}
+        gradients = {self._observer.weight(v): self._numbers(g) for g, v in pairs}
         self.take(optimizer, self._observer.update_of(id(optimizer), gradients), pairs[0][1:])
         return getattr(optimizer, "iterations", None)
 
-    def numbers(self, gradient: Any, variable: Any) -> Array | None:
+    def _numbers(self, gradient: Any) -> Array | None:
         if gradient is None:
             return None
         return nests.to_numpy(self._framework.values_of(self._framework.dense(gradient)))

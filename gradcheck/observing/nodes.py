@@ -29,12 +29,6 @@ class Place(NamedTuple):
         """The innermost one outside Python and the frameworks."""
         return next(_places(), None)
 
-    @staticmethod
-    def of_the_user() -> Place | None:
-        """The same, but past a training library if a line of the user's own calls that."""
-        places = list(_places())
-        return next((p for p in places if not is_installed(str(p))), places[0] if places else None)
-
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
 
@@ -43,6 +37,12 @@ class Place(NamedTuple):
         code = _CALL.replace(co_filename=self.file, co_firstlineno=self.line)
         names = {"__name__": self.module, "__builtins__": builtins}
         return types.FunctionType(code, names)(function, args, kwargs)
+
+
+def users_line() -> str | None:
+    """As `Place.here`, but past a training library if a line of the user's own calls that."""
+    lines = list(map(str, _places()))
+    return next((line for line in lines if not is_installed(line)), lines[0] if lines else None)
 
 
 def _places() -> Iterator[Place]:

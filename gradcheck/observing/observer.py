@@ -22,9 +22,8 @@ from gradcheck.numerics.layout import Array
 from gradcheck.observing.events import Clip, Loss, Step, Update, Weight
 from gradcheck.observing.ranks import Ranks
 
-COMPILED = (
-    "compiled"  # stands for the optimizers inside a compiled call, which cannot be told apart
-)
+# Stands for the optimizers inside a compiled call, which cannot be told apart.
+COMPILED = "compiled"
 
 
 class Observer(ABC):
@@ -69,7 +68,7 @@ class Observer(ABC):
 
     @abstractmethod
     def attached_to(self, package: str) -> AbstractContextManager[Any]:
-        """The same for the optimizers of a package, such as Keras, once that is imported."""
+        """The hooks on the optimizers of a package, such as Keras, once that is imported."""
 
     def holding_back(self) -> AbstractContextManager[Any]:
         """Around the runs of a check, whose backward passes may call optimizers too."""
@@ -188,6 +187,11 @@ class Observer(ABC):
     @property
     def weights(self) -> list[Weight]:
         return list(self._weights.values())
+
+    @property
+    def scale_left(self) -> float:
+        """The loss scale that the gradients still have."""
+        return 1.0 if self.unscaled else self.scale
 
     @property
     def has_differentiated(self) -> bool:

@@ -11,7 +11,7 @@ from gradcheck.frameworks.protocol import Framework
 from gradcheck.frameworks.state import State
 from gradcheck.numerics.layout import Array, widen
 from gradcheck.observing.events import Loss, Step, Update, Weight
-from gradcheck.observing.nodes import Node, Place, Role
+from gradcheck.observing.nodes import Node, Role, users_line
 from gradcheck.observing.observer import Observer
 from gradcheck.observing.replay import Replay
 from gradcheck.observing.trace import Trace
@@ -26,7 +26,8 @@ class TracingObserver(Observer):
     _start: Any  # where the random streams stood before the coming loss
 
     def begin(self, trace: Trace) -> None:
-        self._traces = [*self._traces[-1:], trace]  # an update may be judged an arming later
+        # A replay holds its trace weakly, and may still run after the observer is armed again.
+        self._traces = [*self._traces[-1:], trace]
         self.trace, self._computing, self._start = trace, {}, trace.draws()
         self._armed.callback(setattr, trace, "is_open", False)
 
@@ -43,7 +44,7 @@ class TracingObserver(Observer):
         loss = Loss(
             replay,
             float(nests.to_numpy(total(targets, held)).real),
-            (place := Place.of_the_user()) and str(place),
+            users_line(),
             self.scale,
             circumstances=replay.circumstances,
             in_its_place=functools.partial(replay.in_its_place, self._start, end),

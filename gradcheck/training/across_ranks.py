@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 from gradcheck.errors import UsageError
 from gradcheck.observing.events import Loss, Update
 from gradcheck.observing.ranks import Exchange
 from gradcheck.pipeline.two_runs import failure_of
 from gradcheck.results.result import Culprit, Result, amended
-from gradcheck.training.gradients import Comparison, Gradient, flat, flattened, scaled
+from gradcheck.training.gradients import Comparison, Gradient, flattened, scaled
 from gradcheck.training.losses import Losses, eps_of
 from gradcheck.training.request import Request
 from gradcheck.training.wording import ACROSS_RANKS, NOT_SYNCHRONISED
@@ -28,11 +26,7 @@ def require_replicas(updates: list[Update], losses: Losses) -> None:
 
 
 def _mean(gradient: Gradient, update: Update, losses: Losses) -> Gradient:
-    def zeros(weight: object) -> np.ndarray:
-        return flat(np.zeros_like(losses.observer.value_of(weight)))  # type: ignore[arg-type]
-
-    parts = ((w, gradient[w] if w in gradient else zeros(w)) for w in update.gradients)
-    return {weight: losses.ranks.mean(part) for weight, part in parts}
+    return {w: losses.ranks.mean(losses.part_of(gradient, w)) for w in update.gradients}
 
 
 def if_not_synchronised(update: Update, losses: Losses) -> Result | None:

@@ -119,7 +119,7 @@ class Bookkeeper:
         if self._ranks.size == 1:
             return total
         for each in self._update.gradients:
-            part = total.get(each, flat(np.zeros_like(self._losses.observer.value_of(each))))
+            part = self._losses.part_of(total, each)
             terms[each] = max(terms.get(each, 0.0), norm(finite(part)) / self._ranks.size)
             total[each] = self._ranks.mean(part)
         return total

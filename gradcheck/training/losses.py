@@ -18,7 +18,7 @@ from gradcheck.counting import Stage
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.engine import Leaf
 from gradcheck.frameworks.signatures import name_of
-from gradcheck.numerics.layout import epsilon
+from gradcheck.numerics.layout import Array, epsilon
 from gradcheck.observing.events import Loss, Weight
 from gradcheck.observing.observer import Observer
 from gradcheck.observing.ranks import Exchange
@@ -103,6 +103,12 @@ class Losses:
         if loss.scale != 1:
             gradient = {weight: part / loss.scale for weight, part in gradient.items()}
         return Run(value, gradient)
+
+    def part_of(self, gradient: Gradient, weight: Weight) -> Array:
+        """Zeros if it has none for this weight, as another rank's gradient may have one."""
+        if weight in gradient:
+            return gradient[weight]
+        return flat(np.zeros_like(self.observer.value_of(weight)))
 
     def eps(self, losses: Sequence[Loss]) -> float:
         """That of the narrowest type that they compute in. Only a recording shows it."""

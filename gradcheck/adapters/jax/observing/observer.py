@@ -27,7 +27,7 @@ from gradcheck.frameworks.protocol import Framework
 from gradcheck.frameworks.state import State
 from gradcheck.numerics.layout import Array
 from gradcheck.observing.events import Clip, Clipping, Loss, Update, Weight
-from gradcheck.observing.nodes import Place
+from gradcheck.observing.nodes import users_line
 from gradcheck.observing.observer import Observer
 from gradcheck.observing.step_sizes import is_narrow
 
@@ -146,8 +146,8 @@ class JaxObserver(Observer):
                 self._was_batched = True
             elif self.is_observing:
                 leaves, structure = jax.tree.flatten(primals)
-                place, value = Place.of_the_user(), float(total(outputs, cotangent, self.scale))
-                seen = Loss(fun, value, place and str(place), self.scale, step=step, backend="jit")
+                value = float(total(outputs, cotangent, self.scale))
+                seen = Loss(fun, value, users_line(), self.scale, step=step, backend="jit")
                 self.pullbacks.append(
                     Pullback(function, leaves, structure, has_aux, cotangent, seen)
                 )
@@ -162,8 +162,7 @@ class JaxObserver(Observer):
     ) -> Any:
         ends = [-np.inf if min is None else min, np.inf if max is None else max]
         if self.is_observing and self.pullbacks and all(isinstance(e, int | float) for e in ends):
-            scale, place = 1.0 if self.unscaled else self.scale, Place.of_the_user()
-            self.add_clip(Clip("clip", place and str(place), Clipping.VALUE, tuple(ends), scale))
+            self.add_clip(Clip("clip", users_line(), Clipping.VALUE, tuple(ends), self.scale_left))
         return clip(array, min, max)
 
     def _held_back(self, key: int, update: Any, args: Any, kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from gradcheck.adapters.tensorflow import private
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.observing.events import Clip, Clipping
-from gradcheck.observing.nodes import Place
+from gradcheck.observing.nodes import users_line
 from gradcheck.observing.observer import Observer
 
 _KINDS = {
@@ -39,6 +39,5 @@ def _around(observer: Observer, name: str, clip: Any, *args: Any, **kwargs: Any)
         numbers = tuple(map(float, limits))
         if name == "clip_by_global_norm":
             numbers = (numbers[0] / max(numbers[0], float(result[1])),)
-    scale, place = 1.0 if observer.unscaled else observer.scale, Place.of_the_user()
-    observer.add_clip(Clip(name, place and str(place), _KINDS[name], numbers, scale))
+    observer.add_clip(Clip(name, users_line(), _KINDS[name], numbers, observer.scale_left))
     return result

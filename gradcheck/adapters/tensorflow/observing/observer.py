@@ -131,9 +131,8 @@ class TensorFlowObserver(TracingObserver):
             and getattr(fn, "__name__", "") == "train_step"
             and is_layer(model := getattr(fn, "__self__", None))
         ):
-            fn = functools.partial(
-                _train_step, model
-            )  # `fit` holds the method from before the hook
+            # `fit` holds the method from before the hook, so it is looked up again.
+            fn = functools.partial(_train_step, model)
         if not tf.executing_eagerly() or strategy.num_replicas_in_sync == 1:
             return run(strategy, fn, *args, **kwargs)
 

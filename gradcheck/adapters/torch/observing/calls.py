@@ -15,9 +15,8 @@ from gradcheck.observing.nodes import Role
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 LEAVING = frozenset(["item", "tolist", "numpy", "__array__", "__float__", "data_ptr", "__dlpack__"])
-_VIEWS = frozenset(
-    ["data", "T", "mT", "H", "mH", "real", "imag"]
-)  # the attributes that are tensors
+# The attributes that are tensors.
+_VIEWS = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
 _IN_PLACE = frozenset(
     f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow")
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import traceback
 from typing import Any
 
 import torch
@@ -23,8 +24,8 @@ NAMES = frozenset([*_MULTIPLYING, *_BOUNDS])
 
 def _running_utility() -> str | None:
     """The outermost function of `torch.nn.utils.clip_grad` on the stack."""
-    frame, name = sys._getframe(1), None
-    while (frame := frame.f_back) is not None:  # type: ignore[assignment]
+    name = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals is vars(clip_grad) and "clip" in frame.f_code.co_name:
             name = frame.f_code.co_name.lstrip("_")
     return name

@@ -27,7 +27,7 @@ from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import Framework
 from gradcheck.observing import keras
 from gradcheck.observing.events import Clip, Loss, Update, Weight
-from gradcheck.observing.nodes import Place, Role
+from gradcheck.observing.nodes import Role, users_line
 from gradcheck.observing.observer import Observer
 from gradcheck.observing.ranks import Ranks
 from gradcheck.observing.step_sizes import usual_sizes
@@ -212,9 +212,8 @@ class TorchObserver(TracingObserver):
         held = (w for w in held if private.has_memory(w.variable.grad))
         if weights := frozenset(w for w in held if w.variable.grad.data_ptr() in given):
             scale = max(self._scalers.scale_of(weight.variable) for weight in weights)
-            place = Place.of_the_user()
             minds = self._scalers.was_read
-            self.add_clip(Clip(title, place and str(place), kind, numbers, scale, weights, minds))
+            self.add_clip(Clip(title, users_line(), kind, numbers, scale, weights, minds))
 
     # The optimizers
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -33,12 +34,10 @@ def kind_of_module(module: Any) -> str:
     if any(isinstance(part, torch.nn.SyncBatchNorm) and part.training for part in module.modules()):
         return "SyncBatchNorm, whose kernels exchange statistics between the ranks"
     classes = {base for part in module.modules() for base in type(part).__mro__}
-    packages, frame = [kind.__module__ for kind in classes], sys._getframe(1)
-    while (frame := frame.f_back) is not None:  # type: ignore[assignment]
-        packages.append(frame.f_globals.get("__name__", ""))
-    return next(filter(None, map(_kind_of_package, packages)), "") or kind_of_weights(
-        list(module.parameters())
-    )
+    packages = [kind.__module__ for kind in classes]
+    packages += [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe())]
+    named = next(filter(None, map(_kind_of_package, packages)), "")
+    return named or kind_of_weights(list(module.parameters()))
 
 
 def kind_of_weights(weights: list[Any]) -> str:

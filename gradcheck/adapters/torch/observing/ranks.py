@@ -94,7 +94,7 @@ class TorchRanks(Ranks):
     def __init__(self, group: Any) -> None:
         self._group, self.size, self.rank = group, dist.get_world_size(group), dist.get_rank(group)
         self._exchanging: set[Any] = set()  # the custom functions with an exchange in them
-        self._running: list[Any] = []  # the custom functions whose forward pass is
+        self._running: list[Any] = []  # the custom functions that are in their forward pass
         self._names: dict[Any, dict[tuple[str, str | None], None]] = {}  # by loss
         self._gathered: dict[Any, list[Any]] = {}
 
