@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from gradcheck.calls.call import Call
 from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
 from gradcheck.errors import UsageError, first_line
+from gradcheck.fatal import passing_over
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.engine import Keep, Leaf
 from gradcheck.frameworks.keras.private import sublayers
@@ -103,7 +104,7 @@ def as_reference(call: Call, reference: Any) -> Iterator[tuple[Call, bool]]:
             except (AttributeError, TypeError):
                 raise error from None
         if in_numpy:
-            with suppress(*call.framework.kernels.cannot_run):
+            with passing_over(call.framework.kernels.cannot_run):
                 other = stack.enter_context(on_arrays(widen, call.framework.name))
         yield other, in_numpy
 
@@ -151,7 +152,7 @@ def widened(call: Call, reference: Any = None) -> Iterator[Call]:
             call.state.restore()
             bound = counterpart(call, _in_float32(call), _to_float32, call.framework.name)
             still_narrow = computes_in(copy := stack.enter_context(bound))
-        except call.framework.kernels.cannot_run as error:
+        except call.framework.kernels.cannot_run() as error:
             why = first_line(error, 160)
             raise NoCopyError(f"fn cannot run in float32 ({why}): {_REMEDY}") from error
         if still_narrow:

@@ -7,7 +7,7 @@ import re
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class Engine:
         self.kernels = self.framework.kernels
         self.wanted: list[int] | None = None
         self._is_probing = False
+        self._filler: float | None = None
         self._timers = defaultdict[str, watchdog.RunTimer](watchdog.RunTimer)  # by kind of run
         self._compiled: Callable[..., Any] | None = None
 
@@ -104,8 +105,19 @@ class Engine:
     @contextmanager
     def _run(self, point: Sequence[Array], kind: str) -> Iterator[list[Any]]:
         tensors, timer = self.load(point), self._timers[kind]
-        with self._holding_draws(), self.framework.running(), timer.running(self._is_probing):
+        filling = nullcontext() if self._filler is None else self.framework.filling(self._filler)
+        timing = timer.running(self._is_probing)
+        with self._holding_draws(), self.framework.running(), filling, timing:
             yield tensors
+
+    @contextmanager
+    def filling(self, filler: float) -> Iterator[None]:
+        """The runs inside find this number in the memory that they allocate."""
+        self._filler = filler
+        try:
+            yield
+        finally:
+            self._filler = None
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -194,7 +206,7 @@ class Engine:
             alone.wanted = [position]
             try:
                 alone.derivatives(self.point, vectors)
-            except self.kernels.cannot_run as own:
+            except self.kernels.cannot_run() as own:
                 found[position] = self._defect(own)
         if not found and compiled and Failure.WRONG_SHAPE in failure:
             found[0] = Defect("shape", first_line(error))

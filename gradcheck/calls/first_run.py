@@ -10,6 +10,7 @@ from gradcheck import counting, watchdog
 from gradcheck.calls.call import Call
 from gradcheck.counting import Stage
 from gradcheck.errors import UsageError, first_line
+from gradcheck.fatal import is_fatal
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.discovery import reach_of
 from gradcheck.frameworks.engine import Leaf
@@ -91,7 +92,7 @@ def _run_or_explain(call: Call) -> tuple[Named, Any]:
     try:
         return _watched_run(call)
     except Exception as error:
-        if isinstance(error, (UsageError, *call.framework.out_of_memory)):
+        if isinstance(error, (UsageError, *call.framework.out_of_memory)) or is_fatal(error):
             raise
         needing = [leaf for leaf in call.leaves if leaf.needs_gradient]
         if not _runs(call, needing):

@@ -63,7 +63,7 @@ class Probes:
 
         try:
             found = engine.run_with(first_run, engine.point, vectors)
-        except engine.kernels.cannot_run:
+        except engine.kernels.cannot_run():
             return None
         finally:
             engine.restore()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec
 
-from gradcheck import clock, counting, watchdog
-from gradcheck.errors import require_time_limit
+from gradcheck import clock, counting, fatal, watchdog
+from gradcheck.errors import first_line, require_time_limit
+from gradcheck.frameworks import loading
 from gradcheck.frameworks.patching import ONE_AT_A_TIME
 from gradcheck.memory import WillNotFitError
 from gradcheck.results.inconclusive import inconclusive, out_of_time
@@ -21,6 +23,14 @@ default_time_limit: list[float | None] = [None]  # a test run pushes its own
 _local = threading.local()
 _P = ParamSpec("_P")
 _CHECK_NAMES = {"check": "gradient"}
+_DEVICE_LOST = (
+    "a kernel has crashed the device, perhaps at a moved point ({}). Nothing more can run on it, "
+    "and weights there were not put back. Restart the process, and run the check on a CPU"
+)
+_MISTAKE = (
+    "gradcheck itself has raised {}, in {}, with {}. That says nothing about the gradient. Upgrade "
+    "gradcheck, or install an earlier release of the framework"
+)
 
 
 @contextmanager
@@ -38,6 +48,13 @@ def _out_of_memory(error: MemoryError, **fields: Any) -> Result:
         return inconclusive("memory", str(error), **fields)
     what = f" ({error})" if str(error) else ""
     return inconclusive("memory", f"memory ran out{what}. Check a smaller batch", **fields)
+
+
+def _ended_by(error: Exception, **fields: Any) -> Result:
+    if (place := fatal.place_of_mistake(error)) is None:
+        return inconclusive("device", _DEVICE_LOST.format(first_line(error, 160)), **fields)
+    versions = ", ".join(f"{name} {sys.modules[name].__version__}" for name in loading.loaded)
+    return inconclusive("internal", _MISTAKE.format(first_line(error), place, versions), **fields)
 
 
 def announced(check: Callable[_P, Result]) -> Callable[_P, Result]:
@@ -64,6 +81,10 @@ def announced(check: Callable[_P, Result]) -> Callable[_P, Result]:
                 result = out_of_time(**facts)
             except MemoryError as error:
                 result = _out_of_memory(error, **facts)
+            except Exception as error:
+                if nested or not fatal.is_fatal(error):
+                    raise
+                result = _ended_by(error, **facts)
         result = amended(
             result, runs=counting.in_order(counts), seconds=time.perf_counter() - start
         )

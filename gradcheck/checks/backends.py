@@ -65,7 +65,7 @@ def _compare(
     standard, cotangents = Runner(call, backends[0]), random_like(call.outputs, rng)
     try:
         baseline = Baseline(standard, standard.point, cotangents, rng)
-    except call.framework.kernels.cannot_run as error:
+    except call.framework.kernels.cannot_run() as error:
         return cannot_run(f"with backend '{backends[0]}'", error)
     if not baseline.repeats():
         return inconclusive("random", RANDOM_REMEDY)
@@ -74,7 +74,7 @@ def _compare(
         runner = Runner(call, backend)
         try:
             actual = runner(runner.point, cotangents)
-        except call.framework.kernels.cannot_run as error:
+        except call.framework.kernels.cannot_run() as error:
             results.append(cannot_run(f"with backend '{backend}'", error))
             continue
         slots = standard.slots(backend)

@@ -153,7 +153,7 @@ class _Contexts:
     def _compare(self, situation: Situation, context: str) -> Result:
         try:
             actual = situation.actual()
-        except self.call.framework.kernels.cannot_run as error:
+        except self.call.framework.kernels.cannot_run() as error:
             if self.may_raise:
                 raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
             return self._raised(error)

@@ -85,7 +85,7 @@ def _repeat(call: Call, runs: int, backend: str, rng: np.random.Generator) -> Re
     findings: dict[int, Finding] = {}
     try:
         first = runner(runner.point, cotangents)
-    except call.framework.kernels.cannot_run as error:
+    except call.framework.kernels.cannot_run() as error:
         return cannot_run(f"with backend '{backend}'", error)
     for number in range(2, runs + 1):
         again = runner(runner.point, cotangents)

@@ -41,7 +41,7 @@ def check_no_gradient(
                 slots = zip(gradient_slots(call.leaves), found, strict=True)
                 pairs = [Pair(slot, g, np.zeros_like(g), 0.0) for slot, g in slots]
                 result = tally(pairs, ("autodiff", "declared"))
-        except call.framework.kernels.cannot_run as error:
+        except call.framework.kernels.cannot_run() as error:
             if Failure.NO_RULE not in call.framework.failure_of(error):
                 result = cannot_run(f"with backend '{backend}'", error)
     findings = [replace(f, cause="unexpected", explanation=_STALE) for f in result.findings]

@@ -200,9 +200,8 @@ class _NarrowCheck:
         eager = Engine(self.program, "eager", self.engine.mode)
         try:
             recording = eager.record(eager.point, vectors, Keep.VALUES)
-        except (
-            self.engine.kernels.cannot_run
-        ):  # only the compiled backend can run it: allow the least
+        except self.engine.kernels.cannot_run():
+            # Only the compiled backend can run it, so allow the least.
             recording = Recording(
                 Program((), [], {}, (), (), (None,) * len(self.slots), {}, frozenset()), {}
             )
@@ -217,7 +216,7 @@ class _NarrowCheck:
         for vectors in (signed, positive):
             try:
                 expected, actual = self._run(self.twin, vectors), self._run(self.engine, vectors)
-            except self.engine.kernels.cannot_run as error:
+            except self.engine.kernels.cannot_run() as error:
                 return cannot_run(f"in {self.label} mode, backend '{self.engine.backend}'", error)
             run = self._record(vectors)
             if (obstacle := self._obstacle(expected, vectors)) is not None:
@@ -308,14 +307,16 @@ class _NarrowCheck:
         errors = []
         for _ in range(6):
             point = [jitter(a, 4 * epsilon(a.dtype), self.rng) for a in self.engine.point]
-            with contextlib.suppress(*self.engine.kernels.outside_domain):  # outside the domain
+            try:
                 runs = [self._run(engine, vectors, point) for engine in (self.engine, self.twin)]
-                errors.append(
-                    [
-                        np.where(_both_at_their_limit(got, want), 0, widen(got) - want)
-                        for got, want in zip(*runs, strict=True)
-                    ]
-                )
+            except self.engine.kernels.outside_domain():
+                continue
+            errors.append(
+                [
+                    np.where(_both_at_their_limit(got, want), 0, widen(got) - want)
+                    for got, want in zip(*runs, strict=True)
+                ]
+            )
         for k, pair in enumerate(pairs):
             noise = spread(widen(pair.actual) - pair.expected, [error[k] for error in errors])
             pair.allowed = np.maximum(pair.allowed, 2 * noise)
@@ -345,7 +346,9 @@ class _NarrowCheck:
             for cotangents, compared in zip(vectors, pairs, strict=True):
                 try:
                     scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in cotangents])
-                except self.engine.kernels.cannot_run:  # the backward pass guards against overflow
+                except (
+                    self.engine.kernels.cannot_run()
+                ):  # the backward pass guards against overflow
                     return False
                 for got, pair in zip(scaled, compared, strict=True):
                     allowed = pair.allowed - _SMALLEST[self.dtype] * (pair.actual != 0)

@@ -116,7 +116,7 @@ def _compare(mirror: Mirror, per_shard: bool, slack: Slack, rng: np.random.Gener
         if not per_shard and any(weight != 1 for weight in weights):
             scaled = [np.asarray(u * w, u.dtype) for u, w in zip(cotangents, weights, strict=True)]
             combined = mirror.run(scaled)[1]
-    except mirror.batch.call.framework.kernels.cannot_run as error:
+    except mirror.batch.call.framework.kernels.cannot_run() as error:
         return cannot_run("on replicas", error)
     if not baseline.repeats():
         return inconclusive("random", RANDOM_REMEDY)

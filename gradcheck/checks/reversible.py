@@ -115,7 +115,7 @@ class _Reversal:
         cotangents, runner = random_like(self.y, self.rng), Runner(call)
         try:
             taped = runner(runner.point, cotangents)
-        except call.framework.kernels.cannot_run as error:
+        except call.framework.kernels.cannot_run() as error:
             if backward is not None:
                 return cannot_run("under a tape", error)
         else:

@@ -31,7 +31,7 @@ def hooks_that_change(twin: Twin, cotangent: Array, cause: str) -> list[Culprit]
         values = twin.backward_values(
             cotangent, (k for op in hooks for k in op.inputs + op.outputs)
         )
-    except kernels.cannot_run:
+    except kernels.cannot_run():
         return []
 
     def differ(given: int, handed_on: int) -> bool:

@@ -102,7 +102,7 @@ def _of_recorded_rules(
     wanted = (k for rule in rules for _, k in rule.output_cotangents + rule.input_cotangents)
     try:
         values = twin.backward_values(cotangent, wanted)
-    except wide.kernels.cannot_run:
+    except wide.kernels.cannot_run():
         return []
     owners, found = {k: group for group in groups for k in group.outputs}, []
     for rule in rules:

@@ -88,9 +88,9 @@ def environment() -> dict[str, Any]:
 
 def refusals() -> tuple[type[Exception], ...]:
     """How the frameworks in use refuse a value."""
-    return tuple(kind for each in loaded.values() for kind in each.kernels.outside_domain)
+    return tuple(kind for each in loaded.values() for kind in each.kernels.outside_domain())
 
 
 def failures() -> tuple[type[Exception], ...]:
     """Those, and how they refuse to run or to differentiate."""
-    return tuple(kind for each in loaded.values() for kind in each.kernels.cannot_run)
+    return tuple(kind for each in loaded.values() for kind in each.kernels.cannot_run())

@@ -32,6 +32,7 @@ from gradcheck.numerics.vectors import Vector
 from gradcheck.pipeline.baseline import Baseline, Run, inner_eps
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.two_runs import failure_of, tally
+from gradcheck.pipeline.unwritten import UNWRITTEN
 from gradcheck.results.inconclusive import inconclusive
 from gradcheck.results.result import Finding, Result
 from gradcheck.text import listing
@@ -67,6 +68,8 @@ def compare_with_given(call: Call, judgement: Judgement, options: Options) -> Re
     """A result if the two runs differ. The gradients of a failed check are not compared again."""
     if judgement.result.reason_code in ("time", "random", "non_finite"):
         return None
+    if any(finding.cause == UNWRITTEN for finding in judgement.result.findings):
+        return None  # no two runs need agree
     clock.doing("running the call as it was given")
     if (judged := _judged_pass(call, judgement, options)) is None:
         return None
@@ -89,7 +92,7 @@ def _judged_pass(call: Call, judgement: Judgement, options: Options) -> _Pass | 
             derivative = real.first_run(vector)
         except UnsupportedError:
             return None
-        except engine.kernels.cannot_run:
+        except engine.kernels.cannot_run():
             return None
     has_gradients = not real.forward_mode and not real.defects
     gradients = derivative if has_gradients else None
@@ -156,7 +159,7 @@ class _Comparison:
                 outputs, found = engine.derivatives(engine.point, judged.cotangents)
             else:
                 outputs, found = engine.values(engine.point), []
-        except call.framework.kernels.cannot_run as error:
+        except call.framework.kernels.cannot_run() as error:
             return self._if_it_raises(leaves, error)
         if (result := self._if_values_differ(outputs)) is not None or not leaves:
             return result
@@ -194,11 +197,11 @@ class _Comparison:
 
         try:
             expected = jvp(judged, judged.point, with_zeros)
-        except judged.kernels.cannot_run:  # there is no tangent to compare with
+        except judged.kernels.cannot_run():  # there is no tangent to compare with
             return None
         try:
             found = jvp(given, given.point, drawn)
-        except given.kernels.cannot_run as error:
+        except given.kernels.cannot_run() as error:
             how = self._difference(leaves)
             return inconclusive("unsupported", _NO_FORWARD_MODE.format(how, first_line(error)))
         # A zero tangent times an infinite slope is NaN in the judged run alone, so skip those.
@@ -245,7 +248,7 @@ class _Comparison:
         engine = Engine(self._call.as_given(self._needing))
         try:
             return engine.values(engine.point)
-        except engine.kernels.cannot_run:
+        except engine.kernels.cannot_run():
             return None
 
     def _watched_values(self, point: Sequence[Array]) -> list[Array]:

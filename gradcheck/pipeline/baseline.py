@@ -117,7 +117,7 @@ def _forward_pass(engine: Engine) -> Recording | None:
     (engine := engine.eager()).wanted = []
     try:
         return engine.record(engine.point, [], Keep(0))
-    except engine.kernels.cannot_run:
+    except engine.kernels.cannot_run():
         return None
 
 

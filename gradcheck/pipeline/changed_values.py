@@ -44,6 +44,6 @@ def _changes_its_value(call: Call, traced: TracedFunction, op: Op, options: Opti
         with bound_alone(call, op, inputs, varying, [True] * len(op.outputs)) as alone:
             unjudged = Judgement(Result(verdict=Verdict.PASS), Engine(alone))
             departure = compare_with_given(alone, unjudged, options)
-    except call.framework.kernels.cannot_run:
+    except call.framework.kernels.cannot_run():
         return False
     return departure is not None and any(f.cause == "value" for f in departure.findings)

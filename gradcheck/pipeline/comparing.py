@@ -12,6 +12,7 @@ from gradcheck import counting
 from gradcheck.clock import OutOfTime
 from gradcheck.counting import Stage
 from gradcheck.judge.analytic import AnalyticDerivative
+from gradcheck.judge.by_size import judge_by_size
 from gradcheck.judge.comparator import Comparator
 from gradcheck.judge.judge import judge
 from gradcheck.judge.outcome import Obstacle, Outcome, Outcomes
@@ -41,24 +42,35 @@ def compare(traced: TracedFunction, routes: Sequence[Route], options: Options) -
     else:
         cotangent = traced.vector.joined()
     best = Outcomes.blank(block for block in real.inputs.blocks if block.size)
-    pending = list(best)
+    pending, exhaustive, is_first = list(best), True, True
     try:
         for route in routes:
             comparator = _comparator(traced, route, cotangent, options, rng)
             found = Outcomes.blank(pending)
             try:
-                if route.standard is None:
-                    judge(comparator, found, route.exhaustive)
-                else:
-                    judge_against(comparator, route.standard, found)
+                _take(route, comparator, found)
             finally:
                 for block, outcome in found.items():
-                    best.put(outcome if route is routes[0] else _better(best[block], outcome))
-            if not (pending := _worth_another_route(best, route)) or best.faults:
+                    best.put(outcome if is_first else _better(best[block], outcome))
+                exhaustive &= route.exhaustive or not (is_first and found)
+            if route.is_a_shortcut:
+                pending = [block for block in pending if block not in found]
+            else:
+                pending, is_first = _worth_another_route(best, route), False
+            if not pending or best.faults:
                 break
     except OutOfTime:
-        return Compared(_cut_short(list(best.values())), routes[0].exhaustive)
-    return Compared(tuple(map(_zero_if_negligible, best.values())), routes[0].exhaustive)
+        return Compared(_cut_short(list(best.values())), exhaustive)
+    return Compared(tuple(map(_zero_if_negligible, best.values())), exhaustive)
+
+
+def _take(route: Route, comparator: Comparator, outcomes: Outcomes) -> None:
+    if route.is_a_shortcut:
+        judge_by_size(comparator, outcomes)
+    elif route.standard is None:
+        judge(comparator, outcomes, route.exhaustive)
+    else:
+        judge_against(comparator, route.standard, outcomes)
 
 
 def _comparator(

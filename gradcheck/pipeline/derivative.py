@@ -21,6 +21,7 @@ from gradcheck.pipeline.conclusion import conclude, with_tested_rtol
 from gradcheck.pipeline.obstacles import unless_random, unsupported, why_not_comparable
 from gradcheck.pipeline.options import Judgement, Options, Reference
 from gradcheck.pipeline.routes import choose_routes
+from gradcheck.pipeline.unwritten import unwritten_memory
 from gradcheck.twin.build import build_twin
 from gradcheck.twin.op_validation import validate_ops
 from gradcheck.twin.prove import prove
@@ -35,6 +36,8 @@ def judge_derivative(engine: Engine, reference: Reference | None, options: Optio
     except UnsupportedError as error:
         return Judgement(unsupported(engine, error), engine)
     proved = prove(run)
+    if (failure := unwritten_memory(run, proved)) is not None:
+        return Judgement(failure, engine)
     ops = validate_ops(run, proved)
     twin = build_twin(run, proved, ops)
     traced = validate_twin(run, proved, ops, twin)

@@ -23,7 +23,7 @@ def wrong_hidden_rules(function: BoundFunction, options: Options) -> list[Culpri
     try:
         with repeating_draws(call):
             calls = engine.hidden_rules()
-    except call.framework.kernels.cannot_run:
+    except call.framework.kernels.cannot_run():
         return []
     found: dict[object, Culprit] = {}
     for op, inputs, varying in calls:

@@ -65,5 +65,5 @@ def _varies(real: RealProblem, repeats: int) -> bool:
         return any(compare(run(), first, allowed).disagrees for _ in range(repeats))
     except OutOfTime:
         return False
-    except real.engine.kernels.outside_domain:  # at the very point where it has just run
+    except real.engine.kernels.outside_domain():  # at the very point where it has just run
         return True

@@ -30,6 +30,7 @@ class Route:
     exhaustive: bool  # each input entry is moved alone; otherwise the problem is probed
     standard: Problem | None = None  # if set, its gradient takes the place of finite differences
     other_eps: float = 0.0  # of the narrowest arithmetic in a reference
+    is_a_shortcut: bool = False  # it probes a small input, and counts only where that is sharp
 
 
 def choose_routes(
@@ -40,8 +41,17 @@ def choose_routes(
         exhaustive = is_small(traced.real.inputs, traced.real.outputs)
         exhaustive &= not _is_slow_by_entries(traced)
     if reference is None:
-        return _against_slope(traced, exhaustive)
+        routes = _against_slope(traced, exhaustive)
+        if exhaustive and options.exhaustive is None and _has_a_costly_table(traced):
+            return Route(routes[0].problem, exhaustive=False, is_a_shortcut=True), *routes
+        return routes
     return (_against_reference(traced, reference, exhaustive, options.seed),)
+
+
+def _has_a_costly_table(traced: TracedFunction) -> bool:
+    """Each entry takes a sweep of an opaque op, and one run of that may take milliseconds."""
+    twin, is_many = traced.proved_twin, traced.real.inputs.size > limits.EXPENSIVE_ENTRIES
+    return is_many and twin is not None and twin.plan.has_opaque_ops
 
 
 def _is_slow_by_entries(traced: TracedFunction) -> bool:

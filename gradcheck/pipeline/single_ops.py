@@ -39,7 +39,7 @@ def judge_alone(
     try:
         with bound_alone(call, op, inputs, varying, used) as alone:
             result = against_slope(alone, None, options).result
-    except call.framework.kernels.cannot_run:
+    except call.framework.kernels.cannot_run():
         return None
     if result.reason_code == "time":
         raise OutOfTime

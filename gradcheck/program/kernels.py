@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gradcheck.fatal import Kinds
 from gradcheck.numerics.layout import Array
 from gradcheck.program.program import Op, Tensor, Value
 
@@ -59,8 +60,11 @@ class Stack(Sequence[Tensor]):
 class Kernels(Protocol):
     """Runs single ops of one framework, and converts its tensors to and from NumPy."""
 
-    outside_domain: tuple[type[Exception], ...]  # a guard or a kernel refuses a value
-    cannot_run: tuple[type[Exception], ...]  # those, and a missing kernel or rule
+    def outside_domain(self) -> Kinds:
+        """For an `except` clause: how a guard or a kernel refuses a value."""
+
+    def cannot_run(self) -> Kinds:
+        """Those, and how a missing kernel or rule shows."""
 
     def tensor(self, array: Array) -> Tensor:
         """It may share the array's memory."""

@@ -173,7 +173,7 @@ class _Matcher:
             return True
         try:
             one, two = map(self._kernels.numbers, (a, b))
-        except self._kernels.cannot_run:  # a list or a handle
+        except self._kernels.cannot_run():  # a list or a handle
             return False
         if self._first.program.values[value].dtype is None:
             return np.array_equal(one, two)
@@ -192,7 +192,7 @@ class _Matcher:
         for recorded, tensors in ((other, self._other.tensors), (op, self._first.tensors)):
             try:
                 found = run(*(tensors[k] for k in recorded.inputs))
-            except self._kernels.cannot_run:
+            except self._kernels.cannot_run():
                 return False
             wanted = [tensors[k] for k in recorded.outputs]
             if len(found) != len(wanted) or not all(map(self._same, found, wanted, op.outputs)):

@@ -94,7 +94,7 @@ def _entries_computed(engine: Engine) -> int:
     try:
         vectors = [np.ones_like(y) for _, y in engine.outputs]
         program = engine.record(engine.point, vectors, Keep(0)).program
-    except engine.kernels.cannot_run:
+    except engine.kernels.cannot_run():
         return 0
     return sum(program.values[k].size for op in program.ops for k in op.outputs)
 

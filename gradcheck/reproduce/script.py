@@ -243,7 +243,7 @@ def _step_size(engine: Engine, finding: Finding, position: int, cotangent: list[
             slope = (weighted(step_size) - weighted(-step_size)) / (
                 2 * step_size * finding.upstream
             )
-        except engine.kernels.outside_domain:
+        except engine.kernels.outside_domain():
             return math.inf
         return gap if math.isfinite(gap := abs(slope - finding.numeric)) else math.inf
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gradcheck.errors import UsageError, first_line
+from gradcheck.fatal import is_fatal
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import EPS32, Array, epsilon, extreme, finite, norm, thinned
 from gradcheck.observing.events import Loss, Update, Weight
@@ -129,7 +130,7 @@ class Bookkeeper:
         try:
             return self._losses.run(loss)
         except Exception as error:  # it ran in the loop, so this is no fault of the user's code
-            if loss.value is None or isinstance(error, UsageError | MemoryError):
+            if loss.value is None or isinstance(error, UsageError | MemoryError) or is_fatal(error):
                 raise
             raise UnrepeatableError(RAISES.format(loss.source, first_line(error))) from error
 

@@ -159,7 +159,7 @@ class Declared:
         try:
             terms = self.terms()
             wanted = {} if terms is None else self._gradient(terms)
-        except self._observer.framework.kernels.cannot_run:
+        except self._observer.framework.kernels.cannot_run():
             if self._request.loss is not None:
                 raise
             return Answer([], [])  # the step may take other data than its compiled loss does

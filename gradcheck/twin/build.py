@@ -46,7 +46,7 @@ def _attempt(wide: WideProgram, run: RealRun, safe_move: float) -> BuiltTwin | N
     try:
         twin = Twin(wide, run.problem, safe_move)
         values_are_finite = np.isfinite(twin.y).all()
-    except wide.kernels.cannot_run:
+    except wide.kernels.cannot_run():
         return None
     if twin.forward_mode:
         analytic, derivative_is_finite = None, bool(np.isfinite(twin.jvp(run.vector)).all())

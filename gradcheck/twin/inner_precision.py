@@ -74,7 +74,7 @@ def _noise(wide: WideProgram, op: Op, inputs: list[Tensor], width: Width, step: 
 
     try:
         outputs = list(map(np.array, zip(*map(results, range(1, 6)), strict=True)))
-    except kernels.cannot_run:
+    except kernels.cannot_run():
         return 0.0
     shares = (np.abs(np.diff(rows, 4, axis=0)[0] / rows[0]) for rows in outputs)
     usable = (share[np.isfinite(share)] for share in shares)

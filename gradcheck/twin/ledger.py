@@ -209,7 +209,7 @@ class Ledger:
 
         try:
             found = self._kernels.vjp(run, [inputs[op.inputs.index(k)] for k in varying], given)
-        except self._kernels.cannot_run:
+        except self._kernels.cannot_run():
             return None
         return [(k, each) for k, each in zip(varying, found, strict=True) if each is not None]
 
@@ -232,7 +232,7 @@ def absorbed_slope(run: PerturbedRun, cotangent: Array, tangent: Vector, step_si
         return 0.0
     try:
         imbalances = Ledger(run, tangent, step_size).backward_pass(cotangent).items()
-    except wide.kernels.cannot_run:
+    except wide.kernels.cannot_run():
         return 0.0
     small = [each for op, each in imbalances if not each.is_significant and not op.has(Trait.STOPS)]
     # Where a value leaps, as singular vectors do at a tie, its tangent is huge and a real fault

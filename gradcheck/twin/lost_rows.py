@@ -80,7 +80,7 @@ class LostRows:
                 return None
             rng = np.random.default_rng(0)
             moved = [np.abs(self._run(ops, value, rng) - exact) for _ in range(2)]
-        except kernels.cannot_run:
+        except kernels.cannot_run():
             return None
         share = _worst_share(real, exact, eps, overflow is not None, np.fmax(*moved))
         if (rule := self._rule_of.get(op)) is not None:

@@ -96,7 +96,7 @@ class NarrowRun:
                 found = (
                     None if op.has(Trait.OPAQUE | Trait.ESCAPES) else self._prepared(op)(*inputs)
                 )
-            except self._kernels.outside_domain:
+            except self._kernels.outside_domain():
                 found = None
             if found is None:  # no float32 form: later ops see what was recorded
                 return list(map(self._wide, op.outputs))
@@ -159,7 +159,7 @@ class NarrowRun:
                 self._kernels.numbers(self._prepared(op)(*each)[position])
                 for each in (inputs, positive)
             )
-        except self._kernels.outside_domain:
+        except self._kernels.outside_domain():
             return 0.0
         terms = _terms(op, sorted(described[k].size for k in op.inputs if described[k].eps), exact)
         error = np.nan_to_num(self._recorded(value) - exact, nan=np.inf)

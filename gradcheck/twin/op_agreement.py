@@ -77,7 +77,7 @@ class OpAgreement:
         """The op's results, or None if it cannot run in this width or returns another type."""
         try:
             found = self._wide.prepared(op, width)(*inputs)
-        except self._kernels.cannot_run:
+        except self._kernels.cannot_run():
             return None
         described = [self._values[k] for k in op.outputs]
         typed = len(found) == len(described) and all(

@@ -76,7 +76,7 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     memory.release(entries)  # what the proof took
     try:
         gaps = measure_gaps(run, program.derivatives, replay.derivatives())
-    except kernels.cannot_run:
+    except kernels.cannot_run():
         return None
     finally:
         tensors.clear()

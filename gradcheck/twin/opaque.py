@@ -49,7 +49,7 @@ def difference_opaque_op(
             found = wide.prepared(op, width)(*(there.get(j, t) for j, t in enumerate(given)))
             parts = zip(floats, outputs.blocks, strict=True)
             return outputs.pack([kernels.numbers(found[j]).reshape(b.shape) for j, b in parts])
-        except kernels.outside_domain:
+        except kernels.outside_domain():
             return np.full_like(y, np.nan)
 
     def flat(tensors: Sequence[Tensor]) -> Array:

@@ -81,7 +81,7 @@ class PerturbedRun:
         """If the batch leaves the domain, each step size is run alone to see which ones do."""
         try:
             self._write(rows, tangent, step_sizes)
-        except self._kernels.outside_domain:
+        except self._kernels.outside_domain():
             if len(step_sizes) == 1:
                 rows[...] = np.nan
                 return

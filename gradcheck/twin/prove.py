@@ -84,7 +84,7 @@ def _proof_at(size: float, run: RealRun, recording: Recording, rng: np.random.Ge
         try:
             found = _compared_with(moved, vector, run, recording)
             is_a_solver = found.iterates and factor < 1  # it stops early under a tiny cotangent
-        except real.engine.kernels.cannot_run as error:
+        except real.engine.kernels.cannot_run() as error:
             found = OTHER_PATH
             is_a_solver = isinstance(error, watchdog.RanTooLongError) and factor > 1
         if is_a_solver:

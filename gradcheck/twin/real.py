@@ -92,7 +92,7 @@ class RealProblem:
         """The outputs after a move; NaN outside the domain."""
         try:
             return self.packed(self.probes.values(self.point_after(move)))
-        except self.engine.kernels.outside_domain:
+        except self.engine.kernels.outside_domain():
             return np.full(self.outputs.size, np.nan, self.outputs.dtype)
 
     def vectors(self, vector: Vector) -> list[Array]:
@@ -105,7 +105,7 @@ class RealProblem:
         """The VJP or the JVP that is under test."""
         try:
             return self.laid_out(self.probes.derivatives(self.point, self.vectors(vector))[1])
-        except self.engine.kernels.cannot_run:
+        except self.engine.kernels.cannot_run():
             layout = self.derivative_layout
             return Vector.of(
                 layout, {} if self.engine.wanted == [] else dict(undefined(layout.blocks))
@@ -161,7 +161,7 @@ class RealProblem:
         vectors = self.vectors(vector)
         try:
             outputs, found = self.engine.derivatives(self.point, vectors)
-        except self.engine.kernels.cannot_run as error:
+        except self.engine.kernels.cannot_run() as error:
             self.defects |= self.engine.defects(error, vectors)
             self.engine = self.engine.eager()
             self.probes = Probes(self.engine)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from gradcheck import clock, counting
 from gradcheck.calls.defects import Defect
 from gradcheck.calls.engine import Engine
 from gradcheck.counting import Stage
+from gradcheck.errors import first_line
 from gradcheck.frameworks.engine import Keep, LongLoopError
 from gradcheck.frameworks.moved import MovedError
 from gradcheck.judge.problem import Precision
@@ -33,6 +35,7 @@ from gradcheck.twin.primals import largest_rounding, work_of
 from gradcheck.twin.real import RealProblem
 
 _LONG_LOOP = "judged without a float64 twin, as a loop in a graph is too long to record"
+_NOT_RECORDED = "judged without a float64 twin, as recording it raises {}"
 _OVERWRITES = (
     "the backward pass of '{}' writes over the upstream gradient, which other branches may share"
 )
@@ -64,18 +67,23 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
     vector = first_vector(real, seed)
 
     def attempt() -> Recording | None:
+        notes.clear()
         try:
             return real.engine.record(real.point, real.vectors(vector), keep)
         except MovedError as error:
             notes[:] = [f"judged without a float64 twin, as {error}"]
         except LongLoopError as error:
             notes[:], real.work = [_LONG_LOOP], error.ops * limits.OP_OVERHEAD
-        except engine.kernels.cannot_run:
-            pass
+        except engine.kernels.cannot_run() as error:
+            notes[:] = [_NOT_RECORDED.format(first_line(error, 120))]
         return None
 
+    def really(alike: Sequence[Array | None] = ()) -> Vector:
+        with real.engine.filling(np.nan):  # pipeline/unwritten.py says why
+            return real.first_run(vector, alike)
+
     if (recording := attempt()) is None:
-        derivative = real.first_run(vector)
+        derivative = really()
         if real.defects:  # the run may succeed without the inputs whose backward pass raises
             recording = attempt()
         if recording is None:
@@ -86,9 +94,9 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
         del recording  # two would not fit into memory
         vector = vector * factor
         if (recording := attempt()) is None:
-            return RealRun(real, vector, real.first_run(vector), None, keep, notes=tuple(notes))
+            return RealRun(real, vector, really(), None, keep, notes=tuple(notes))
     if recording.stands_in:
-        derivative = real.first_run(vector, alike=results_of(recording, engine.kernels)[1])
+        derivative = really(results_of(recording, engine.kernels)[1])
     else:
         derivative = real.take(*results_of(recording, engine.kernels))
     _learn_from(recording, real)

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from gradcheck import counting
+from gradcheck.fatal import passing_over
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.function import Function, RealFunction
 from gradcheck.numerics.layout import EPS32, EPS64, Array, Block, finite, peak
@@ -102,7 +102,7 @@ class Twin:
         moved.scales = Scales(moved.x)
         try:
             moved.primals = Primals(self.plan, moved._shift)
-        except self._kernels.cannot_run:
+        except self._kernels.cannot_run():
             moved.primals = None
         return moved
 
@@ -189,7 +189,7 @@ class Twin:
         left = {block.position: block for block in blocks}
         if self.primals is not None:
             counting.count_runs()
-            with suppress(*self._kernels.cannot_run):  # as where an op has no built-in rule
+            with passing_over(self._kernels.cannot_run):  # as where an op has no built-in rule
                 for position, tensor in tensors():
                     block = wide_blocks[position]
                     array = None if tensor is None else self._kernels.numbers(tensor)

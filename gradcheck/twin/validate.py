@@ -33,6 +33,7 @@ from gradcheck.twin.record import RealRun, record
 from gradcheck.twin.traced import Mismatch, Rounding, TracedFunction
 from gradcheck.twin.twin import Twin
 
+_NOT_REPLAYED = "judged without a float64 twin, as its recorded ops do not give their results again"
 _MASKED_ROWS = (
     "a mask covers {} rows of a softmax whole, and their scores are lost in it. Those rows were "
     "judged under a smaller mask; keep them out of the loss"
@@ -70,6 +71,8 @@ def validate_twin(
         redrawn=run.redrawn,
     )
     if ops is None or built is None:
+        if proved.proof.complete:
+            return replace(traced, notes=(*traced.notes, _NOT_REPLAYED))
         return traced
     traced = replace(traced, twin=built.twin, analytic=built.analytic, rounding=_rounding(run, ops))
     if ops.masked_rows:
@@ -133,7 +136,7 @@ def _stops_went_astray(ops: ValidatedOps, twin: Twin) -> bool:
     counting.count_runs()
     try:
         found = twin.primals.values(tests)
-    except wide.kernels.cannot_run:
+    except wide.kernels.cannot_run():
         return False
     return any(
         wide.kernels.numbers(found[k]) != wide.kernels.numbers(ops.choices[k]) for k in tests

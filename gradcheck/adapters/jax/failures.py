@@ -6,11 +6,12 @@ import re
 
 import jax
 
+from gradcheck.fatal import Kinds, unless_fatal
 from gradcheck.frameworks.protocol import Failure
 from gradcheck.memory import NamingMemory
 
-OUTSIDE_DOMAIN = (RuntimeError, ValueError, ArithmeticError, AssertionError)
-CANNOT_RUN = (*OUTSIDE_DOMAIN, TypeError, LookupError, AttributeError)
+_OUTSIDE_DOMAIN = (RuntimeError, ValueError, ArithmeticError, AssertionError)
+_CANNOT_RUN = (*_OUTSIDE_DOMAIN, TypeError, LookupError, AttributeError)
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)  # so it cannot be traced
 
 _NO_RULE = re.compile(
@@ -24,6 +25,14 @@ def _ran_out(error: BaseException) -> bool:
 
 
 NAMING_MEMORY = NamingMemory(_ran_out)
+
+
+def outside_domain() -> Kinds:
+    return unless_fatal(_OUTSIDE_DOMAIN)
+
+
+def cannot_run() -> Kinds:
+    return unless_fatal(_CANNOT_RUN)
 
 
 def failure_of(error: BaseException) -> Failure:

@@ -6,15 +6,16 @@ import re
 
 import tensorflow as tf
 
+from gradcheck.fatal import Kinds, unless_fatal
 from gradcheck.frameworks.protocol import Failure
 
 OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
 # Running out of memory says nothing about a point or a gradient, so it is not among these.
 _REFUSALS = tuple(k for k in tf.errors.OpError.__subclasses__() if k not in OUT_OF_MEMORY)
 # At a point that gradcheck chose: a guard, or a kernel, refuses the value.
-OUTSIDE_DOMAIN = (*_REFUSALS, ValueError, ArithmeticError, AssertionError)
+_OUTSIDE_DOMAIN = (*_REFUSALS, ValueError, ArithmeticError, AssertionError)
 # While tracing or differentiating: the ways in which TensorFlow refuses, or a rule misuses it.
-CANNOT_RUN = (*OUTSIDE_DOMAIN, TypeError, LookupError, RuntimeError, AttributeError)
+_CANNOT_RUN = (*_OUTSIDE_DOMAIN, TypeError, LookupError, RuntimeError, AttributeError)
 
 # TensorFlow raises InvalidArgumentError for all of these, so only its words tell them apart.
 _NO_KERNEL = re.compile(
@@ -22,6 +23,14 @@ _NO_KERNEL = re.compile(
     r"|not (currently |yet )?(support|implement)|unsupported|unimplemented",
     re.IGNORECASE,
 )
+
+
+def outside_domain() -> Kinds:
+    return unless_fatal(_OUTSIDE_DOMAIN)
+
+
+def cannot_run() -> Kinds:
+    return unless_fatal(_CANNOT_RUN)
 
 
 def failure_of(error: BaseException) -> Failure:

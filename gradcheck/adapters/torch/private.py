@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import operator
 import sys
 import traceback
 import types
@@ -58,11 +59,11 @@ def around_ops(around: Around) -> Iterator[None]:
         yield
 
 
-def _op_by_op(_: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _op_by_op(_: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs `torch.cond` or one of its kind by its plain Python, whose ops autograd then follows."""
-    kernel = operator.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
+    kernel = op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
     if kernel is None:
-        raise NotImplementedError(f"the ops inside {operator.name()} cannot be followed")
+        raise NotImplementedError(f"the ops inside {op.name()} cannot be followed")
     module, name = sys.modules[kernel.__module__], "_get_current_dispatch_mode"
     # That code asserts that nothing listens, though it does not depend on it.
     with patched(module, name, lambda _: None) if hasattr(module, name) else nullcontext():
@@ -112,6 +113,13 @@ def ops_named(name: str) -> list[Any]:
 def around_uncompiled_ops(around: Around) -> AbstractContextManager[Any]:
     """The same, while what is compiled stays so."""
     return _BesideTheCompiler(torch.compiler.disable(around) if _has_compiler() else around)
+
+
+def run_kernel(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
+    """For a handler: runs an op's own kernel, so that a mode sees only the ops inside it."""
+    keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors))
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    return op.redispatch(keys & below, *args, **kwargs)
 
 
 def compiler_types() -> tuple[type, ...]:

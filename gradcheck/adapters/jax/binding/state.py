@@ -132,7 +132,7 @@ class JaxState(State):
             with _unseen_by_caches():
                 read = private.inputs_read(trace())
                 self._traces_keep_weights = _holds_an_earlier_trace(trace)
-        except failures.CANNOT_RUN:  # it needs concrete values, so any weight may be read
+        except failures.cannot_run():  # it needs concrete values, so any weight may be read
             return [*watch.read, *weights]
         return [*watch.read, *itertools.compress(weights, read)]
 

@@ -37,7 +37,7 @@ class Repeatable:
         """Ask for it only once the first call has returned."""
         try:
             jax.eval_shape(lambda *given: self._function(*given), *self._primals)
-        except (*failures.CANNOT_RUN, LookupError):
+        except failures.cannot_run():
             return self.once
         return self._function
 

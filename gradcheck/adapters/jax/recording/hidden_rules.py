@@ -73,7 +73,7 @@ def _as_rule_call(rerun: Any, arrays: list[Any]) -> RuleCall | None:
     """None if the rule closes over a value of a trace, which has ended."""
     try:
         closed = jax.make_jaxpr(rerun)(*arrays)
-    except (*failures.CANNOT_RUN, jax.errors.UnexpectedTracerError):
+    except (*failures.cannot_run(), jax.errors.UnexpectedTracerError):
         return None
     eqn = next(eqn for eqn in closed.eqns if eqn.primitive.name in private.CUSTOM)
     name, _, source = private.custom_rule_of(eqn)

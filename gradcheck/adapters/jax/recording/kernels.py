@@ -19,8 +19,8 @@ from gradcheck.program.stacking import entry_by_entry
 
 
 class Kernels:
-    outside_domain: tuple[type[Exception], ...] = failures.OUTSIDE_DOMAIN
-    cannot_run: tuple[type[Exception], ...] = failures.CANNOT_RUN
+    outside_domain = staticmethod(failures.outside_domain)
+    cannot_run = staticmethod(failures.cannot_run)
     tensor = staticmethod(np.asarray)
     numbers = staticmethod(numbers_of)
 

@@ -305,7 +305,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         types = tuple(map(self.type_of, given))
         try:
             jaxpr = rule(types, jax.enable_x64.value)
-        except failures.CANNOT_RUN:
+        except failures.cannot_run():
             # JAX passes over an op that only symbolic zeros reach. Here those are real zeros.
             if any(numbers_of(self.tensors[g]).any() for _, g in output_cotangents):
                 raise
@@ -354,6 +354,6 @@ def _as_written(jaxpr: Any, rule: Callable[..., Any], types: tuple[Any, ...]) ->
     wide = tuple(jax.ShapeDtypeStruct(t.shape, widened(t.dtype, Width.DOUBLE)) for t in types)
     try:
         exact = _literals(rule(wide, True)) or []
-    except failures.CANNOT_RUN:
+    except failures.cannot_run():
         return []
     return [var.val for var in exact] if len(exact) == len(own) else []

@@ -32,13 +32,13 @@ class Graphs:
         self.backend = "xla" if private.is_jit_compiled(function) or before == "xla" else "function"
         try:
             return function.python_function(*args, **kwargs)
-        except self._observer.framework.kernels.cannot_run as error:
+        except self._observer.framework.kernels.cannot_run() as error:
             is_outermost = before == "eager" and len(self._observer.pending) == updates
             if not is_outermost or isinstance(error, UsageError):
                 raise
             try:
                 return self._as_a_graph(function, args, kwargs, first_line(error, 120))
-            except self._observer.framework.kernels.cannot_run:
+            except self._observer.framework.kernels.cannot_run():
                 raise error from None
         finally:
             self.backend = before

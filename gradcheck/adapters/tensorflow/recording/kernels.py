@@ -72,8 +72,8 @@ def _as_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 class Kernels:
-    outside_domain: tuple[type[Exception], ...] = failures.OUTSIDE_DOMAIN
-    cannot_run: tuple[type[Exception], ...] = failures.CANNOT_RUN
+    outside_domain = staticmethod(failures.outside_domain)
+    cannot_run = staticmethod(failures.cannot_run)
     tensor = staticmethod(private.eager_tensor)
     numbers = staticmethod(private.numbers_of)
     run_stacked = staticmethod(run_stacked)

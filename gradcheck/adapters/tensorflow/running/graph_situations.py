@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gradcheck.adapters.tensorflow.binding.tape import dense
 from gradcheck.adapters.tensorflow.binding.tensors import is_differentiable
-from gradcheck.adapters.tensorflow.failures import CANNOT_RUN
+from gradcheck.adapters.tensorflow.failures import cannot_run
 from gradcheck.adapters.tensorflow.running.autodiff import dense_vjp, trace
 from gradcheck.adapters.tensorflow.running.situations import Setup
 from gradcheck.calls.engine import passed_user_code, sources_of
@@ -57,7 +57,7 @@ def dynamic_shapes(setup: Setup) -> Iterator[Situation]:
     for level in levels[is_layer(call.fn) :]:  # a layer is built for its last axis
         try:
             found = run(*level, backward=True)
-        except CANNOT_RUN as error:
+        except cannot_run() as error:
             why = first_line(error, 160)
             if passed_user_code(error) and _runs(run, *level, False) and _has_a_graph(setup):
                 yield setup.like_plain(_raising(error))
@@ -71,7 +71,7 @@ def dynamic_shapes(setup: Setup) -> Iterator[Situation]:
 def _runs(action: Callable[..., Any], *args: Any) -> bool:
     try:
         action(*args)
-    except CANNOT_RUN:
+    except cannot_run():
         return False
     return True
 
@@ -156,7 +156,7 @@ def vectorized_map(setup: Setup) -> Iterator[Situation]:
 def _within_tensorflows_limits(what: str) -> Iterator[None]:
     try:
         yield
-    except CANNOT_RUN as error:
+    except cannot_run() as error:
         raise NotApplicableError(f"{what} cannot run it ({first_line(error, 160)})") from error
 
 

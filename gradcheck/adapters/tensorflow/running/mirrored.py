@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -15,12 +14,13 @@ import tensorflow as tf
 
 from gradcheck.adapters.tensorflow.binding.state import TensorFlowState, copies_of
 from gradcheck.adapters.tensorflow.binding.tape import dense, unwrap
-from gradcheck.adapters.tensorflow.failures import CANNOT_RUN
+from gradcheck.adapters.tensorflow.failures import cannot_run
 from gradcheck.adapters.tensorflow.running.devices import replica_devices, use_logical_cpus
 from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import or_zeros, state_variables
 from gradcheck.errors import UsageError, require_count
+from gradcheck.fatal import passing_over
 from gradcheck.frameworks import nests
 from gradcheck.frameworks.keras.layers import added_losses
 from gradcheck.frameworks.keras.private import copy_layer, keras_mask, set_keras_mask
@@ -171,7 +171,7 @@ class Mirror:
         pairs = zip(layer.variables, clone.variables, strict=True)
         stand_ins = {id(unwrap(old)): unwrap(new) for old, new in pairs}
         (args, kwargs), fn = call.arguments({}), with_module(self.fn, clone)
-        with tf.GradientTape() as tape, contextlib.suppress(*CANNOT_RUN):
+        with tf.GradientTape() as tape, passing_over(cannot_run):
             fn(*args, **kwargs)
         if not any(id(variable) in stand_ins for variable in tape.watched_variables()):
             self.fn, self.stand_ins = fn, stand_ins

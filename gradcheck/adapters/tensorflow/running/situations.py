@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheck.adapters.tensorflow.binding.tape import dense
-from gradcheck.adapters.tensorflow.failures import OUTSIDE_DOMAIN
+from gradcheck.adapters.tensorflow.failures import outside_domain
 from gradcheck.adapters.tensorflow.running.autodiff import dense_vjp
 from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine, sources_of
@@ -55,7 +55,7 @@ class Setup:
             try:
                 if all(np.isfinite(widen(t)).all() for t in self.plain(point, self.cotangents)):
                     return point
-            except OUTSIDE_DOMAIN:
+            except outside_domain():
                 continue
         raise NotApplicableError("no other point nearby has finite values and gradients")
 
@@ -79,7 +79,7 @@ def called_twice(setup: Setup) -> Iterator[Situation]:
 
     try:
         second(list(map(tf.constant, moved)))
-    except OUTSIDE_DOMAIN:  # the order of the integers matters
+    except outside_domain():  # the order of the integers matters
         rolled.clear()
 
     def run(together: bool, point: Arrays, cotangents: Arrays) -> list[Array]:

@@ -56,12 +56,25 @@ _SUMMING = (
 )  # fmt: skip
 
 
+def is_foreign(op: Any) -> bool:
+    return op.namespace not in ("aten", "prims")
+
+
+def copies_onto_itself(op: Any, args: Any) -> bool:
+    """Triton's interpreter does that with all the bytes of each argument, after a kernel."""
+    if op is not torch.ops.aten.copy_.default or args[0].dtype != torch.uint8:
+        return False
+    target, source = args[:2]
+    is_alike = isinstance(source, torch.Tensor) and source.dtype == torch.uint8
+    return is_alike and all(map(private.has_memory, args[:2])) and target.is_set_to(source)
+
+
 def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
     """The tensors whose entries an op writes."""
     signature = private.signature_of(op)
     if signature.name in _NORMALISE and args[5]:
         return tensors_in(args[3:5])
-    if not signature.written or torch.Tag.inplace_view in op.tags:
+    if not signature.written or torch.Tag.inplace_view in op.tags or copies_onto_itself(op, args):
         return []
     given = {**dict(zip(signature.arguments, args, strict=False)), **kwargs}
     return tensors_in([value for name, value in given.items() if name in signature.written])
@@ -85,7 +98,6 @@ def may_go_by_strides(op: Any) -> bool:
 @functools.cache
 def traits(op: Any) -> int:
     name = private.signature_of(op).name.removesuffix("_")
-    foreign = op.namespace not in ("aten", "prims")
     tests = {
         Trait.EXACT: name in _EXACT,
         Trait.SUMS: any(word in name for word in _SUMMING),
@@ -100,4 +112,4 @@ def traits(op: Any) -> int:
         Trait.CONTRACTS: any(word in name for word in _CONTRACTING),
     }
     own = sum(trait.value for trait, holds in tests.items() if holds)
-    return (Trait.FOREIGN | Trait.OPAQUE).value if foreign else own
+    return (Trait.FOREIGN | Trait.OPAQUE).value if is_foreign(op) else own

@@ -122,8 +122,8 @@ def _is_large_on_the_host(tensor: Any) -> bool:
 
 
 class Kernels:
-    outside_domain: tuple[type[Exception], ...] = failures.OUTSIDE_DOMAIN
-    cannot_run: tuple[type[Exception], ...] = failures.CANNOT_RUN
+    outside_domain = staticmethod(failures.outside_domain)
+    cannot_run = staticmethod(failures.cannot_run)
     tensor = staticmethod(sharing)
     numbers = staticmethod(numbers_of)
     run_stacked = staticmethod(run_stacked)

@@ -65,7 +65,7 @@ class OpRecorder(GroupRecorder, TorchListener):
         unread = name in op_kinds.BY_ADDRESS or torch.Tag.inplace_view in op.tags
         if unread or signature.is_view and values.is_overwritten(given[0]):
             return op(*args, **kwargs)  # it is gathered from memory if it is ever read
-        if any(tensor.is_meta for tensor in given):
+        if any(tensor.is_meta for tensor in given) or op_kinds.copies_onto_itself(op, args):
             return op(*args, **kwargs)
         return self._record_op(op, args, kwargs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -13,7 +14,7 @@ import torch
 from gradcheck.adapters.recording import Owner, Pairs
 from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding.state import TorchState, state_of
-from gradcheck.adapters.torch.binding.tensors import refilled, tensors_in
+from gradcheck.adapters.torch.binding.tensors import numbers_of, refilled, tensors_in
 from gradcheck.adapters.torch.recording import groups
 from gradcheck.adapters.torch.recording.ops import OpRecorder
 from gradcheck.calls.source_lines import calling_line, source_of
@@ -66,9 +67,10 @@ class _Recorder(OpRecorder):
             return self.values.kept(tensors_in(nest))
 
     def fingerprint(self, nest: Any) -> object:
-        """A tensor that is written over loses its value, or gets another."""
+        """By contents, as a kernel may write with no op to show it, or write what was there."""
         with private.tracing_paused():
-            return list(map(self.values.find, tensors_in(nest)))
+            held = filter(private.has_memory, tensors_in(nest))
+            return [zlib.crc32(numbers_of(tensor).tobytes()) for tensor in held]
 
     def paired(self, values: Sequence[int | None], cotangents: Any) -> Pairs:
         cotangents = cotangents if isinstance(cotangents, tuple) else [cotangents]

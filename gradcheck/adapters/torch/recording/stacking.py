@@ -29,6 +29,6 @@ def run_stacked(
 
     try:
         found = entry_by_entry(on_arrays, moved, list(map(numbers_of, still)), numbers_of)
-    except failures.OUTSIDE_DOMAIN:  # the run for each point says which one it was, and why
+    except failures.outside_domain():  # the run for each point says which one it was, and why
         return None
     return None if found is None else Stack(np.asarray(found), sharing)
