@@ -22,11 +22,17 @@ BACKENDS_OF = {
 }
 FRAMEWORKS = tuple(BACKENDS_OF)
 BACKENDS = tuple(dict.fromkeys(name for names in BACKENDS_OF.values() for name in names))
-CONTEXTS = (
-    "dynamic_shapes", "reuse", "second_backward", "sparse_upstream", "unused_output", "no_tape",
-    "vectorized", "saved_model",
-)  # fmt: skip
-QUICK_CONTEXTS = CONTEXTS[:6]  # the others are slow, and meet TensorFlow's own limits
+_COMMON_CONTEXTS = ("reuse", "second_backward", "unused_output", "no_tape", "frozen_inputs")
+CONTEXTS_OF = {
+    "tensorflow": (
+        "dynamic_shapes", *_COMMON_CONTEXTS, "sparse_upstream", "vectorized", "saved_model"
+    ),
+    "torch": (*_COMMON_CONTEXTS, "strided_inputs", "strided_upstream", "vectorized"),
+    "jax": (*_COMMON_CONTEXTS, "vectorized"),
+}  # fmt: skip
+CONTEXTS = tuple(dict.fromkeys(name for names in CONTEXTS_OF.values() for name in names))
+# Those of a registered op. TensorFlow's last two are slow, and meet its own limits.
+QUICK_CONTEXTS_OF = CONTEXTS_OF | {"tensorflow": CONTEXTS_OF["tensorflow"][:-2]}
 FAULT_CLASSES = {
     "wrong": "a wrong finite number at a smooth point",
     "missing": "None or zero, without a word",

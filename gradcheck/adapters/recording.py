@@ -82,7 +82,12 @@ class GroupRecorder(Listener, ABC):
         return result, op
 
     def record_rule(
-        self, owner: Owner, cotangents: Any, backward: Callable[[], Any], rerun: Run | None
+        self,
+        owner: Owner,
+        cotangents: Any,
+        backward: Callable[[], Any],
+        rerun: Run | None,
+        traits: int = 0,
     ) -> tuple[Any, Op]:
         """Records one run of a rule, as a group of its owner's inputs and these cotangents.
 
@@ -94,6 +99,7 @@ class GroupRecorder(Listener, ABC):
             inputs,
             outputs=(),
             kind=Kind.RULE,
+            traits=traits,
             rerun=rerun,
             source=owner.op.source,
             layers=owner.op.layers,

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradcheck import array, indices
 from gradcheck.audit.declare import IMAGE, MATRIX, register_op
-from gradcheck.settings import QUICK_CONTEXTS
+from gradcheck.settings import QUICK_CONTEXTS_OF
 
 layers = keras.layers
 SEQUENCE, PICTURE, VOLUME = array((2, 3, 2)), array((2, 4, 4, 3), low=0.1, high=0.9), array((1, 2, 3, 2, 1))
@@ -116,7 +116,12 @@ layer(
 )
 layer("AutoContrast RandomErasing RandomGaussianBlur RandomInvert Solarization", PICTURE, **UNIT_RANGE)
 # Under an unknown batch size its values are wrong already: see docs/tensorflow-faults.md.
-layer("RandomElasticTransform", PICTURE, contexts=[c for c in QUICK_CONTEXTS if c != "dynamic_shapes"], **UNIT_RANGE)
+layer(
+    "RandomElasticTransform",
+    PICTURE,
+    contexts=[c for c in QUICK_CONTEXTS_OF["tensorflow"] if c != "dynamic_shapes"],
+    **UNIT_RANGE,
+)
 layer("RandomColorJitter", PICTURE, brightness_factor=0.1, contrast_factor=0.1, **UNIT_RANGE)
 layer("MelSpectrogram", array((1, 32)), 16, 8, num_mel_bins=2)
 layer("STFTSpectrogram", array((1, 16, 1)), "log", 8, 4, window=np.hanning(8))  # a named window needs SciPy

@@ -138,6 +138,12 @@ class Call(BoundFunction):
         other.leaves = [replace(v, variable=held[v]) if v in held else v for v in leaves]
         return other
 
+    def handing(self, tensors: dict[Leaf, Any]) -> Call:
+        """The same, with these very tensors for some of the arguments."""
+        other = copy.copy(self)
+        other._untouched = tensors
+        return other
+
     def others(self) -> Iterator[tuple[str, str, Array]]:
         """The name, kind and value of each array and variable that is not differentiated by."""
         for path, tensor in self.fixed_arrays.items():

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,36 +10,22 @@ import numpy as np
 from gradcheck import clock
 from gradcheck.calls.bind import bind
 from gradcheck.calls.call import Call
-from gradcheck.calls.choice import framework_of
 from gradcheck.calls.engine import Engine
-from gradcheck.calls.situations import NotApplicableError, Situation
+from gradcheck.calls.situations import Setup
 from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
-from gradcheck.errors import first_line, require_choices, require_count
-from gradcheck.frameworks.loading import part_of_tensorflow
+from gradcheck.errors import require_choices, require_count
 from gradcheck.numerics.vectors import Vector
-from gradcheck.pipeline.baseline import Baseline, inner_eps
+from gradcheck.pipeline.contexts import compare_in, remark_on, shown_by
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
-from gradcheck.pipeline.two_runs import tally
+from gradcheck.pipeline.unwritten import UNWRITTEN
 from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.merging import merge
-from gradcheck.results.result import Finding, Result, Verdict, amended, with_script
-from gradcheck.settings import CONTEXTS
+from gradcheck.results.result import Result, Verdict, amended, with_script
+from gradcheck.settings import CONTEXTS, CONTEXTS_OF
 from gradcheck.text import listing
 from gradcheck.twin.real import RealProblem
-
-# What a failure in each context usually means.
-_MEANINGS = {
-    "dynamic_shapes": "a static shape such as x.shape[0] is used where tf.shape(x) is needed",
-    "reuse": "the backward pass reads state that is kept on self, or a cache has gone stale",
-    "second_backward": "the backward pass consumes or overwrites what the forward pass saved",
-    "sparse_upstream": "dy is IndexedSlices after a gather, and needs tf.convert_to_tensor first",
-    "unused_output": "the backward pass mishandles the None or zeros of an unused output",
-    "no_tape": "another forward pass runs with no tape, so the gradient belongs to other values",
-    "vectorized": "vectorizing drops a custom gradient, or its state is shared between examples",
-    "saved_model": "a custom gradient cannot be saved, or is lost on the way",
-}
 
 
 @announced
@@ -58,47 +42,45 @@ def check_contexts(
     time_limit: float | None = None,
     framework: str | None = None,
 ) -> Result:
-    """Calls `fn` as real programs do: under unknown shapes, twice, behind a gather, saved.
+    """Calls `fn` as real programs do: twice, with an input frozen, on strided tensors, vectorized.
 
     Each context must give the values and gradients of a plain call, and those must match their
-    slope. A finding's `mode` is the context that shows it. docs/checks.md lists all eight.
+    slope. A finding's `mode` is the context that shows it. docs/checks.md lists the contexts of
+    each framework.
     """
     __tracebackhide__ = True
-    chosen = CONTEXTS if contexts is None else require_choices("contexts", contexts, CONTEXTS)
+    chosen = None if contexts is None else require_choices("contexts", contexts, CONTEXTS)
     require_count("seed", seed, 0)
-    part_of_tensorflow("check_contexts", framework_of(framework, fn, (args, kwargs)), "contexts")
-    return judge_contexts(
-        fn, args, chosen, Options(seed=seed), kwargs, wrt, variables, None, intended
-    )
+    with bind(fn, args, kwargs, wrt, variables, own_stream=True, framework=framework) as call:
+        chosen = chosen or CONTEXTS_OF[call.framework.name]
+        return judge_contexts(call, chosen, Options(seed=seed), intended=intended)
 
 
 def judge_contexts(
-    fn: Any,
-    args: Any,
+    call: Call,
     contexts: Sequence[str],
     options: Options,
-    kwargs: Mapping[str, Any] | None = None,
-    wrt: Any = None,
-    variables: Any = None,
     reference: Any = None,
     intended: Any = None,
     may_raise: bool = False,
 ) -> Result:
     """With `may_raise`, an exception in a context is noted, as it misleads nobody."""
     __tracebackhide__ = True
-    bound = bind(fn, args, kwargs, wrt, variables, own_stream=True, framework="tensorflow")
-    with bound as call, np.errstate(all="ignore"):
-        call.require_leaves()
+    call.require_leaves()
+    with np.errstate(all="ignore"):
         result = plain = examine(call, reference, intended, options)
         if plain.reason_code not in ("random", "non_finite", "time", "unsupported"):
             runner = _Contexts(call, options, (reference, intended), bool(plain), may_raise)
-            with runner.contexts.unoptimised():
-                runner.compare_in(contexts if plain or _has_a_plain_gradient(call) else ())
+            with call.framework.contexts.settings():
+                runner.compare_in(contexts if plain or _can_be_compared(call, plain) else ())
             result = runner.conclusion(plain, contexts)
     return described(result, call, check="contexts", seed=options.seed)
 
 
-def _has_a_plain_gradient(call: Call) -> bool:
+def _can_be_compared(call: Call, plain: Result) -> bool:
+    """Whether a plain call gives a gradient, and the same one each time."""
+    if any(finding.cause == UNWRITTEN for finding in plain.findings):
+        return False
     problem = RealProblem(Engine(call))
     try:
         problem.first_run(Vector.ones(problem.outputs))
@@ -119,8 +101,7 @@ class _Contexts:
         may_raise: bool,
     ) -> None:
         self.call, self.options, self.standard = call, options, standard
-        self.contexts = part_of_tensorflow("check_contexts", call.framework.name, "contexts")
-        self.setup = self.contexts.Setup(call, np.random.default_rng(options.seed))
+        self.setup = Setup(call, np.random.default_rng(options.seed))
         self.plain_is_right, self.may_raise = plain_is_right, may_raise
         self.results: dict[str, Result] = {}
         self.not_run: dict[str, str] = {}
@@ -136,54 +117,37 @@ class _Contexts:
                 self.late = list(contexts[number:])
                 found = [result for result in found if result.findings]
             if found:
-                remark = f"in the context '{context}' this usually means that {_MEANINGS[context]}"
-                self.results[context] = _shown_by(merge(found), context, remark)
+                self.results[context] = shown_by(merge(found), context)
             if self.late:
                 return
 
     def _compare_in_one(self, context: str, found: list[Result]) -> None:
-        for way in self.contexts.WAYS[context]:
-            try:
-                found.extend(self._compare(situation, context) for situation in way(self.setup))
-            except NotApplicableError as why:
-                self.not_run[context] = str(why)
+        framework = self.call.framework
+        if context not in framework.contexts.ways:
+            self.not_run[context] = f"{framework.title} has no such context"
+            return
+        for each in compare_in(
+            self.setup, context, framework.contexts.ways[context], self.may_raise
+        ):
+            if isinstance(each, Result):
+                found.append(each)
+            else:
+                self.not_run.setdefault(context, str(each))
         if context == "reuse" and found and all(found) and self.plain_is_right:
-            found += self._slope_elsewhere()
-
-    def _compare(self, situation: Situation, context: str) -> Result:
-        try:
-            actual = situation.actual()
-        except self.call.framework.kernels.cannot_run() as error:
-            if self.may_raise:
-                raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
-            return self._raised(error)
-        baseline = Baseline(
-            situation.expected, situation.point, situation.cotangents, self.setup.rng
-        )
-        pairs = baseline.pairs(situation.slots, actual, lambda: inner_eps(Engine(self.call)), False)
-        return tally(pairs, (context, "a plain call"), eps=baseline.eps)
-
-    def _raised(self, error: BaseException) -> Result:
-        leaf = self.call.leaves[0]
-        finding = Finding(
-            input=leaf.name,
-            kind=leaf.kind,
-            shape=leaf.value.shape,
-            analytic=math.nan,
-            numeric=math.nan,
-            error=math.inf,
-            cause="error",
-            explanation=f"it raises {first_line(error)}",
-        )
-        return Result(verdict=Verdict.FAIL, findings=[finding], error=math.inf)
+            found += [shown_by(r, context, remark_on(context)) for r in self._slope_elsewhere()]
 
     def _slope_elsewhere(self) -> list[Result]:
         """A stale cache spoils a plain call too, once the inputs and the variables have moved."""
-        call, (args, kwargs) = self.call, self.contexts.moved_arguments(self.setup)
+        call, framework = self.call, self.call.framework
+        call.state.restore()
+        pairs = list(zip(call.leaves, self.setup.elsewhere, strict=True))
+        for leaf, value in pairs:
+            if leaf.variable is not None:
+                call.state.assign(leaf.variable, framework.tensor(value))
+        args, kwargs = call.arguments({leaf: framework.source(x, leaf.like) for leaf, x in pairs})
         wrt = [leaf.name if leaf.variable is None else leaf.variable for leaf in call.leaves]
-        with bind(
-            call.fn, args, kwargs, wrt, list(call.state.variables.values()), framework="tensorflow"
-        ) as moved:
+        state = list(call.state.variables.values())
+        with bind(call.fn, args, kwargs, wrt, None, True, state, framework=framework.name) as moved:
             result = examine(moved, *self.standard, self.options)
         call.evaluations += moved.evaluations
         if result.reason_code == "time":
@@ -194,9 +158,9 @@ class _Contexts:
         return []
 
     def conclusion(self, plain: Result, contexts: Sequence[str]) -> Result:
-        if plain.findings:
+        if plain.findings and plain.findings[0].mode not in CONTEXTS:
             sharing = next((name for name in self.results if self.results[name]), contexts[0])
-            plain = _shown_by(plain, sharing, "a plain call has this fault too: `blame` finds it")
+            plain = shown_by(plain, sharing, "a plain call has this fault too: `blame` finds it")
         results = [plain, *self.results.values()]
         if self.late:
             results.append(out_of_time(f"these contexts were not compared: {listing(self.late)}"))
@@ -217,9 +181,3 @@ class _Contexts:
             result, notes=result.notes + notes, details=details, intended=plain.intended
         )
         return with_script(result, None)
-
-
-def _shown_by(result: Result, context: str, remark: str) -> Result:
-    findings = {(f.input, "" if f.input else f.output): f for f in reversed(result.findings)}
-    shown = [replace(f, mode=context, remark=remark) for f in reversed(findings.values())]
-    return amended(result, findings=shown)

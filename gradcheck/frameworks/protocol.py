@@ -7,9 +7,9 @@ in TensorFlow alone reach into its adapter through `loading.part_of_tensorflow`.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any
 
@@ -50,6 +50,18 @@ Around = Callable[[Site, Any, Callable[[], Any]], Any]  # takes its arguments, a
 Interceptor = Callable[[Sequence[Tensor], Around], Named]  # runs a call, with `around` at each site
 
 
+Way = Callable[[Any], Iterator[Any]]  # makes the situations of `calls/situations.py` for one call
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """The ways in which a framework's programs use a function, by the name of each context."""
+
+    ways: Mapping[str, Sequence[Way]]
+    of_every_check: Mapping[str, Sequence[Way]] = field(default_factory=dict)  # too usual to miss
+    settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # while they are compared
+
+
 class Framework(Tensors):
     """One framework: its facts, the classes that it supplies, and how it runs a derivative."""
 
@@ -67,6 +79,7 @@ class Framework(Tensors):
     has_identity = True  # a tensor that is passed twice gets one gradient, the sum of both uses
 
     kernels: Kernels
+    contexts: Contexts
     draws_class: type[Draws] = Draws  # repeats the numbers of the global streams
     modules: Modules = Modules()
     state_class: type[State]

@@ -13,6 +13,7 @@ from gradcheck.counting import Stage
 from gradcheck.explain import naming
 from gradcheck.pipeline.as_given import compare_with_given
 from gradcheck.pipeline.options import Judgement, Options
+from gradcheck.pipeline.rules_in_use import rules_wrong_in_use
 from gradcheck.pipeline.single_ops import as_written, traced_with_sources
 from gradcheck.program.program import Kind, Op, walk
 from gradcheck.results.result import Culprit, Result, Verdict
@@ -23,9 +24,11 @@ from gradcheck.twin.traced import TracedFunction
 def culprits_of_departure(
     judgement: Judgement, departure: Result, options: Options
 ) -> list[Culprit]:
-    """The custom gradients that change their value when differentiated, or else the whole."""
+    """The custom gradients that show the same departure alone, or else the whole."""
     call, worst, culprits = judgement.engine.function.root, departure.findings[0], list[Culprit]()
     with suppress(OutOfTime):  # a verdict stands without its explanation
+        if worst.cause != "value":
+            culprits = rules_wrong_in_use(call, worst, options)
         traced = traced_with_sources(judgement, options.seed) if worst.cause == "value" else None
         if traced is not None and traced.program is not None and traced.has_sources:
             rules = (op for op in walk(traced.program.body) if op.kind == Kind.CUSTOM_GRADIENT)

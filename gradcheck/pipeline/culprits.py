@@ -19,6 +19,7 @@ from gradcheck.frameworks.engine import Keep
 from gradcheck.pipeline.inner_rules import wrong_hidden_rules
 from gradcheck.pipeline.options import Judgement, Options
 from gradcheck.pipeline.orders import repeating_draws
+from gradcheck.pipeline.rules_in_use import rules_wrong_in_use
 from gradcheck.pipeline.single_ops import (
     EVERYTHING,
     traced_anew,
@@ -99,6 +100,8 @@ def _last_resort(
         alone = replace(options.plain, modes=(engine.mode,))
         if culprits := wrong_hidden_rules(engine.function, alone):
             return culprits
+    if culprits := rules_wrong_in_use(engine.function.root, judgement.result.findings[0], options):
+        return culprits
     if traced is not None and traced.proof.leak is not None:
         return [naming.of_leak(engine.function.root, traced.proof.leak, cause)]
     return [naming.of_whole(engine.function.root, cause, why)]

@@ -11,6 +11,7 @@ from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.signatures import as_list
 from gradcheck.pipeline.as_given import compare_with_given
 from gradcheck.pipeline.changed_values import culprits_of_departure
+from gradcheck.pipeline.contexts import failure_in_usual_contexts
 from gradcheck.pipeline.culprits import with_culprits
 from gradcheck.pipeline.cut_off import with_integer_cuts
 from gradcheck.pipeline.idle_rules import with_idle_rules_judged
@@ -32,6 +33,8 @@ def examine(
     judgement, intended = _judged(call, reference, intended, options)
     try:
         departure = compare_with_given(call, judgement, options)
+        if departure is None and judgement.result:
+            departure = failure_in_usual_contexts(call, judgement, options)
     except OutOfTime:
         departure = out_of_time("the call was not run as it was given")
     if departure is None or judgement.result.findings and not departure.findings:

@@ -72,6 +72,7 @@ class Trait(IntFlag):
     HOOK = auto()  # a rule that belongs to no op, and may replace the gradients that it is handed
     LOOPS = auto()  # a loop that is too long to unroll, and is compiled whole
     SCRATCH = auto()  # its last output is a workspace, whose layout differs between its kernels
+    STRIDED = auto()  # a custom gradient's inputs, or a rule's cotangents, were not contiguous
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,7 +38,14 @@ from gradcheck.registry.search import (
 from gradcheck.registry.subject import subject
 from gradcheck.results.inconclusive import cannot_run, out_of_time
 from gradcheck.results.result import Condition, Result, Verdict, amended, met
-from gradcheck.settings import BACKENDS_OF, NARROW, QUICK_CONTEXTS, Settings, order_name
+from gradcheck.settings import (
+    BACKENDS_OF,
+    CONTEXTS_OF,
+    NARROW,
+    QUICK_CONTEXTS_OF,
+    Settings,
+    order_name,
+)
 
 _GENERIC_POINTS = 3  # that are tried, in case one lands on a kink or in noise
 _DRAWN_POINTS = 9  # the same for a Hypothesis strategy, whose points are more often special
@@ -107,14 +114,17 @@ def cases_of(op: Op, settings: Settings) -> list[Case]:
     derivatives = _first_orders(op.modes or settings.modes)
     derivatives += _higher_orders(max(op.order, settings.order))
     wide = sorted((d for d in dtypes if d not in NARROW), key=lambda name: np.dtype(name).itemsize)
+    narrow = [d for d in dtypes if d in NARROW]
     matrix = [
-        *itertools.product(derivatives, wide, backends),
-        *itertools.product(["precision"], [d for d in dtypes if d in NARROW], backends),
+        *itertools.product(derivatives, [*wide, *narrow], backends),
+        *itertools.product(["precision"], narrow, backends),
     ]
     if op.no_gradient:
         matrix += itertools.product(["no_gradient"], dtypes, backends)
     matrix.append(("determinism", (wide or dtypes)[0], backends[0]))
-    if op.contexts != () and "eager" in backends and op.framework == "tensorflow":
+    if "eager" in backends and (
+        op.contexts is None or {*op.contexts} & {*CONTEXTS_OF[op.framework]}
+    ):
         matrix.append(("contexts", (wide or dtypes)[-1], "eager"))
     varies = isinstance(op.inputs, st.SearchStrategy) or any(drawing.specs_in(op.inputs))
     if varies and (settings.examples if op.examples is None else op.examples) != 0:
@@ -258,17 +268,11 @@ def _check(case: Case, fn: Any, args: Arguments, kwargs: Any, overrides: dict[st
     options |= {"intended": op.intended, "compare_values": op.compare_values}
     if case.check == "contexts":
         slack = require_slack(options.get("rtol"), options.get("atol"))
-        given = (
-            kwargs,
-            options.get("wrt"),
-            None,
-            options.get("reference"),
-            op.intended,
-            op.contexts is None,
-        )
-        contexts = op.contexts or QUICK_CONTEXTS
+        contexts = op.contexts or QUICK_CONTEXTS_OF[op.framework]
         chosen = Options(slack=slack, seed=seed, compare_values=op.compare_values)
-        return judge_contexts(fn, args, contexts, chosen, *given)
+        standard, wrt = (options.get("reference"), op.intended), options.get("wrt")
+        with bind(fn, args, kwargs, wrt, own_stream=True, framework=op.framework) as call:
+            return judge_contexts(call, contexts, chosen, *standard, may_raise=op.contexts is None)
     if case.order > 1:
         options |= {"order": case.order, "modes": case.modes}
     elif case.check.endswith("forward"):

@@ -20,12 +20,12 @@ from gradcheck.errors import (
     require_tolerance,
 )
 from gradcheck.frameworks.discovery import packages_used
-from gradcheck.frameworks.loading import part_of_tensorflow, require_installed
+from gradcheck.frameworks.loading import require_installed
 from gradcheck.frameworks.signatures import argument_names, as_list, name_of
 from gradcheck.registry.drawing import as_inputs, specs_in
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import is_factory
-from gradcheck.settings import BACKENDS, CONTEXTS, DTYPES, FAULT_CLASSES, MODES
+from gradcheck.settings import BACKENDS, CONTEXTS, CONTEXTS_OF, DTYPES, FAULT_CLASSES, MODES
 
 CHECKS = (
     "gradient", "forward", "second_order", "precision", "no_gradient", "determinism", "search",
@@ -264,7 +264,7 @@ def _require_meaning(op: Op) -> None:
     if (op.backends or op.contexts) and "keras" not in packages_used(op.fn):
         require_backends(op.framework, op.backends or (), "backends")
         if op.contexts:
-            part_of_tensorflow("contexts", op.framework, "contexts")
+            require_choices("contexts", op.contexts, CONTEXTS_OF[op.framework])
 
 
 def _require_fit(op: Op) -> None:

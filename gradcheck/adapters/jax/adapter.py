@@ -24,6 +24,7 @@ from gradcheck.adapters.jax.recording.hidden_rules import hidden_rules
 from gradcheck.adapters.jax.recording.intercepting import JaxInterceptor
 from gradcheck.adapters.jax.recording.kernels import KERNELS
 from gradcheck.adapters.jax.running import autodiff
+from gradcheck.adapters.jax.running.contexts import CONTEXTS
 from gradcheck.adapters.jax.scripts import structures
 from gradcheck.adapters.jax.scripts.emitter import JaxEmitter
 from gradcheck.errors import UsageError
@@ -46,6 +47,7 @@ class Jax(JaxTensors, Framework):
     has_identity = False
 
     kernels, modules = KERNELS, MODULES
+    contexts = CONTEXTS
     state_class = JaxState
     emitter_class, interceptor_class = JaxEmitter, JaxInterceptor
     vjp = staticmethod(autodiff.vjp)

@@ -21,6 +21,7 @@ from gradcheck.adapters.tensorflow.recording import graphs, recorder
 from gradcheck.adapters.tensorflow.recording.intercepting import TensorFlowInterceptor
 from gradcheck.adapters.tensorflow.recording.kernels import KERNELS
 from gradcheck.adapters.tensorflow.running import autodiff, devices
+from gradcheck.adapters.tensorflow.running.contexts import CONTEXTS
 from gradcheck.adapters.tensorflow.scripts import structures
 from gradcheck.adapters.tensorflow.scripts.emitter import TensorFlowEmitter
 from gradcheck.errors import UsageError
@@ -44,6 +45,7 @@ class TensorFlow(TensorFlowTensors, Framework):
     kernels, modules = KERNELS, Modules(tf.Module)
     state_class, draws_class = TensorFlowState, HeldDraws
     emitter_class, interceptor_class = TensorFlowEmitter, TensorFlowInterceptor
+    contexts = CONTEXTS
     vjp = staticmethod(autodiff.vjp)
     jvp = staticmethod(autodiff.jvp)
     compiled = staticmethod(autodiff.compiled)

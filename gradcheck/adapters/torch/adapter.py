@@ -23,6 +23,7 @@ from gradcheck.adapters.torch.recording import recorder
 from gradcheck.adapters.torch.recording.intercepting import TorchInterceptor
 from gradcheck.adapters.torch.recording.kernels import KERNELS
 from gradcheck.adapters.torch.running import autodiff, new_memory
+from gradcheck.adapters.torch.running.contexts import CONTEXTS
 from gradcheck.adapters.torch.scripts import structures
 from gradcheck.adapters.torch.scripts.emitter import TorchEmitter
 from gradcheck.frameworks.discovery import packages_used
@@ -49,6 +50,7 @@ class Torch(TorchTensors, Framework):
     nests_forward_mode, marks_inputs = False, True
 
     kernels, modules = KERNELS, TorchModules(torch.nn.Module)
+    contexts = CONTEXTS
     state_class = TorchState
     emitter_class, interceptor_class = TorchEmitter, TorchInterceptor
     vjp = staticmethod(autodiff.vjp)

@@ -47,6 +47,7 @@ class TorchState(State):
         super().__init__()
         self.autocast = Autocast()  # that the user called the check under
         self.has_drawn = self._normalises_channels_last = False
+        self.output_strides: dict[int, tuple[int, ...]] = {}  # of those that are not contiguous
         self._activations: dict[int, Any] = {}  # read from a graph that the user built earlier
         self._holders: dict[int, Any] = {}
         self._outlines: dict[int, list[Any]] = {}
@@ -163,6 +164,10 @@ class TorchState(State):
         with self._watcher() as watcher:
             result = run()
             watcher.follow_graph(tensor for _, tensor in result[0])
+        outputs = ((k, y) for k, (_, y) in enumerate(result[0]) if private.has_memory(y))
+        self.output_strides = {
+            k: y.stride() for k, y in outputs if not y.is_contiguous() and not overlaps(y)
+        }
         return result, watcher.watch
 
     @contextmanager

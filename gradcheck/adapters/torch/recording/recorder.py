@@ -131,6 +131,7 @@ class _Recorder(OpRecorder):
         with private.tracing_paused():
             inputs = tuple(self.input(t, keep=True) for t in tensors_in((args, kwargs)))
         op = Op(found.name, inputs, (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source)
+        op = replace(op, traits=_strided((args, kwargs)))
         result, op = self.record_group(op, (args, kwargs), lambda: proceed(*args, **kwargs))
         if (context := groups.context_of(tensors_in(result))) is not None:
             results = result if isinstance(result, tuple) else [result]
@@ -150,7 +151,11 @@ class _Recorder(OpRecorder):
 
     def _rule(self, owner: Owner, cotangents: Any, backward: Callable[[], Any], rerun: Run) -> Any:
         return self.record_rule(
-            owner, cotangents, lambda: refilled(backward(), torch.clone), rerun
+            owner,
+            cotangents,
+            lambda: refilled(backward(), torch.clone),
+            rerun,
+            _strided(cotangents),
         )[0]
 
     def on_hook(self, register: Any, tensor: Any, hook: Any) -> Any:
@@ -210,6 +215,11 @@ class _Recorder(OpRecorder):
             with private.tracing_paused():
                 self.values.write(self.values.of(tensor), data)
         return tensor
+
+
+def _strided(nest: Any) -> int:
+    held = filter(private.has_memory, tensors_in(nest))
+    return Trait.STRIDED.value * any(not t.is_contiguous() or t.storage_offset() for t in held)
 
 
 def _numbered(items: Sequence[Any], numbers: Sequence[int]) -> list[int | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -52,16 +53,49 @@ def _left_or_taken(left: Any, taken: Any) -> Any:
     return taken if is_cleared else left
 
 
-def vjp(
+@dataclass
+class Tape:
+    """A forward pass, from which backward passes can be made."""
+
+    outputs: list[Any]
+    sources: list[Any]  # that get a gradient
+    is_alone: bool  # it leads into no graph that the user built earlier
+    reaches_all: bool  # a backward pass may go to every leaf, and not to `sources` alone
+
+    def _ends(self, cotangents: Sequence[Any]) -> Any:
+        pairs = zip((y for y in self.outputs if is_inexact(y.dtype)), cotangents, strict=False)
+        live = [(y, u.to(y.device)) for y, u in pairs if y.requires_grad and self.sources]
+        return list(zip(*live, strict=True))
+
+    def grad(self, cotangents: Sequence[Any], **options: bool) -> list[Any]:
+        if not (ends := self._ends(cotangents)):
+            return [None] * len(self.sources)
+        return list(
+            torch.autograd.grad(ends[0], self.sources, ends[1], allow_unused=True, **options)
+        )
+
+    def backward(self, cotangents: Sequence[Any], retain_graph: bool = False) -> list[Any]:
+        """As a training step does it. A reentrant checkpoint allows nothing else."""
+        if not (ends := self._ends(cotangents)):
+            return [None] * len(self.sources)
+        for source in self.sources:
+            source.grad = None  # the function may be a training step
+        inputs = None if self.reaches_all else self.sources
+        with _taken_gradients(self.sources) as taken:
+            retain_graph = retain_graph or not self.is_alone
+            torch.autograd.backward(*ends, retain_graph=retain_graph, inputs=inputs)
+        return [_left_or_taken(source.grad, taken.get(id(source))) for source in self.sources]
+
+
+@contextmanager
+def taped(
     function: Function,
     sources: Sequence[Any],
-    cotangents: Sequence[Any],
-    backend: str = "eager",
     wanted: Sequence[int] | None = None,
     inner: bool = False,
-) -> Pass:
+) -> Iterator[Tape]:
     positions = range(len(sources)) if wanted is None else wanted
-    own, found = [sources[k] for k in positions], list[Any]()
+    own = [sources[k] for k in positions]
     with (
         _tracking(() if inner else sources, positions),
         torch.enable_grad(),
@@ -71,23 +105,22 @@ def vjp(
             for source in own:
                 source.requires_grad_()
         outputs = [plain(y).clone() for y in function(sources)]  # a backward pass may write to them
-        pairs = zip((y for y in outputs if is_inexact(y.dtype)), cotangents, strict=False)
-        live = [(y, u.to(y.device)) for y, u in pairs if y.requires_grad and own]
-        ends: Any = list(zip(*live, strict=True))
-        if live and inner:
-            found += torch.autograd.grad(
-                ends[0], own, ends[1], create_graph=True, allow_unused=True
-            )
-        elif live:
-            for source in own:
-                source.grad = None  # the function may be a training step
-            # As a training step does it. A reentrant checkpoint allows nothing else.
-            inputs = None if is_alone and wanted is None else own
-            with _taken_gradients(own) as taken:
-                torch.autograd.backward(*ends, retain_graph=not is_alone, inputs=inputs)
-            found += [_left_or_taken(source.grad, taken.get(id(source))) for source in own]
-    gradients = dict(zip(positions, map(dense, found), strict=False))
-    return outputs, [gradients.get(k) for k in range(len(sources))]
+        yield Tape(outputs, own, is_alone, reaches_all=is_alone and wanted is None)
+
+
+def vjp(
+    function: Function,
+    sources: Sequence[Any],
+    cotangents: Sequence[Any],
+    backend: str = "eager",
+    wanted: Sequence[int] | None = None,
+    inner: bool = False,
+) -> Pass:
+    with taped(function, sources, wanted, inner) as tape:
+        found = tape.grad(cotangents, create_graph=True) if inner else tape.backward(cotangents)
+    positions = range(len(sources)) if wanted is None else wanted
+    gradients = dict(zip(positions, map(dense, found), strict=True))
+    return tape.outputs, [gradients.get(k) for k in range(len(sources))]
 
 
 def jvp(function: Function, sources: Sequence[Any], tangents: Sequence[Any]) -> Pass:
