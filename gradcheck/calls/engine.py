@@ -105,7 +105,8 @@ class Engine:
     @contextmanager
     def _run(self, point: Sequence[Array], kind: str) -> Iterator[list[Any]]:
         tensors, timer = self.load(point), self._timers[kind]
-        filling = nullcontext() if self._filler is None else self.framework.filling(self._filler)
+        state, filler = self.function.root.state, self._filler
+        filling = nullcontext() if filler is None else state.filling(filler)
         timing = timer.running(self._is_probing)
         with self._holding_draws(), self.framework.running(), filling, timing:
             yield tensors

@@ -120,10 +120,6 @@ class Framework(Tensors):
     def running(self) -> AbstractContextManager[Any]:
         """Around one run. It keeps the time limit, and raises MemoryError if memory runs out."""
 
-    def filling(self, filler: float) -> AbstractContextManager[Any]:
-        """Around one run. Floats that are allocated and not initialised start as `filler`."""
-        return nullcontext()
-
     def source(self, array: Array, like: Tensor) -> Tensor:
         """A tensor to differentiate by."""
         return self.tensor(array, like)

@@ -140,6 +140,10 @@ class State(ABC):
         """Around the user's code."""
         return nullcontext()
 
+    def filling(self, filler: float) -> AbstractContextManager[Any]:
+        """Around one run. Floats that are allocated and not initialised start as `filler`."""
+        return nullcontext()
+
     def watching_creation(self) -> AbstractContextManager[Any]:
         return nullcontext()
 

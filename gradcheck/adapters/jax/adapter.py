@@ -80,7 +80,7 @@ class Jax(JaxTensors, Framework):
         state.arguments = {id(leaf.like) for leaf in call.candidates}
         wide = any(is_wide(leaf.value.dtype) for leaf in call.candidates)
         state.in_64_bits |= wide or jax.enable_x64.value
-        hooks = [in_64_bits(state.in_64_bits), state.bound(), failures.NAMING_MEMORY]
+        hooks = [in_64_bits(state.in_64_bits), private.without_donation(), failures.NAMING_MEMORY]
         return all_of([*hooks, full_float32()])
 
     def of_this_run(self) -> Callable[[Any], bool]:

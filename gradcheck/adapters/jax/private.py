@@ -16,13 +16,16 @@ from typing import Any, TypeVar
 
 import jax
 from jax._src import api, pjit
+from jax._src.lax import lax
 from jax.extend.core import ClosedJaxpr
 
 from gradcheck.frameworks.patching import all_of, patched
 
 T = TypeVar("T")
-CUSTOM = ("custom_vjp_call", "custom_jvp_call", "custom_linear_solve")
+_HIJAX = "call_hi_primitive"  # a class with rules of its own, which expands into plain primitives
+CUSTOM = ("custom_vjp_call", "custom_jvp_call", "custom_linear_solve", _HIJAX)
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+_CALLS["eval_jaxpr"] = "call_jaxpr"
 _CUSTOM_GRADIENT = "custom_gradient.<locals>."
 _EQUINOX_WRAPPERS = ("fn_wrapped", "fn_wrapper")
 _EQUINOX_RULES = ("fn_bwd_wrapped", "fn_jvp_wrapper")
@@ -40,15 +43,54 @@ def called_by(eqn: Any) -> Any:
     return key and closed(eqn.params[key])
 
 
+@functools.lru_cache(1 << 10)
+def function_of_bits(eqn: Any) -> Callable[..., Any] | None:
+    """For one of JAX's own functions with a rule, if it computes with the bits of its floats.
+
+    It is one kernel to a twin: in another type, it has another jaxpr.
+    """
+    if eqn.primitive.name == _HIJAX and _casts_bits(_expanded(eqn)):
+        return functools.partial(eqn.primitive.to_lojax, **eqn.params)
+    if eqn.primitive.name != "custom_jvp_call" or not _casts_bits(body := eqn.params["call_jaxpr"]):
+        return None
+    name, source = defined_at(body)
+    file = source.rpartition(":")[0]
+    modules = (m for key, m in list(sys.modules.items()) if key.startswith("jax._src."))
+    found = next((vars(m).get(name) for m in modules if vars(m).get("__file__") == file), None)
+    return found if isinstance(found, jax.custom_jvp) and not found.nondiff_argnums else None
+
+
+def _casts_bits(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name == "bitcast_convert_type" or any(map(_casts_bits, jaxprs_in(eqn)))
+        for eqn in jaxpr.eqns
+    )
+
+
 def body_of(eqn: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
     """The jaxpr that gives the values of an equation in CUSTOM, and its inputs."""
     if "call_jaxpr" in eqn.params:
         return eqn.params["call_jaxpr"], inputs
+    if eqn.primitive.name == _HIJAX:
+        return _expanded(eqn), inputs
     lengths = eqn.params["const_lengths"]
     start = lengths.matvec + lengths.vecmat
     return eqn.params["jaxprs"].solve, inputs[start : start + lengths.solve] + inputs[
         sum(lengths) :
     ]
+
+
+@functools.lru_cache(1 << 10)
+def _expanded(eqn: Any) -> Any:
+    expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+    return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
+
+
+def jaxprs_in(eqn: Any) -> list[Any]:
+    """Those that an equation runs."""
+    if eqn.primitive.name == _HIJAX:
+        return [_expanded(eqn).jaxpr]
+    return list(jax.extend.core.jaxprs_in_params(eqn.params))
 
 
 def parts_of_while(params: dict[str, Any], inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
@@ -149,6 +191,10 @@ def _called_by_wrapper(closed: Any, wrapper: str) -> str | None:
 @functools.lru_cache(1 << 10)
 def custom_rule_of(eqn: Any) -> tuple[str, str, str]:
     """Of an equation in CUSTOM: its function's name and place, and the place of its rule."""
+    if eqn.primitive.name == _HIJAX:
+        kind = type(eqn.params["_prim"])
+        source = _signed(kind.expand)[1]
+        return kind.__name__, source, source
     if "call_jaxpr" not in eqn.params:
         return eqn.primitive.name, "", ""
     name, source = defined_at(eqn.params["call_jaxpr"])
@@ -236,6 +282,16 @@ def is_outside_traces() -> bool:
         return bool(here == jax.extend.core.get_opaque_trace_state())
 
 
+def filling_empty(filler: float) -> AbstractContextManager[None]:
+    """`lax.empty` then gives this number, in what is traced or run eagerly."""
+
+    def around(bind: Any, **params: Any) -> Any:
+        is_float = jax.dtypes.issubdtype(params["dtype"], jax.numpy.inexact)
+        return jax.lax.full_like(bind(**params), filler) if is_float else bind(**params)
+
+    return patched(lax.empty_p, "bind", around)
+
+
 def around_vjp(around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Routes `jax.vjp` through `around(vjp, fun, *primals)`, also where `jax.grad` calls it."""
     return all_of(patched(owner, "vjp", around) for owner in (api, jax))
@@ -264,6 +320,31 @@ def around_jitted_calls(around: Callable[..., tuple[Any, bool]]) -> Iterator[Non
             yield
         finally:
             _forget_fast_paths()
+
+
+@contextmanager
+def without_donation() -> Iterator[None]:
+    """A jitted function then leaves the arrays that it would delete, which the next run needs."""
+    donates, cache = [False], pjit._cpp_pjit_cache_explicit_attributes
+
+    def call(run: Any, traced: Any, *rest: Any) -> Any:
+        flags = traced.params["donated_invars"]
+        if any(flags):
+            traced = traced._replace(
+                params=traced.params | {"donated_invars": (False,) * len(flags)}
+            )
+        result, donates[0] = run(traced, *rest), any(flags)
+        return result
+
+    def fast_path(prepare: Any, *args: Any) -> Any:
+        return None if donates[0] else prepare(*args)
+
+    with patched(pjit, "_run_python_pjit", call), patched(pjit, "_get_fastpath_data", fast_path):
+        cache.clear()  # it has the fast paths of all the functions that donate
+        try:
+            yield
+        finally:
+            cache.clear()
 
 
 def _forget_fast_paths() -> None:

@@ -22,7 +22,7 @@ from gradcheck.adapters.torch.observing.optimizers import around_optimizers
 from gradcheck.adapters.torch.recording import recorder
 from gradcheck.adapters.torch.recording.intercepting import TorchInterceptor
 from gradcheck.adapters.torch.recording.kernels import KERNELS
-from gradcheck.adapters.torch.running import autodiff, new_memory
+from gradcheck.adapters.torch.running import autodiff
 from gradcheck.adapters.torch.running.contexts import CONTEXTS
 from gradcheck.adapters.torch.scripts import structures
 from gradcheck.adapters.torch.scripts.emitter import TorchEmitter
@@ -83,9 +83,6 @@ class Torch(TorchTensors, Framework):
     def running(self) -> AbstractContextManager[Any]:
         ticks = [private.around_uncompiled_ops(_ticking)] if clock.has_deadline() else []
         return all_of([failures.NAMING_MEMORY, *ticks])
-
-    def filling(self, filler: float) -> AbstractContextManager[Any]:
-        return new_memory.filling(filler)
 
     def source(self, array: Array, like: Any) -> Any:
         return with_hooks(self.tensor(array, like).requires_grad_(), like)

@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import _python_dispatch
 
+from gradcheck.adapters.torch.methods_in_c import ClassMethodInC
 from gradcheck.frameworks.patching import all_of, patched
 
 Around = Callable[..., Any]  # takes the original function, and then its arguments
@@ -298,14 +299,24 @@ def signature_of(op: Any) -> Signature:
 def around_functions(around: Around) -> AbstractContextManager[None]:
     """Routes each `autograd.Function` through `around(apply, cls, *args, **kwargs)`.
 
-    `Function.apply` itself is no place for that, as users bind it to a name at import.
+    `Function.apply` itself is no place for that, as users bind it to a name at import. Where it is
+    written in Python, it calls that of its base class.
     """
-    return patched(_SingleLevelFunction, "apply", around)
+    if inspect.ismethod(torch.autograd.Function.apply):
+        return patched(_SingleLevelFunction, "apply", around)
+    method = _apply_in_c()
+    return all_of([method.routed(), patched(method, "run", around)])
+
+
+@functools.cache
+def _apply_in_c() -> ClassMethodInC:
+    return ClassMethodInC(torch.autograd.Function.apply)
 
 
 def around_backwards(around: Around) -> AbstractContextManager[None]:
     """Routes the backward pass of each through `around(run, context, *cotangents)`."""
-    return patched(BackwardCFunction, "apply", around)
+    unboxed = patched(BackwardCFunction, "apply_boxed", lambda _, context, box: context.apply(*box))
+    return all_of([patched(BackwardCFunction, "apply", around), unboxed])
 
 
 def run_backward(context: Any, cotangents: Iterable[Any]) -> Any:

@@ -19,16 +19,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding import modules
 from gradcheck.adapters.jax.binding.modules import is_nnx_parameter, is_nnx_variable
-from gradcheck.adapters.jax.binding.tensors import (
-    is_concrete,
-    safe_to_donate,
-    view_against_donation,
-)
+from gradcheck.adapters.jax.binding.tensors import is_concrete
 from gradcheck.frameworks.engine import Function
 from gradcheck.frameworks.keras import private as keras_private
 from gradcheck.frameworks.keras.layers import is_keras_variable, watching_variables
 from gradcheck.frameworks.loading import keras_backend
 from gradcheck.frameworks.modules import names_of_variables
+from gradcheck.frameworks.patching import all_of
 from gradcheck.frameworks.state import State, Watch, Weights
 
 MODULES = modules.JaxModules()
@@ -46,13 +43,12 @@ class JaxState(State):
 
     def __init__(self) -> None:
         super().__init__()
-        self.in_64_bits = False
+        self.in_64_bits = self.leaves_memory_unwritten = False
         self.arguments: set[int] = set()  # the ids of the arrays that are passed in
         # A function that JAX has traced, such as a jitted one, keeps the weights that it captured.
         self._traces_keep_weights = False
         self._modules: dict[int, Any] = {}
         self._references: dict[int, tuple[Any, Any]] = {}
-        self._views: dict[int, Any] = {}
         self._names: dict[int, str] = {}
 
     def add(self, holders: Iterable[Any]) -> None:
@@ -70,8 +66,6 @@ class JaxState(State):
                 self._add_module(holder)
             elif isinstance(holder, jax.Ref):
                 self._references.setdefault(id(holder), (holder, holder[...]))
-            else:
-                self._views[id(holder)] = view_against_donation(holder)
 
     def _add_module(self, module: Any) -> None:
         self._modules[id(module)], self._names = module, {}
@@ -81,13 +75,6 @@ class JaxState(State):
         for array in MODULES.weights_of(module):
             if id(array) not in self.arguments and is_concrete(array):
                 self._keep(array)
-
-    @contextmanager
-    def bound(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._views.clear()
 
     def _is_built(self, item: Any) -> bool:
         """`sow` adds a variable to an nnx module in every run, and builds nothing."""
@@ -167,7 +154,7 @@ class JaxState(State):
     def _in_modules(self, sources: dict[int, Any]) -> Iterator[None]:
         def stand_in(variable: Any) -> Any:
             if id(variable) in self.variables and id(variable) not in sources:
-                sources[id(variable)] = safe_to_donate(self._read(variable))
+                sources[id(variable)] = self._read(variable)
             return sources.get(id(variable), variable)
 
         mutable = list(filter(is_nnx_variable, self.variables.values()))
@@ -184,6 +171,12 @@ class JaxState(State):
         for variable, value in zip(mutable, before, strict=True):
             if self._read(variable) is sources[id(variable)]:
                 self._write(variable, value)
+
+    def filling(self, filler: float) -> AbstractContextManager[Any]:
+        """It takes a compilation of its own, so it is done only where a recording shows a need."""
+        if not self.leaves_memory_unwritten:
+            return nullcontext()
+        return all_of([_unseen_by_caches(), private.filling_empty(filler)])
 
     def _read(self, variable: Any) -> Any:
         if is_nnx_variable(variable):

@@ -63,23 +63,11 @@ def _is_on_one_cpu(value: Any) -> bool:
     return is_concrete(value) and [device.platform for device in value.devices()] == ["cpu"]
 
 
-def view_against_donation(value: Any) -> Array | None:
-    """For as long as NumPy looks at a buffer, XLA copies it in place of deleting it."""
-    return numbers_of(value) if _is_on_one_cpu(value) else None
-
-
 def lies_in(array: Array, value: Any) -> bool:
     """Whether a NumPy array is a view of all of a JAX array."""
-    view = view_against_donation(value)
-    return view is not None and view.__array_interface__ == array.__array_interface__
-
-
-def safe_to_donate(value: Any) -> Any:
-    """The state holds a view of each array that can have one. Any other is copied."""
-    if not is_concrete(value) or _is_on_one_cpu(value):
-        return value
-    with jax.core.eval_context():  # so that it stays concrete inside a trace
-        return jax.device_put(value, may_alias=False)
+    return (
+        _is_on_one_cpu(value) and numbers_of(value).__array_interface__ == array.__array_interface__
+    )
 
 
 class JaxTensors(Tensors):
@@ -129,12 +117,6 @@ class JaxTensors(Tensors):
 
     def needs_gradient(self, value: Any) -> bool:
         return is_nnx_parameter(value) if is_nnx_variable(value) else super().needs_gradient(value)
-
-    def as_given(self, tensor: Any, needs_gradient: bool = False) -> Any:
-        return safe_to_donate(tensor)
-
-    def as_argument(self, tensor: Any, watched: bool | None = None, like: Any = None) -> Any:
-        return safe_to_donate(tensor)
 
     def with_values(self, like: Any, values: Any) -> Any:
         return carry_mask(like, values) if self.is_tensor(values) else values

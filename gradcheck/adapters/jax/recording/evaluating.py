@@ -74,7 +74,7 @@ class Equation:
 def compiles_at_each_call(eqn: Any) -> bool:
     """Run eagerly, a primitive does so if it holds a function, as `shard_map` and Pallas do."""
     name = eqn.primitive.name
-    if name in SCATTERS or name.startswith("reduce"):
+    if name in SCATTERS or name.startswith(("reduce", "custom_jvp")):
         return False
     return name == "random_gamma" or any(True for _ in jaxprs_in_params(eqn.params))
 

@@ -71,6 +71,7 @@ ENTRYWISE: dict[str, Kernel] = {
     "select_n": lambda which, *cases: np.where(which, *cases[::-1]),
 }
 _MOVING: dict[str, Kernel] = {
+    "empty": lambda shape, dtype, **_: np.zeros(shape, dtype),  # a GPU's would differ between runs
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
     "slice": _slice,

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
 from gradcheck.adapters.intercepting import Interceptor
 from gradcheck.adapters.jax import failures, private
@@ -43,7 +42,7 @@ def _site_of(eqn: Any) -> Site:
 
 
 def _equations_in(eqn: Any) -> Iterator[Any]:
-    for inner in (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns):
+    for inner in (inner for jaxpr in private.jaxprs_in(eqn) for inner in jaxpr.eqns):
         yield inner
         yield from _equations_in(inner)
 

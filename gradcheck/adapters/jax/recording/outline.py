@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
 from gradcheck.adapters.jax import private
 from gradcheck.adapters.jax.binding import op_kinds
@@ -44,7 +43,7 @@ def outline_of(eqn: Any) -> Outline:
     if name in private.CUSTOM:
         traits |= Trait.CUSTOM_RULE.value
     own = Outline(1, work, work, traits, name == "while", unrolled)
-    inner = _total([_outline_of_jaxpr(jaxpr) for jaxpr in jaxprs_in_params(eqn.params)])
+    inner = _total([_outline_of_jaxpr(jaxpr) for jaxpr in private.jaxprs_in(eqn)])
     times = {"scan": eqn.params.get("length"), "while": _USUAL_ITERATIONS}.get(name, 1)
     return _total([own, inner._replace(length=inner.length * times, work=inner.work * times)])
 

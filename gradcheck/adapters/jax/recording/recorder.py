@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
 from gradcheck.adapters.jax import failures, private
 from gradcheck.adapters.jax.binding import op_kinds
-from gradcheck.adapters.jax.binding.tensors import is_inexact, numbers_of
+from gradcheck.adapters.jax.binding.tensors import numbers_of
 from gradcheck.adapters.jax.recording import rules
 from gradcheck.adapters.jax.recording.deferred import DeferredTensors
 from gradcheck.adapters.jax.recording.dependence import dependent_outputs
@@ -43,6 +43,7 @@ from gradcheck.adapters.recording import GroupRecorder, Owner, Pairs
 from gradcheck.calls.source_lines import is_installed
 from gradcheck.frameworks.engine import Keep
 from gradcheck.numerics.layout import widen
+from gradcheck.numerics.thresholds import is_half
 from gradcheck.program.kernels import Width
 from gradcheck.program.numbering import Numbering
 from gradcheck.program.program import Kind, Op, Trait, Value
@@ -93,7 +94,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         self._forward_ops: dict[tuple[Any, ...], list[int]] = {}  # outputs, by name and inputs
         self._originals: dict[int, int] = {}  # for a value, the first that was computed alike
         self._layers, self._traces, self._exact_literals = layers, traces, exact_literals
-        self._in_backward, self._wide_literals = False, iter(list[Any]())
+        self._in_backward, self._wide_literals = False, dict[float, Any]()
 
     def value(self, tensor: Any, varies: bool = False) -> int:
         tensor = as_tensor(tensor)
@@ -115,8 +116,8 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
 
     def constant(self, value: Any, aval: Any, is_literal: bool) -> int:
         number = self.value(constant_of(value, aval))
-        exact = next(self._wide_literals, value) if is_literal else None
-        if self.described[number].eps and exact is not None and exact is not value:
+        is_narrow = is_literal and is_half(self.described[number].eps)
+        if is_narrow and (exact := self._wide_literals.get(float(value))) is not None:
             self.written[number] = widen(np.asarray(exact, widened(aval.dtype, Width.DOUBLE)))
         elif not is_literal and aval.shape or self._exact_literals and len(self.open) == 1:
             self.data.add(number)
@@ -153,8 +154,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
 
     def apply(self, eqn: Any, inputs: list[int]) -> list[int]:
         name, varies = eqn.primitive.name, not self.varying.isdisjoint(inputs)
-        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in (*eqn.invars, *eqn.outvars)):
-            raise NotImplementedError("a mutable array cannot be recorded")
+        _require_arrays(eqn)
         equation, traits, work = Equation(eqn), op_kinds.traits(name), 0
         outputs = self._results(equation, inputs, varies)
         self.has_compiled_parts |= compiles_at_each_call(eqn) and not self._is_jitted()
@@ -251,6 +251,7 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         return outputs, outputs
 
     def custom(self, eqn: Any, inputs: list[int]) -> list[int]:
+        _require_arrays(eqn)
         proceed = functools.partial(super().custom, eqn, inputs)
         if self._in_backward or len(self.open) > 1 or self.active.isdisjoint(inputs):
             return proceed()
@@ -310,9 +311,9 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
             if any(numbers_of(self.tensors[g]).any() for _, g in output_cotangents):
                 raise
             return []
-        self._wide_literals = iter(_as_written(jaxpr, rule, types))
+        self._wide_literals = _as_written(jaxpr, rule, types)
         found = self.walk(jaxpr, given, False)
-        self._wide_literals = iter(())
+        self._wide_literals = {}
         return zip(
             (k for k, moves in zip(op.inputs, moving, strict=True) if moves), found, strict=True
         )
@@ -335,25 +336,38 @@ class Recorder(GroupRecorder, Walker[int], Numbering):
         return recorded.input_cotangents
 
 
-def _literals(closed: Any) -> list[Any] | None:
-    """In the order of their use. None if it calls other jaxprs."""
-    eqns = live_equations(closed.jaxpr)
-    if any(any(True for _ in jaxprs_in_params(eqn.params)) for eqn in eqns):
-        return None
-    used = (var for each in (*(eqn.invars for eqn in eqns), closed.jaxpr.outvars) for var in each)
-    return [var for var in used if isinstance(var, Literal)]
+def _require_arrays(eqn: Any) -> None:
+    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
+        raise NotImplementedError(
+            "a mutable array, or a value that is no array, cannot be recorded"
+        )
 
 
-def _as_written(jaxpr: Any, rule: Callable[..., Any], types: tuple[Any, ...]) -> list[Any]:
-    """A rule's constants, such as 2/√π, are rounded as it is traced. So it is traced in float64."""
-    own = _literals(jaxpr) or []
-    if not any(
-        is_inexact(v.aval) and v.aval.dtype.itemsize < 4 and float(v.val) % 0.5 for v in own
-    ):
-        return []
+def _literals(jaxpr: Any) -> Iterator[Any]:
+    """The real floats among them, with those of the jaxprs that it calls."""
+    eqns = live_equations(jaxpr)
+    for var in itertools.chain(*(eqn.invars for eqn in eqns), jaxpr.outvars):
+        if isinstance(var, Literal) and jax.dtypes.issubdtype(var.aval.dtype, np.floating):
+            yield var
+    for inner in itertools.chain(*map(private.jaxprs_in, eqns)):
+        yield from _literals(inner)
+
+
+def _as_written(jaxpr: Any, rule: Callable[..., Any], types: tuple[Any, ...]) -> dict[float, Any]:
+    """A rule's constants, such as 2/√π, are rounded as it is traced. So it is traced in float64.
+
+    Gives each 16-bit literal's value with that of the one literal there which rounds to it.
+    """
+    narrow = [v for v in _literals(jaxpr.jaxpr) if v.aval.dtype.itemsize < 4]
+    if not any(float(var.val) % 0.5 for var in narrow):
+        return {}
     wide = tuple(jax.ShapeDtypeStruct(t.shape, widened(t.dtype, Width.DOUBLE)) for t in types)
     try:
-        exact = _literals(rule(wide, True)) or []
+        exact = {float(var.val) for var in _literals(rule(wide, True).jaxpr)}
     except failures.cannot_run():
-        return []
-    return [var.val for var in exact] if len(exact) == len(own) else []
+        return {}
+    sources = {
+        float(var.val): [x for x in exact if float(var.aval.dtype.type(x)) == float(var.val)]
+        for var in narrow
+    }
+    return {value: found[0] for value, found in sources.items() if len(found) == 1}

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradcheck.adapters.jax.binding.state import state_of
 from gradcheck.adapters.jax.recording.groups import Traces
 from gradcheck.adapters.jax.recording.outline import outline_of
 from gradcheck.adapters.jax.recording.recorder import Recorder
@@ -51,13 +52,17 @@ def record(engine: Engine, tensors: list[Any], vectors: list[Any], keep: Keep) -
         results = recorder.copied(recorder.walk(jaxpr, [*sources, *numbered], True))
         count, rest = len(results) - sum(present), iter(results[len(results) - sum(present) :])
         found = [next(rest) if is_there else None for is_there in present]
-        return recorder.recording(numbered, results[:count], found, stands_in=True, saw_graphs=True)
-    wanted = range(len(sources)) if engine.wanted is None else engine.wanted
-    recorder.active.update(sources[position] for position in wanted)
-    outputs = recorder.copied(recorder.walk(jaxpr, sources, True))
-    gradients = recorder.backward(outputs, numbered)
-    found = [gradients.get(k) for k in sources]
-    return recorder.recording(numbered, outputs, found, stands_in=True, saw_graphs=False)
+        outputs = results[:count]
+    else:
+        wanted = range(len(sources)) if engine.wanted is None else engine.wanted
+        recorder.active.update(sources[position] for position in wanted)
+        outputs = recorder.copied(recorder.walk(jaxpr, sources, True))
+        gradients = recorder.backward(outputs, numbered)
+        found = [gradients.get(k) for k in sources]
+    recording = recorder.recording(numbered, outputs, found, stands_in=True, saw_graphs=whole)
+    if any(op.name == "empty" for op in recording.program.ops):
+        state_of(engine.function).leaves_memory_unwritten = True
+    return recording
 
 
 def _activations(closed: Any) -> Watch:

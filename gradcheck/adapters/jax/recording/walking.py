@@ -154,7 +154,7 @@ class Walker(ABC, Generic[T]):
     def _equation(self, eqn: Any, inputs: list[T]) -> list[T]:
         if (called := private.called_by(eqn)) is not None:
             return self.walk(called, inputs)
-        if eqn.primitive.name in private.CUSTOM:
+        if eqn.primitive.name in private.CUSTOM and private.function_of_bits(eqn) is None:
             return self.custom(eqn, inputs)
         if eqn.primitive.name in CONTROL_FLOW:
             return self.control_flow(eqn, inputs)

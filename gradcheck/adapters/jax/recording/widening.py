@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from gradcheck.adapters.jax import private
 from gradcheck.adapters.jax.recording import rules
 from gradcheck.program.kernels import Width
 
@@ -40,6 +42,8 @@ def bound_at(eqn: Any, width: Width) -> Callable[..., list[Any]]:
     if name in SCATTERS:
         options = {key: params[key] for key in _SCATTER_OPTIONS}
         return functools.partial(_listed, getattr(jax.lax, SCATTERS[name]), options)
+    if name in private.CUSTOM and (function := private.function_of_bits(eqn)) is not None:
+        return lambda *inputs: jax.tree.leaves(function(*map(jnp.asarray, inputs)))
     if name == "reduce_precision" and is_a_copy(eqn):
         return lambda tensor: [tensor]
     return rules.bound(eqn.primitive, params, rules.kinds_of(eqn))

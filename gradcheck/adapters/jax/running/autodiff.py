@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from gradcheck.adapters.jax.binding.state import state_of
-from gradcheck.adapters.jax.binding.tensors import is_inexact, view_against_donation
+from gradcheck.adapters.jax.binding.tensors import is_inexact
 from gradcheck.adapters.jax.recording.rules import pulled_back
 from gradcheck.frameworks.engine import Differentiate, Engine, Function, Pass
 
@@ -30,11 +30,9 @@ def vjp(
         outputs = function([given.get(k, source) for k, source in enumerate(sources)])
         return list(filter(is_inexact, outputs)), (outputs, state.updates())
 
-    views = list(map(view_against_donation, sources))  # the backward pass reads the sources
     _, pullback, (outputs, updates) = jax.vjp(
         forward, *(sources[k] for k in positions), has_aux=True
     )
-    del views
     state.take(updates)
     gradients = pulled_back(pullback, list(filter(is_inexact, outputs)), cotangents)
     found = dict(zip(positions, gradients, strict=True))

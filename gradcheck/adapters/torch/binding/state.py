@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from gradcheck.adapters.torch import private
+from gradcheck.adapters.torch.binding import new_memory
 from gradcheck.adapters.torch.binding.copies import overlaps
 from gradcheck.adapters.torch.binding.memory import Region, region_of, whole
 from gradcheck.adapters.torch.binding.settings import Autocast, guarding_group_norm
@@ -226,6 +227,9 @@ class TorchState(State):
 
     def version(self, tensor: Any) -> int:
         return private.version_of(tensor)
+
+    def filling(self, filler: float) -> Any:
+        return new_memory.filling(filler)
 
     def watching_creation(self) -> Any:
         return self.watching()
