@@ -38,7 +38,7 @@ LAYERS = [
         "explain",
     ),
     *("adapters", "reproduce", "pipeline", "training", "checks", "registry", "v1", "", "testcase"),
-    *("audit", "plugin", "runner", "watching", "cli", "__main__"),
+    *("dropin", "audit", "plugin", "runner", "watching", "cli", "__main__"),
 ]
 
 
@@ -74,7 +74,7 @@ def test_a_framework_is_imported_in_its_own_folder_alone():
     for name, path in SOURCES.items():
         used = {module.partition(".")[0] for module in imports_of(path)} & FRAMEWORKS
         _, folder, own, *_ = *name.split("."), "", ""
-        allowed = {own} if folder == "adapters" else set()
+        allowed = {own} if folder in ("adapters", "dropin") else set()
         if allowed == {"tensorflow"}:
             allowed.add("keras")
         assert folder == "audit" or used <= allowed, name

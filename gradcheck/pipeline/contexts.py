@@ -103,17 +103,18 @@ def _compare(setup: Setup, situation: Situation, context: str, may_raise: bool) 
     try:
         actual = situation.actual()
     except OverwrittenError:
-        return _defect(call, "overwritten", _OVERWRITES)
+        return defect(call, "overwritten", _OVERWRITES)
     except cannot_run() as error:
         if may_raise:
             raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
-        return _defect(call, "error", f"it raises {first_line(error)}")
+        return defect(call, "error", f"it raises {first_line(error)}")
     pairs = baseline.pairs(situation.slots, actual, lambda: inner_eps(Engine(call)), False)
     result = tally(pairs, (context, "a plain call"), eps=baseline.eps)
     return None if situation.is_contrived and not result.findings else result
 
 
-def _defect(call: Call, cause: str, explanation: str) -> Result:
+def defect(call: Call, cause: str, explanation: str) -> Result:
+    """A failure that has no wrong entry to show."""
     leaf = call.leaves[0]
     finding = Finding(
         input=leaf.name,

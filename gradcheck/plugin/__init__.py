@@ -11,6 +11,7 @@ from gradcheck.errors import UsageError, require_count, require_time_limit
 from gradcheck.plugin.collection import Collection
 from gradcheck.plugin.listener import Listener
 from gradcheck.plugin.renewal import Rescheduling, Retiring
+from gradcheck.plugin.replacing import replace_checkers
 from gradcheck.plugin.reporter import Reporter
 from gradcheck.plugin.startup import Announcing, Watching
 from gradcheck.report.files import require_writable
@@ -43,6 +44,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="list the gradients that you registered and no check ran",
     )
+    add(
+        "--gradcheck-replace",
+        action="store_true",
+        help="use gradcheck in the place of the checkers of PyTorch, JAX and TensorFlow",
+    )
     add("--gradcheck-command", help="set by the gradcheck command")
 
 
@@ -60,6 +66,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(Collection(settings, shard), "gradcheck-collection")
     config.pluginmanager.register(Listener(config, settings), "gradcheck-listener")
+    if config.getoption("gradcheck_replace"):
+        replace_checkers(config)
     if config.getoption("gradcheck_command"):  # which restarts its workers without limit
         for plugin in _keepers_of_workers(config):
             config.pluginmanager.register(plugin)
