@@ -89,15 +89,31 @@ def needed(watch: Watch, sizes: Sizes, passes: int = 1) -> tuple[int, int]:
     return fixed, results + for_leaves(sizes.inputs) + _FOR_AN_OUTPUT * sizes.outputs
 
 
-def require_room(watch: Watch, sizes: Sizes, passes: int, batch: int | None) -> None:
-    fixed, growing = needed(watch, sizes, passes)
-    if fixed + growing < _WORTH_ASKING or fixed + growing <= (room := available()):
+def require_room(
+    watch: Watch, sizes: Sizes, passes: int, batch: int | None, on_device: int | None = None
+) -> None:
+    """`on_device` is what is free on an accelerator, if the twin is to run there."""
+    if on_device is not None:
+        # The outputs, and the leaves' gradients, are compared on the host.
+        _require(
+            needed(watch, sizes._replace(outputs=0), passes),
+            lambda: on_device,
+            batch,
+            "device memory",
+        )
+        watch, sizes = Watch(), sizes._replace(frozen=[])
+    _require(needed(watch, sizes, passes), available, batch, "memory")
+
+
+def _require(need: tuple[int, int], free: Callable[[], int], batch: int | None, kind: str) -> None:
+    fixed, growing = need
+    if fixed + growing < _WORTH_ASKING or fixed + growing <= (room := free()):
         return
     fitting = int((batch or 0) * (room - fixed) / max(growing, 1) * 0.9)
     remedy = "Check shorter inputs, or narrow it with `wrt`"
     if fitting > 0:
         remedy = f"A batch size of {fitting} would fit"
     raise WillNotFitError(
-        f"this check needs about {(fixed + growing) / 1e9:.1f} GB of memory, and "
+        f"this check needs about {(fixed + growing) / 1e9:.1f} GB of {kind}, and "
         f"{room / 1e9:.1f} GB is free. {remedy}"
     )

@@ -11,6 +11,7 @@ from gradcheck.audit.segments import UNINITIALISED
 from gradcheck.registry.drawing import cast
 from gradcheck.registry.subject import subject
 from gradcheck.settings import FAULT_CLASSES
+from gradcheck.versions import are_installed
 
 
 def as_real(array):
@@ -179,6 +180,7 @@ def table_row(heading, case):
 def causes():
     """The distinct reasons of each class, whether or not they come with an input."""
     faults = [UNINITIALISED, *(fault for op in audited_ops() for fault in op.known_faults)]
+    faults = [fault for fault in faults if are_installed(fault.versions)]
     return {name: {f.reason for f in faults if f.fault_class == name} for name in FAULT_CLASSES}
 
 

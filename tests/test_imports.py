@@ -25,7 +25,18 @@ FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "torch", "jax"}
 
 # From the bottom. Each may import only from those before it. "" is `gradcheck` itself.
 LAYERS = [
-    *("text", "errors", "fatal", "clock", "watchdog", "counting", "settings", "report", "results"),
+    *(
+        "text",
+        "errors",
+        "fatal",
+        "versions",
+        "clock",
+        "watchdog",
+        "counting",
+        "settings",
+        "report",
+        "results",
+    ),
     *(
         "numerics",
         "program",

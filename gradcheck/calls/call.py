@@ -284,7 +284,8 @@ class Call(BoundFunction):
             weights, inputs, batch = weights + inputs, [], None
         frozen = [self.state.size(v) for key, v in self.state.variables.items() if key not in own]
         sizes = memory.Sizes(weights, inputs, frozen, sum(y.size for y in self.outputs))
-        memory.require_room(watch or self.watch, sizes, passes, batch)
+        on_device = self.state.free_on_device([leaf.like for leaf in self.leaves])
+        memory.require_room(watch or self.watch, sizes, passes, batch, on_device)
 
     @property
     def batch_size(self) -> int | None:

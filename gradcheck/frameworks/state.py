@@ -93,6 +93,10 @@ class State(ABC):
         """Whether entries of these share memory, which those of their copies do not."""
         return False
 
+    def free_on_device(self, tensors: list[Any]) -> int | None:
+        """The bytes left on the accelerators that hold these, if a twin is to run there."""
+        return None
+
     def version(self, tensor: Any) -> int:
         """It grows with each write to the tensor."""
         return 0

@@ -13,10 +13,12 @@ from typing import Any
 import pytest
 
 from gradcheck.checks import announcing
+from gradcheck.errors import UsageError
 from gradcheck.report.entries import Entry, entry_of_skip
 from gradcheck.results.entry import entry_of
 from gradcheck.results.result import GradientError, Result
 from gradcheck.settings import FAULT_CLASSES, Settings
+from gradcheck.versions import are_installed
 
 
 class Listener:
@@ -92,7 +94,14 @@ def _apply_known_fault(marker: pytest.Mark, call: Any, report: Any, entries: lis
         problem = f"fault_class={fault_class!r} is unknown: use one of {', '.join(FAULT_CLASSES)}"
         report.outcome, report.longrepr = "failed", problem
         return
-    if versions := marker.kwargs.get("versions"):
+    versions = marker.kwargs.get("versions") or ""
+    try:
+        if not are_installed(versions):
+            return
+    except UsageError as error:
+        report.outcome, report.longrepr = "failed", str(error)
+        return
+    if versions:
         reason += f" (seen in {versions})"
     reproduced = call.excinfo is not None and call.excinfo.errisinstance(GradientError)
     if reproduced:

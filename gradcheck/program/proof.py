@@ -10,12 +10,15 @@ results follow from its arguments alone.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.layout import peak, widen
 from gradcheck.program.kernels import Kernels, Width
 from gradcheck.program.program import Kind, Op, Recording, Tensor, Trait, flatten, walk
 
@@ -190,12 +193,37 @@ class _Matcher:
             return False
         run = self._kernels.prepare(op, Width.OWN)
         for recorded, tensors in ((other, self._other.tensors), (op, self._first.tensors)):
+            wanted = [tensors[k] for k in recorded.outputs]
             try:
-                found = run(*(tensors[k] for k in recorded.inputs))
+                again = functools.partial(run, *(tensors[k] for k in recorded.inputs))
+                if len(found := again()) != len(wanted):
+                    return False
+                is_equal = all(map(self._same, found, wanted, op.outputs))
+                if not is_equal and not self._differ_as_reruns_do(op, found, wanted, again):
+                    return False
             except self._kernels.cannot_run():
                 return False
-            wanted = [tensors[k] for k in recorded.outputs]
-            if len(found) != len(wanted) or not all(map(self._same, found, wanted, op.outputs)):
+        return True
+
+    def _differ_as_reruns_do(
+        self, op: Op, found: list[Tensor], wanted: list[Tensor], again: Callable[[], list[Tensor]]
+    ) -> bool:
+        """Threads that add to one entry do so in any order, and so round otherwise in each run.
+
+        A gap counts as that only if reruns on the same inputs show it too, and it is rounding.
+        """
+        numbers, reruns = self._kernels.numbers, [again() for _ in range(limits.REPEATS)]
+        for j, k in enumerate(op.outputs):
+            if self._same(found[j], wanted[j], k):
+                continue
+            if not (eps := self._first.program.values[k].eps):
+                return False
+            first, *others = (widen(numbers(each[j])) for each in (found, wanted, *reruns))
+            if any(other.shape != first.shape for other in others):
+                return False
+            gap, *scatter = (np.abs(other - first).max() for other in others)
+            allowed = limits.DECISIVE * max(scatter)
+            if not gap <= min(allowed, limits.rounding_of_a_run(eps) * peak(first)):
                 return False
         return True
 

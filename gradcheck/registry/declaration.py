@@ -26,6 +26,7 @@ from gradcheck.registry.drawing import as_inputs, specs_in
 from gradcheck.registry.specs import dtype_name
 from gradcheck.registry.subject import is_factory
 from gradcheck.settings import BACKENDS, CONTEXTS, CONTEXTS_OF, DTYPES, FAULT_CLASSES, MODES
+from gradcheck.versions import are_installed
 
 CHECKS = (
     "gradient", "forward", "second_order", "precision", "no_gradient", "determinism", "search",
@@ -50,7 +51,8 @@ class KnownFault:
     """A fault that is recorded as "fail", with its reason, without failing the run.
 
     `check`, `dtype` and `backend` narrow it to some cases. `args` adds a case at the input
-    that shows it. `versions` says where it was seen, and `fault_class` what kind it is.
+    that shows it, and `fault_class` says what kind it is. `versions` says where it was seen. If it
+    is written as requirements, such as "torch<2.14; triton>=3", it is known only where they hold.
     """
 
     reason: str
@@ -71,10 +73,11 @@ class KnownFault:
                 ]
                 require_choices(name, given, (*choices, *higher))
         require_choice("fault_class", self.fault_class, (None, *FAULT_CLASSES))
+        are_installed(self.versions)
 
     def covers(self, check: str, dtype: str, backend: str) -> bool:
         scopes = (self.check, check), (self.dtype, dtype), (self.backend, backend)
-        return all(_covers(*scope) for scope in scopes)
+        return all(_covers(*scope) for scope in scopes) and are_installed(self.versions)
 
 
 @dataclass(frozen=True)

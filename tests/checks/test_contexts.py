@@ -92,7 +92,7 @@ def test_contexts_that_do_not_apply_are_listed_and_alone_are_no_pass():
     result = gradcheck.check_contexts(eager_only, normal(3))
     assert result and "only one float output" in str(result)
     skipped = {name for name, state in result.details["contexts"].items() if state == "not run"}
-    assert skipped == {"dynamic_shapes", "unused_output", "saved_model"}
+    assert skipped == {"dynamic_shapes", "unused_output", "frozen_inputs", "saved_model"}
     assert (
         gradcheck.check_contexts(eager_only, normal(3), contexts=sorted(skipped)).verdict
         == "inconclusive"

@@ -11,6 +11,9 @@ from inputs import normal
 RIGHT_AND_WRONG = pytest.mark.parametrize(
     "is_right, verdict", [(True, "pass"), (False, "fail")], ids=["right", "wrong"]
 )
+NEEDS_TORCHSCRIPT = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this release of PyTorch has no TorchScript"
+)
 
 
 def tensor(*shape, dtype="float32", seed=0):

@@ -12,6 +12,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
 import gradcheck
+from torch_kernels import NEEDS_TORCHSCRIPT
 from torch_training import compiler, loader, net_with, steeper
 from watched import assert_rule_is_judged, causes, right_and_wrong, watched
 
@@ -130,6 +131,7 @@ def test_a_lazy_module_is_judged_once_it_is_built():
     assert watched(train, nn.LazyLinear(2), skip=0)
 
 
+@NEEDS_TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_what_is_scripted_or_mapped_in_the_loop_itself():
     traced = torch.jit.trace(mse_loss, (torch.ones(4, 2), torch.ones(4, 2)))

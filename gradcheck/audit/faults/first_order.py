@@ -42,6 +42,11 @@ BAD_SIGNATURE = "raises", "the gradient function takes too few arguments, and ra
 fault("sparse_maximum sparse_minimum", BAD_SIGNATURE, [1.0, 2.0, 3.0, 4.0], [4.0, -3.0, 2.0, -1.0])
 fault("QuantizeAndDequantizeV4Grad", BAD_SIGNATURE, [1.0, 2.0, 3.0])
 
+# Mended in later versions
+BEFORE_2_22 = {"versions": "tensorflow<2.22"}
+special("xlogy xlog1py", ("wrong", "at x = 0 the gradient to x is dropped"), **BEFORE_2_22)
+special("cumprod cumprod_exclusive", ("wrong", "the gradient to a zero factor is dropped"), **BEFORE_2_22)
+
 # Wrong formulas
 fault(
     "tensor_scatter_nd_update",

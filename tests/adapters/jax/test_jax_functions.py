@@ -196,7 +196,7 @@ def test_a_gradient_of_the_wrong_shape():
 
 def test_refusals():
     with pytest.raises(gradcheck.UsageError, match="no meaning in jax"):
-        gradcheck.check_contexts(jnp.sin, array(2))
+        gradcheck.check_replicas(jnp.sin, array(2))
     with pytest.raises(gradcheck.UsageError, match="hands no gradient"):
         gradcheck.check_train_step(lambda x: x.sum(), array(2))
     with pytest.raises(gradcheck.UsageError, match="outside jit"):

@@ -287,10 +287,9 @@ def test_compiled_against_eager():
     assert gradcheck.check(fn, x, backend="compile").verdict == "fail"
 
 
-@pytest.mark.parametrize("check", [gradcheck.check_contexts, gradcheck.check_replicas])
-def test_a_check_with_no_meaning_here_is_refused(check):
+def test_a_check_with_no_meaning_here_is_refused():
     with pytest.raises(gradcheck.UsageError, match="no meaning in torch"):
-        check(torch.tanh, tensor(4, 2))
+        gradcheck.check_replicas(torch.tanh, tensor(4, 2))
 
 
 @pytest.mark.parametrize(

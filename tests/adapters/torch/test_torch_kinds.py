@@ -8,12 +8,13 @@ from torch.utils.checkpoint import checkpoint
 
 import gradcheck
 from commands import python
-from torch_kernels import function_of, tensor
+from torch_kernels import NEEDS_TORCHSCRIPT, function_of, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 steeper = function_of(torch.clone, lambda _, dy, x: 1.02 * dy, "Steeper")
 
 
+@NEEDS_TORCHSCRIPT
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript(how):
     model = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.Dropout(0.2), nn.Tanh())

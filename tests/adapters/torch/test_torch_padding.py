@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import gradcheck
-from torch_kernels import RIGHT_AND_WRONG
+from torch_kernels import NEEDS_TORCHSCRIPT, RIGHT_AND_WRONG
 
 
 @pytest.mark.parametrize("modes", [["reverse"], ["forward"]])
@@ -29,8 +29,8 @@ def optimised_script(model, ids):
 @pytest.mark.parametrize(
     "convert",
     [
-        pytest.param(optimised_script, id="script"),
-        pytest.param(torch.jit.trace, id="trace"),
+        pytest.param(optimised_script, id="script", marks=NEEDS_TORCHSCRIPT),
+        pytest.param(lambda *given: torch.jit.trace(*given), id="trace", marks=NEEDS_TORCHSCRIPT),
         pytest.param(lambda model, ids: torch.export.export(model, (ids,)).module(), id="export"),
         pytest.param(lambda model, _: torch.vmap(model), id="vmap"),
     ],

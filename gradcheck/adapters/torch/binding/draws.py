@@ -28,7 +28,7 @@ class Streams:
     def __init__(self, given: Any = ()) -> None:
         """An op that is `given` a generator uses no other."""
         named = [each for each in given if isinstance(each, torch.Generator)]
-        self.generators = named or default_generators()
+        self.generators, self._are_the_defaults = named or default_generators(), not named
         with private.tracing_paused():
             self.states = [generator.get_state() for generator in self.generators]
 
@@ -40,6 +40,10 @@ class Streams:
     def restore(self, generators: list[torch.Generator] | None = None) -> None:
         for generator, state in zip(generators or self.generators, self.states, strict=False):
             generator.set_state(state)
+        if self._are_the_defaults and generators is None:
+            # An accelerator that has started since had drawn nothing, and so stood at its seed.
+            for generator in default_generators()[len(self.generators) :]:
+                generator.manual_seed(generator.initial_seed())
 
     @contextmanager
     def resumed(self) -> Iterator[None]:

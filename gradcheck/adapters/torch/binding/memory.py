@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,6 +59,20 @@ def own_view(tensor: Any) -> Any:
 def whole(tensor: Any, dtype: torch.dtype | None = None) -> Any:
     """All of a tensor's memory, as a vector."""
     return tensor.new_empty(0, dtype=dtype or tensor.dtype).set_(tensor.untyped_storage())
+
+
+def free_on(devices: Iterable[torch.device]) -> int | None:
+    """Bytes, with those that PyTorch has reserved and does not use. None if all are the CPU."""
+    memory = torch.accelerator
+
+    def free(device: torch.device) -> int:
+        unused = memory.memory_reserved(device) - memory.memory_allocated(device)
+        return int(memory.get_memory_info(device)[0] + unused)
+
+    try:
+        return sum(free(device) for device in devices if device.type != "cpu") or None
+    except RuntimeError:  # not every accelerator can tell
+        return None
 
 
 @dataclass(frozen=True)

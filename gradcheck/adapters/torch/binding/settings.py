@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,16 +26,35 @@ class Autocast:
 @contextmanager
 def full_float32() -> Iterator[None]:
     """TensorFloat-32 keeps ten bits of each factor, on some GPUs."""
-    backends = torch.backends
-    parts = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    before = [(part, part.fp32_precision) for part in parts if torch.cuda.is_initialized()]
-    try:
-        for part, _ in before:
-            part.fp32_precision = "ieee"
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    with ExitStack() as stack:
+        # PyTorch has an older and a newer setting, and code that reads the older one raises if the
+        # two disagree. To write the older one changes the newer one, so that is put back last.
+        for part in (matmul, torch.backends.mkldnn.matmul, cudnn.conv, cudnn.rnn):
+            stack.callback(setattr, part, "fp32_precision", part.fp32_precision)
+        precision = _older_matmul_precision()
+        stack.callback(torch.set_float32_matmul_precision, precision)
+        torch.set_float32_matmul_precision("highest")
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        stack.callback(setattr, cudnn, "allow_tf32", _older_cudnn_setting())
+        cudnn.allow_tf32 = False
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
-    finally:
-        for part, precision in before:
-            part.fp32_precision = precision
+
+
+def _older_matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # the user has written only the newer setting
+        return "highest"
+
+
+def _older_cudnn_setting() -> bool:
+    """While the newer one says "ieee", it can be read only if it is off."""
+    try:
+        return bool(torch.backends.cudnn.allow_tf32)
+    except RuntimeError:
+        return True
 
 
 def guarding_group_norm() -> Any:

@@ -12,7 +12,7 @@ import torch
 from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding import new_memory
 from gradcheck.adapters.torch.binding.copies import overlaps
-from gradcheck.adapters.torch.binding.memory import Region, region_of, whole
+from gradcheck.adapters.torch.binding.memory import Region, free_on, region_of, whole
 from gradcheck.adapters.torch.binding.settings import Autocast, guarding_group_norm
 from gradcheck.adapters.torch.binding.surroundings import TRAINERS, Surroundings
 from gradcheck.adapters.torch.binding.tensors import numbers_of, unwrap
@@ -224,6 +224,9 @@ class TorchState(State):
         held = [tensor for tensor in tensors if private.has_memory(tensor)]
         storages = {tensor.untyped_storage() for tensor in held}
         return len(storages) < len(held) or any(map(overlaps, held))
+
+    def free_on_device(self, tensors: list[Any]) -> int | None:
+        return free_on({tensor.device for tensor in tensors if tensor is not None})
 
     def version(self, tensor: Any) -> int:
         return private.version_of(tensor)

@@ -95,10 +95,19 @@ def context_of(outputs: Sequence[Any]) -> Any:
     return next((c for c in contexts if isinstance(c, torch.autograd.function.FunctionCtx)), None)
 
 
-def hooked(hook: Callable[[Any], Any]) -> Run:
+def hooked(hook: Callable[[Any], Any], like: Any) -> Run:
+    """An identity with this hook. A twin's tensors may lie on the host, and the hook's do not."""
+    slots = _slots([like])
+
     def rerun(tensor: Any) -> list[Any]:
-        if (result := tensor.clone()).requires_grad:
+        if (result := _filled(slots, [tensor])[0]).requires_grad:
             result.register_hook(hook)
         return [result]
 
     return rerun
+
+
+def hook_alone(hook: Callable[[Any], Any], like: Any) -> Run:
+    """Its rule: a function of the tensor, and of a gradient like this one."""
+    slots = _slots([like])
+    return lambda _, gradient: [hook(*_filled(slots, [gradient]))]

@@ -18,7 +18,7 @@ from gradcheck.adapters.torch.binding.state import TorchState
 from gradcheck.adapters.torch.binding.tensors import numbers_of, refilled, tensors_in
 from gradcheck.adapters.torch.recording.hooks import TorchListener
 from gradcheck.adapters.torch.recording.kernels import INPUT, Layouts, Out
-from gradcheck.adapters.torch.recording.rewritten import rewritten
+from gradcheck.adapters.torch.recording.rewritten import Kernel, rewritten
 from gradcheck.adapters.torch.recording.values import Buffer, Piece, Values
 from gradcheck.calls.source_lines import calling_line
 from gradcheck.frameworks.engine import Keep
@@ -187,7 +187,7 @@ class OpRecorder(GroupRecorder, TorchListener):
     def _record_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         signature, values, traits = private.signature_of(op), self.values, op_kinds.traits(op)
         written = op_kinds.written_by(op, args, kwargs)
-        kernel, own_args, own_kwargs = self._without_unread(op, args, kwargs)
+        kernel, own_args, own_kwargs, results = self._without_unread(op, args, kwargs)
         read, opaque = tensors_in((own_args, own_kwargs)), bool(traits & Trait.OPAQUE.value)
         inputs = [self.input(tensor, opaque) for tensor in read]
         varies = not values.varying.isdisjoint(inputs)
@@ -204,8 +204,8 @@ class OpRecorder(GroupRecorder, TorchListener):
         for tensor in written:
             values.after_write(tensor)
         outputs = [*written, *(t for t in tensors_in(result) if not any(t is w for w in written))]
-        if kernel is not op and not written:
-            outputs = outputs[: getattr(kernel, "outputs", None)]
+        if results is not None:
+            del outputs[len(written) + results :]
         drew = streams is not None and streams.key != Streams(streams.generators).key
         constant = not varies and (drew or opaque)
         # A view of a sparse tensor has memory of its own.
@@ -220,7 +220,7 @@ class OpRecorder(GroupRecorder, TorchListener):
             attrs = {
                 "op": kernel,
                 "args": refilled(own_args, lambda _: INPUT),
-                "kwargs": refilled(own_kwargs, lambda _: INPUT),
+                "kwargs": refilled(own_kwargs or {}, lambda _: INPUT),
                 "devices": [] if all(t.is_cpu for t in read) else [t.device for t in read],
                 "layouts": Layouts(read) if op_kinds.may_go_by_strides(op) else None,
                 "streams": streams if drew else None,
@@ -237,7 +237,7 @@ class OpRecorder(GroupRecorder, TorchListener):
                     self._cuts[tensor] = origin._replace(name="grad")
         return result
 
-    def _without_unread(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    def _without_unread(self, op: Any, args: Any, kwargs: Any) -> Kernel:
         """The kernel to run again, and its arguments, without the tensors that it only fills."""
         signature = private.signature_of(op)
         outs = {name: refilled(kwargs[name], Out.like) for name in signature.outs if name in kwargs}

@@ -162,7 +162,7 @@ class _Recorder(OpRecorder):
         """A hook is recorded as the rule of a custom gradient that leaves its tensor as it is."""
         if tensor.is_leaf:
             return register(tensor, self.recorded_hook(hook) if self.with_sources else hook)
-        rerun, source = groups.hooked(hook), source_of(hook)
+        rerun, source = groups.hooked(hook, tensor), source_of(hook)
         op = Op(
             name_of(hook), self.kept(tensor), (), Kind.CUSTOM_GRADIENT, rerun=rerun, source=source
         )
@@ -174,7 +174,7 @@ class _Recorder(OpRecorder):
 
         def recorded(gradient: Any) -> Any:
             backward = functools.partial(changed, gradient)
-            return self._rule(owner, (gradient,), backward, lambda _, g: [changed(g.clone())])
+            return self._rule(owner, (gradient,), backward, groups.hook_alone(changed, gradient))
 
         return register(tensor, recorded)
 

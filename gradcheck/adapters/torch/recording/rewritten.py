@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding import op_kinds
-from gradcheck.adapters.torch.recording import attention
+from gradcheck.adapters.torch.recording import attention, cudnn
 
 aten = torch.ops.aten
+
+
+class Kernel(NamedTuple):
+    """What gives an op's results in a replay."""
+
+    run: Callable[..., Any]
+    args: Any
+    kwargs: Any = None
+    results: int | None = None  # it gives only the first so many. The others are scratch space.
 
 
 def _lstm(
@@ -25,9 +34,6 @@ def _lstm(
         c = keep.sigmoid() * c + admit.sigmoid() * new.tanh()
         states.append(h := show.sigmoid() * c.tanh())
     return torch.stack(states[:: -1 if reverse else 1]), h, c
-
-
-_lstm.outputs = 3  # type: ignore[attr-defined]  # the op's fourth is its scratch space
 
 
 def _lstm_backward(given: list[Any], cotangents: list[Any], reverse: bool, biased: bool) -> Any:
@@ -66,25 +72,46 @@ def _contiguous(op: Any, *args: Any) -> Any:
     return op(*(a.contiguous() if isinstance(a, torch.Tensor) else a for a in args))
 
 
-def rewritten(op: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
-    """The kernel that gives an op's results, and its arguments."""
-    name = private.signature_of(op).name
-    if name in op_kinds.RESHAPES and op is not aten.view.dtype:
-        return _reshape, args[:2], {}
+def _of_cudnn(name: str, args: Any, given: dict[str, Any]) -> Kernel | None:
+    if name == "cudnn_batch_norm" and given["training"]:
+        return Kernel(aten.native_batch_norm.default, args, results=3)
+    if name == "cudnn_batch_norm":
+        return Kernel(cudnn.batch_norm_in_inference, args, results=1)
+    if name == "cudnn_batch_norm_backward":
+        return Kernel(cudnn.batch_norm_backward, args[:8])
+    if name.removesuffix("_backward") != "_cudnn_rnn":
+        return None
+    if given["train"] and given["dropout"] and given["num_layers"] > 1:  # its masks stay hidden
+        return None
+    network, x, weights = cudnn.Network.of(given), given["input"], list(given["weight"])
+    states = [given[key] for key in ("hx", "cx") if given[key] is not None]
+    if name == "_cudnn_rnn":
+        return Kernel(cudnn.recurrent, (network, x, states, weights), results=1 + len(states))
+    cotangents = [given[key] for key in ("grad_output", "grad_hy", "grad_cy")][: 1 + len(states)]
+    own = network, [x, *states, *weights], cotangents, given["output_mask"][3]
+    return Kernel(cudnn.recurrent_backward, own)
+
+
+def rewritten(op: Any, args: Any, kwargs: Any) -> Kernel:
+    signature = private.signature_of(op)
+    if (name := signature.name) in op_kinds.RESHAPES and op is not aten.view.dtype:
+        return Kernel(_reshape, args[:2])
     if name.startswith("native_group_norm"):  # it takes all its tensors to have one layout
-        return _contiguous, (op, *args), {}
+        return Kernel(_contiguous, (op, *args))
     if name == "mkldnn_rnn_layer":
-        return _lstm, (*args[:8], args[12]), {}
+        return Kernel(_lstm, (*args[:8], args[12]), results=3)
     if name == "mkldnn_rnn_layer_backward":
-        return _lstm_backward, (list(args[:7]), list(args[10:13]), args[13], args[17]), {}
+        return Kernel(_lstm_backward, (list(args[:7]), list(args[10:13]), args[13], args[17]))
     if name == "native_dropout" and args[2] is not False:
-        return functools.partial(_dropout, args[0].dtype), args[:2], {}
-    if name.removesuffix("_backward") in attention.KERNELS:
-        given = dict(zip(private.signature_of(op).arguments, args, strict=False)) | kwargs
-        if (found := attention.stand_in(name, given)) is not None:
-            return *found, {}
+        return Kernel(functools.partial(_dropout, args[0].dtype), args[:2])
     if name == "_amp_foreach_non_finite_check_and_unscale_":
-        return _unscale, args, {}
+        return Kernel(_unscale, args)
     if name in ("_softmax", "_log_softmax") and args[2]:  # from 16 bits to 32, on a GPU
-        return _softmax, (op, *args[:2]), {}
-    return op, args, kwargs
+        return Kernel(_softmax, (op, *args[:2]))
+    is_attention = name.removesuffix("_backward") in attention.KERNELS
+    if not is_attention and "cudnn" not in name:
+        return Kernel(op, args, kwargs)
+    given = dict(zip(signature.arguments, args, strict=False)) | kwargs
+    if is_attention and (found := attention.stand_in(op, name, given)) is not None:
+        return Kernel(*found, results=1 if name in attention.KERNELS else None)
+    return _of_cudnn(name, args, given) or Kernel(op, args, kwargs)
