@@ -26,6 +26,7 @@ from gradcheck.pipeline.single_ops import (
     traced_with_sources,
 )
 from gradcheck.pipeline.suspects import Blamed, Localiser
+from gradcheck.pipeline.unwritten import UNWRITTEN
 from gradcheck.results.result import Condition, Culprit, Result, amended, met
 from gradcheck.twin.traced import TracedFunction
 
@@ -67,6 +68,10 @@ def _origin_of_non_finite_value(call: Call) -> list[Culprit]:
 @counting.stage(Stage.BLAME)
 def find_culprits(judgement: Judgement, options: Options) -> Blamed:
     """A failure always gets a culprit: if no op, then a leak, or else the whole function."""
+    call, findings = judgement.engine.function.root, judgement.result.findings
+    if findings and findings[0].cause == UNWRITTEN:  # a twin would read other memory in each run
+        whole = naming.of_whole(call, UNWRITTEN, findings[0].explanation)
+        return Blamed(rules_wrong_in_use(call, findings[0], options) or [whole])
     if judgement.cut is not None:  # what is listed is named only if nothing else is wrong
         rest = Judgement(judgement.result, Engine(judgement.cut))
         blamed, _ = _search(traced_with_sources(rest, options.seed), rest, options)

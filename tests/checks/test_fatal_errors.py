@@ -43,9 +43,9 @@ def test_a_twin_is_never_lost_without_a_word(monkeypatch):
 )
 def test_a_device_side_assert_at_a_probe_is_no_edge_of_the_domain(message, reason):
     def guarded(x):
-        if x.max() > 1:
+        if x.abs().max() > 1:
             raise torch.AcceleratorError(message)
         return x.sin()
 
-    near_the_edge = torch.linspace(0.99, 0.999, 20, dtype=torch.float64)
+    near_the_edge = torch.tensor([0.9999, -0.9999] * 8).double()
     assert gradcheck.check(guarded, near_the_edge).reason_code == reason

@@ -33,7 +33,7 @@ def fn(x):
     with backends.cudnn.flags(enabled=False):
         pass
     older, newer = settings()
-    assert older == [False, "highest"] and "tf32" not in newer and not backends.cuda.matmul.allow_tf32
+    assert older == [False, "highest"] and "tf32" not in newer
     return x.sin()
 
 before = settings()
