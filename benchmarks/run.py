@@ -13,7 +13,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 PARTS = [
     "models", "pretrained", "language_models", "programs", "verdicts", "cost", "watching",
-    "training", "torch_ops", "jax_functions", "keras_backends",
+    "training", "torch_ops", "jax_functions", "drop_ins", "keras_backends",
 ]  # fmt: skip
 
 

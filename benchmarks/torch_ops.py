@@ -110,14 +110,14 @@ def in_other_layouts(op, samples):
             yield changed
 
 
-def samples_of(op, name, seed):
+def samples_of(op, name, seed, largest=LARGEST):
     torch.manual_seed(seed)
-    samples = list(op.sample_inputs("cpu", DTYPES[name], requires_grad=True))
+    samples = list(op.sample_inputs("cpu", DTYPES.get(name, torch.float64), requires_grad=True))
     if name == STRIDED:
         samples = list(in_other_layouts(op, samples))
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
     found = (as_function(op, samples[k]) for k in order)
-    found = (pair for pair in found if 0 < sum(tensor.numel() for tensor in pair[1]) <= LARGEST)
+    found = (pair for pair in found if 0 < sum(tensor.numel() for tensor in pair[1]) <= largest)
     return list(itertools.islice(found, SAMPLES))
 
 

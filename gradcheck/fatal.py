@@ -28,8 +28,8 @@ _DEVICE_LOST = re.compile(
 def place_of_mistake(error: BaseException) -> str | None:
     """The module and line of gradcheck's own that raised `error` by mistake, if one did.
 
-    A kernel in C has no frame, and JAX hides its frames, so their errors seem to start at our call
-    or our operator. Only a lookup, an unpacking or an `assert` is surely ours.
+    A kernel in C has no frame, and JAX and TensorFlow hide theirs, so their errors seem to start
+    at our call or our operator. Only a lookup, an unpacking or an `assert` is surely ours.
     """
     if not isinstance(error, _MISTAKES) or (last := error.__traceback__) is None:
         return None
@@ -38,15 +38,14 @@ def place_of_mistake(error: BaseException) -> str | None:
     module = str(last.tb_frame.f_globals.get("__name__"))
     if not module.startswith("gradcheck.") or module.startswith(_SUBJECTS):
         return None
-    instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
-    if instruction.startswith("CALL"):
-        is_ours = isinstance(error, KeyError)  # as from `dict.pop`
-    elif instruction.startswith("RAISE"):
+    done = (i for i in dis.get_instructions(last.tb_frame.f_code) if i.offset <= last.tb_lasti)
+    *_, instruction = (each.opname for each in done)
+    if instruction.startswith("RAISE"):
         is_ours = type(error) is AssertionError
-    elif instruction.startswith(("BINARY", "COMPARE", "UNARY")):
+    elif instruction.startswith("BINARY"):  # an operator, or an index
         is_ours = isinstance(error, LookupError) or "subscriptable" in str(error)
     else:
-        is_ours = True
+        is_ours = instruction.startswith(("LOAD", "STORE", "UNPACK", "GET_ITER"))
     return f"{module}, line {last.tb_lineno}" if is_ours else None
 
 

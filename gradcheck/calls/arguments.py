@@ -101,7 +101,7 @@ class Arguments:
                 return like
             leaf, tensor = self.tensors[path]
             if leaf is None:
-                return nests.with_values(like, self._framework.as_given(tensor))
+                return nests.with_values(like, tensor)
             return value(leaf, like, tensor)
 
         positional, keywords = (

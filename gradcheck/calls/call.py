@@ -129,7 +129,7 @@ class Call(BoundFunction):
         if not self.framework.marks_inputs:  # a tensor cannot change, so a copy is as good
             return other
         other._untouched = {
-            leaf: self.framework.as_given(tensor, leaf in leaves or leaf.needs_gradient)
+            leaf: self.state.as_given(tensor, leaf in leaves or leaf.needs_gradient)
             for leaf, tensor in self.given.tensors.values()
             if leaf is not None and leaf not in self._written
         }

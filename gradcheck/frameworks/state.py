@@ -89,6 +89,10 @@ class State(ABC):
         """Whether an item is of no use once the run that made it has ended."""
         return False
 
+    def as_given(self, tensor: Any, needs_gradient: bool) -> Any:
+        """One of the user's tensors, changed as little as it takes to differentiate by it."""
+        return tensor
+
     def loses_in_copying(self, tensors: list[Any]) -> bool:
         """Whether entries of these share memory, which those of their copies do not."""
         return False

@@ -73,10 +73,6 @@ class Tensors(ABC):
         """Whether the user's own training would differentiate by this argument."""
         return self.is_variable(value) and bool(getattr(value, "trainable", True))
 
-    def as_given(self, tensor: Tensor, needs_gradient: bool = False) -> Tensor:
-        """One of the user's tensors, changed as little as it takes to keep it safe in a run."""
-        return tensor
-
     def parts(self, nest: Any) -> Parts | None:
         """Opens a container that only this framework knows. It is handed any object."""
         return None

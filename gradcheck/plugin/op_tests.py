@@ -33,7 +33,7 @@ def _test_function(case: Case, siblings: list[Case]) -> Callable[[], None]:
     def test() -> None:
         __tracebackhide__ = True
         result = run_case(case)
-        if result.reason_code == "unsupported" and may_be_skipped(case, siblings):
+        if may_be_skipped(case, result, siblings):
             pytest.skip(str(result.reason))
         result.raise_for_verdict()
 

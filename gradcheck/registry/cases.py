@@ -314,8 +314,15 @@ def _check_narrow(case: Case, fn: Any, args: Arguments, options: dict[str, Any])
     return judged
 
 
-def may_be_skipped(case: Case, siblings: list[Case]) -> bool:
-    """A case that cannot run is skipped if another can, unless the op lists its backend."""
+def may_be_skipped(case: Case, result: Result, siblings: list[Case]) -> bool:
+    """A case that cannot run is skipped if another can, unless the op lists its backend.
+
+    So is a 16-bit derivative that rounding leaves open, if a wider case judges the same rule.
+    """
+    if result.reason_code in ("noise", "kink") and case.dtype in NARROW:
+        return any(c.check == case.check and c.dtype not in NARROW for c in siblings)
+    if result.reason_code != "unsupported":
+        return False
 
     def runs(other: Case) -> bool:
         try:

@@ -11,7 +11,7 @@ import torch
 
 from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding import new_memory
-from gradcheck.adapters.torch.binding.copies import overlaps
+from gradcheck.adapters.torch.binding.copies import of_class, overlaps, plain, with_hooks
 from gradcheck.adapters.torch.binding.memory import Region, free_on, region_of, whole
 from gradcheck.adapters.torch.binding.settings import Autocast, guarding_group_norm
 from gradcheck.adapters.torch.binding.surroundings import TRAINERS, Surroundings
@@ -219,6 +219,13 @@ class TorchState(State):
         with ExitStack() as stack:
             cut = map(private.detached_in_place, self._activations.values())
             yield False not in list(map(stack.enter_context, cut))
+
+    def as_given(self, tensor: Any, needs_gradient: bool) -> Any:
+        """The tensor itself, unless its history or its flag is in the way. Then its memory."""
+        if tensor.is_leaf and tensor.requires_grad == needs_gradient:
+            return tensor
+        shared = plain(private.untracked(tensor)).detach().requires_grad_(needs_gradient)
+        return of_class(with_hooks(shared, tensor) if needs_gradient else shared, tensor)
 
     def loses_in_copying(self, tensors: list[Any]) -> bool:
         held = [tensor for tensor in tensors if private.has_memory(tensor)]

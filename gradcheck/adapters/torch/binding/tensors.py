@@ -16,9 +16,7 @@ from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding.copies import (
     in_place_of,
     laid_out,
-    of_class,
     plain,
-    with_hooks,
 )
 from gradcheck.frameworks.keras.layers import is_keras_variable
 from gradcheck.frameworks.keras.private import carry_mask, held_value
@@ -196,13 +194,6 @@ class TorchTensors(Tensors):
             tensor = tensor.clone() if tensor.is_inference() else private.alias(tensor)
             tensor.requires_grad_(watched)
         return in_place_of(plain(tensor), like)
-
-    def as_given(self, tensor: Any, needs_gradient: bool = False) -> Any:
-        """The tensor itself, unless its history or its flag is in the way. Then its memory."""
-        if tensor.is_leaf and tensor.requires_grad == needs_gradient:
-            return tensor
-        shared = plain(private.untracked(tensor)).detach().requires_grad_(needs_gradient)
-        return of_class(with_hooks(shared, tensor) if needs_gradient else shared, tensor)
 
     def dense(self, gradient: Any) -> Any:
         return dense(gradient)
