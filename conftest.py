@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other 
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-pytest_plugins = ["pytester", "costs"]
+pytest_plugins = ["pytester", "costs", "accelerator"]
 
 if importlib.util.find_spec("tensorflow"):  # a machine with a GPU often has the others alone
     gradcheck.use_logical_cpus(2)  # before any test module runs an op

@@ -9,6 +9,7 @@ import pytest
 from gradcheck.judge import built_in, probe, table
 from gradcheck.numerics import columns, slopes, thresholds
 from gradcheck.numerics.directions import Effort
+from gradcheck.pipeline import routes
 
 _efforts = slopes.Differences.efforts.fget
 SWITCHES = {
@@ -21,6 +22,7 @@ SWITCHES = {
     "one direction": (probe.Trial, "resolves_each_tensor", False),
     "built-in rules": (built_in, "matches_probe", lambda *_: False),
     "one sweep for flat entries": (columns, "_has_a_slope", lambda *_: True),
+    "probing by size": (routes, "_has_a_costly_table", lambda _: False),
     "probing first": (slopes.Differences, "is_expensive", False),
     "measuring columns again": (table._Table, "_measure_columns_again", lambda *_: None),
 }

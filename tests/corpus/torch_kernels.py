@@ -22,6 +22,8 @@ def tensor(*shape, dtype="float32", seed=0):
 
 def at_pointer(tensor):
     """The memory of a contiguous float32 tensor. No op shows that it is read or written."""
+    if not tensor.is_cpu:
+        pytest.skip("it reads a tensor's memory on the host")
     memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
     return np.ctypeslib.as_array(memory).reshape(tensor.shape)
 

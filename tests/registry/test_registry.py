@@ -12,8 +12,10 @@ from hypothesis.extra.numpy import arrays
 
 import gradcheck
 from commands import gradcheck_command
+from dialects import NAMES, dialect
 from gradcheck import KnownFault, Tolerance, UsageError, array
-from gradcheck.registry.cases import cases_of, run_case
+from gradcheck.registry.cases import cases_of, may_be_skipped, run_case
+from gradcheck.results.result import amended
 from gradcheck.settings import Settings, read_settings
 from planted import scaled
 
@@ -30,6 +32,42 @@ def declare(fn, **options):
 def verdicts(fn, **options):
     cases = declare(fn, **{"dtypes": ["float64"], "backends": ["eager"], **options})
     return {case.check: run_case(case).verdict for case in cases}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("factor, verdict", [(1, "pass"), (-1, "fail")])
+def test_an_op_for_16_bits_alone_gets_a_gradient_case(name, dtype, factor, verdict):
+    xp = dialect(name)
+    options = {"inputs": [array((2, 4))], "dtypes": [dtype], "framework": name}
+    found = verdicts(xp.scaled(xp.sin, factor), **options)
+    assert found["gradient"] == found["contexts"] == verdict and found["precision"] == "pass"
+
+
+@pytest.mark.parametrize("wide, is_skipped", [([], False), (["float32"], True)])
+def test_a_16_bit_case_with_no_verdict_is_skipped_only_beside_a_wider_one(wide, is_skipped):
+    cases = declare(tf.sin, inputs=VECTOR, dtypes=["bfloat16", *wide])
+    case = next(case for case in cases if (case.check, case.dtype) == ("gradient", "bfloat16"))
+    noise = amended(run_case(case), verdict="inconclusive", reason_code="noise")
+    assert may_be_skipped(case, noise, cases) == is_skipped
+
+
+@pytest.mark.parametrize(
+    "versions, is_known",
+    [
+        ("TensorFlow 2.1", True),
+        ("tensorflow>=2.18", True),
+        ("tensorflow<2.18", False),
+        ("tensorflow>=2,<99; keras<3", False),
+        ("not-installed<1", False),
+    ],
+)
+def test_a_known_fault_may_be_limited_to_versions(versions, is_known):
+    fault = KnownFault("it is halved", versions=versions, args=[np.ones(2)])
+    cases = declare(tf.sin, inputs=VECTOR, known_faults=[fault])
+    assert any(case.known_fault for case in cases) == is_known
+    with pytest.raises(UsageError, match="write requirements"):
+        KnownFault("it is halved", versions="<2.20")
 
 
 def test_the_default_matrix():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from costs import cost, guards, within
 from gradcheck import check
 from inputs import normal
 
@@ -60,3 +61,20 @@ def test_the_resolution_says_which_single_entry_would_have_shown(seed, after):
     factors[17] += right.resolution
     assert check(lambda x: after(closed_tanh(factors=factors)(x)), x, seed=seed).verdict == "fail"
     assert "one wrong entry" not in str(check(torch.tanh, x))
+
+
+@guards("probing by size")
+def test_a_small_input_behind_a_closed_op_is_probed_first():
+    x = torch.tensor(normal(128, dtype="float32"))
+    result = check(closed_tanh(), x)
+    assert result and within(cost(result), 200) and not result.exhaustive
+    assert result.resolution < 1e-2 and check(closed_tanh(), x, exhaustive=True).exhaustive
+
+
+@pytest.mark.parametrize("size", [1, 1e-2, 1e-4])
+@pytest.mark.parametrize("factor, verdict", [(1, "pass"), (1.1, "fail"), (0, "fail")])
+def test_one_wrong_entry_shows_in_those_probes_however_faint(size, factor, verdict):
+    x, factors, weights = torch.tensor(normal(128, dtype="float32")), np.ones(128), torch.ones(128)
+    factors[5], weights[5] = factor, size
+    fn = closed_tanh(factors=factors)
+    assert check(lambda x: fn(x) * weights, x).verdict == verdict

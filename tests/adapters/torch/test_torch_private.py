@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -245,3 +246,23 @@ def test_transforms_backward_passes_and_collectives_are_routed():
     with private.around_collectives(lambda func, *_, **__: seen.append(func)):
         torch.distributed.all_reduce(x)
     assert len(seen) == 4 and private.storage_of(x[1]) == private.storage_of(x)
+
+
+def test_a_function_that_was_bound_to_a_name_is_routed_and_then_left_as_it_was():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return 2 / x.item() * x * x
+
+    double, seen = Double.apply, []
+
+    def noting(apply, function, *args):
+        seen.append(function)
+        return apply(function, *args)
+
+    with private.around_functions(noting):
+        assert double(torch.ones(())) == 2
+        with pytest.raises(ZeroDivisionError):
+            double(torch.zeros(()))
+    assert double(torch.ones(())) == 2 and seen == [Double] * 2
+    assert "__call__" not in vars(type(Double))

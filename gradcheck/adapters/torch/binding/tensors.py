@@ -124,8 +124,9 @@ class TorchTensors(Tensors):
     def tensor(self, array: Array, like: Any = None) -> Any:
         with private.tracing_paused():
             tensor = sharing(np.array(array))
-            fits = like is None or like.is_cpu and like.is_contiguous()
-            return tensor if fits else laid_out(tensor, like)
+            if like is None:
+                return tensor.to(torch.get_default_device())
+            return tensor if like.is_cpu and like.is_contiguous() else laid_out(tensor, like)
 
     def variable(self, array: Array, like: Any) -> Any:
         return torch.nn.Parameter(self.tensor(array, like))
