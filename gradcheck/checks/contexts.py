@@ -167,6 +167,9 @@ class _Contexts:
         elif not self.results and not plain.findings:
             results.append(inconclusive("unsupported", "none of these contexts applies to fn"))
         result = merge(results)
+        # Every check tries a few situations, so a plain call's finding may stand twice.
+        distinct = {(f.input, f.output, f.mode, f.remark): f for f in result.findings}
+        result = amended(result, findings=list(distinct.values()))
         states = dict.fromkeys(contexts, "not run") | {
             name: str(each.verdict) for name, each in self.results.items()
         }

@@ -6,6 +6,8 @@ probe of their own, and then the faintest. A tensor that this does not settle is
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from gradcheck.judge.comparator import Comparator
@@ -49,8 +51,9 @@ def _probed(comparator: Comparator, moving: dict[Block, Array]) -> Outcomes:
 
 
 def _is_settled(outcome: Outcome) -> bool:
-    in_one_entry = outcome.agreement.in_one_entry
-    is_sharp = in_one_entry is not None and in_one_entry <= limits.WORST_RESOLUTION
+    """The probe's error bound must be under 1% of a typical entry. What shows is a few bounds."""
+    in_one_entry = outcome.agreement.in_one_entry or math.inf
+    is_sharp = in_one_entry <= limits.DECISIVE * limits.WORST_RESOLUTION
     return is_sharp and outcome.ruling == Ruling.AGREES and outcome.left_out.obstacle is None
 
 
