@@ -13,7 +13,7 @@ from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.loading import refusals
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
-from gradcheck.numerics.layout import Array, epsilon, is_inexact, widen
+from gradcheck.numerics.layout import Array, epsilon, is_inexact, underflow, widen
 from gradcheck.numerics.noise import jitter, moves, typical
 from gradcheck.pipeline.two_runs import Pair, differ, usual_rounding
 from gradcheck.program.program import Recording
@@ -107,7 +107,10 @@ class Baseline:
         steady = np.sort(moved, axis=0)[len(moved) // 4]
         steady = limits.RUN_MARGIN * np.maximum(steady, typical(steady, pair.expected))
         noise = np.minimum(steady, limits.MOST_RUN_NOISE * local_scale(pair.expected))
-        allowed = self._allowed(k) + noise
+        # Below the smallest normal number, an ulp no longer shrinks with the values.
+        allowed = (
+            self._allowed(k) + noise + min(underflow(pair.expected.dtype), underflow(np.float32))
+        )
         gap = np.abs(widen(pair.actual) - widen(pair.expected))
         on_kink = (gap > allowed) & (gap <= limits.KINK_MARGIN * moved.max(axis=0))
         pair.left_out, pair.allowed = int(on_kink.sum()), np.where(on_kink, 2 * gap, allowed)

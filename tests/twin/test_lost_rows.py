@@ -55,6 +55,8 @@ def test_a_row_that_the_forward_pass_loses(d):
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_stock_rule_of_jax_that_gives_zeros(transform):
+    if jax.grad(jnp.arcsinh)(jnp.float16(300)):
+        pytest.skip("this release of JAX has mended the rule")
     result = check(transform(jnp.arcsinh), jnp.full(3, 300, "float16"))
     assert result.verdict == "inconclusive" and result.rounding == 1
     assert check(transform(jnp.arcsinh), jnp.full(3, 200, "float16"))

@@ -168,6 +168,11 @@ def tracing_paused() -> AbstractContextManager[Any]:
     return torch._C._DisableTorchDispatch()
 
 
+def allow_tf32_in_cudnn(is_allowed: bool) -> None:
+    """The public attribute refuses to be set once `torch.testing._internal` has been imported."""
+    torch._C._set_cudnn_allow_tf32(is_allowed)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

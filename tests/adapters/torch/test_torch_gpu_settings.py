@@ -48,7 +48,7 @@ assert settings() == before, (before, settings())
         "",
         "torch.set_float32_matmul_precision('high'); backends.cudnn.allow_tf32 = False",
         "backends.cuda.matmul.fp32_precision = 'tf32'; backends.cudnn.conv.fp32_precision = 'ieee'",
-        "backends.cuda.matmul.allow_tf32 = True",
+        "backends.cuda.matmul.allow_tf32 = True; backends.disable_global_flags()",
     ],
 )
 def test_tensor_float_32_is_off_in_both_of_its_settings_and_is_put_back(setting, tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gradcheck.adapters.torch import private
 from gradcheck.frameworks.patching import all_of, patched
 
 
@@ -36,8 +37,8 @@ def full_float32() -> Iterator[None]:
         stack.callback(torch.set_float32_matmul_precision, precision)
         torch.set_float32_matmul_precision("highest")
         cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
-        stack.callback(setattr, cudnn, "allow_tf32", _older_cudnn_setting())
-        cudnn.allow_tf32 = False
+        stack.callback(private.allow_tf32_in_cudnn, _older_cudnn_setting())
+        private.allow_tf32_in_cudnn(False)
         cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
 
