@@ -16,6 +16,7 @@ from gradcheck.calls.runs import Slot, gradient_slots, or_zeros
 from gradcheck.errors import first_line
 from gradcheck.frameworks.engine import Differentiate, Pass
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import Slack
 from gradcheck.numerics.layout import Array, Layout, widen
 from gradcheck.numerics.sampling import random_like
 from gradcheck.numerics.scales import Scales
@@ -46,6 +47,7 @@ class Situation:
     # It has values of its own, such as equal rows. So it may lie outside the domain, or be all
     # rounding, and counts only if it fails.
     is_contrived: bool = False
+    cancelled: Arrays = ()  # for each slot, terms that cancel in `expected`, but for their rounding
 
 
 class Variant(BoundFunction):
@@ -61,8 +63,8 @@ class Variant(BoundFunction):
 class Setup:
     """One call, with what all its contexts share."""
 
-    def __init__(self, call: Call, rng: np.random.Generator) -> None:
-        self.call, self.rng, self.engine = call, rng, Engine(call)
+    def __init__(self, call: Call, rng: np.random.Generator, slack: Slack | None = None) -> None:
+        self.call, self.rng, self.engine, self.slack = call, rng, Engine(call), slack or Slack()
         self.point, self.cotangents = self.engine.point, random_like(call.outputs, rng)
         self.value_slots = [Slot(name, "output") for name in call.output_names]
         self.slots = self.value_slots + gradient_slots(call.leaves)

@@ -26,7 +26,7 @@ from gradcheck.dropin.namesakes import original
 from gradcheck.dropin.verdict import judged, named_as
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.signatures import name_of
-from gradcheck.numerics.compare import require_slack
+from gradcheck.numerics.compare import Slack, require_slack
 from gradcheck.numerics.layout import Array
 from gradcheck.numerics.thresholds import LARGEST_EXHAUSTIVE
 from gradcheck.pipeline.contexts import defect, first_failure
@@ -166,7 +166,7 @@ def check_gradient(
         kept = (
             [y.requires_grad for y in outputs] if any(y.requires_grad for y in outputs) else floats
         )
-        other = _other_tests(call, inputs, outputs, tests)
+        other = _other_tests(call, inputs, outputs, slack, tests)
     judge = func if kept == floats else _keeping(func, kept)
     modes = {"reverse": tests["check_backward_ad"], "forward": tests["check_forward_ad"]}
     entries = sum(2 ** x.is_complex() * x.numel() for x in _needing(inputs))
@@ -220,9 +220,9 @@ def _keeping(func: Any, kept: Sequence[bool]) -> Callable[..., Any]:
 
 
 def _other_tests(
-    call: Call, inputs: tuple[Any, ...], outputs: list[Any], tests: dict[str, Any]
+    call: Call, inputs: tuple[Any, ...], outputs: list[Any], slack: Slack, tests: dict[str, Any]
 ) -> list[Result]:
-    """The first failure among what PyTorch's checker tries, besides the slope."""
+    """The failures among what PyTorch's checker tries, besides the slope."""
     __tracebackhide__ = True
     infinite = [y.layout == torch.strided and bool(y.isinf().any()) for y in outputs]
 
@@ -239,11 +239,17 @@ def _other_tests(
         return [defect(call, "error", f"one of PyTorch's own tests fails: {said}")]
     if not tests["check_backward_ad"] or not call.outputs:
         return []
-    # It builds its Jacobian from one output, and one entry of that, at a time.
-    setup = Setup(call, np.random.default_rng(0))
-    ways = [*call.framework.contexts.ways["unused_output"], _one_entry_and_the_rest]
-    failure = first_failure(setup, "unused_output", ways)
-    return [] if failure is None else [failure]
+    # It builds its Jacobian from one graph, with one output and one entry of that at a time.
+    setup = Setup(
+        call, np.random.default_rng(0), Slack(slack.rtol, slack.atol + tests["nondet_tol"])
+    )
+    ways = call.framework.contexts.ways
+    contexts = {
+        "second_backward": ways["second_backward"],
+        "unused_output": [*ways["unused_output"], _one_entry_and_the_rest],
+    }
+    failures = (first_failure(setup, *context) for context in contexts.items())
+    return [failure for failure in failures if failure is not None]
 
 
 def _one_entry_and_the_rest(setup: Setup) -> Iterator[Situation]:

@@ -13,7 +13,7 @@ from gradcheck.frameworks.engine import Keep
 from gradcheck.frameworks.loading import refusals
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.compare import compare, local_scale
-from gradcheck.numerics.layout import Array, epsilon, is_inexact, underflow, widen
+from gradcheck.numerics.layout import EPS32, Array, epsilon, is_inexact, underflow, widen
 from gradcheck.numerics.noise import jitter, moves, typical
 from gradcheck.pipeline.two_runs import Pair, differ, usual_rounding
 from gradcheck.program.program import Recording
@@ -108,9 +108,8 @@ class Baseline:
         steady = limits.RUN_MARGIN * np.maximum(steady, typical(steady, pair.expected))
         noise = np.minimum(steady, limits.MOST_RUN_NOISE * local_scale(pair.expected))
         # Below the smallest normal number, an ulp no longer shrinks with the values.
-        allowed = (
-            self._allowed(k) + noise + min(underflow(pair.expected.dtype), underflow(np.float32))
-        )
+        subnormal = underflow(np.float32 if self.eps >= EPS32 else np.float64)
+        allowed = self._allowed(k) + noise + subnormal
         gap = np.abs(widen(pair.actual) - widen(pair.expected))
         on_kink = (gap > allowed) & (gap <= limits.KINK_MARGIN * moved.max(axis=0))
         pair.left_out, pair.allowed = int(on_kink.sum()), np.where(on_kink, 2 * gap, allowed)

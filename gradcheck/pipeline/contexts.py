@@ -15,6 +15,7 @@ from gradcheck.calls.situations import NotApplicableError, OverwrittenError, Set
 from gradcheck.counting import Stage
 from gradcheck.errors import first_line
 from gradcheck.frameworks.protocol import Way
+from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import widen
 from gradcheck.pipeline.baseline import Baseline, inner_eps
 from gradcheck.pipeline.options import Judgement, Options
@@ -82,7 +83,7 @@ def failure_in_usual_contexts(call: Call, judgement: Judgement, options: Options
     traced, usual = judgement.traced, call.framework.contexts.of_every_check
     if not (usual and traced and traced.has_custom_rules and "reverse" in options.modes):
         return None
-    setup = Setup(call, np.random.default_rng(options.seed))
+    setup = Setup(call, np.random.default_rng(options.seed), options.slack)
     for context, ways in usual.items():
         if (failure := first_failure(setup, context, ways)) is not None:
             return failure
@@ -109,7 +110,10 @@ def _compare(setup: Setup, situation: Situation, context: str, may_raise: bool) 
             raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
         return defect(call, "error", f"it raises {first_line(error)}")
     pairs = baseline.pairs(situation.slots, actual, lambda: inner_eps(Engine(call)), False)
-    result = tally(pairs, (context, "a plain call"), eps=baseline.eps)
+    for pair, terms in zip(pairs, situation.cancelled, strict=False):
+        if pair.actual.shape == terms.shape:
+            pair.allowed = pair.allowed + limits.rounding_of_a_sum(baseline.eps) * np.abs(terms)
+    result = tally(pairs, (context, "a plain call"), setup.slack, baseline.eps)
     return None if situation.is_contrived and not result.findings else result
 
 

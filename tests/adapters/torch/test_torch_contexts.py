@@ -187,3 +187,11 @@ def test_right_models_pass_and_are_left_as_they_were(name):
 def test_a_context_of_another_framework_is_listed_as_not_run():
     result = gradcheck.check_contexts(torch.sin, tensor(3), contexts=["reuse", "saved_model"])
     assert result and "PyTorch has no such context" in result.details["not_run"]["saved_model"]
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e-12, 1e-41])
+def test_an_output_with_a_faint_gradient_beside_one_with_a_large_one(size):
+    result = gradcheck.check_contexts(
+        lambda x: (x.sin(), size * x.exp()), tensor(8), contexts="unused_output"
+    )
+    assert result.details["contexts"]["unused_output"] != "fail"
