@@ -21,7 +21,7 @@ from gradcheck.calls.situations import (
 from gradcheck.frameworks.engine import Function, Pass
 from gradcheck.frameworks.nests import to_numpy
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, widen
+from gradcheck.numerics.layout import Array, peak, widen
 from gradcheck.numerics.sampling import random_like
 from gradcheck.text import listing
 
@@ -130,7 +130,7 @@ def unused_output(setup: Setup) -> Iterator[Situation]:
         return [np.asarray(a / 2 + b / 2, a.dtype) for a, b in zip(*sides, strict=True)]
 
     usual = setup.plain_gradients(setup.point, setup.cotangents)
-    faint_terms = [widen(gradient) * limits.SMALL_COTANGENT for gradient in usual]
+    faint_terms = limits.SMALL_COTANGENT * max(peak(widen(gradient)) for gradient in usual)
     for used, name in enumerate(call.output_names):
         runs, how = (partial(actual, used), partial(expected, used)), f"only '{name}' is used"
         yield Situation(

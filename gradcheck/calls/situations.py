@@ -47,7 +47,7 @@ class Situation:
     # It has values of its own, such as equal rows. So it may lie outside the domain, or be all
     # rounding, and counts only if it fails.
     is_contrived: bool = False
-    cancelled: Arrays = ()  # for each slot, terms that cancel in `expected`, but for their rounding
+    cancelled: float = 0.0  # the size of terms that cancel in `expected`, but for their rounding
 
 
 class Variant(BoundFunction):

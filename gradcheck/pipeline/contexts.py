@@ -16,6 +16,7 @@ from gradcheck.counting import Stage
 from gradcheck.errors import first_line
 from gradcheck.frameworks.protocol import Way
 from gradcheck.numerics import thresholds as limits
+from gradcheck.numerics.compare import compare
 from gradcheck.numerics.layout import widen
 from gradcheck.pipeline.baseline import Baseline, inner_eps
 from gradcheck.pipeline.options import Judgement, Options
@@ -110,9 +111,10 @@ def _compare(setup: Setup, situation: Situation, context: str, may_raise: bool) 
             raise NotApplicableError(f"it raises there ({first_line(error, 160)})") from error
         return defect(call, "error", f"it raises {first_line(error)}")
     pairs = baseline.pairs(situation.slots, actual, lambda: inner_eps(Engine(call)), False)
-    for pair, terms in zip(pairs, situation.cancelled, strict=False):
-        if pair.actual.shape == terms.shape:
-            pair.allowed = pair.allowed + limits.rounding_of_a_sum(baseline.eps) * np.abs(terms)
+    floor = limits.rounding_of_a_sum(baseline.eps) * situation.cancelled
+    for pair in (pair for pair in pairs if floor and pair.actual.shape == pair.expected.shape):
+        if compare(pair.actual, pair.expected, pair.allowed).disagrees:
+            pair.allowed = pair.allowed + floor
     result = tally(pairs, (context, "a plain call"), setup.slack, baseline.eps)
     return None if situation.is_contrived and not result.findings else result
 

@@ -77,8 +77,15 @@ class Case:
             checks += map(_searching, lower) if search else lower
         if self.check == "contexts":
             checks.append("gradient")
+        elif self.dtype in NARROW and self.check != "determinism" and self.has_a_wide_type:
+            checks.append("precision")  # what the type spoils may spoil its derivatives too
         pairs = itertools.product(checks, self.op.known_faults)
         return next((f for name, f in pairs if f.covers(name, self.dtype, self.backend)), None)
+
+    @property
+    def has_a_wide_type(self) -> bool:
+        """Whether the op's rules are also judged in more than 16 bits."""
+        return not set(self.op.dtypes or self.settings.dtypes) <= set(NARROW)
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -320,7 +327,7 @@ def may_be_skipped(case: Case, result: Result, siblings: list[Case]) -> bool:
     So is a 16-bit derivative that rounding leaves open, if a wider case judges the same rule.
     """
     if result.reason_code in ("noise", "kink") and case.dtype in NARROW:
-        return any(c.check == case.check and c.dtype not in NARROW for c in siblings)
+        return case.has_a_wide_type and case.check != "precision"
     if result.reason_code != "unsupported":
         return False
 

@@ -81,12 +81,32 @@ def validate_ops(run: RealRun, proved: Proved) -> ValidatedOps | None:
     finally:
         tensors.clear()
         memory.release(entries)
+    _compare_as_opaque_ops_round(wide)
     eps = max([real.precision.eps, *wide.inner_eps.values()])
     real.precision = replace(real.precision, eps=eps)
     losses = tuple(replay.lost_rows.behind.get(-1 if k is None else k) for k in program.derivatives)
     return ValidatedOps(
         wide, y, gaps, replay.origins_of_rounding(), losses, masked_rows, choices, inputs
     )
+
+
+def _compare_as_opaque_ops_round(wide: WideProgram) -> None:
+    """A rule may look for a maximum among its inputs, by `x == y`.
+
+    If `y` comes from an opaque op it has been rounded, and `x` in the twin has not. So that test is
+    made in the type of the opaque op.
+    """
+    if not wide.opaque:
+        return
+    program, widths, backward = wide.program, dict[int, Width](), _backward_ops(wide.program)
+    for op in program.ops:
+        inherited = next((widths[k] for k in op.inputs if k in widths), None)
+        if op in wide.opaque:
+            widths |= dict.fromkeys(program.floats(op.outputs), wide.opaque[op])
+        elif inherited is not None and op.has(Trait.EXACT):
+            widths |= dict.fromkeys(program.floats(op.outputs), inherited)
+        elif inherited is not None and op in backward and program.values[op.outputs[0]].is_choice:
+            wide.opaque[op] = inherited
 
 
 def _backward_ops(program: Program) -> set[Op]:

@@ -88,11 +88,14 @@ def record(engine: Engine, seed: int, keep: Keep) -> RealRun:
             recording = attempt()
         if recording is None:
             return RealRun(real, vector, derivative, None, keep, notes=tuple(notes))
-    for _ in range(limits.RESCALINGS):
-        if (factor := _loss_scale(recording, vector, engine.kernels)) == 1:
+    unscaled = vector
+    for tries_left in range(limits.RESCALINGS, -1, -1):
+        factor = _loss_scale(recording, vector, engine.kernels)
+        if factor == 1 or not tries_left and factor != limits.OVERFLOW_BACKOFF:
             break
         del recording  # two would not fit into memory
-        vector = vector * factor
+        # What no scale makes finite is no overflow, but a 1/0 that the backward pass may discard.
+        vector = vector * factor if tries_left else unscaled
         if (recording := attempt()) is None:
             return RealRun(real, vector, really(), None, keep, notes=tuple(notes))
     if recording.stands_in:

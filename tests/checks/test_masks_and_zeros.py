@@ -105,3 +105,14 @@ def test_huge_constants_do_not_drown_their_neighbours_in_a_sum():
 
     assert check(total, x)
     assert check(dropped(total, x.shape, (3, 9)), x).findings[0].input_index == (3, 9)
+
+
+@pytest.mark.parametrize("factor, verdict", [(1, "pass"), (1.1, "fail")])
+def test_a_float16_backward_pass_that_divides_by_zero_and_discards_that(factor, verdict):
+    counts = np.float16([1, 0, 2])
+    mean = with_backward(
+        lambda x: tf.math.divide_no_nan(x, counts),
+        lambda _, dy, x: tf.where(counts > 0, factor * dy / counts, tf.zeros_like(dy)),
+    )
+    result = check(mean, normal(3, dtype="float16"))
+    assert result.verdict == verdict and result.rounding < 1e-3

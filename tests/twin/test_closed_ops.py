@@ -78,3 +78,21 @@ def test_one_wrong_entry_shows_in_those_probes_however_faint(size, factor, verdi
     factors[5], weights[5] = factor, size
     fn = closed_tanh(factors=factors)
     assert check(lambda x: fn(x) * weights, x).verdict == verdict
+
+
+@pytest.mark.parametrize("factor, verdict", [(1, "pass"), (1.1, "fail")])
+def test_a_rule_that_looks_for_the_result_of_a_closed_op_among_its_inputs(factor, verdict):
+    class Largest(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            y = torch.from_numpy(x.detach().numpy().max(1, keepdims=True))
+            context.save_for_backward(x, y)
+            return y
+
+        @staticmethod
+        def backward(context, dy):
+            x, y = context.saved_tensors
+            return factor * dy * (x == y)
+
+    x = torch.tensor(normal(300, 2, dtype="float32") + np.float32([5, -5]))
+    assert check(lambda x: Largest.apply(x / 3), x).verdict == verdict
