@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import random
+import shutil
 import sys
 import zlib
 from pathlib import Path
@@ -15,6 +16,10 @@ import gradcheck
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other worker's core
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# Triton reads this at its import, which PyTorch's compiler may bring about long before its tests.
+if not any(map(shutil.which, ["nvidia-smi", "rocm-smi"])):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 pytest_plugins = ["pytester", "costs", "accelerator"]
 

@@ -9,8 +9,8 @@ import torch
 import gradcheck
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"
+if DEVICE == "cpu" and not os.environ.get("TRITON_INTERPRET"):
+    pytest.skip("PyTorch sees no GPU: set TRITON_INTERPRET=1", allow_module_level=True)
 pytest.importorskip("triton", reason="`make field` installs it, on Linux")
 kernels = importlib.import_module("triton_kernels")
 
