@@ -211,6 +211,8 @@ def test_a_hook_is_judged_blamed_and_taken_at_its_word():
     assert gradcheck.check(hooked, (tensor(4), lambda gradient: None))
     assert [c.name for c in gradcheck.blame(hooked, (tensor(4), halve)).culprits] == ["halve"]
     assert gradcheck.check(hooked, (tensor(4), halve), intended=[halve])
+    with torch.device("cpu"):
+        assert [c.name for c in gradcheck.blame(hooked, (tensor(4), halve)).culprits] == ["halve"]
 
 
 def test_a_rule_that_writes_over_its_upstream_gradient_fails():

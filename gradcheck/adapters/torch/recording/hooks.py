@@ -25,6 +25,7 @@ class TorchListener(Listener, ABC):
 
     # Autograd is off inside a custom function, so nothing there counts as a stop.
     in_custom_function = False
+    _is_registering = False  # under a default device, `register_hook` calls itself once more
 
     def hooks(self, with_modules: bool) -> AbstractContextManager[None]:
         hooks = [
@@ -66,9 +67,10 @@ class TorchListener(Listener, ABC):
         return self.on_custom_function(function, found, args, kwargs, proceed)
 
     def _around_hook(self, register: Any, tensor: Any, hook: Any) -> Any:
-        if private.in_func_transform():
+        if private.in_func_transform() or self._is_registering:
             return register(tensor, hook)
-        return self.on_hook(register, tensor, hook)
+        with self.setting("_is_registering", True):
+            return self.on_hook(register, tensor, hook)
 
     def _around_torch_module(self, call: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         """Keras's layers are modules too, and have been routed by their own `__call__` already."""
