@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -113,28 +114,32 @@ def unused_output(setup: Setup) -> Iterator[Situation]:
     if count < 2:
         raise NotApplicableError("there is only one float output")
 
+    @cache
     def actual(used: int) -> list[Array]:
         differentiate = partial(setup.vjp, lambda sources: [call(sources)[used]])
         found = setup.run(differentiate, setup.point, [setup.cotangents[used]])[1]
         return or_zeros(found, setup.point)
 
-    def expected(used: int, point: Arrays, cotangents: Arrays) -> list[Array]:
+    def others_times(factor: float, used: int, point: Arrays, cotangents: Arrays) -> list[Array]:
+        scaled = (u * (1 if k == used else factor) for k, u in enumerate(cotangents))
+        vectors = [np.asarray(u, like.dtype) for u, like in zip(scaled, cotangents, strict=True)]
+        return setup.plain_gradients(point, vectors)
+
+    def others_faint(*given: Any) -> list[Array]:
         """Zeros might be mishandled too, so the others get faint upstreams of either sign."""
-        sides = []
-        for faint in (limits.SMALL_COTANGENT, -limits.SMALL_COTANGENT):
-            vectors = [
-                np.asarray(u * (1 if k == used else faint), u.dtype)
-                for k, u in enumerate(cotangents)
-            ]
-            sides.append(setup.plain_gradients(point, vectors))
+        sides = (others_times(sign * limits.SMALL_COTANGENT, *given) for sign in (1, -1))
         return [np.asarray(a / 2 + b / 2, a.dtype) for a, b in zip(*sides, strict=True)]
 
     usual = setup.plain_gradients(setup.point, setup.cotangents)
-    faint_terms = limits.SMALL_COTANGENT * max(peak(widen(gradient)) for gradient in usual)
+    faint = limits.SMALL_COTANGENT * max(peak(widen(gradient)) for gradient in usual)
     for used, name in enumerate(call.output_names):
-        runs, how = (partial(actual, used), partial(expected, used)), f"only '{name}' is used"
-        yield Situation(
-            setup.slots[count:], *runs, setup.point, setup.cotangents, how, cancelled=faint_terms
+        runs, how = (
+            (partial(actual, used), partial(others_times, 0, used)),
+            f"only '{name}' is used",
+        )
+        yield (zeros := Situation(setup.slots[count:], *runs, setup.point, setup.cotangents, how))
+        yield replace(
+            zeros, expected=partial(others_faint, used), is_contrived=True, cancelled=faint
         )
 
 

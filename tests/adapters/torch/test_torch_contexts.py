@@ -195,3 +195,14 @@ def test_an_output_with_a_faint_gradient_beside_one_with_a_large_one(size):
         lambda x: (x.sin(), size * x.exp()), tensor(8), contexts="unused_output"
     )
     assert result.details["contexts"]["unused_output"] != "fail"
+
+
+def test_only_an_op_that_really_draws_keeps_the_inputs_from_being_strided():
+    def attend(q, rate):
+        return functional.scaled_dot_product_attention(q, q, q, dropout_p=rate)
+
+    results = [gradcheck.check_contexts(attend, (tensor(1, 2, 3, 4), rate)) for rate in (0, 0.5)]
+    assert [result.details["contexts"]["strided_inputs"] for result in results] == [
+        "pass",
+        "not run",
+    ]

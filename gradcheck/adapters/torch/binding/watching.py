@@ -11,7 +11,7 @@ import torch
 
 from gradcheck.adapters.torch import private
 from gradcheck.adapters.torch.binding import op_kinds
-from gradcheck.adapters.torch.binding.draws import draws
+from gradcheck.adapters.torch.binding.draws import Streams, draws
 from gradcheck.adapters.torch.binding.tensors import tensors_in
 from gradcheck.frameworks.patching import all_of, patched
 from gradcheck.frameworks.protocol import PADDING
@@ -103,7 +103,7 @@ class Watcher:
         self._note_read(tensors_in((args, kwargs)))
         for tensor in filter(self._is_outside, op_kinds.written_by(op, args, kwargs)):
             self._on_write(tensor)
-        self.has_drawn |= draws(op)
+        streams = Streams((*args, *kwargs.values())) if draws(op) and not self.has_drawn else None
         signature = private.signature_of(op)
         if signature.name == "native_group_norm":
             self.normalises_channels_last |= not args[0].is_contiguous()
@@ -114,6 +114,8 @@ class Watcher:
         ):
             self.watch.on_purpose.append(PADDING)
         result = op(*args, **kwargs)
+        if streams is not None:  # attention is tagged as random, whatever its rate of dropout
+            self.has_drawn = streams != Streams(streams.generators)
         if signature.name == "lift_fresh" or not (signature.is_view or signature.written):
             for tensor in filter(private.has_memory, tensors_in(result)):
                 self._made.add(tensor.untyped_storage())
