@@ -108,8 +108,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "v1":
-        return importlib.import_module("gradcheck.v1")
+    if name in ("v1", "dropin"):
+        return importlib.import_module(f"gradcheck.{name}")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"gradcheck.{module}"), name)
