@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from gradcheck.calls.engine import Engine
 from gradcheck.calls.situations import Setup
 from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
-from gradcheck.errors import require_choices, require_count
+from gradcheck.errors import UsageError, require_choices, require_count
+from gradcheck.frameworks.protocol import STOP
+from gradcheck.frameworks.signatures import as_list
 from gradcheck.numerics.vectors import Vector
 from gradcheck.pipeline.contexts import compare_in, remark_on, shown_by
 from gradcheck.pipeline.examine import examine
@@ -148,7 +151,12 @@ class _Contexts:
         wrt = [leaf.name if leaf.variable is None else leaf.variable for leaf in call.leaves]
         state = list(call.state.variables.values())
         with bind(call.fn, args, kwargs, wrt, None, True, state, framework=framework.name) as moved:
-            result = examine(moved, *self.standard, self.options)
+            reference, intended = self.standard
+            result = examine(moved, reference, intended, self.options)
+            if result.findings and STOP not in as_list(intended):
+                # A stop may be harmless only once its state has converged, as in a power iteration.
+                with suppress(UsageError):  # it has none
+                    result = examine(moved, reference, [*as_list(intended), STOP], self.options)
         call.evaluations += moved.evaluations
         if result.reason_code == "time":
             raise clock.OutOfTime

@@ -75,7 +75,8 @@ def compare_in(
 
 def first_failure(setup: Setup, context: str, ways: Sequence[Way]) -> Result | None:
     found = compare_in(setup, context, ways, may_raise=True)
-    return next((each for each in found if isinstance(each, Result) and each.findings), None)
+    with setup.call.framework.contexts.settings():
+        return next((each for each in found if isinstance(each, Result) and each.findings), None)
 
 
 @counting.stage(Stage.AS_GIVEN)

@@ -166,6 +166,16 @@ RIGHT_MODELS = {
         torch.arange(6).view(2, 3),
     ),
     "in place": lambda: (lambda x: functional.relu(x.mul_(2), inplace=True), tensor(3, 4)),
+    "power iteration": lambda: (
+        nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)),
+        tensor(3, 4),
+    ),
+    "compiled": lambda: (
+        torch.compile(
+            nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU()), backend="aot_eager"
+        ),
+        tensor(3, 4),
+    ),
     "singular if expanded": lambda: (torch.linalg.inv, tensor(3, 3, dtype="float64")),
 }
 

@@ -73,4 +73,5 @@ CONTEXTS = Contexts(
         ],
     },
     of_every_check={"strided_upstream": [strides.like_the_outputs]},
+    settings=private.uncompiled,  # each situation would use up one of a function's compilations
 )
