@@ -12,7 +12,7 @@ from random_programs import random_program
 @guards("measuring columns again")
 def test_rounding_that_a_layer_norm_magnifies_is_no_fault_and_is_not_checked_entry_by_entry():
     program = random_program(5000, 6)  # it normalises rows that are nearly constant
-    result = check(lambda x: program(x), program.x, seed=6)
+    result = check(lambda x: program(x), program.x, seed=6, exhaustive=True)  # no probe first
     assert result and within(cost(result), 5000)
     assert check(lambda x: program(scaled(lambda x: x + 0, 1.01)(x)), program.x, wrt=[0]).findings
 
