@@ -48,10 +48,8 @@ def called_twice(setup: Setup) -> Iterator[Situation]:
         both = [*sources, *(framework.source(x, leaf.like) for leaf, x in moved.items())]
         if together:
             return setup.vjp(lambda own: [*first(own), *second(own)], both, vectors)
-        one, other = (
-            setup.vjp(first, both, vectors[:count]),
-            setup.vjp(second, both, vectors[count:]),
-        )
+        one = setup.vjp(first, both, vectors[:count])
+        other = setup.vjp(second, both, vectors[count:])
         pairs = zip(one[1], other[1], strict=True)
         return one[0] + other[0], [b if a is None else a if b is None else a + b for a, b in pairs]
 
@@ -133,11 +131,10 @@ def unused_output(setup: Setup) -> Iterator[Situation]:
     usual = setup.plain_gradients(setup.point, setup.cotangents)
     faint = limits.SMALL_COTANGENT * max(peak(widen(gradient)) for gradient in usual)
     for used, name in enumerate(call.output_names):
-        runs, how = (
-            (partial(actual, used), partial(others_times, 0, used)),
-            f"only '{name}' is used",
-        )
-        yield (zeros := Situation(setup.slots[count:], *runs, setup.point, setup.cotangents, how))
+        runs = partial(actual, used), partial(others_times, 0, used)
+        how = f"only '{name}' is used"
+        zeros = Situation(setup.slots[count:], *runs, setup.point, setup.cotangents, how)
+        yield zeros
         yield replace(
             zeros, expected=partial(others_faint, used), is_contrived=True, cancelled=faint
         )
@@ -236,10 +233,8 @@ def mapped_examples(
 ) -> Iterator[Situation]:
     """Over two examples, each of which is a whole set of arguments."""
     call, count = setup.call, len(setup.cotangents)
-    is_input, (cotangents, stacked) = (
-        [v.variable is None for v in call.leaves],
-        _two_cotangents(setup),
-    )
+    is_input = [leaf.variable is None for leaf in call.leaves]
+    cotangents, stacked = _two_cotangents(setup)
     setup.engine.values(setup.point)
     if any(map(call.state.has_changed, state_variables(call).values())):
         raise NotApplicableError(f"{name} has no order for its updates of state")

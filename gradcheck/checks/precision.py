@@ -346,10 +346,8 @@ class _NarrowCheck:
             for cotangents, compared in zip(vectors, pairs, strict=True):
                 try:
                     scaled = self._run(self.engine, [widen(u) * 2.0**exponent for u in cotangents])
-                except (
-                    self.engine.kernels.cannot_run()
-                ):  # the backward pass guards against overflow
-                    return False
+                except self.engine.kernels.cannot_run():
+                    return False  # the backward pass guards against overflow
                 for got, pair in zip(scaled, compared, strict=True):
                     allowed = pair.allowed - _SMALLEST[self.dtype] * (pair.actual != 0)
                     found = widen(got) / 2.0**exponent

@@ -146,7 +146,7 @@ def _with_inputs(
         with call.given.replaced(others), setup.unless_refused(f"it refuses {how}"):
             outputs = call.handing(handed)(sources)
         if _contents(shared) != before:
-            raise NotApplicableError("it writes to an input, which so cannot be expanded")
+            raise NotApplicableError("it writes to an input, so that input cannot be expanded")
         return outputs
 
     pairs = zip(call.leaves, setup.point, strict=True)
