@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, ParamSpec
 
 from gradcheck import clock, counting, fatal, watchdog
+from gradcheck.checks.origin import with_origin
 from gradcheck.errors import first_line, require_time_limit
 from gradcheck.frameworks import loading
 from gradcheck.frameworks.patching import ONE_AT_A_TIME
@@ -19,6 +20,8 @@ from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.result import Result, amended
 
 listeners: list[Callable[[Result], None]] = []
+# A run that writes a report pushes what adds to each result for it.
+completers: list[Callable[[Result], Result]] = []
 default_time_limit: list[float | None] = [None]  # a test run pushes its own
 _local = threading.local()
 _P = ParamSpec("_P")
@@ -85,12 +88,14 @@ def announced(check: Callable[_P, Result]) -> Callable[_P, Result]:
                 if nested or not fatal.is_fatal(error):
                     raise
                 result = _ended_by(error, **facts)
-        result = amended(
-            result, runs=counting.in_order(counts), seconds=time.perf_counter() - start
-        )
-        if not nested:
-            for listener in listeners:
-                listener(result)
-        return result
+            result = amended(
+                result, runs=counting.in_order(counts), seconds=time.perf_counter() - start
+            )
+            if nested:
+                return result
+            reported = completers[-1](result) if completers else result
+        for listener in listeners:
+            listener(reported)
+        return with_origin(result, None)
 
     return wrapper

@@ -15,6 +15,7 @@ from gradcheck.calls.engine import Engine
 from gradcheck.calls.situations import Setup
 from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
+from gradcheck.checks.origin import Standard
 from gradcheck.errors import UsageError, require_choices, require_count
 from gradcheck.frameworks.protocol import STOP
 from gradcheck.frameworks.signatures import as_list
@@ -77,7 +78,8 @@ def judge_contexts(
             with call.framework.contexts.settings():
                 runner.compare_in(contexts if plain or _can_be_compared(call, plain) else ())
             result = runner.conclusion(plain, contexts)
-    return described(result, call, check="contexts", seed=options.seed)
+    standard = Standard(reference, intended, options)
+    return described(result, call, standard, check="contexts", seed=options.seed)
 
 
 def _can_be_compared(call: Call, plain: Result) -> bool:

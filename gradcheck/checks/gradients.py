@@ -10,6 +10,7 @@ import numpy as np
 from gradcheck.calls.bind import bind
 from gradcheck.checks.announcing import announced
 from gradcheck.checks.facts import described
+from gradcheck.checks.origin import Standard
 from gradcheck.errors import (
     UsageError,
     require_callable,
@@ -109,4 +110,5 @@ def _checked(
         call.require_leaves()
         result = examine(call, reference, intended, options, blaming)
     settings = {"modes": modes, "backend": backend, "seed": seed, "rtol": rtol, "atol": atol}
-    return described(result, call, check=order_name(order), **settings)
+    standard = Standard(reference, intended, options)
+    return described(result, call, standard, check=order_name(order), **settings)

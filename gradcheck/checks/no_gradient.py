@@ -11,11 +11,12 @@ import numpy as np
 from gradcheck.calls.bind import bind
 from gradcheck.calls.engine import Engine
 from gradcheck.calls.runs import gradient_slots, or_zeros
+from gradcheck.checks.facts import described
 from gradcheck.frameworks.protocol import Failure
 from gradcheck.numerics.sampling import random_like
 from gradcheck.pipeline.two_runs import Pair, tally
 from gradcheck.results.inconclusive import cannot_run
-from gradcheck.results.result import Result, Verdict, amended
+from gradcheck.results.result import Result, Verdict
 
 _STALE = "it is listed in no_gradient, yet it has one: fix the op, or take it off the list"
 
@@ -45,4 +46,4 @@ def check_no_gradient(
             if Failure.NO_RULE not in call.framework.failure_of(error):
                 result = cannot_run(f"with backend '{backend}'", error)
     findings = [replace(f, cause="unexpected", explanation=_STALE) for f in result.findings]
-    return amended(result, **call.facts(), findings=findings, check="no_gradient", seed=seed)
+    return described(result, call, findings=findings, check="no_gradient", seed=seed)

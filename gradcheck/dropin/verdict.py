@@ -11,8 +11,9 @@ import numpy as np
 
 from gradcheck.calls.bind import bind
 from gradcheck.checks.facts import described
+from gradcheck.checks.origin import Standard
 from gradcheck.frameworks.modules import entry_of
-from gradcheck.frameworks.signatures import name_of
+from gradcheck.frameworks.op_names import op_name
 from gradcheck.pipeline.examine import examine
 from gradcheck.pipeline.options import Options
 from gradcheck.results.result import Result, Verdict
@@ -31,12 +32,13 @@ def judged(
             call.require_leaves()
             result = examine(call, None, None, options)
     slack = {"rtol": options.slack.rtol or None, "atol": options.slack.atol or None}
-    return described(result, call, check=order_name(options.order), modes=options.modes, **slack)
+    settings = {"check": order_name(options.order), "modes": options.modes, **slack}
+    return described(result, call, Standard(None, None, options), **settings)
 
 
 def named_as(fn: Any, wrapper: Any) -> Callable[..., Any]:
     """`wrapper`, which a result then names as it would `fn` and its arguments."""
-    wrapper.__name__ = name_of(fn)
+    wrapper.__name__ = op_name(fn)
     with contextlib.suppress(TypeError, ValueError):  # a function in C may have no signature
         wrapper.__signature__ = inspect.signature(entry_of(fn))
     named: Callable[..., Any] = wrapper

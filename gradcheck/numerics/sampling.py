@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import (
     Array,
     Block,
@@ -74,3 +75,27 @@ def random_like(arrays: Sequence[Array], rng: np.random.Generator) -> list[Array
         return np.asarray(real + 1j * imaginary if array.dtype.kind == "c" else real, array.dtype)
 
     return [one(array) for array in arrays]
+
+
+def standard_normal_like(arrays: Sequence[Array], rng: np.random.Generator) -> list[Array]:
+    def one(array: Array) -> Array:
+        real, imaginary = rng.standard_normal((2, *array.shape))
+        values = (real + 1j * imaginary) / np.sqrt(2) if array.dtype.kind == "c" else real
+        return np.asarray(values).astype(array.dtype)
+
+    return [one(array) for array in arrays]
+
+
+def drawn_near(array: Array, rng: np.random.Generator) -> Array:
+    """Another input like this one, within its range. Zeros, signs and a large mean stay."""
+    if array.dtype.kind == "c":
+        return np.asarray(drawn_near(array.real, rng) + 1j * drawn_near(array.imag, rng))
+    values = array.astype(np.float64)
+    known = values[np.isfinite(values)]
+    if not known.size:
+        return array
+    reach = limits.ALLCLOSE_REACH * np.minimum(np.abs(values), known.std() or np.inf)
+    moved = values + reach * rng.uniform(-1, 1, array.shape)
+    if known.size > 1:  # one number has no range to keep to
+        moved = np.clip(moved, known.min(), known.max())
+    return np.where(np.isfinite(values), moved, values).astype(array.dtype)

@@ -228,3 +228,9 @@ SOLVER_ERROR = 2.5e-3  # the largest even error for which an `rtol` is suggested
 RTOL_MARGIN = 4  # a suggested `rtol` is this many times the largest error seen
 # Activations this small, in a function of more tensors than this, explain an inconclusive result.
 VANISHED, DEEP_MODEL_TENSORS = 1e-6, 16
+
+# The tolerances that a report recommends. None of these bears on a verdict.
+ALLCLOSE_MARGIN = 3  # over the largest error seen, which later draws will exceed
+# The fewest and the most draws, and the entries that their forward passes may compute in all.
+ALLCLOSE_DRAWS, ALLCLOSE_WORK = (8, 64), 1 << 25
+ALLCLOSE_REACH = 1 / 2  # how far an entry moves, as a share of its size or its tensor's spread

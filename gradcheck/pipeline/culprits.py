@@ -11,6 +11,7 @@ from dataclasses import replace
 from gradcheck import clock, counting
 from gradcheck.calls.call import Call
 from gradcheck.calls.engine import Engine
+from gradcheck.calls.source_lines import source_of
 from gradcheck.counting import Stage
 from gradcheck.explain import naming
 from gradcheck.explain.backward_only import checkpoints_that_redraw
@@ -27,7 +28,7 @@ from gradcheck.pipeline.single_ops import (
 )
 from gradcheck.pipeline.suspects import Blamed, Localiser
 from gradcheck.pipeline.unwritten import UNWRITTEN
-from gradcheck.results.result import Condition, Culprit, Result, amended, met
+from gradcheck.results.result import Condition, Culprit, Finding, Result, amended, met
 from gradcheck.twin.traced import TracedFunction
 
 
@@ -55,6 +56,35 @@ def with_culprits(judgement: Judgement, options: Options) -> Result:
     return amended(result, culprits=culprits, details=details)
 
 
+def culprits_of_two_runs(call: Call, result: Result) -> list[Culprit]:
+    """For a check that compared two runs. No slope was judged, so a stop is no suspect here."""
+    if culprits := _origin_of_non_finite_value(call):
+        return culprits
+    if not result.findings:
+        return []
+    worst, options = result.findings[0], Options(seed=result.seed)
+    if worst.mode in call.framework.contexts.ways:
+        culprits = rules_wrong_in_use(call, worst, options)
+    elif result.check.endswith("precision"):
+        culprits = _op_that_loses_digits(call, result.findings, options)
+    why = worst.explanation or f"{worst.labels[0]} and {worst.labels[1]} disagree"
+    return culprits or [naming.of_whole(call, worst.cause, why)]
+
+
+def _op_that_loses_digits(call: Call, findings: list[Finding], options: Options) -> list[Culprit]:
+    traced, worst = traced_anew(Engine(call), options.seed, EVERYTHING), findings[0]
+    for block, (_, origin, loss) in traced.rounding.items() if traced else ():
+        op = (loss.overflow or loss.op) if loss else origin
+        if op is not None and any(finding.input == block.name for finding in findings):
+            why = worst.explanation or "the gradient loses its digits here"
+            culprit = naming.of_op(call, op, worst.cause, why)
+            if culprit.source is None:  # an op of a built-in backward pass has no line of its own
+                why = f"in the backward pass, {culprit.detail}"
+                culprit = replace(culprit, source=source_of(call.model), detail=why)
+            return [culprit]
+    return []
+
+
 @counting.stage(Stage.BLAME)
 def _origin_of_non_finite_value(call: Call) -> list[Culprit]:
     (engine := Engine(call)).wanted = []
@@ -80,7 +110,7 @@ def find_culprits(judgement: Judgement, options: Options) -> Blamed:
     traced = traced_with_sources(judgement, options.seed)
     blamed, why = _search(traced, judgement, options)
     if not blamed.culprits and traced is not None and traced.has_long_loops:
-        traced = traced_anew(judgement, options.seed, EVERYTHING | Keep.UNROLLED)
+        traced = traced_anew(judgement.engine, options.seed, EVERYTHING | Keep.UNROLLED)
         blamed, why = _search(traced, judgement, options)
     if not judgement.result.findings:
         return blamed

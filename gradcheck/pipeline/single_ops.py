@@ -54,11 +54,11 @@ def traced_with_sources(judgement: Judgement, seed: int) -> TracedFunction | Non
     traced = judgement.traced
     if traced and traced.has_sources and not traced.saw_graphs and not traced.real.forward_mode:
         return traced
-    return traced_anew(judgement, seed, EVERYTHING)
+    return traced_anew(judgement.engine, seed, EVERYTHING)
 
 
-def traced_anew(judgement: Judgement, seed: int, wanted: Keep) -> TracedFunction | None:
-    function = judgement.engine.function
+def traced_anew(engine: Engine, seed: int, wanted: Keep) -> TracedFunction | None:
+    function = engine.function
     for keep in (wanted, wanted & ~Keep.OPENED):  # some functions run only compiled
         try:
             with repeating_draws(function.root):

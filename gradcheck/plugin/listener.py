@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from gradcheck.checks import announcing
+from gradcheck.checks.origin import origin_of
 from gradcheck.errors import UsageError
 from gradcheck.report.entries import Entry, entry_of_skip
 from gradcheck.results.entry import entry_of
@@ -27,6 +28,7 @@ class Listener:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._time_limit = settings.time_limit
         self._measure_coverage = config.getoption("gradcheck_coverage")
+        self._is_reporting = bool(settings.report)
         self._entries: list[Entry] = []
         self._ran: set[str] = set()
         self._count = 0
@@ -36,10 +38,8 @@ class Listener:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         def note(result: Result) -> None:
             self._count += 1
-            anonymous = result.name in ("<lambda>", "values")
-            op = getattr(item, "originalname", item.name) if anonymous else result.name
             suffix = f" #{self._count}" if self._count > 1 else ""
-            self._entries.append(entry_of(result, item.nodeid + suffix, op))
+            self._entries.append(entry_of(result, item.nodeid + suffix, _op_of(result)))
 
         self._count = 0
         with contextlib.ExitStack() as stack:
@@ -47,6 +47,9 @@ class Listener:
             stack.callback(announcing.listeners.remove, note)
             announcing.default_time_limit.append(self._time_limit)
             stack.callback(announcing.default_time_limit.pop)
+            if self._is_reporting:
+                announcing.completers.append(_for_a_report)
+                stack.callback(announcing.completers.pop)
             if self._measure_coverage:
                 from gradcheck.adapters.tensorflow.coverage import listening_to_gradients
 
@@ -83,6 +86,19 @@ class Listener:
             extras["ran"] = sorted(self._ran)
         self._ran.clear()
         return extras
+
+
+def _for_a_report(result: Result) -> Result:
+    from gradcheck.checks.for_reports import for_a_report  # it imports all of the core
+
+    return for_a_report(result)
+
+
+def _op_of(result: Result) -> str:
+    from gradcheck.frameworks.op_names import op_name  # it imports NumPy
+
+    origin = origin_of(result)
+    return op_name(origin.call.fn) if origin and result.name == "<lambda>" else result.name
 
 
 def _apply_known_fault(marker: pytest.Mark, call: Any, report: Any, entries: list[Entry]) -> None:

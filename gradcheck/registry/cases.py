@@ -5,24 +5,30 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
 from gradcheck import clock
+from gradcheck.calls import arguments
 from gradcheck.calls.bind import bind
+from gradcheck.calls.call import Call
 from gradcheck.checks.announcing import announced, unannounced
 from gradcheck.checks.backends import check_backends
 from gradcheck.checks.contexts import judge_contexts
 from gradcheck.checks.determinism import check_determinism
+from gradcheck.checks.for_reports import with_culprits_named
 from gradcheck.checks.gradients import check
 from gradcheck.checks.no_gradient import check_no_gradient
+from gradcheck.checks.origin import origin_of, with_origin
 from gradcheck.checks.precision import check_precision
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.loading import failures, load
 from gradcheck.frameworks.protocol import Failure
 from gradcheck.numerics.compare import require_slack
+from gradcheck.numerics.layout import Array
 from gradcheck.pipeline.options import Options
 from gradcheck.registry import drawing
 from gradcheck.registry.declaration import KnownFault, Op
@@ -170,7 +176,21 @@ def run_case(case: Case) -> Result:
         "dtype": case.dtype,
         "framework": case.op.framework,
     }
-    return amended(result, **setting, backend=case.backend)
+    result = with_culprits_named(amended(result, **setting, backend=case.backend))
+    # Tolerances are those of the first derivative, so one case of each type and backend has them.
+    origin = origin_of(result) if case.check in ("gradient", "precision") else None
+    return with_origin(result, origin and replace(origin, draw=partial(_drawn, case, origin.call)))
+
+
+def _drawn(case: Case, call: Call, number: int) -> dict[str, Array]:
+    """Fresh float arguments at a generic point, by their names in a call."""
+    inputs, pick = case.op.inputs, drawing.seeded([case.settings.seed, _GENERIC_POINTS + number])
+    if isinstance(inputs, st.SearchStrategy):  # its examples are special, and of any shape
+        return {}
+    if (args := drawing.build(inputs, case.dtype, drawing.GENERIC, pick)) is None:
+        return {}
+    given = arguments.Arguments(dict(zip(call.names, args, strict=True)), {}, call.framework)
+    return {leaf.name: leaf.value for leaf in given.candidates}
 
 
 def _run(case: Case, overrides: dict[str, Any]) -> Result:

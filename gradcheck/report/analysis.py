@@ -1,10 +1,10 @@
-"""What a report's results add up to: counts, recommended tolerances and notices."""
+"""What a report's results add up to: counts, known faults and notices."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gradcheck.report.entries import (
     STATUSES,
@@ -21,7 +21,7 @@ from gradcheck.text import listing, round_up, short
 
 _Key = TypeVar("_Key", bound=Hashable)
 _ULP = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
-_MARGIN = 4  # of a recommended tolerance over the worst error seen
+_MARGIN = 4  # of the override that is suggested, over the worst error seen
 _FAR_LOOSER = 100
 _CLOSE = 2  # headroom below which a pass is close to failing
 
@@ -59,29 +59,29 @@ def _largest_error(entry: Entry) -> float:
     )
 
 
-def recommendations(report: Report) -> list[dict[str, Any]]:
-    """For each op and dtype, bounds that hold every passing error with a margin."""
+class Override(NamedTuple):
+    """The `rtol` and `atol` that would do, for the checks of one op in one type."""
+
+    op: str
+    dtype: str
+    rtol: float
+    atol: float
+
+
+def loose_overrides(report: Report) -> list[Override]:
+    """Where checks were handed a tolerance far above every error that they met."""
     exact = ("determinism", "no_gradient")
     passed = [e for e in report["results"] if e["verdict"] == "pass" and e["check"] not in exact]
-    rows = []
+    found = []
     for (op, dtype), entries in sorted(grouped(passed, lambda e: (e["op"], e["dtype"])).items()):
         errors = [max(_largest_error(entry), ulp(dtype)) for entry in entries]
         scales = [entry.get("scale") or 1.0 for entry in entries]
         rtol = round_up(_MARGIN * max(errors))
         atol = round_up(_MARGIN * max(e * s for e, s in zip(errors, scales, strict=True)))
         used = {key: max(entry.get(key) or 0.0 for entry in entries) for key in ("rtol", "atol")}
-        rows.append(
-            {
-                "op": op,
-                "dtype": dtype,
-                "rtol": rtol,
-                "atol": atol,
-                "override_rtol": used["rtol"] or None,
-                "override_atol": used["atol"] or None,
-                "too_loose": used["rtol"] > _FAR_LOOSER * rtol or used["atol"] > _FAR_LOOSER * atol,
-            }
-        )
-    return rows
+        if used["rtol"] > _FAR_LOOSER * rtol or used["atol"] > _FAR_LOOSER * atol:
+            found.append(Override(op, dtype, rtol, atol))
+    return found
 
 
 def incompleteness(report: Report) -> str:
@@ -100,6 +100,10 @@ def known_by_class(report: Report) -> dict[str, dict[str, list[Entry]]]:
     return {name: grouped(classes[name], headline) for name in order if name in classes}
 
 
+def ops_of(entries: Iterable[Entry]) -> str:
+    return listing(list(dict.fromkeys(entry["op"] for entry in entries)), 3)
+
+
 def notices(report: Report) -> list[str]:
     """What deserves a look though nothing failed."""
     results, found = report["results"], []
@@ -116,12 +120,11 @@ def notices(report: Report) -> list[str]:
     for (op, reason), entries in sorted(reasons.items()):
         if not any(entry["details"].get("tolerance_needed") for entry in entries):
             found.append(f"{op}: its tolerance is no longer needed: {reason}")
-    for row in recommendations(report):
-        if row["too_loose"]:
-            found.append(
-                f"{row['op']}: the override in {row['dtype']} is far looser than needed; "
-                f"rtol={short(row['rtol'], 1)}, atol={short(row['atol'], 1)} would do"
-            )
+    for op, dtype, rtol, atol in loose_overrides(report):
+        found.append(
+            f"{op}: the override in {dtype} is far looser than needed; "
+            f"rtol={short(rtol, 1)}, atol={short(atol, 1)} would do"
+        )
     unguarded = [
         e["op"] for e in results if any(str(n).startswith("notice:") for n in e.get("notes") or ())
     ]

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections import Counter
 from numbers import Integral, Real
+from pathlib import PurePath
 from typing import Any
 
 FORMAT = 1
@@ -98,6 +99,12 @@ def headline(entry: Entry) -> str:
     """Why an entry is not a pass, on one line."""
     if entry.get("known_fault") or entry.get("reason"):
         return str(entry.get("known_fault") or entry["reason"])
+    for culprit in entry.get("culprits") or ():
+        kind, name = str(culprit.get("kind")), culprit.get("path") or culprit.get("name")
+        # The end of a path tells the file, and leaves room for the rest on the line.
+        place = "/".join(PurePath(str(culprit.get("source") or "")).parts[-2:])
+        at = f" at {place}" if place else ""
+        return f"{kind.replace('_', ' ')} '{name}'{at}, {culprit.get('detail')}"
     for finding in entry.get("findings") or ():
         explanation = f": {finding['explanation']}" if finding.get("explanation") else ""
         name = finding.get("input") or finding.get("output")

@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2
 
-from gradcheck.report import analysis
+from gradcheck.report import analysis, recommendations
 from gradcheck.report.entries import STATUSES, Entry, Report, finite, headline, headroom, status
-from gradcheck.settings import FAULT_CLASSES
+from gradcheck.settings import DTYPES, FAULT_CLASSES
 from gradcheck.text import printable
 
 SYMBOLS = dict(zip(STATUSES, "✗△?◇–✓", strict=True))
@@ -55,6 +55,12 @@ def _template(name: str) -> jinja2.Template:
     )
     environment.filters |= {"figure": analysis.figure, "status": status, "headline": headline}
     environment.filters |= {"text": _text, "steps": _steps, "picture": _picture, "depth": _depth}
+    environment.filters |= {
+        "ops": analysis.ops_of,
+        "arguments": recommendations.as_arguments,
+        "where": recommendations.where,
+        "inputs": recommendations.inputs_of,
+    }
     return environment.get_template(name)
 
 
@@ -73,7 +79,11 @@ def render_html(report: Report) -> str:
         notices=analysis.notices(report),
         coverage=analysis.coverage_line(report),
         close=analysis.close_to_failing(report),
-        recommendations=analysis.recommendations(report),
+        recommended=recommendations.recommendations(report),
+        question=recommendations.QUESTION,
+        failed_ops=recommendations.ops_without(report),
+        earlier=recommendations.earlier_recommendations(report),
+        about_earlier=recommendations.EARLIER,
         matrix=_matrix(results),
         scatter=_scatter(results),
         rows=[_row(entry) for entry in results],
@@ -112,14 +122,22 @@ def _row(entry: Entry) -> list[Any]:
 
 
 def _matrix(results: list[Entry]) -> dict[str, Any]:
-    """Each op's worst result for each dtype and backend. `results` come worst first."""
-    cells: dict[str, dict[tuple[str, str], Entry]] = {}
-    for entry in results:
-        backend = "all" if "+" in entry["backend"] else entry["backend"]
-        cells.setdefault(entry["op"], {}).setdefault((entry["dtype"], backend), entry)
-    columns = sorted({column for row in cells.values() for column in row})
-    dtypes = {dtype: sum(dtype == d for d, _ in columns) for dtype, _ in columns}
-    return {"columns": columns, "dtypes": dtypes, "rows": cells}
+    """For each op and float type, the worst result on each backend. `results` come worst first."""
+    rows: dict[tuple[str, str], dict[str, dict[str, Entry]]] = {}
+    for entry in (entry for entry in results if entry["dtype"] in DTYPES):
+        row = rows.setdefault((entry["op"], entry.get("framework") or ""), {})
+        for backend in entry["backend"].split("+"):
+            row.setdefault(entry["dtype"], {}).setdefault(backend, entry)
+
+    def rank(op: tuple[str, str]) -> tuple[int, str]:
+        found = (status(entry) for cell in rows[op].values() for entry in cell.values())
+        return min(map(STATUSES.index, found)), op[0].lower()
+
+    return {
+        "dtypes": [dtype for dtype in DTYPES if any(dtype in row for row in rows.values())],
+        "rows": {op: rows[op] for op in sorted(rows, key=rank)},
+        "has_several_frameworks": len({framework for _, framework in rows} - {""}) > 1,
+    }
 
 
 def _scatter(results: list[Entry]) -> dict[str, Any]:

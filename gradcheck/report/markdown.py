@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from gradcheck.report import analysis
+from gradcheck.report import analysis, recommendations
 from gradcheck.report.analysis import figure
 from gradcheck.report.entries import Report, headline
 from gradcheck.text import printable
 
-_MOST_ROWS, _LONGEST_CELL = 15, 200
+_MOST_ROWS, _LONGEST_CELL = 15, 250
 
 
 def escaped(text: object) -> str:
@@ -26,14 +26,42 @@ def escaped(text: object) -> str:
     )
 
 
-def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+class _Code(str):
+    """Figures of our own, which are shown as code so that they are easy to copy."""
+
+
+def _cell(text: object) -> str:
+    return f"`{text}`" if isinstance(text, _Code) else escaped(text)
+
+
+def _table(
+    title: str, header: Sequence[str], rows: Sequence[Sequence[object]], lead: str = ""
+) -> list[str]:
     if not rows:
         return []
-    lines = ["", f"### {title}", "", f"| {' | '.join(header)} |", "|" + "---|" * len(header)]
-    lines += [f"| {' | '.join(map(escaped, row))} |" for row in rows[:_MOST_ROWS]]
+    lines = ["", f"### {title}", "", *([lead, ""] if lead else [])]
+    lines += [f"| {' | '.join(header)} |", "|" + "---|" * len(header)]
+    lines += [f"| {' | '.join(map(_cell, row))} |" for row in rows[:_MOST_ROWS]]
     if len(rows) > _MOST_ROWS:
         lines += ["", f"And {len(rows) - _MOST_ROWS} more, in report.html."]
     return lines
+
+
+def _recommended(report: Report) -> list[str]:
+    def cells(row: recommendations.Row) -> list[object]:
+        tolerances = (_Code(recommendations.as_arguments(each)) for each in (row, row["values"]))
+        setting = recommendations.where(row), recommendations.inputs_of(row)
+        return [row["op"], row["dtype"], *tolerances, *setting]
+
+    header = ["Op", "Dtype", "Gradient", "Values", "Backends", "Inputs"]
+    rows = list(map(cells, recommendations.recommendations(report)))
+    lines = _table("Recommended tolerances", header, rows, recommendations.QUESTION)
+    earlier = [
+        [row["op"], row["dtype"], figure(row["rtol"]), figure(row["atol"])]
+        for row in recommendations.earlier_recommendations(report)
+    ]
+    title, header = "Tolerances from an earlier version", ["Op", "Dtype", "rtol", "atol"]
+    return lines + _table(title, header, earlier, recommendations.EARLIER)
 
 
 def render_markdown(report: Report) -> str:
@@ -50,18 +78,14 @@ def render_markdown(report: Report) -> str:
     ]
     lines += _table("Failures", ["Case", "Error", "Tolerance", "Why"], rows)
     for name, faults in analysis.known_by_class(report).items():
-        known = dict.fromkeys((e["op"], why) for why, entries in faults.items() for e in entries)
+        known = [(analysis.ops_of(entries), why) for why, entries in faults.items()]
         title = f"Known faults: {escaped(name)}" if name else "Known faults"
-        lines += _table(title, ["Op", "Reason"], list(known))
+        lines += _table(title, ["Ops", "Reason"], known)
     rows = [[entry["id"], headline(entry)] for entry in groups["inconclusive"]]
     lines += _table("Inconclusive", ["Case", "Why"], rows)
     close = analysis.close_to_failing(report)
     rows = [[e["id"], figure(e["error"]), figure(e["tolerance"])] for e in close]
     lines += _table("Close to failing", ["Case", "Error", "Tolerance"], rows)
     lines += _table("Notices", ["Notice"], [[notice] for notice in analysis.notices(report)])
-    rows = [
-        [row["op"], row["dtype"], figure(row["rtol"]), figure(row["atol"])]
-        for row in analysis.recommendations(report)
-    ]
-    lines += _table("Recommended tolerances", ["Op", "Dtype", "rtol", "atol"], rows)
+    lines += _recommended(report)
     return "\n".join(lines) + "\n"

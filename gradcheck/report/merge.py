@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradcheck.report.entries import Entry, Report, with_completeness
+from gradcheck.report.recommendations import earlier_recommendations
 
 
 def distinct(entries: Iterable[Entry]) -> dict[str, Entry]:
@@ -24,6 +25,8 @@ def merge_reports(reports: Sequence[Report]) -> Report:
     merged: Report = {key: value for report in reversed(reports) for key, value in report.items()}
     merged["results"] = list(distinct(e for report in reports for e in report["results"]).values())
     merged["results"].sort(key=lambda entry: entry["id"])
+    earlier = (row for report in reports for row in earlier_recommendations(report))
+    merged["recommendations"] = list({repr(row): row for row in earlier}.values())
     shards = sorted({shard for report in reports for shard in report.get("shards", ())})
     finished = all(r.get("complete", True) or r.get("lacks_only_shards") for r in reports)
     merged = with_completeness(merged | {"shards": shards}, finished)

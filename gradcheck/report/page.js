@@ -72,9 +72,24 @@ byId("more").addEventListener("click", () => {
   shown += 5 * PAGE;
   draw();
 });
-byId("matrix").addEventListener("click", (event) => {
+byId("matrix")?.addEventListener("click", (event) => {
   if (event.target.tagName !== "A") return;
   byId("filter").value = event.target.textContent;
   redraw();
 });
+byId("which")?.addEventListener("input", (event) => {
+  const words = event.target.value.toLowerCase().split(/\s+/);
+  for (const line of document.querySelectorAll("#recommended tbody tr")) {
+    const text = [...line.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
+    line.hidden = !words.every((word) => text.includes(word));
+  }
+});
+for (const code of document.querySelectorAll(".copy")) {
+  const copy = async () => {
+    await navigator.clipboard.writeText(code.textContent);
+    byId("copied").textContent = `Copied ${code.textContent}`;
+  };
+  code.addEventListener("click", copy);
+  code.addEventListener("keydown", (event) => event.key === "Enter" && copy());
+}
 draw();

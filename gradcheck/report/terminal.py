@@ -8,11 +8,12 @@ from gradcheck.report.analysis import (
     figure,
     known_by_class,
     notices,
+    ops_of,
     totals,
 )
 from gradcheck.report.entries import Entry, Report, headline, status
 from gradcheck.settings import FAULT_CLASSES
-from gradcheck.text import listing, printable
+from gradcheck.text import printable
 
 HEADER = f"{'verdict':12} {'error':>8} {'tolerance':>9}  case"
 _COLOURS = {"fail": "31", "inconclusive": "33", "known fault": "33", "pass": "32"}
@@ -42,7 +43,6 @@ def closing_lines(report: Report) -> list[str]:
         if name:
             lines.append(f"{name} ({len(faults)}): {meaning}")
         for reason, entries in faults.items():
-            ops = listing(list(dict.fromkeys(entry["op"] for entry in entries)), 3)
-            lines.append(f"{indent}known fault in {ops}: {reason}")
+            lines.append(f"{indent}known fault in {ops_of(entries)}: {reason}")
     lines += [f"notice: {notice}" for notice in notices(report)]
     return [printable(line) for line in (*lines, coverage_line(report), totals(report)) if line]

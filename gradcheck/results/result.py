@@ -13,6 +13,9 @@ from gradcheck.errors import UsageError
 from gradcheck.results.entry import entry_of
 from gradcheck.results.message import format_result
 
+# These hold the user's function, so they stay out of the fields and of pickles.
+_LIVE = ("_script", "_origin")
+
 
 class Verdict(StrEnum):
     """How a check ended. Each member equals its text."""
@@ -161,7 +164,7 @@ class Result:
         return Path(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key != "_script"}
+        return {key: value for key, value in self.__dict__.items() if key not in _LIVE}
 
 
 class GradientError(AssertionError):
@@ -182,11 +185,12 @@ def met(result: Result, condition: Condition) -> bool:
 
 
 def with_script(result: Result, writer: Callable[[], str] | None) -> Result:
-    """The writer holds the user's function, so it stays out of the fields and of pickles."""
     result.__dict__["_script"] = writer
     return result
 
 
 def amended(result: Result, **changes: Any) -> Result:
-    """`dataclasses.replace`, keeping the script."""
-    return with_script(Result(**{**result.__getstate__(), **changes}), vars(result).get("_script"))
+    """`dataclasses.replace`, keeping the script and the origin."""
+    other = Result(**{**result.__getstate__(), **changes})
+    vars(other).update({key: value for key, value in vars(result).items() if key in _LIVE})
+    return other

@@ -103,8 +103,7 @@ class OpByOpRun(PerturbedRun):
         # First the inputs are made to move by the step size, relative to their own size. Then the
         # same is tried for the outputs, unless the op rounds nothing.
         found = differences(gain := step_size / size)
-        rounds = not op.has(Trait.EXACT)
-        if rounds:
+        if not op.has(Trait.EXACT):
             for _ in range(limits.MAGNIFICATIONS):
                 shown = max(
                     peak(found[j]) / (peak(y) or 1.0) if y.any() else step_size
@@ -116,11 +115,12 @@ class OpByOpRun(PerturbedRun):
                 if not all(map(_is_straight, further.values())):
                     break
                 found, gain = further, more
+        # An exact op adds its rounding too. All its inputs share one gain, so the fainter changes
+        # are lost when they are added to the values.
         for j, base in bases.items():
-            found[j] = np.where(np.isinf(base), 0, found[j])
-            if rounds:
-                ulps = EPS64 * np.nan_to_num(base, posinf=0, neginf=0)
-                found[j] += ulps * (self._rng.random(base.shape) - 0.5)
+            ulps = EPS64 * np.nan_to_num(base, posinf=0, neginf=0)
+            noise = ulps * (self._rng.random(base.shape) - 0.5)
+            found[j] = np.where(np.isinf(base), 0, found[j]) + noise
         return {j: change / gain for j, change in found.items()}, gain
 
 

@@ -9,7 +9,7 @@ import torch
 
 from gradcheck.adapters.torch.binding.tensors import tensors_in
 from gradcheck.dropin.torch.inputs import as_tuple, bound, drawn, needing, outputs_of
-from gradcheck.frameworks.signatures import name_of
+from gradcheck.frameworks.op_names import op_name
 
 
 def drawn_upstream(func: Any, inputs: tuple[Any, ...], with_gaps: bool) -> list[Any]:
@@ -33,5 +33,5 @@ def gradient_of(func: Any, given: tuple[Any, ...], count: int) -> Callable[..., 
         )
         return tuple(each for each in found if each is not None)
 
-    gradient.__name__ = name_of(func)
+    gradient.__name__ = op_name(func)
     return gradient

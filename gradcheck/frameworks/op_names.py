@@ -1,0 +1,44 @@
+"""Names a function in a report, where a lambda must say which op it is."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from typing import Any
+
+from gradcheck.frameworks.signatures import name_of
+from gradcheck.frameworks.source import function_node, outer_values
+
+_LONGEST = 60
+
+
+def op_name(fn: Any) -> str:
+    """`lambda x: tf.nn.softmax(x, 0)` is "softmax", and `lambda x: x * tf.sin(x)` "x * sin(x)"."""
+    if (name := name_of(fn)) != "<lambda>":
+        return name
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    fn = inspect.unwrap(fn)
+    if not inspect.isfunction(fn) or not isinstance(node := function_node(fn), ast.Lambda):
+        return name
+    parameters = inspect.signature(fn).parameters.values()
+    known = outer_values(node, [fn]) | {p.name: p.default for p in parameters}
+    body = node.body
+    operations = (ast.Call, ast.BinOp)
+    is_one_call = sum(isinstance(part, operations) for part in ast.walk(body)) == 1
+    for part in ast.walk(body):
+        if isinstance(part, ast.Call) and (callee := _value_of(part.func, known)) is not None:
+            part.func = ast.Name(op_name(callee))
+    if is_one_call and isinstance(body, ast.Call):
+        body = body.func
+    text = ast.unparse(body)
+    return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."
+
+
+def _value_of(node: ast.expr, known: dict[str, Any]) -> Any:
+    """What a name or a dotted name refers to. None if that depends on the arguments."""
+    if isinstance(node, ast.Attribute):
+        return getattr(_value_of(node.value, known), node.attr, None)
+    value = known.get(node.id) if isinstance(node, ast.Name) else None
+    return None if value is inspect.Parameter.empty else value
