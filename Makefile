@@ -57,7 +57,8 @@ highest:
 # It runs in the environment of $(PYTHON), which has the builds for its accelerator, and adds no
 # framework to that.
 gpu:
-	$(PYTHON) -m pip install --quiet absl-py hypothesis jinja2 ml-dtypes psutil pytest pytest-xdist wrapt
+	$(PYTHON) -m pip install --quiet absl-py hypothesis jinja2 ml-dtypes numpy packaging psutil \
+		pytest pytest-xdist wrapt
 	$(PYTHON) -m pip install --quiet --no-deps --editable .
 	$(PYTHON) -m pytest $(SHORT) --device $(DEVICE) --gradcheck-report gradcheck-report/gpu \
 		--junitxml gradcheck-report/gpu/tests.xml tests/corpus tests/adapters/torch tests/adapters/jax \

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     )
     from gradcheck.testcase import TestCase
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "adapters.tensorflow.running.devices": ["use_logical_cpus"],
@@ -69,6 +69,8 @@ _MODULES = {
     ],
     "testcase": ["TestCase"],
 }
+
+_OF_TENSORFLOW = ("AbstractGradientTape", "BlameOnNaN", "use_logical_cpus")
 
 __all__ = [
     "AbstractGradientTape",
@@ -110,6 +112,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("v1", "dropin"):
         return importlib.import_module(f"gradcheck.{name}")
+    if name in _OF_TENSORFLOW:
+        loading = importlib.import_module("gradcheck.frameworks.loading")
+        if not loading.is_installed("tensorflow"):
+            # It raises only when it is called, so that `import *` and `help` still work.
+            return lambda *_, **__: loading.require_installed("tensorflow", name)
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"gradcheck.{module}"), name)

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import gradcheck
 from gradcheck.errors import UsageError
+from gradcheck.frameworks.loading import require_installed
 from gradcheck.report.analysis import totals
 from gradcheck.report.diff import compare_reports
 from gradcheck.report.files import read_report, require_writable, write_report
@@ -118,6 +119,9 @@ def _dispatch(options: argparse.Namespace) -> int:
         from gradcheck.watching import watch_program  # it imports NumPy and all of the core
 
         return watch_program(options)
+    if options.command in ("audit", "scripts") or not options.paths:
+        what = " with no PATH" if hasattr(options, "paths") else ""
+        require_installed("tensorflow", f"`gradcheck {options.command}`{what}")
     if options.command == "scripts":
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         from gradcheck.audit.scripts import write_scripts  # TensorFlow is slow to import

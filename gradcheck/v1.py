@@ -6,10 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradcheck.adapters.tensorflow.running.devices import full_float32
-from gradcheck.adapters.tensorflow.running.sessions import default_session, jacobians
 from gradcheck.checks.jacobian import max_error
 from gradcheck.errors import UsageError
+from gradcheck.frameworks.loading import part_of_tensorflow
 
 __all__ = ["compute_gradient", "compute_gradient_error"]
 
@@ -37,11 +36,15 @@ def compute_gradient(
     values = x_init_value if several and x_init_value is not None else [x_init_value] * len(xs)
     if not len(xs) == len(shapes) == len(values):
         raise UsageError(f"x lists {len(xs)} tensors: give x_shape and x_init_value as many items")
-    with full_float32():
+    devices, sessions = (
+        part_of_tensorflow("v1.compute_gradient", "tensorflow", name)
+        for name in ("devices", "sessions")
+    )
+    with devices.full_float32():
         for target in init_targets or ():
-            default_session().run(target)
+            sessions.default_session().run(target)
         pairs = [
-            jacobians(tensor, shape, y, y_shape, value, delta, extra_feed_dict or {})
+            sessions.jacobians(tensor, shape, y, y_shape, value, delta, extra_feed_dict or {})
             for tensor, shape, value in zip(xs, shapes, values, strict=True)
         ]
     return pairs if several else pairs[0]

@@ -11,10 +11,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from types import TracebackType
 
+import gradcheck
 from gradcheck.checks.watch import watch
 from gradcheck.errors import UsageError
 from gradcheck.frameworks.loading import environment
-from gradcheck.report.entries import FORMAT
+from gradcheck.report.entries import FORMAT, own_environment
 from gradcheck.report.files import require_writable, write_report
 from gradcheck.results.entry import entry_of
 from gradcheck.results.result import Result
@@ -79,7 +80,7 @@ def _write_report(result: Result, folder: Path) -> None:
         "complete": True,
         "seed": result.seed,
         "shards": [],
-        "environment": environment(),
+        "environment": own_environment(gradcheck.__version__) | environment(),
         "results": [entry_of(result, f"watch {result.name}", result.name)],
     }
     write_report(report, folder)

@@ -49,7 +49,9 @@ def transformer(depth=6, width=64, seed=0, dtype=None):
             hidden = layers.Dense(4 * width, "gelu", dtype=dtype)(x)
             hidden = layers.Dropout(0.1, dtype=dtype)(layers.Dense(width, dtype=dtype)(hidden))
             x = layers.LayerNormalization(dtype=dtype)(layers.Add(dtype=dtype)([x, hidden]))
-        return keras.Model(tokens, layers.Dense(100)(x)), padded_tokens(rng, 8, 24, 100)
+        return keras.Model(tokens, layers.Dense(100)(x), name="transformer"), padded_tokens(
+            rng, 8, 24, 100
+        )
 
 
 def masked_lstm(seed=0):

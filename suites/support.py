@@ -28,9 +28,10 @@ def expect_pass(result):
     return result.raise_for_verdict()
 
 
-def expect_values(actual, expected, **options):
+def expect_values(op, actual, expected, **options):
+    """`op` names the row of the report."""
     __tracebackhide__ = True
-    return gradcheck.check_values(actual, expected, **options).raise_for_verdict()
+    return gradcheck.check_values(actual, expected, name=op, **options).raise_for_verdict()
 
 
 def run(backend, fn, *args):

@@ -86,7 +86,11 @@ def test_fused_inference_values(layout, dtype):
     x = uniform(*SHAPES[layout], dtype=dtype)
     expected = reference.normalize(x, SCALE, OFFSET, MEAN, VARIANCE, channel_axis(layout))
     y = layers.fused_inference(x, SCALE, OFFSET, MEAN, VARIANCE, data_format=layout)
-    expect_values([y, fused("inference", layout, 0.6)(x, SCALE, OFFSET)], [expected, expected])
+    expect_values(
+        "fused_batch_norm",
+        [y, fused("inference", layout, 0.6)(x, SCALE, OFFSET)],
+        [expected, expected],
+    )
 
 
 @each_dtype
@@ -99,11 +103,13 @@ def test_fused_training_values(layout, dtype):
         layers.fused_training(x, SCALE, OFFSET, data_format=layout),
         *layers.fused_all(x, SCALE, OFFSET, data_format=layout),
     ]
-    expect_values(found, [y, y, *reference.moments(x, axis, unbiased=True)])
+    expect_values("fused_batch_norm", found, [y, y, *reference.moments(x, axis, unbiased=True)])
 
 
 def test_fused_variance_of_one_example_is_zero():
-    expect_values(layers.fused_all(uniform(1, 1, 1, 2), SCALE, OFFSET)[2], np.zeros(2))
+    expect_values(
+        "fused_batch_norm", layers.fused_all(uniform(1, 1, 1, 2), SCALE, OFFSET)[2], np.zeros(2)
+    )
 
 
 @pytest.mark.parametrize("factor", [0.0, 0.6, 1.0, 1.01])
@@ -113,7 +119,9 @@ def test_fused_moving_averages(factor):
     old = {} if factor == 1 else {"mean": MEAN, "variance": VARIANCE}
     found = layers.fused_all(x, SCALE, OFFSET, exponential_avg_factor=factor, **old)[1:]
     batch = np.array(reference.moments(x, unbiased=True))
-    expect_values(found, list((1 - factor) * np.array([MEAN, VARIANCE]) + factor * batch))
+    expect_values(
+        "fused_batch_norm", found, list((1 - factor) * np.array([MEAN, VARIANCE]) + factor * batch)
+    )
 
 
 @each_dtype
@@ -121,7 +129,9 @@ def test_fused_moving_averages(factor):
 def test_fused_gradients_equal_the_closed_form(layout, dtype):
     x, dy = (uniform(*SHAPES[layout], dtype=dtype, seed=seed) for seed in (1, 2))
     found = gradients("eager", fused("training", layout), (x, SCALE, OFFSET), dy)
-    expect_values(found, reference.training_gradients(x, SCALE, dy, channel_axis(layout)))
+    expect_values(
+        "fused_batch_norm", found, reference.training_gradients(x, SCALE, dy, channel_axis(layout))
+    )
 
 
 @known_fault("the batch mean and variance that the fused op returns have zero gradients")
@@ -188,7 +198,7 @@ def test_fused_backward_repeats_on_a_persistent_tape():
         y = fused("training", factor=0.99)(*sources)
     runs = [tape.gradient(y, sources, uniform(*y.shape, seed=2)) for _ in range(5)]
     bits = [[gradient.numpy().view(np.uint32) for gradient in found] for found in runs]
-    expect_values(bits[1:], bits[:1] * 4)
+    expect_values("fused_batch_norm", bits[1:], bits[:1] * 4)
 
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="needs a GPU")
@@ -212,7 +222,9 @@ def test_fixed_example(backend):
     frozen = reference.normalize(x, scale, offset, mean, variance)
     found = [*run(backend, forward, x), *gradients(backend, lambda x: forward(x)[0], [x])]
     dx = reference.training_gradients(x, scale, y > 0)[0]
-    expect_values(found, [y.clip(0), mean, variance, frozen.clip(0), dx], backend=backend)
+    expect_values(
+        "fused_batch_norm", found, [y.clip(0), mean, variance, frozen.clip(0), dx], backend=backend
+    )
 
 
 def test_five_dimensional_inference_with_relu():
@@ -224,7 +236,9 @@ def test_five_dimensional_inference_with_relu():
         )
 
     expected = reference.normalize(x, scale, -offset, mean, variance, axis=1).clip(0)
-    expect_values(run("function", batch_norm_relu, x), expected, backend="function")
+    expect_values(
+        "batch_norm_relu", run("function", batch_norm_relu, x), expected, backend="function"
+    )
     expect_pass(gradcheck.check_backends(batch_norm_relu, x))
 
 
@@ -255,7 +269,7 @@ def test_compiled_block_agrees_with_eager(layout, backend):
         if layout == "NHWC" or "NHWC" not in error.message:
             raise
         pytest.skip("without oneDNN, a CPU has no channels-first convolution")
-    expect_values(found, [y, dx, *to_weights], backend=backend)
+    expect_values("batch_norm_conv_pool", found, [y, dx, *to_weights], backend=backend)
 
 
 @pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu"])
@@ -271,7 +285,9 @@ def test_convolution_and_batch_norm_on_unknown_shapes(activation):
     y = references.conv2d(x, kernel, 1, "SAME")
     y = reference.normalize(y, SCALE, OFFSET, MEAN, VARIANCE, epsilon=0.02)
     expected = {"relu": y.clip(0), "relu6": y.clip(0, 6), "leaky_relu": np.maximum(y, 0.2 * y)}
-    expect_values(conv_batch_norm(x, kernel), expected[activation], backend="function")
+    expect_values(
+        "conv_batch_norm", conv_batch_norm(x, kernel), expected[activation], backend="function"
+    )
     expect_pass(gradcheck.check(conv_batch_norm, (x, kernel)))
 
 
@@ -295,7 +311,7 @@ def test_keras_values_and_moving_averages(layout):
     moving = [0.1 * mean, 0.9 + 0.1 * variance]
     found = [layer(x, training=True), layer.moving_mean, layer.moving_variance, layer(x)]
     y, frozen = (reference.normalize(x, 1, 0, *pair, axis) for pair in ((mean, variance), moving))
-    expect_values(found, [y, *moving, frozen])
+    expect_values("BatchNormalization", found, [y, *moving, frozen])
 
 
 STOPPED_MEAN = known_fault(
@@ -346,4 +362,6 @@ def test_hand_written_values_and_moving_averages(shape, blend):
         y = layer(x)
     expected = reference.normalize(x, 1, 0, *reference.moments(x, unbiased=len(shape) != 4))
     found = [y, layer.func.mean, layer.func.inverse_deviation, layer.func(x)]
-    expect_values(found, [expected, *averages, (x - averages[0]) * averages[1]])
+    expect_values(
+        "HandWrittenBatchNorm", found, [expected, *averages, (x - averages[0]) * averages[1]]
+    )

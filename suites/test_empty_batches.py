@@ -25,6 +25,12 @@ LAYERS = {
     "fused": lambda: layers.HandWrittenBatchNorm(MOMENTUM),
     "guarded": lambda: layers.GuardedBatchNorm(momentum=MOMENTUM),
 }
+OPS = {  # as the report names them
+    "keras": "BatchNormalization",
+    "synchronized": "SynchronizedBatchNorm",
+    "fused": "HandWrittenBatchNorm",
+    "guarded": "GuardedBatchNorm",
+}
 each_layer = pytest.mark.parametrize("kind", LAYERS)
 each_strategy = pytest.mark.parametrize("name", ["one_device", "mirrored"])
 
@@ -96,7 +102,7 @@ def test_empty_batches_change_nothing(kind, name):
         0
     ] * STEPS
     copies = trainer.copies()
-    expect_values(copies, [START] * len(copies), backend="function")
+    expect_values(OPS[kind], copies, [START] * len(copies), backend="function")
     np.testing.assert_array_equal(copies, [START] * len(copies))
 
 
@@ -132,7 +138,7 @@ def test_an_empty_shard(kind):
 def test_the_guard_changes_nothing_else():
     x, guarded, plain = uniform(4, 2, 2, 3), LAYERS["guarded"](), LAYERS["keras"]()
     found, expected = ([layer(x, training=True), *layer.variables] for layer in (guarded, plain))
-    expect_values(found, expected)
+    expect_values("GuardedBatchNorm", found, expected)
     expect_pass(gradcheck.check(guarded, x, kwargs={"training": True}, backend="function"))
 
 
@@ -154,7 +160,7 @@ def train_on_ragged_batches(kind, name, offset):
 def test_a_ragged_last_batch_trains_like_the_reference(kind, name, offset):
     """Synchronized batch norm is inexact on an offset, which the replica suite records."""
     copies, expected = train_on_ragged_batches(kind, name, offset)
-    expect_values(copies, [expected] * len(copies), backend="function", atol=1e-5)
+    expect_values(OPS[kind], copies, [expected] * len(copies), backend="function", atol=1e-5)
     assert (np.abs(np.array(copies) - START) > 1e-2).all()
 
 
@@ -170,7 +176,7 @@ def test_a_ragged_last_batch_trains_like_the_reference(kind, name, offset):
 def test_a_ragged_last_batch_leaves_every_copy_finite(kind, name):
     """Here each shard has statistics of its own."""
     copies, expected = train_on_ragged_batches(kind, name, 100)
-    expect_values(np.isfinite(copies), np.ones_like(copies, bool), backend="function")
+    expect_values(OPS[kind], np.isfinite(copies), np.ones_like(copies, bool), backend="function")
     np.testing.assert_allclose(
         [copy[:3] for copy in copies], [expected[:3]] * len(copies), 0.01, 1e-3
     )
@@ -180,4 +186,4 @@ def test_a_ragged_last_batch_leaves_every_copy_finite(kind, name):
 @known_fault("with oneDNN, a float32 convolution of an empty batch returns the input's shape")
 def test_convolution_of_an_empty_batch():
     y = tf.nn.conv2d(tf.zeros((0, 8, 8, 4)), tf.zeros((3, 3, 4, 5)), 1, "VALID")
-    expect_values(y, np.zeros((0, 6, 6, 5)))
+    expect_values("conv2d", y, np.zeros((0, 6, 6, 5)))

@@ -54,12 +54,14 @@ def test_only_the_float_path_counts(backend):
     def times_truncated(x):
         return x * truncated(x)
 
-    expect_values(gradients(backend, times_truncated, [X])[0], K, backend=backend)
+    expect_values(
+        "times_truncated", gradients(backend, times_truncated, [X])[0], K, backend=backend
+    )
     expect_pass(gradcheck.check(times_truncated, X, backend=backend))
 
 
 def test_an_integer_by_itself_is_one(backend):
-    expect_values(gradients(backend, lambda k: k, [K])[0], [1, 1], backend=backend)
+    expect_values("identity", gradients(backend, lambda k: k, [K])[0], [1, 1], backend=backend)
 
 
 def test_chained_targets_add_up(backend):
@@ -67,4 +69,6 @@ def test_chained_targets_add_up(backend):
     def chained(x):
         return [y := tf.exp(x), tf.math.log(y)]
 
-    expect_values(gradients(backend, chained, [np.float32(1)])[0], np.e + 1, backend=backend)
+    expect_values(
+        "chained", gradients(backend, chained, [np.float32(1)])[0], np.e + 1, backend=backend
+    )

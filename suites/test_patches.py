@@ -43,7 +43,7 @@ def small(window, dtype="float64"):
 def test_windows(window, padding):
     x = uniform(2, *(5, 6, 4)[: len(WINDOWS[window][0])], 2, dtype="float64")
     extract = extractor(*WINDOWS[window], padding)
-    expect_values(extract(x), references.patches(x, *WINDOWS[window], padding))
+    expect_values(extract.__name__, extract(x), references.patches(x, *WINDOWS[window], padding))
     expect_pass(gradcheck.check(extract, x, exhaustive=False))
 
 
@@ -96,4 +96,6 @@ def test_large_gradient(shape, backend):
         return tape.gradient(patches, variable, upstream)
 
     expected = references.patches_gradient(shape, upstream, *window, "SAME")
-    expect_values(run(backend, gradient, upstream), expected, backend=backend)
+    expect_values(
+        extractor(*window).__name__, run(backend, gradient, upstream), expected, backend=backend
+    )

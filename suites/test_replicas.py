@@ -54,7 +54,7 @@ def test_synchronized_batch_norm_on_an_offset():
     )
     strategy = tf.distribute.OneDeviceStrategy("/cpu:0")
     found = strategy.run(lambda: synchronized(x, training=True))
-    expect_values(found, plain(x, training=True), atol=1e-4)
+    expect_values("SynchronizedBatchNorm", found, plain(x, training=True), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_synchronized_batch_norm_on_an_offset():
 def test_builders_share_variables(flags):
     models = resnet.shared_models(*flags)
     before, alone = models[-1](IMAGES), resnet.SmallResNet()
-    expect_values(before, alone(IMAGES))
+    expect_values("SmallResNet", before, alone(IMAGES))
     for model in models:
         expect_pass(gradcheck.check_replicas(model, (IMAGES, LABELS)))
     models[0].func.head.bias.assign_add(np.ones(resnet.CLASSES, np.float32))
-    expect_values(models[-1](IMAGES), before + 1)
+    expect_values("SmallResNet", models[-1](IMAGES), before + 1)

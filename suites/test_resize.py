@@ -81,7 +81,9 @@ def test_corner_flags(method, corners, direction):
     kwargs = {"size": new, "align_corners": align, "half_pixel_centers": half_pixel}
     if method == "bilinear":
         expect_values(
-            op(images, **kwargs), references.resize_bilinear(images, new, align, half_pixel)
+            "resize_bilinear",
+            op(images, **kwargs),
+            references.resize_bilinear(images, new, align, half_pixel),
         )
     expect_pass(gradcheck.check(op, images, kwargs=kwargs))
 
@@ -114,7 +116,7 @@ def test_shapes(direction, batch, channels, backend):
     )
     pulled = np.einsum("yh,xw,byxc->bhwc", rows, columns, upstream)
     expected = references.resize_bilinear(images, new), pulled
-    expect_values(run(backend, both, images), expected, backend=backend)
+    expect_values("resize_bilinear", run(backend, both, images), expected, backend=backend)
 
 
 @pytest.mark.parametrize("backend", ["eager", "graph"])
@@ -141,7 +143,7 @@ def test_bilinear_compiled(backend, dtype):
     "options", [{"order": 2}, {"modes": ["forward"]}], ids=["second", "forward"]
 )
 def test_bilinear_beyond_first_order(options):
-    def energy(images):
+    def bilinear_energy(images):
         return tf.reduce_sum(resizer((4, 4))(images) ** 2) + tf.reduce_sum(images**2)
 
-    expect_pass(gradcheck.check(energy, uniform(1, 2, 2, 1), **options))
+    expect_pass(gradcheck.check(bilinear_energy, uniform(1, 2, 2, 1), **options))

@@ -94,7 +94,7 @@ def test_inverting_in_training_moves_the_statistics():
     """An inference output can be inverted only until they move."""
     block, x = RevBlock(), images("channels_last")
     y = block(x)
-    expect_values(block.inverse(y), x)
+    expect_values("RevBlock", block.inverse(y), x)
     block.inverse(y, training=True)
     assert np.abs(block.inverse(y) - x).max() > 1e-4
 

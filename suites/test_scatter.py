@@ -60,7 +60,9 @@ def example(rank, depth, count, repeated=False):
 
 def expect_right(kind, args, **options):
     formula = kind if kind in ("sub", "update", "min", "max") else "add"
-    expect_values(OPS[kind](*map(tf.constant, args)), references.scatter(formula, *args))
+    expect_values(
+        OPS[kind].__name__, OPS[kind](*map(tf.constant, args)), references.scatter(formula, *args)
+    )
     expect_pass(gradcheck.check(OPS[kind], args, **options))
 
 

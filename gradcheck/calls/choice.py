@@ -17,7 +17,7 @@ from gradcheck.settings import BACKENDS, BACKENDS_OF, FRAMEWORKS
 
 def framework_of(asked: str | None, fn: Any, arguments: Any = (), usual: str | None = None) -> str:
     """That of the tensors and modules; else the one `asked` for; else the one that `fn` is written
-    in; else the `usual` one, Keras's back end, or TensorFlow."""
+    in; else the `usual` one, Keras's back end, or the first that is installed."""
     __tracebackhide__ = True
     if asked is not None:
         require_choice("framework", asked, FRAMEWORKS)
@@ -38,7 +38,7 @@ def framework_of(asked: str | None, fn: Any, arguments: Any = (), usual: str | N
 
 def _written_in(fn: Any, usual: str | None) -> str:
     keras = loading.keras_backend()
-    default = usual or (keras if keras in FRAMEWORKS else None) or FRAMEWORKS[0]
+    default = usual or (keras if keras in FRAMEWORKS else None) or loading.usual_framework()
     if all(name == default or name not in sys.modules for name in FRAMEWORKS):
         return default
     used = packages_used(fn)

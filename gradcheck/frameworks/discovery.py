@@ -125,7 +125,7 @@ def _named_globals(function: types.FunctionType) -> Iterator[Any]:
     names = names_in(function.__code__)
     cells = [value for cell in function.__closure__ or () for value in gc.get_referents(cell)]
     pending = [function.__globals__[n] for n in names if n in function.__globals__] + cells
-    pending += [sys.modules[name] for name in names if name in sys.modules]  # a local import
+    pending += [sys.modules[name] for name in names if sys.modules.get(name)]  # a local import
     modules = set()
     for value in pending:
         yield value

@@ -96,7 +96,7 @@ class Emitter(ABC):
 
     def _public_name(self, value: Any) -> str | None:
         roots = tuple(
-            (a, n) for n, a in {**self._aliases, "keras": "keras"}.items() if n in sys.modules
+            (a, n) for n, a in {**self._aliases, "keras": "keras"}.items() if sys.modules.get(n)
         )
         return _public_names(roots, (*self.namespaces, *_COMMON_NAMESPACES)).get(id(value))
 

@@ -20,11 +20,30 @@ _REMEMBERED = 1 << 12
 loaded: dict[str, Framework] = {}
 
 
-def require_installed(name: str) -> None:
+def is_installed(name: str) -> bool:
+    try:
+        return sys.modules.get(name) is not None or importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:  # an import hook refuses it
+        return False
+
+
+def require_installed(name: str, needed_by: str = "") -> None:
     require_choice("framework", name, FRAMEWORKS)
-    if sys.modules.get(name) is None and importlib.util.find_spec(name) is None:
-        extra = name if name == "tensorflow" else f'"gradcheck[{name}]"'
-        raise UsageError(f"{name} is not installed: run pip install {extra}")
+    if not is_installed(name):
+        raise _not_installed(name, needed_by)
+
+
+def _not_installed(name: str, needed_by: str = "") -> UsageError:
+    package = name if name == "tensorflow" else f'"gradcheck[{name}]"'
+    lack = f"{needed_by} needs {name}, which" if needed_by else name
+    return UsageError(f"{lack} is not installed: run pip install {package}")
+
+
+def usual_framework() -> str:
+    """For a call that does not tell. It is TensorFlow, unless that was left out of the install."""
+    imported = (name for name in FRAMEWORKS if sys.modules.get(name) is not None)
+    candidates = (FRAMEWORKS[0], *imported, *FRAMEWORKS)
+    return next(filter(is_installed, candidates), FRAMEWORKS[0])
 
 
 def load(name: str) -> Framework:
@@ -35,9 +54,7 @@ def load(name: str) -> Framework:
         except ModuleNotFoundError as error:
             if error.name not in (name, None):
                 raise
-            raise UsageError(
-                f'{name} is not installed: run pip install "gradcheck[{name}]"'
-            ) from None
+            raise _not_installed(name) from None
         loaded[name] = adapter.FRAMEWORK
     return loaded[name]
 
@@ -49,6 +66,7 @@ def part_of_tensorflow(check: str, framework: str, module: str) -> Any:
             f"{check} is about TensorFlow's own ways of running a function, and has no meaning in "
             f"{framework}: use `check` and `check_backends`"
         )
+    require_installed(framework, check)
     return importlib.import_module(f"gradcheck.adapters.tensorflow.running.{module}")
 
 
@@ -77,7 +95,7 @@ def owner(value: Any) -> Framework | None:
 def environment() -> dict[str, Any]:
     """The versions and settings that the results so far depend on."""
     found: dict[str, Any] = {
-        name: sys.modules[name].__version__ for name in ("keras", "numpy") if name in sys.modules
+        name: sys.modules[name].__version__ for name in ("keras", "numpy") if sys.modules.get(name)
     }
     if (backend := keras_backend()) not in (None, "tensorflow"):
         found["keras_backend"] = backend

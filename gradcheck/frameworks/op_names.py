@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import types
+from contextlib import suppress
 from typing import Any
 
 from gradcheck.frameworks.signatures import name_of
@@ -20,20 +22,35 @@ def op_name(fn: Any) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     fn = inspect.unwrap(fn)
-    if not inspect.isfunction(fn) or not isinstance(node := function_node(fn), ast.Lambda):
-        return name
+    # Its file may have changed since the import, or a variable that it captures may be unset.
+    with suppress(SyntaxError, ValueError):
+        if inspect.isfunction(fn) and isinstance(node := function_node(fn), ast.Lambda):
+            return _what_it_calls(fn, node)
+    return name
+
+
+def _what_it_calls(fn: types.FunctionType, node: ast.Lambda) -> str:
     parameters = inspect.signature(fn).parameters.values()
     known = outer_values(node, [fn]) | {p.name: p.default for p in parameters}
     body = node.body
     operations = (ast.Call, ast.BinOp)
     is_one_call = sum(isinstance(part, operations) for part in ast.walk(body)) == 1
     for part in ast.walk(body):
-        if isinstance(part, ast.Call) and (callee := _value_of(part.func, known)) is not None:
-            part.func = ast.Name(op_name(callee))
+        if isinstance(part, ast.Call):
+            part.func = _shortened(part.func, known)
     if is_one_call and isinstance(body, ast.Call):
         body = body.func
     text = ast.unparse(body)
     return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."
+
+
+def _shortened(callee: ast.expr, known: dict[str, Any]) -> ast.expr:
+    """Without its modules. A variable such as `op` gives way to the name of what it holds."""
+    if isinstance(callee, ast.Attribute) and inspect.ismodule(_value_of(callee.value, known)):
+        return ast.Name(callee.attr)
+    if (value := _value_of(callee, known)) is None or name_of(value) == "<lambda>":
+        return callee
+    return ast.Name(name_of(value))
 
 
 def _value_of(node: ast.expr, known: dict[str, Any]) -> Any:

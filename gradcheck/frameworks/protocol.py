@@ -1,7 +1,9 @@
 """What gradcheck asks of a framework. Each adapter has one subclass of `Framework`.
 
-A method stands here only if at least two frameworks need it. The few checks that have a meaning
-in TensorFlow alone reach into its adapter through `loading.part_of_tensorflow`.
+A method stands here only if at least two frameworks need it. Three things go around it. Each
+adapter's observer of training loops is loaded by `observing/attaching.py`. What has a meaning in
+TensorFlow alone, such as replicas, sessions and coverage, uses that adapter directly. So does the
+drop-in for PyTorch's checker.
 """
 
 from __future__ import annotations

@@ -43,7 +43,9 @@ class KerasHooks:
 
     def observing(self) -> AbstractContextManager[None]:
         scaling = dict.fromkeys(("scale_loss", "get_scaled_loss"), self._scale_loss)
-        models = [sys.modules[name].Model for name in ("keras", "tf_keras") if name in sys.modules]
+        models = [
+            sys.modules[name].Model for name in ("keras", "tf_keras") if sys.modules.get(name)
+        ]
         handlers: dict[str, Callable[..., Any]] = {
             **scaling,
             "get_unscaled_gradients": self._unscale,

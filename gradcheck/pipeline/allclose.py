@@ -47,6 +47,8 @@ def measure_allclose(
     clock.doing("measuring tolerances for the report")
     if len(call.leaves) > limits.MODEL_TENSORS:
         raise NoToleranceError("one tolerance does not fit all the tensors of a model")
+    if not any(y.size for y in call.outputs):
+        raise NoToleranceError("its outputs are empty")
     values, gradients, ranges = Errors(), Errors(), list[list[tuple[float, float]]]()
     with repeating_draws(call, backend):
         traced, rng = trace(Engine(call), seed), np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""The pytest plugin. It imports TensorFlow only once a test module has registered an op."""
+"""The pytest plugin. It imports a framework only once a test module has registered an op."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from gradcheck.errors import UsageError, require_count, require_time_limit
+from gradcheck.frameworks.loading import require_installed
 from gradcheck.plugin.collection import Collection
 from gradcheck.plugin.listener import Listener
 from gradcheck.plugin.renewal import Rescheduling, Retiring
@@ -57,6 +58,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     try:
         settings, shard = _settings(config), parse_shard(config.getoption("gradcheck_shard"))
+        if config.getoption("gradcheck_coverage"):
+            require_installed("tensorflow", "the coverage of registered gradients")
         controller = not hasattr(config, "workerinput")
         if controller and config.getoption("gradcheck_report"):
             require_writable(config.getoption("gradcheck_report"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import platform
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +12,14 @@ import pytest
 
 import gradcheck
 from gradcheck.audit.excluded import EXCLUDED
-from gradcheck.report.entries import FORMAT, Entry, Report, entry_of_error, with_completeness
+from gradcheck.report.entries import (
+    FORMAT,
+    Entry,
+    Report,
+    entry_of_error,
+    own_environment,
+    with_completeness,
+)
 from gradcheck.report.files import write_report
 from gradcheck.report.terminal import closing_lines
 from gradcheck.settings import Settings
@@ -52,11 +58,7 @@ class Reporter:
         self.folder = settings.report and Path(config.invocation_params.dir, settings.report)
         self._asked = bool(config.getoption("gradcheck_report"))
         self._entries: list[Entry] = []
-        self._environment = {
-            "gradcheck": gradcheck.__version__,
-            "python": platform.python_version(),
-            "platform": f"{platform.system()} {platform.machine()}",
-        }
+        self._environment = own_environment(gradcheck.__version__)
         self._registered: dict[str, str] = {}
         self._ran: set[str] = set()
         self._used, self._complete, self._lost, self._next_save = False, False, False, 0.0

@@ -45,7 +45,8 @@ def by_status(report: Report) -> dict[str, list[Entry]]:
 def totals(report: Report) -> str:
     counts = Counter(map(status, report["results"]))
     parts = [f"{counts[name]} {name}" for name in STATUSES if counts[name]]
-    return f"{counts.total()} results" + (f": {', '.join(parts)}" if parts else "")
+    noun = "result" if counts.total() == 1 else "results"
+    return f"{counts.total()} {noun}" + (f": {', '.join(parts)}" if parts else "")
 
 
 def close_to_failing(report: Report) -> list[Entry]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import platform
 from collections import Counter
 from numbers import Integral, Real
 from pathlib import PurePath
@@ -34,6 +35,12 @@ def plain(value: Any) -> Any:
 
 def finite(value: Any) -> float | None:
     return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+
+
+def own_environment(version: str) -> dict[str, Any]:
+    """The part of a report's `environment` that needs no framework."""
+    system = f"{platform.system()} {platform.machine()}"
+    return {"gradcheck": version, "python": platform.python_version(), "platform": system}
 
 
 def entry_of_error(id: str, reason: str, message: str, made_checks: bool) -> Entry:

@@ -16,7 +16,7 @@ from gradcheck.settings import DTYPES, FAULT_CLASSES
 from gradcheck.text import printable
 
 SYMBOLS = dict(zip(STATUSES, "✗△?◇–✓", strict=True))
-_MOST_CARDS, _MOST_POINTS = 100, 1500
+_MOST_CARDS, _MOST_POINTS, _FEWEST_BARS = 100, 1500, 5
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,11 @@ def _row(entry: Entry) -> list[Any]:
 def _matrix(results: list[Entry]) -> dict[str, Any]:
     """For each op and float type, the worst result on each backend. `results` come worst first."""
     rows: dict[tuple[str, str], dict[str, dict[str, Entry]]] = {}
+    # A comparison of NumPy arrays has no framework, and joins the row of its op.
+    usual = {entry["op"]: entry["framework"] for entry in results if entry.get("framework")}
     for entry in (entry for entry in results if entry["dtype"] in DTYPES):
-        row = rows.setdefault((entry["op"], entry.get("framework") or ""), {})
+        framework = entry.get("framework") or usual.get(entry["op"], "")
+        row = rows.setdefault((entry["op"], framework), {})
         for backend in entry["backend"].split("+"):
             row.setdefault(entry["dtype"], {}).setdefault(backend, entry)
 
@@ -175,7 +178,7 @@ def _depth(entry: Entry) -> dict[str, Any] | None:
     given = (entry.get("details") or {}).get("by_depth")
     rows = [row for row in given if isinstance(row, dict)] if isinstance(given, list) else []
     errors = [finite(row.get("error")) or 0.0 for row in rows]
-    if len(rows) < 2 or max(errors) <= 0:
+    if len(rows) < _FEWEST_BARS or max(errors) <= 0:
         return None
     y, pitch = Axis.over([max(errors), max(errors) * 1e-5], 150, 45), 580 / len(rows)
     bars = [

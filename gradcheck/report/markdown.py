@@ -10,7 +10,7 @@ from gradcheck.report.analysis import figure
 from gradcheck.report.entries import Report, headline
 from gradcheck.text import printable
 
-_MOST_ROWS, _LONGEST_CELL = 15, 250
+_MOST_ROWS, _MOST_TOLERANCES, _LONGEST_CELL = 15, 50, 250
 
 
 def escaped(text: object) -> str:
@@ -35,15 +35,19 @@ def _cell(text: object) -> str:
 
 
 def _table(
-    title: str, header: Sequence[str], rows: Sequence[Sequence[object]], lead: str = ""
+    title: str,
+    header: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    lead: str = "",
+    most: int = _MOST_ROWS,
 ) -> list[str]:
     if not rows:
         return []
     lines = ["", f"### {title}", "", *([lead, ""] if lead else [])]
     lines += [f"| {' | '.join(header)} |", "|" + "---|" * len(header)]
-    lines += [f"| {' | '.join(map(_cell, row))} |" for row in rows[:_MOST_ROWS]]
-    if len(rows) > _MOST_ROWS:
-        lines += ["", f"And {len(rows) - _MOST_ROWS} more, in report.html."]
+    lines += [f"| {' | '.join(map(_cell, row))} |" for row in rows[:most]]
+    if len(rows) > most:
+        lines += ["", f"And {len(rows) - most} more, in report.html."]
     return lines
 
 
@@ -55,7 +59,9 @@ def _recommended(report: Report) -> list[str]:
 
     header = ["Op", "Dtype", "Gradient", "Values", "Backends", "Inputs"]
     rows = list(map(cells, recommendations.recommendations(report)))
-    lines = _table("Recommended tolerances", header, rows, recommendations.QUESTION)
+    lines = _table(
+        "Recommended tolerances", header, rows, recommendations.QUESTION, _MOST_TOLERANCES
+    )
     earlier = [
         [row["op"], row["dtype"], figure(row["rtol"]), figure(row["atol"])]
         for row in recommendations.earlier_recommendations(report)

@@ -84,3 +84,22 @@ def test_rounding_is_what_float32_loses_of_a_sum_over_saturated_outputs():
 
     assert check(outputs(rng.uniform(17.4, 19, 64)), x).verdict == "pass"
     assert 1e-8 < check(outputs(rng.uniform(1, 2, 64)), x).rounding < 1e-6
+
+
+@tf.custom_gradient
+def leaking_tanh(x):
+    return tf.raw_ops.Tanh(x=x), lambda dy: dy * (tf.cosh(x) ** -2 + 1e-6)
+
+
+@tf.custom_gradient
+def accurate_tanh(x):
+    """Far out, the built-in rule gives 0, and this one gives the true 1e-109."""
+    return tf.raw_ops.Tanh(x=x), lambda dy: dy * tf.cosh(x) ** -2
+
+
+@pytest.mark.parametrize("backend", ["eager", "function"])
+def test_a_rule_may_know_a_slope_that_no_difference_shows(backend):
+    """In a graph, the rule's result passes through one op together with its input."""
+    x = np.array([125.73, -132.1])
+    assert check(accurate_tanh, x, backend=backend) and check(tf.tanh, x, backend=backend)
+    assert check(leaking_tanh, x, backend=backend).verdict == "fail"

@@ -9,6 +9,7 @@ import pytest
 from gradcheck.cli import main
 from gradcheck.report import analysis, files, terminal
 from gradcheck.report.markdown import render_markdown
+from gradcheck.report.recommendations import recommendations
 
 FORMAT_1 = Path(__file__).parents[1] / "data/report-format-1.json"
 
@@ -69,8 +70,11 @@ def test_a_report_saved_again_reads_the_same(tmp_path, encoding):
         (json.dumps(report({"id": "a"})).encode(), "result 1 has no valid 'op'"),
         (json.dumps(report(entry(error="small"))).encode(), "no valid 'error'"),
         (b" " * 200_001, "too large"),
+        (json.dumps(report(entry(details={"allclose": {}}))).encode(), "no valid 'rtol'"),
+        (json.dumps(report(entry(culprits=[3]))).encode(), "a culprit of result 1"),
+        (json.dumps(report(recommendations=[{}])).encode(), "a recommendation has no"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_bad_file_gets_one_line_and_status_2(tmp_path, capsys, monkeypatch, content, message):
     monkeypatch.setattr(files, "LARGEST_FILE", 200_000)
@@ -127,15 +131,65 @@ def test_diff(tmp_path, capsys, old, new, heading, status):
     assert capsys.readouterr().out.startswith(heading)
 
 
-def test_recommendations_and_loose_overrides():
+def test_a_loose_override_is_flagged():
     entries = entry("a", error=3e-9, scale=10, rtol=1e-3), entry("b", error=3e-9, rtol=1e-7)
-    loose, fair = analysis.recommendations(report(*entries))
-    assert (loose["rtol"], loose["atol"], loose["too_loose"], fair["too_loose"]) == (
-        2e-8,
-        2e-7,
-        True,
-        False,
-    )
+    assert analysis.notices(report(*entries)) == [
+        "a: the override in float64 is far looser than needed; rtol=2e-8, atol=2e-7 would do"
+    ]
+
+
+def measured(op="op", rtol=1e-6, shape=(3,), high=1, **fields):
+    found = {"rtol": rtol, "atol": rtol, "values": {"rtol": 1e-7, "atol": 0}}
+    found |= {"shapes": {"x": list(shape)}, "ranges": {"x": [0, high]}}
+    setting = {"op": op, "dtype": "float32", "framework": "jax", "details": {"allclose": found}}
+    return entry(**setting | fields)
+
+
+def test_recommendations_stand_apart_where_they_differ():
+    entries = [
+        measured(rtol=5e-7, high=2),
+        measured(),
+        measured(backend="jit", high=2),
+        measured(backend="xla", rtol=9e-6),
+        measured(framework="torch"),
+        measured(shape=(999,), rtol=1e-4),
+    ]
+    rows = recommendations(report(*entries))
+    assert [(r["framework"], r["backends"], r["rtol"], r["ranges"]["x"][1]) for r in rows] == [
+        ("jax", ["eager", "jit"], 1e-6, 2),
+        ("jax", ["xla"], 9e-6, 1),
+        ("jax", ["eager"], 1e-4, 1),
+        ("torch", ["eager"], 1e-6, 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("failure", "left"),
+    [
+        ({"framework": "jax"}, []),
+        ({"check": "test"}, []),
+        ({"framework": "jax", "known_fault": "why", "dtype": "float16"}, ["float32"]),
+        ({"framework": "torch"}, ["float16", "float32"]),
+    ],
+)
+def test_an_op_that_failed_gets_no_recommendation(failure, left):
+    entries = measured(), measured(dtype="float16"), entry("op", "fail", **failure)
+    assert [row["dtype"] for row in recommendations(report(*entries))] == left
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FORMAT_1.parent.glob("report-*.json")), ids=lambda p: p.stem
+)
+def test_an_earlier_report_opens_whole_and_merges_with_a_new_one(tmp_path, capsys, path):
+    old = json.loads(path.read_text())
+    assert main(["report", str(path), "--out", str(tmp_path)]) == 0
+    assert files.read_report(tmp_path) == old
+    assert "from an earlier version" in (tmp_path / "report.md").read_text()
+    new = saved(tmp_path, "new.json", report(*old["results"], measured()))
+    assert main(["diff", str(path), new]) == 0 and "new cases (1)" in capsys.readouterr().out
+    assert main(["report", new, str(path), "--out", str(tmp_path)]) == 0
+    first, *rest = files.read_report(tmp_path)["recommendations"]
+    assert first["op"] == "op" and rest == old["recommendations"]
 
 
 def test_an_unneeded_tolerance_is_flagged():

@@ -1,6 +1,7 @@
 """The HTML report, in headless Chromium."""
 
 import html
+import itertools
 import json
 import os
 import re
@@ -10,12 +11,13 @@ import subprocess
 import keras
 import numpy as np
 import pytest
-from test_report import FORMAT_1, NASTY, entry, report
+from test_report import FORMAT_1, NASTY, entry, measured, report
 
 import gradcheck
 from gradcheck.report.files import read_report, write_report
 from gradcheck.report.html import render_html
 from gradcheck.results.entry import entry_of
+from gradcheck.settings import BACKENDS, DTYPES
 from planted import spoiled_layer
 
 CHROMIUM = next(
@@ -95,6 +97,25 @@ def test_names_stay_text(tmp_path):
         NASTY[:10],
         NASTY[:10],
     ]
+
+
+def test_nothing_scrolls_sideways_on_a_laptop(tmp_path):
+    cells = itertools.product(["a_rather_long_name_of_an_op" * 2, "b"], DTYPES, BACKENDS)
+    content = report(*(measured(op, dtype=dtype, backend=backend) for op, dtype, backend in cells))
+    script = """const parts = all("html, #matrix .scroll, #recommended .scroll");
+        return parts.map((part) => part.scrollWidth - part.clientWidth)"""
+    assert evaluate(tmp_path, content, script, "--window-size=1280,800") == [0, 0, 0]
+
+
+def test_a_recommendation_is_found_and_copied(tmp_path):
+    content = report(measured("tanh"), measured("softmax", 2e-5), measured(NASTY))
+    script = """let copied;
+        navigator.clipboard.writeText = (text) => (copied = text);
+        set("which", "soft float32", "input");
+        const shown = all("#recommended tbody tr:not([hidden])");
+        shown[0].querySelector(".copy").click();
+        return [shown.length, copied, all("img").length]"""
+    assert evaluate(tmp_path, content, script) == [1, "rtol=2e-5, atol=2e-5", 0]
 
 
 def test_light_and_dark(tmp_path):

@@ -1,1 +1,5 @@
 """TensorFlow behind the protocol."""
+
+from gradcheck.frameworks.loading import require_installed
+
+require_installed("tensorflow")

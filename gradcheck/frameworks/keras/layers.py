@@ -16,7 +16,7 @@ def layer_classes() -> tuple[type[Any], ...]:
 
 
 def variable_classes() -> tuple[type[Any], ...]:
-    return (sys.modules["keras"].Variable,) if "keras" in sys.modules else ()
+    return (sys.modules["keras"].Variable,) if sys.modules.get("keras") else ()
 
 
 def is_layer(value: Any) -> bool:

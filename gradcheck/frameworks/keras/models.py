@@ -33,7 +33,8 @@ def is_model(step: Any) -> bool:
 
 
 def is_dataset(value: Any) -> bool:
-    return "keras" in sys.modules and isinstance(value, sys.modules["keras"].utils.PyDataset)
+    keras = sys.modules.get("keras")
+    return keras is not None and isinstance(value, keras.utils.PyDataset)
 
 
 def unpacked(data: Any) -> Batch:

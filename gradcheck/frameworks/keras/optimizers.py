@@ -12,7 +12,7 @@ from gradcheck.frameworks.patching import all_of, patched
 
 
 def optimizer_classes() -> tuple[type[Any], ...]:
-    found = [sys.modules["keras"].optimizers.Optimizer] if "keras" in sys.modules else []
+    found = [sys.modules["keras"].optimizers.Optimizer] if sys.modules.get("keras") else []
     if legacy := getattr(sys.modules.get("tf_keras"), "optimizers", None):
         found += [legacy.Optimizer, legacy.legacy.Optimizer]
     return tuple(found)
