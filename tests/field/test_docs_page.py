@@ -8,9 +8,11 @@ import pytest
 from commands import ROOT
 
 
-def test_the_examples_of_a_users_own_call(tmp_path):
-    for library in ("transformers", "flax"):
+@pytest.mark.parametrize(("page", "checks"), [("pytorch.md", 2), ("jax.md", 3)])
+def test_the_examples_that_a_page_opens_with(tmp_path, capsys, page, checks):
+    for library in ("transformers", "flax", "equinox"):
         pytest.importorskip(library, reason="`make field` installs it")
-    examples = re.findall(r"```py\n(.*?)```", (ROOT / "docs/calls.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(examples))
-    assert {"model", "layer"} <= runpy.run_path(str(tmp_path / "page.py")).keys()
+    runpy.run_path(str(tmp_path / "page.py"))
+    assert capsys.readouterr().out.count("PASS") == checks
