@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec
 
 from gradcheck import clock, counting, fatal, watchdog
@@ -93,7 +93,10 @@ def announced(check: Callable[_P, Result]) -> Callable[_P, Result]:
             )
             if nested:
                 return result
-            reported = completers[-1](result) if completers else result
+            reported = result
+            if completers:
+                with suppress(clock.OutOfTime):
+                    reported = completers[-1](result)
         for listener in listeners:
             listener(reported)
         return with_origin(result, None)

@@ -18,8 +18,8 @@ from gradcheck.numerics.sampling import weights_by_value
 from gradcheck.numerics.vectors import Flags, Vector, side_by_side
 
 _TIES = (
-    "moving equal entries together keeps their ties, and autodiff gives another slope for that "
-    "than it does just beside them (is a tie counted twice, or not at all?)"
+    "when tied entries move together, autodiff gives another slope than it does just beside the "
+    "tie (is a tie counted twice, or not at all?)"
 )
 
 

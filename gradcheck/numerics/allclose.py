@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.layout import Array, widen
+from gradcheck.numerics.layout import Array, epsilon, widen
 
 
 class Errors:
@@ -36,7 +36,7 @@ class Errors:
         self._sizes.append(sizes[matters])
         self._errors.append(errors[matters])
 
-    def tolerance(self, eps: float) -> dict[str, float] | None:
+    def tolerance(self, dtype: str) -> dict[str, float] | None:
         """None if it would accept zeros in the place of typical entries, and so tests nothing.
 
         Many pairs hold. In this one, `atol` is `rtol` times the size of a typical entry, so entries
@@ -47,10 +47,15 @@ class Errors:
         sizes, errors = np.concatenate(self._sizes), np.concatenate(self._errors)
         typical = float(np.median([scale for scale in self._scales if scale] or [0.0]))
         rtol = limits.ALLCLOSE_MARGIN * float((errors / (typical + sizes)).max(initial=0.0))
-        if rtol >= 1 / 2:
+        if not (rtol < 1 / 2 and np.isfinite(typical)):
             return None
-        # Even an exact op gets half an ulp, which storing a number in its type may cost.
-        return {"rtol": _rounded_up(max(rtol, eps / 2)), "atol": _rounded_up(rtol * typical)}
+        # Even an exact op gets half an ulp, which storing a number in its type may cost. In float16
+        # an ordinary entry can be subnormal, and there that is an absolute amount.
+        least = float(np.finfo(np.float16).smallest_subnormal) if dtype == "float16" else 0.0
+        return {
+            "rtol": _rounded_up(max(rtol, epsilon(np.dtype(dtype)) / 2)),
+            "atol": _rounded_up(max(rtol * typical, least)),
+        }
 
 
 def _rounded_up(value: float) -> float:

@@ -45,7 +45,7 @@ def measure_allclose(
 ) -> dict[str, Any]:
     """`dtype` is the narrowest type that the call computes in. docs/reports.md has the keys."""
     clock.doing("measuring tolerances for the report")
-    if len(call.leaves) > limits.MODEL_TENSORS:
+    if len(call.leaves) > limits.DEEP_MODEL_TENSORS:
         raise NoToleranceError("one tolerance does not fit all the tensors of a model")
     if not any(y.size for y in call.outputs):
         raise NoToleranceError("its outputs are empty")
@@ -64,8 +64,7 @@ def measure_allclose(
                 ranges.append(list(map(_range_of, point)))
     if len(ranges) < count / 2:
         raise NoToleranceError("it does not run on most inputs like these")
-    eps = epsilon(np.dtype(dtype))
-    if (tolerance := gradients.tolerance(eps)) is None:
+    if (tolerance := gradients.tolerance(dtype)) is None:
         raise NoToleranceError("one that holds would accept a gradient of zero too")
     ends = zip(call.leaves, np.min(ranges, 0)[:, 0], np.max(ranges, 0)[:, 1], strict=True)
     spans = {leaf: (low, high) for leaf, low, high in ends if low <= high}
@@ -75,7 +74,7 @@ def measure_allclose(
         names = {leaf: leaf.name for leaf in spans}
     return {
         **tolerance,
-        "values": values.tolerance(eps),
+        "values": values.tolerance(dtype),
         "shapes": {names[leaf]: leaf.value.shape for leaf in spans},
         "ranges": {names[leaf]: span for leaf, span in spans.items()},
     }

@@ -27,8 +27,8 @@ from gradcheck.twin.record import RealRun
 
 UNWRITTEN = "unwritten"
 _CAUSE = UNWRITTEN, (
-    "it holds whatever was in memory that `empty` gave, and that nothing has written. Write every "
-    "entry, or allocate zeros"
+    "it holds memory that `empty` gave, and that nothing has written. Write every entry, or "
+    "allocate zeros"
 )  # fmt: skip
 _LABELS = "with NaN in new memory", "with zeros there"
 

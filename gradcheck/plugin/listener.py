@@ -48,7 +48,9 @@ class Listener:
             announcing.default_time_limit.append(self._time_limit)
             stack.callback(announcing.default_time_limit.pop)
             if self._is_reporting:
-                announcing.completers.append(_for_a_report)
+                from gradcheck.checks.for_reports import for_a_report  # it imports all of the core
+
+                announcing.completers.append(for_a_report)
                 stack.callback(announcing.completers.pop)
             if self._measure_coverage:
                 from gradcheck.adapters.tensorflow.coverage import listening_to_gradients
@@ -86,12 +88,6 @@ class Listener:
             extras["ran"] = sorted(self._ran)
         self._ran.clear()
         return extras
-
-
-def _for_a_report(result: Result) -> Result:
-    from gradcheck.checks.for_reports import for_a_report  # it imports all of the core
-
-    return for_a_report(result)
 
 
 def _op_of(result: Result) -> str:

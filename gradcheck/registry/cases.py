@@ -177,6 +177,9 @@ def run_case(case: Case) -> Result:
         "framework": case.op.framework,
     }
     result = with_culprits_named(amended(result, **setting, backend=case.backend))
+    # A library's own op has no line in the user's code but the one that registers it.
+    culprits = [replace(c, source=c.source or case.op.place) for c in result.culprits]
+    result = amended(result, culprits=culprits)
     # Tolerances are those of the first derivative, so one case of each type and backend has them.
     origin = origin_of(result) if case.check in ("gradient", "precision") else None
     return with_origin(result, origin and replace(origin, draw=partial(_drawn, case, origin.call)))

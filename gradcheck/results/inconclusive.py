@@ -9,8 +9,8 @@ from gradcheck.errors import first_line
 from gradcheck.results.result import Result, Verdict
 
 RANDOM_REMEDY = (
-    "fn gives different values for the same arguments. Draw from a seed or a generator that fn "
-    "can be seen to hold, or name hidden state in `variables`"
+    "fn gives different values for the same arguments. Draw random numbers from a seed or from the "
+    "framework's own generator, or name hidden state in `variables`"
 )
 
 

@@ -27,8 +27,8 @@ NOT_AS_DECLARED = "the step does not clip its gradients, though `clip` says that
 DECLARE_THE_CLIP = "If that is meant, pass the same clipping as `clip=`, or use the framework's own"
 COMPILED = "the compiled backward pass gives other gradients than its ops do one by one"
 UNEXPLAINED = (
-    "the optimizer gets no sum of the losses' gradients, so the loop changes them on the way. If "
-    'that is meant, list "{}" in `intended`'
+    "what the optimizer gets is not the sum of the losses' gradients, so the loop changes them on "
+    'the way. If that is meant, list "{}" in `intended`'
 )
 NOT_SYNCHRONISED = (
     "the ranks hand their optimizers different gradients, so their weights drift apart. Call the "

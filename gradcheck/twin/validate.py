@@ -91,8 +91,8 @@ def validate_twin(
     if largest > built.twin.precision.allowance:
         note = (
             "the real run rounds otherwise than its ops do one by one, which moves a gradient by "
-            f"{short(largest, 1)} of its size. That gap does not recur at nearby points, as a "
-            "fault would"
+            f"{short(largest, 1)} of its size. That is no fault, as the gap does not recur at "
+            "nearby points"
         )
         return replace(traced, notes=(*traced.notes, note))
     return traced

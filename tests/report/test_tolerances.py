@@ -151,10 +151,18 @@ def test_a_function_that_narrows_inside_is_compared_with_true_float64(reported):
     assert_fitting(shares_used(in_torch, norm, exact, 1, "float32", measured, (8, 32)))
 
 
-def test_an_exact_op_gets_half_an_ulp_and_no_atol(reported):
-    gradcheck.assert_gradients(tf.transpose, np.float16([[1, 2], [3, 4]]))
+@pytest.mark.parametrize(("dtype", "pair"), [("float32", (6e-8, 0)), ("float16", (5e-4, 6e-8))])
+def test_an_exact_op_gets_half_an_ulp(reported, dtype, pair):
+    gradcheck.assert_gradients(tf.transpose, np.array([[1, 2], [3, 4]], dtype))
     measured = reported[-1].details["allclose"]
-    assert (measured["rtol"], measured["atol"], measured["values"]["atol"]) == (5e-4, 0, 0)
+    assert (measured["rtol"], measured["atol"]) == tuple(measured["values"].values()) == pair
+
+
+def test_values_at_the_limit_of_each_type_get_none(reported):
+    """The maximum of an empty segment is the lowest number that its type has."""
+    assert gradcheck.check(lambda x: tf.math.unsorted_segment_max(x, [0, 0], 2), np.float32([1, 2]))
+    measured = reported[-1].details["allclose"]
+    assert measured["values"] is None and measured["atol"] == 0
 
 
 def test_a_search_and_float64_measure_nothing(reported):
@@ -166,7 +174,7 @@ def test_a_search_and_float64_measure_nothing(reported):
 
 
 def test_a_note_says_why_there_is_none(reported):
-    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(5)))
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(9)))
     assert gradcheck.check(model, torch.ones(2))
     assert gradcheck.check(lambda x: x.softmax(0).sum(), torch.randn(5))
     reasons = ["tensors of a model", "would accept a gradient of zero"]

@@ -31,8 +31,8 @@ from gradcheck.observing.ranks import Exchange, Ranks
 T = TypeVar("T")
 _SECONDS_FOR_OTHER_RANKS = 30
 _NOT_ALL_WATCHED = (
-    "the other ranks have not come to this update under gradcheck, as they do not if the script "
-    "starts them itself: run `torchrun --nproc-per-node N -m gradcheck watch SCRIPT`"
+    "the other ranks have not come to this update under gradcheck. If the script starts them "
+    "itself, start them with `torchrun --nproc-per-node N -m gradcheck watch SCRIPT` instead"
 )
 _REFUSAL = (
     "the loss calls torch.distributed.{} at {}, which gradcheck does not follow: it follows data "
