@@ -10,52 +10,57 @@ import numpy as np
 from gradcheck.numerics import thresholds as limits
 from gradcheck.numerics.layout import Array, epsilon, widen
 
+_DROPPED_BITS = 49  # of a float64, which leaves its exponent and three bits: eight bins an octave
+_LOWER_EDGES = (np.arange(0x7FF << 3, dtype=np.int64) << _DROPPED_BITS).view(np.float64)
+
 
 class Errors:
-    """How far the entries of some tensors lay from their float64 values, over many draws."""
+    """How far the entries of one tensor lay from their float64 values, over many draws.
+
+    What an entry is allowed depends on its size alone, so the largest error at each size is enough.
+    """
 
     def __init__(self) -> None:
-        self._sizes: list[Array] = []
-        self._errors: list[Array] = []
+        self._largest = np.zeros(_LOWER_EDGES.size)
         self._scales: list[float] = []  # the root mean square of each draw
 
-    def add(self, found: Sequence[Array], expected: Sequence[Array]) -> None:
+    def add(self, found: Array, expected: Array) -> None:
         """One draw. Entries that are not finite in float64 either are left out."""
-        actual, exact = (
-            np.concatenate([widen(array).ravel() for array in side]) for side in (found, expected)
-        )
-        kept = np.isfinite(exact)
-        sizes, errors = np.abs(exact[kept]), np.abs(actual[kept] - exact[kept])
-        if not sizes.size:
-            return
-        self._scales.append(float(np.sqrt(np.mean(np.square(sizes)))))
-        # A larger entry is allowed more, so it matters only if its error is larger too.
-        order = np.argsort(sizes)
-        sizes, errors = sizes[order], np.where(np.isnan(errors), np.inf, errors)[order]
-        matters = (errors == np.maximum.accumulate(errors)) & (errors > 0)
-        self._sizes.append(sizes[matters])
-        self._errors.append(errors[matters])
+        kept = np.isfinite(expected)
+        exact = widen(expected[kept])
+        sizes, errors = np.abs(exact), np.abs(widen(found[kept]) - exact)
+        errors[np.isnan(errors)] = np.inf
+        np.maximum.at(self._largest, sizes.view(np.int64) >> _DROPPED_BITS, errors)
+        if sizes.any():
+            self._scales.append(float(np.sqrt(np.mean(np.square(sizes)))))
 
-    def tolerance(self, dtype: str) -> dict[str, float] | None:
-        """None if it would accept zeros in the place of typical entries, and so tests nothing.
+    @property
+    def typical(self) -> float:
+        return float(np.median(self._scales or [0.0]))
 
-        Many pairs hold. In this one, `atol` is `rtol` times the size of a typical entry, so entries
-        above that size are held to a relative error, and those below it to an absolute one.
-        """
-        if not self._scales:
-            return None
-        sizes, errors = np.concatenate(self._sizes), np.concatenate(self._errors)
-        typical = float(np.median([scale for scale in self._scales if scale] or [0.0]))
-        rtol = limits.ALLCLOSE_MARGIN * float((errors / (typical + sizes)).max(initial=0.0))
-        if not (rtol < 1 / 2 and np.isfinite(typical)):
-            return None
-        # Even an exact op gets half an ulp, which storing a number in its type may cost. In float16
-        # an ordinary entry can be subnormal, and there that is an absolute amount.
-        least = float(np.finfo(np.float16).smallest_subnormal) if dtype == "float16" else 0.0
-        return {
-            "rtol": _rounded_up(max(rtol, epsilon(np.dtype(dtype)) / 2)),
-            "atol": _rounded_up(max(rtol * typical, least)),
-        }
+    def needed_rtol(self, size: float) -> float:
+        """If `atol` is `size` times as much."""
+        seen = self._largest > 0
+        return float((self._largest[seen] / (size + _LOWER_EDGES[seen])).max(initial=0.0))
+
+
+def tolerance_of(tensors: Sequence[Errors], dtype: str) -> dict[str, float] | None:
+    """One for all. None if it would accept zeros in the place of typical entries too.
+
+    Many pairs hold. In this one, `atol` is `rtol` times a typical entry of the largest tensor. So
+    larger entries are held to a relative error, and smaller ones to an absolute one.
+    """
+    typical = max(each.typical for each in tensors)
+    rtol = limits.ALLCLOSE_MARGIN * max(each.needed_rtol(typical) for each in tensors)
+    if not (rtol < 1 / 2 and np.isfinite(typical)):
+        return None
+    # Even an exact op gets half an ulp, which storing a number in its type may cost. In float16 an
+    # ordinary entry can be subnormal, and there that is an absolute amount.
+    least = float(np.finfo(np.float16).smallest_subnormal) if dtype == "float16" else 0.0
+    return {
+        "rtol": _rounded_up(max(rtol, epsilon(np.dtype(dtype)) / 2)),
+        "atol": _rounded_up(max(rtol * typical, least)),
+    }
 
 
 def _rounded_up(value: float) -> float:

@@ -233,4 +233,5 @@ VANISHED, DEEP_MODEL_TENSORS = 1e-6, 16
 ALLCLOSE_MARGIN = 3  # over the largest error seen, which later draws will exceed
 # The fewest and the most draws, and the entries that their forward passes may compute in all.
 ALLCLOSE_DRAWS, ALLCLOSE_WORK = (8, 64), 1 << 25
+ALLCLOSE_FAR_TIGHTER = 3  # an input that needs this many times less gets a tolerance of its own
 ALLCLOSE_REACH = 1 / 2  # how far an entry moves, as a share of its size or its tensor's spread

@@ -21,7 +21,7 @@ from gradcheck.calls.runs import or_zeros
 from gradcheck.fatal import passing_over
 from gradcheck.frameworks.engine import Keep, Leaf
 from gradcheck.numerics import thresholds as limits
-from gradcheck.numerics.allclose import Errors
+from gradcheck.numerics.allclose import Errors, tolerance_of
 from gradcheck.numerics.layout import EPS32, EPS64, Array, epsilon, widen
 from gradcheck.numerics.sampling import drawn_near, standard_normal_like
 from gradcheck.pipeline.orders import repeating_draws
@@ -32,7 +32,7 @@ from gradcheck.twin.validate import trace
 from gradcheck.twin.wide_program import WideProgram
 
 Draw = Callable[[int], Mapping[str, Array]]  # from a number to fresh arguments, by their names
-Results = tuple[list[Array], list[Array]]  # the values and the gradients
+Results = list[Array]  # the values, and then the gradients
 Run = Callable[[Sequence[Array], Sequence[Array]], Results]  # of a point and its upstream gradients
 
 
@@ -49,7 +49,8 @@ def measure_allclose(
         raise NoToleranceError("one tolerance does not fit all the tensors of a model")
     if not any(y.size for y in call.outputs):
         raise NoToleranceError("its outputs are empty")
-    values, gradients, ranges = Errors(), Errors(), list[list[tuple[float, float]]]()
+    values, gradients = [Errors() for _ in call.outputs], [Errors() for _ in call.leaves]
+    ranges: list[list[tuple[float, float]]] = []
     with repeating_draws(call, backend):
         traced, rng = trace(Engine(call), seed), np.random.default_rng(seed)
         real, exact = _run_of(Engine(call, backend)), _in_float64(call, traced)
@@ -59,25 +60,33 @@ def measure_allclose(
             # A draw may leave the domain, or change the shape of an output.
             with passing_over(call.framework.kernels.cannot_run):
                 found, expected = real(point, upstream), exact(point, upstream)
-                values.add(found[0], expected[0])
-                gradients.add(found[1], expected[1])
+                for errors, *pair in zip(values + gradients, found, expected, strict=True):
+                    errors.add(*pair)
                 ranges.append(list(map(_range_of, point)))
     if len(ranges) < count / 2:
         raise NoToleranceError("it does not run on most inputs like these")
-    if (tolerance := gradients.tolerance(dtype)) is None:
+    if (tolerance := tolerance_of(gradients, dtype)) is None:
         raise NoToleranceError("one that holds would accept a gradient of zero too")
     ends = zip(call.leaves, np.min(ranges, 0)[:, 0], np.max(ranges, 0)[:, 1], strict=True)
     spans = {leaf: (low, high) for leaf, low, high in ends if low <= high}
-    # Keras numbers its layers, so the start of a weight's name differs from case to case.
-    names = {leaf: leaf.name.rpartition("/")[2] for leaf in spans}
-    if len(set(names.values())) < len(names):
-        names = {leaf: leaf.name for leaf in spans}
+    names = _short_names(call.leaves)
+    # A weight's gradient is a sum over the batch, and can need far more than its input's does.
+    alone = {leaf: tolerance_of([e], dtype) for leaf, e in zip(call.leaves, gradients, strict=True)}
+    most = tolerance["atol"] / limits.ALLCLOSE_FAR_TIGHTER
     return {
         **tolerance,
-        "values": values.tolerance(dtype),
+        "tighter": {names[v]: own for v in spans if (own := alone[v]) and own["atol"] < most},
+        "values": tolerance_of(values, dtype),
         "shapes": {names[leaf]: leaf.value.shape for leaf in spans},
         "ranges": {names[leaf]: span for leaf, span in spans.items()},
     }
+
+
+def _short_names(leaves: Sequence[Leaf]) -> dict[Leaf, str]:
+    """Keras numbers its layers, so the start of a weight's name differs from case to case."""
+    names = {leaf: leaf.name.rpartition("/")[2] for leaf in leaves}
+    are_distinct = len(set(names.values())) == len(names)
+    return names if are_distinct else {leaf: leaf.name for leaf in leaves}
 
 
 def _range_of(array: Array) -> tuple[float, float]:
@@ -124,7 +133,7 @@ def _run_of(engine: Engine) -> Run:
         upstream = [u.astype(like.dtype) for u, like in zip(upstream, outputs, strict=True)]
         with engine.probing():
             values, gradients = engine.derivatives(point, upstream)
-        return values, or_zeros(gradients, point)
+        return values + or_zeros(gradients, point)
 
     return run
 
@@ -176,6 +185,6 @@ def _replay_of(wide: WideProgram) -> Run:
 
         found = interpreter.run(given, wide.run)
         gradients = [None if k is None else kernels.numbers(found[k]) for k in program.derivatives]
-        return [kernels.numbers(found[k]) for k in program.outputs], or_zeros(gradients, point)
+        return [kernels.numbers(found[k]) for k in program.outputs] + or_zeros(gradients, point)
 
     return run

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gradcheck.report import analysis, recommendations
 from gradcheck.report.analysis import figure
 from gradcheck.report.entries import Report, headline
+from gradcheck.report.recommendations import Row
 from gradcheck.text import printable
 
 _MOST_ROWS, _MOST_TOLERANCES, _LONGEST_CELL = 15, 50, 250
@@ -26,12 +27,20 @@ def escaped(text: object) -> str:
     )
 
 
-class _Code(str):
-    """Figures of our own, which are shown as code so that they are easy to copy."""
+class _Markup(str):
+    """A cell in which the user's text has been escaped already."""
 
 
 def _cell(text: object) -> str:
-    return f"`{text}`" if isinstance(text, _Code) else escaped(text)
+    return text if isinstance(text, _Markup) else escaped(text)
+
+
+def _tolerances(shared: Row | None, tighter: Mapping[str, Row]) -> _Markup:
+    """As code, so that each is easy to copy."""
+    lines = [f"`{recommendations.as_arguments(shared)}`"]
+    for name, own in tighter.items():
+        lines.append(f"{escaped(name)} alone: `{recommendations.as_arguments(own)}`")
+    return _Markup("<br>".join(lines))
 
 
 def _table(
@@ -52,8 +61,8 @@ def _table(
 
 
 def _recommended(report: Report) -> list[str]:
-    def cells(row: recommendations.Row) -> list[object]:
-        tolerances = (_Code(recommendations.as_arguments(each)) for each in (row, row["values"]))
+    def cells(row: Row) -> list[object]:
+        tolerances = _tolerances(row, row["tighter"]), _tolerances(row["values"], {})
         setting = recommendations.where(row), recommendations.inputs_of(row)
         return [row["op"], row["dtype"], *tolerances, *setting]
 

@@ -82,6 +82,11 @@ def _row(entries: Sequence[Entry]) -> Row:
         "dtype": entries[0]["dtype"],
         "backends": [],
         **_loosest(measured),
+        "tighter": {
+            name: _loosest([each["tighter"][name] for each in measured])
+            for name in measured[0]["tighter"]
+            if all(name in each["tighter"] for each in measured)
+        },
         "values": _loosest(values) if all(values) else None,
         "shapes": measured[0]["shapes"],
         "ranges": {name: [min(ends[name]), max(ends[name])] for name in ends},

@@ -66,10 +66,14 @@ def validate(report: Any) -> None:
 
 
 def _validate_allclose(what: str, measured: Any) -> None:
-    parts = {"values": (dict, type(None)), "shapes": (dict,), "ranges": (dict,)}
+    parts = {
+        "values": (dict, type(None)),
+        **dict.fromkeys(("tighter", "shapes", "ranges"), (dict,)),
+    }
     _require_fields(what, measured, {**_TOLERANCE, **parts}, True)
-    if measured["values"] is not None:
-        _require_fields(what, measured["values"], _TOLERANCE, True)
+    values = [] if measured["values"] is None else [measured["values"]]
+    for tolerance in (*values, *measured["tighter"].values()):
+        _require_fields(what, tolerance, _TOLERANCE, True)
     for name, shape in measured["shapes"].items():
         ends = measured["ranges"].get(name)
         if not (_are_numbers(shape) and _are_numbers(ends) and len(ends) == 2):

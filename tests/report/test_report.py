@@ -140,7 +140,7 @@ def test_a_loose_override_is_flagged():
 
 def measured(op="op", rtol=1e-6, shape=(3,), high=1, **fields):
     found = {"rtol": rtol, "atol": rtol, "values": {"rtol": 1e-7, "atol": 0}}
-    found |= {"shapes": {"x": list(shape)}, "ranges": {"x": [0, high]}}
+    found |= {"tighter": {}, "shapes": {"x": list(shape)}, "ranges": {"x": [0, high]}}
     setting = {"op": op, "dtype": "float32", "framework": "jax", "details": {"allclose": found}}
     return entry(**setting | fields)
 

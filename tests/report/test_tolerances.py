@@ -15,6 +15,8 @@ from gradcheck.checks import announcing
 from gradcheck.checks.for_reports import for_a_report
 from gradcheck.checks.origin import origin_of
 from gradcheck.registry.cases import Case, run_case
+from gradcheck.report.markdown import render_markdown
+from gradcheck.results.entry import entry_of
 from gradcheck.settings import Settings
 
 SHAPE, DRAWS = (3, 4), 100
@@ -137,6 +139,21 @@ def test_a_loss_scale_does_not_leak_into_the_tolerance_of_a_layer(reported, chec
     layers = (lambda x, layer=layer: layer(x, training=True) for layer in (narrow, wide))
     assert_fitting(shares_used(in_tensorflow, *layers, 1, "float16", measured, x.shape))
     assert measured["atol"] < 0.01 and measured["ranges"] == {"inputs": (x.min(), x.max())}
+
+
+def test_an_input_that_needs_far_less_than_a_weight_gets_its_own(reported):
+    def scaled(x, gain):
+        return x.tanh() * gain
+
+    x, gain = torch.randn(4096, 16).bfloat16(), torch.ones(16).bfloat16()
+    assert gradcheck.check(scaled, (x, gain))
+    measured = reported[-1].details["allclose"]
+    (own,) = measured["tighter"].values()
+    assert own["atol"] < measured["atol"] / 10 and measured["rtol"] < 0.05
+    own |= {"values": measured["values"]}
+    assert_fitting(shares_used(in_torch, torch.tanh, torch.tanh, 1, "bfloat16", own, (4096, 16)))
+    page = render_markdown({"environment": {}, "results": [entry_of(reported[-1], "id", "op")]})
+    assert "<br>x alone: `rtol=" in page
 
 
 def test_a_function_that_narrows_inside_is_compared_with_true_float64(reported):
