@@ -20,7 +20,7 @@ from gradcheck.results.inconclusive import inconclusive, out_of_time
 from gradcheck.results.result import Result, amended
 
 listeners: list[Callable[[Result], None]] = []
-# A run that writes a report pushes what adds to each result for it.
+# A run that writes a report pushes a function that adds culprits and tolerances to a result.
 completers: list[Callable[[Result], Result]] = []
 default_time_limit: list[float | None] = [None]  # a test run pushes its own
 _local = threading.local()

@@ -26,21 +26,28 @@ def for_a_report(result: Result) -> Result:
 
 def with_culprits_named(result: Result) -> Result:
     """As `blame` would have named them."""
-    has_one = result.verdict == Verdict.FAIL or result.reason_code == "non_finite"
-    if result.culprits or not has_one or result.check == "blame":
+    may_have_one = result.verdict == Verdict.FAIL or result.reason_code == "non_finite"
+    if result.culprits or not may_have_one or result.check == "blame":
         return result
     return _extended(result, _with_culprits, "no culprit was found")
 
 
 def with_tolerances(result: Result) -> Result:
-    origin = origin_of(result)
-    if origin is None or result.dtype in ("float64", "complex128") or "reverse" not in result.modes:
-        return result
-    # A search visits extreme points, and `gradgradcheck` is handed a gradient for its function.
-    order = order_name(origin.standard.options.order) if origin.standard else "precision"
-    if result.check != "blame" and not result.check.endswith(order) or "search" in result.check:
+    if result.dtype in ("float64", "complex128") or not _has_judged_the_gradient(result):
         return result
     return _extended(result, _with_tolerances, "no tolerance is recommended")
+
+
+def _has_judged_the_gradient(result: Result) -> bool:
+    """At a usual input, which a search does not keep to, and of the user's own function.
+
+    `gradgradcheck` makes a first-order check of a gradient, and names that "second_order".
+    """
+    if (origin := origin_of(result)) is None or "reverse" not in result.modes:
+        return False
+    if origin.standard is None:
+        return result.check.endswith("precision")
+    return result.check in ("blame", order_name(origin.standard.options.order))
 
 
 def _extended(result: Result, extend: Callable[[Result, Origin], Result], lack: str) -> Result:

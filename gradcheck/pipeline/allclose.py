@@ -117,7 +117,7 @@ def _point(
 
 
 def _upstream(outputs: Sequence[Array], number: int, rng: np.random.Generator) -> list[Array]:
-    """Tests use both kinds. A sum of terms with one sign rounds otherwise than a mixed one."""
+    """Tests use ones as well as random numbers, and a sum rounds differently under each."""
     if number % 4 == 3:
         return [np.ones_like(y) for y in outputs]
     return standard_normal_like(outputs, rng)

@@ -26,9 +26,8 @@ def recommendations(report: Report) -> list[Row]:
     failed = _failed(report)
     measured = (
         entry
-        for entry in report["results"]
-        if "allclose" in (entry.get("details") or {})
-        and failed.isdisjoint({(*_op(entry), None), (*_op(entry), entry["dtype"])})
+        for entry in _measured(report)
+        if failed.isdisjoint({(*_op(entry), None), (*_op(entry), entry["dtype"])})
     )
     loose = {(row.op, row.dtype) for row in loose_overrides(report)}
     rows: list[Row] = []
@@ -47,8 +46,13 @@ def earlier_recommendations(report: Report) -> list[Row]:
 
 
 def ops_without(report: Report) -> list[str]:
-    """Those that get no recommendation in any type, as they failed."""
-    return sorted({op for op, _, dtype in _failed(report) if dtype is None})
+    """Those that were measured, and get no recommendation as they failed another check."""
+    failed = _failed(report)
+    return sorted({entry["op"] for entry in _measured(report) if (*_op(entry), None) in failed})
+
+
+def _measured(report: Report) -> list[Entry]:
+    return [entry for entry in report["results"] if "allclose" in (entry.get("details") or {})]
 
 
 def _op(entry: Entry) -> tuple[str, str]:
