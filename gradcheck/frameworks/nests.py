@@ -132,7 +132,12 @@ def _sequence_like(nest: Any, values: list[Any]) -> Any:
 def slots_of(kind: type) -> list[str]:
     declared = [vars(base).get("__slots__", ()) for base in kind.__mro__]
     slots = (name for each in declared for name in ([each] if isinstance(each, str) else each))
-    return [name for name in slots if not name.startswith("__")]
+    # A subclass may hide a slot behind a property, which computes its value and cannot be set.
+    return [
+        name
+        for name in slots
+        if not name.startswith("__") and not isinstance(getattr(kind, name, None), property)
+    ]
 
 
 def attributes(record: Any, blank: Callable[[Any], Any]) -> Parts:

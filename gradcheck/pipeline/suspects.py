@@ -105,7 +105,11 @@ class Localiser:
         yield measure_imbalances(twin, cotangent, tangent)
         cotangent = self._showing_a_clip(findings[0])
         tangent = balanced_tangent(analytic, Flags(), self._rng)
-        yield measure_imbalances(twin.op_by_op(), cotangent, tangent)
+        try:
+            imbalances = measure_imbalances(twin.op_by_op(), cotangent, tangent)
+        except ArithmeticError:  # a function with a tensor list cannot be differenced op by op
+            return
+        yield imbalances
 
     def _showing_a_clip(self, finding: Finding) -> Array:
         not_linear = finding.cause == "upstream"

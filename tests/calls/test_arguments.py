@@ -207,3 +207,17 @@ def test_a_linear_operator_is_opened(factor, verdict):
 
 def test_an_iterator_among_the_outputs_is_refused():
     assert outcome(gradcheck.check, lambda x: (x, map(tf.sin, [x])), normal(2)) == "refused"
+
+
+def test_a_slot_that_a_property_hides_is_no_state():
+    """mpmath's constants are like this, and SymPy brings them within reach of a compiled model."""
+
+    class Number:
+        __slots__ = ("digits",)
+
+    class Constant(Number):
+        digits = property(lambda self: [3, 1, 4])
+
+    layer = torch.nn.Linear(2, 2)
+    layer.pi = Constant()
+    assert check(layer, torch.ones(2))

@@ -165,3 +165,14 @@ def test_one_that_cuts_off_some_weights_is_named_in_a_pass():
     result = check(lambda: table(chooser(X).argmax(-1)))
     assert result and "'argmax'" in result.notes[-1] and "Linear.weight" in result.notes[-1]
     assert not check(lambda: table(chooser(X).argmax(-1)) * chooser(X)[:, :2]).notes
+
+
+def test_a_fault_inside_a_tensor_list_still_gets_a_culprit():
+    def gathered(x):
+        """The built-in rule overwrites the gradient of a repeated index."""
+        rows = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=[2])
+        options = {"element_shape": [2], "element_dtype": x.dtype}
+        return tf.raw_ops.TensorListGather(input_handle=rows, indices=[1, 0, 1], **options)
+
+    result = blame(gathered, tf.reshape(tf.range(6, dtype="float64"), (3, 2)))
+    assert result.verdict == "fail" and __file__ in result.culprits[0].source
