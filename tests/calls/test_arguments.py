@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import torch
 
 import gradcheck
 from commands import python
@@ -220,4 +221,4 @@ def test_a_slot_that_a_property_hides_is_no_state():
 
     layer = torch.nn.Linear(2, 2)
     layer.pi = Constant()
-    assert check(layer, torch.ones(2))
+    assert gradcheck.check(layer, torch.ones(2))
