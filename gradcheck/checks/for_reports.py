@@ -39,9 +39,10 @@ def with_tolerances(result: Result) -> Result:
 
 
 def _has_judged_the_gradient(result: Result) -> bool:
-    """At a usual input, which a search does not keep to, and of the user's own function.
+    """Whether the check judged the gradient of the user's own function, at an ordinary input.
 
-    `gradgradcheck` makes a first-order check of a gradient, and names that "second_order".
+    A search did not, as its inputs are extreme. Nor did `gradgradcheck`, whose function is itself a
+    gradient.
     """
     if (origin := origin_of(result)) is None or "reverse" not in result.modes:
         return False

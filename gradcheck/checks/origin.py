@@ -23,7 +23,10 @@ class Standard(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
-    """It holds copies of the weights, so a result loses it before it reaches the user."""
+    """What it takes to run a check's function again.
+
+    The call holds copies of the weights, so a result loses its origin before it reaches the user.
+    """
 
     call: Call
     standard: Standard | None = None  # None if the check compared two runs

@@ -25,7 +25,7 @@ class Errors:
         self._scales: list[float] = []  # the root mean square of each draw
 
     def add(self, found: Array, expected: Array) -> None:
-        """One draw. Entries that are not finite in float64 either are left out."""
+        """One draw. An entry whose float64 value is not finite is left out."""
         kept = np.isfinite(expected)
         exact = widen(expected[kept])
         sizes, errors = np.abs(exact), np.abs(widen(found[kept]) - exact)
@@ -39,13 +39,13 @@ class Errors:
         return float(np.median(self._scales or [0.0]))
 
     def needed_rtol(self, size: float) -> float:
-        """If `atol` is `size` times as much."""
+        """The smallest `rtol` that holds every error seen, with `atol = rtol * size`."""
         seen = self._largest > 0
         return float((self._largest[seen] / (size + _LOWER_EDGES[seen])).max(initial=0.0))
 
 
 def tolerance_of(tensors: Sequence[Errors], dtype: str) -> dict[str, float] | None:
-    """One for all. None if it would accept zeros in the place of typical entries too.
+    """One pair that holds for all these tensors. None if it would also accept a tensor of zeros.
 
     Many pairs hold. In this one, `atol` is `rtol` times a typical entry of the largest tensor. So
     larger entries are held to a relative error, and smaller ones to an absolute one.
@@ -64,6 +64,6 @@ def tolerance_of(tensors: Sequence[Errors], dtype: str) -> dict[str, float] | No
 
 
 def _rounded_up(value: float) -> float:
-    """To one significant digit."""
+    """To one significant digit. Steps of 1, 2 and 5 would loosen a tolerance too much."""
     context = decimal.Context(prec=1, rounding=decimal.ROUND_UP)
     return float(context.create_decimal_from_float(value))

@@ -72,7 +72,7 @@ def culprits_of_two_runs(call: Call, result: Result) -> list[Culprit]:
 
 
 def _op_that_loses_digits(call: Call, findings: list[Finding], options: Options) -> list[Culprit]:
-    traced, worst = traced_anew(Engine(call), options.seed, EVERYTHING), findings[0]
+    traced, worst = traced_anew(call, options.seed, EVERYTHING), findings[0]
     for block, (_, origin, loss) in traced.rounding.items() if traced else ():
         op = (loss.overflow or loss.op) if loss else origin
         if op is not None and any(finding.input == block.name for finding in findings):
@@ -110,7 +110,7 @@ def find_culprits(judgement: Judgement, options: Options) -> Blamed:
     traced = traced_with_sources(judgement, options.seed)
     blamed, why = _search(traced, judgement, options)
     if not blamed.culprits and traced is not None and traced.has_long_loops:
-        traced = traced_anew(judgement.engine, options.seed, EVERYTHING | Keep.UNROLLED)
+        traced = traced_anew(judgement.engine.function, options.seed, EVERYTHING | Keep.UNROLLED)
         blamed, why = _search(traced, judgement, options)
     if not judgement.result.findings:
         return blamed

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradcheck import counting
 from gradcheck.calls.alone import bound_alone
-from gradcheck.calls.call import Call
+from gradcheck.calls.call import BoundFunction, Call
 from gradcheck.calls.defects import UnsupportedError
 from gradcheck.calls.engine import Engine
 from gradcheck.clock import OutOfTime
@@ -54,11 +54,10 @@ def traced_with_sources(judgement: Judgement, seed: int) -> TracedFunction | Non
     traced = judgement.traced
     if traced and traced.has_sources and not traced.saw_graphs and not traced.real.forward_mode:
         return traced
-    return traced_anew(judgement.engine, seed, EVERYTHING)
+    return traced_anew(judgement.engine.function, seed, EVERYTHING)
 
 
-def traced_anew(engine: Engine, seed: int, wanted: Keep) -> TracedFunction | None:
-    function = engine.function
+def traced_anew(function: BoundFunction, seed: int, wanted: Keep) -> TracedFunction | None:
     for keep in (wanted, wanted & ~Keep.OPENED):  # some functions run only compiled
         try:
             with repeating_draws(function.root):
